@@ -1,0 +1,101 @@
+"""See and debug what compilers do to a neural network.
+
+    session = gdebug.debug(model, inputs)
+
+In a notebook: `%load_ext gdebug`, then `%gdebug model x`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gdebug.errors import (
+    Cancelled,
+    CrashError,
+    GdebugError,
+    InputError,
+    ModelError,
+    OptimizerError,
+    RunError,
+    SetupError,
+    StorageError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from gdebug.execution.blame import Blame
+    from gdebug.execution.comparison import Comparison
+    from gdebug.execution.profile import Profile
+    from gdebug.execution.stepper import Run
+    from gdebug.graph.diff import Diff
+    from gdebug.graph.model import Graph, Node, Value
+    from gdebug.memory.buffers import Buffer
+    from gdebug.memory.packing import pack
+    from gdebug.memory.report import Memory
+    from gdebug.passes.switches import Pass
+    from gdebug.session import Session, debug
+
+__version__ = "0.1.0"
+__all__ = [
+    "Blame",
+    "Buffer",
+    "Cancelled",
+    "Comparison",
+    "CrashError",
+    "Diff",
+    "GdebugError",
+    "Graph",
+    "InputError",
+    "Memory",
+    "ModelError",
+    "Node",
+    "OptimizerError",
+    "Pass",
+    "Profile",
+    "Run",
+    "RunError",
+    "Session",
+    "SetupError",
+    "StorageError",
+    "UsageError",
+    "Value",
+    "debug",
+    "load_ipython_extension",
+    "pack",
+    "unload_ipython_extension",
+]
+
+# Imported on first use: the worker process imports this package too, and must start quickly.
+_HOMES = {
+    "execution.blame": ("Blame",),
+    "execution.comparison": ("Comparison",),
+    "execution.profile": ("Profile",),
+    "execution.stepper": ("Run",),
+    "graph.diff": ("Diff",),
+    "graph.model": ("Graph", "Node", "Value"),
+    "memory.buffers": ("Buffer",),
+    "memory.packing": ("pack",),
+    "memory.report": ("Memory",),
+    "passes.switches": ("Pass",),
+    "session": ("Session", "debug"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"gdebug.{home}"), name)
+    raise AttributeError(f"module 'gdebug' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """`%load_ext gdebug` adds the `%gdebug` magic."""
+    import_module("gdebug.ui.magic").register(ipython)
+
+
+def unload_ipython_extension(ipython: Any) -> None:
+    """`%unload_ext gdebug` removes it."""
+    import_module("gdebug.ui.magic").unregister(ipython)

@@ -1,0 +1,3 @@
+from gdebug.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One folder for each framework. Only these import torch, onnx or onnxruntime."""

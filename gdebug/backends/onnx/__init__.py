@@ -1,0 +1,1 @@
+"""ONNX: loading, export, the onnxscript stage and ONNX Runtime."""

@@ -1,0 +1,301 @@
+"""The ONNX backend: export, then onnxscript, then ONNX Runtime."""
+
+import hashlib
+import platform
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from gdebug.backends.onnx import inputs as feeds
+from gdebug.backends.onnx import measuring, repro, runtime_passes, runtimes, script_passes
+from gdebug.backends.onnx.executor import OnnxExecutor
+from gdebug.backends.onnx.loading import name_nodes
+from gdebug.backends.onnx.program import Program, describe, describe_rewritten
+from gdebug.backends.onnx.runtime import OnnxRuntime
+from gdebug.backends.onnx.saving import save_model
+from gdebug.backends.onnx.script_stage import Staged, run_stage
+from gdebug.backends.onnx.sources import ModelFile, Opened, open_model
+from gdebug.backends.onnx.weights import Weights
+from gdebug.backends.onnx.worker.settings import Settings
+from gdebug.backends.onnx.workspace import Workspace
+from gdebug.cache import Cache
+from gdebug.errors import RunError
+from gdebug.graph.lineage import Evidence, is_same_work, link
+from gdebug.graph.model import Graph, Node, Provenance
+from gdebug.graph.protocols import (
+    Backend,
+    EagerRecord,
+    Executor,
+    Measurement,
+    Optimized,
+    PassInfo,
+    Sample,
+    Spec,
+)
+from gdebug.progress import report
+
+_HEAVY_BYTES = 16 << 20
+"""From here on, not rewriting the weights saves more than ModelCompiler costs."""
+
+
+class OnnxBackend:
+    def __init__(self, opened: Opened, runtime: OnnxRuntime) -> None:
+        self._opened, self._runtime = opened, runtime
+        self._workspace, self._weights = opened.file.workspace, opened.file.weights
+        self._exports: Cache[Any, Graph] = Cache(4)
+        self._stages: Cache[Any, Staged] = Cache(8)
+        self._staged_graphs: Cache[Any, Graph] = Cache(4)
+        self._built: Cache[Any, ModelFile] = Cache(1)
+        self._placed: Cache[Any, Mapping[str, str]] = Cache(4)
+        self._lock = threading.Lock()
+
+    @property
+    def title(self) -> str:
+        return self._opened.title
+
+    def notices(self) -> Sequence[str]:
+        return [] if self._runtime.is_installed else [runtimes.NO_RUNTIME]
+
+    def choices(self) -> Mapping[str, Sequence[str]]:
+        return {key: self._runtime.about[f"{key}s"] for key in ("device", "level", "order")}
+
+    def resolve(self, spec: Spec) -> Spec:
+        self._workspace.check_open()
+        spec = replace(
+            spec,
+            device=self._runtime.device(spec.device),
+            level=self._runtime.option("level", spec.level),
+            order=self._runtime.option("order", spec.order),
+        )
+        opened, dims = self._opened, dict(spec.dims)
+        if opened.module and dims.keys() - feeds.sizes_of(opened.named, opened.given or {}).keys():
+            report("Exporting with dynamic shapes")
+            self._opened = open_model(*opened.module, dims, self._workspace, self._weights)
+        if dims:
+            self._opened.inputs(dims)
+        return spec
+
+    def export(self, spec: Spec) -> Graph:
+        opened = self._opened
+        key = opened, spec.dims, spec.device
+        return self._exports.get(key, lambda: self._as_it_is(opened, spec))
+
+    def _as_it_is(self, opened: Opened, spec: Spec) -> Graph:
+        inputs = opened.inputs(dict(spec.dims))
+        graph = describe(opened.file.model, feeds.sizes_of(opened.named, inputs), opened.title)
+        return replace(graph, program=Program(opened.file, Settings(spec.device), inputs))
+
+    @cached_property
+    def _script_passes(self) -> Sequence[PassInfo]:
+        return script_passes.listed(on=self._opened.from_torch)
+
+    def passes(self) -> Sequence[PassInfo]:
+        return [*self._script_passes, *self._runtime.passes]
+
+    def _script_off(self, spec: Spec) -> tuple[str, ...] | None:
+        """onnxscript's passes that are off; None if all are."""
+        off = tuple(info.name for info in self._script_passes if info.name in spec.disabled)
+        return None if len(off) == len(self._script_passes) else off
+
+    def _settings(self, spec: Spec) -> Settings:
+        off = tuple(info.name for info in self._runtime.passes if info.name in spec.disabled)
+        return Settings(spec.device, spec.level, spec.order, off)
+
+    def _stage(self, spec: Spec) -> Staged:
+        file, off = self._opened.file, self._script_off(spec)
+        if off is None:
+            return Staged(file)
+        return self._stages.get((file, off), lambda: run_stage(file, off))
+
+    def _staged_graph(self, exported: Graph, staged: Staged) -> Graph:
+        def make() -> Graph:
+            graph = describe(staged.file.model, exported.dims, exported.name)
+            return link(exported, graph, Evidence(origins=staged.origins))
+
+        if staged.file is exported.program.file:
+            return exported
+        return self._staged_graphs.get((exported, staged), make)
+
+    def _rewrite(self, file: ModelFile, settings: Settings, weights: str | None) -> tuple[Any, Any]:
+        arguments = file.path, settings, weights, file.weight_bytes > _HEAVY_BYTES
+        data, log = self._runtime.worker(settings.device).call(
+            "optimizing the model", "optimize", *arguments
+        )
+        return ModelProto.FromString(data), log
+
+    def optimize(self, spec: Spec) -> Optimized:
+        self._workspace.check_open()
+        exported, staged = self.export(spec), self._stage(spec)
+        before = self._staged_graph(exported, staged)
+        settings, provenance = self._settings(spec), Provenance()
+        program = Program(staged.file, settings, exported.program.inputs)
+        if self._runtime.is_installed:
+            report("Running ONNX Runtime's passes")
+            model, log = self._rewrite(staged.file, settings, None)
+            program = replace(program, is_rewritten=True, unnamed=frozenset(name_nodes(model)))
+            graph = describe_rewritten(before, model, provenance)
+        else:
+            model, log = staged.file.model, []
+            graph = link(before, before, Evidence(), provenance)
+        graph = replace(graph, program=program)
+        if spec.order != "default":
+            try:
+                graph = measuring.in_run_order(self._runtime.worker(spec.device), graph)
+            except RunError as error:
+                raise RunError(
+                    f"The {spec.order} order shows only in a run, and: {error}"
+                ) from None
+        makers, rewritten = _makers(before, graph, staged)
+        return Optimized(
+            graph,
+            provenance,
+            hashlib.sha1(model.SerializeToString(), usedforsecurity=False).hexdigest(),
+            tuple(dict.fromkeys([*staged.effects, *(name for name, fired in log if fired)])),
+            staged.effects,
+            makers,
+            staged.removers,
+            rewritten,
+        )
+
+    def _with_weights(self, file: ModelFile, settings: Settings) -> ModelFile:
+        """ONNX Runtime's result with the weights that it folded. Only the latest is kept."""
+
+        def make() -> ModelFile:
+            report("Building the optimized weights")
+            built = ModelFile(ModelProto(), self._workspace, self._weights)
+            weights = self._workspace.new_path(".bin", owner=built)
+            built.model = self._rewrite(file, settings, weights.name)[0]
+            return built
+
+        return self._built.get((file, settings), make)
+
+    def _runnable(self, program: Program) -> ModelFile:
+        self._weights.ready()
+        if not program.is_rewritten:
+            return program.file
+        built = self._with_weights(program.file, program.settings)
+        with self._lock:
+            name_nodes(built.model)
+        return built
+
+    def save(self, spec: Spec, path: Path) -> None:
+        file = self._stage(spec).file
+        if self._runtime.is_installed:
+            file = self._with_weights(file, self._settings(spec))
+        save_model(file, path)
+
+    def executor(self, graph: Graph) -> Executor:
+        program: Program = graph.program
+        device = program.settings.device
+        stepper = self._runtime.worker(device, stepping=True)
+        stepper.start()
+        file = self._runnable(program)
+
+        def assigned() -> Mapping[str, str]:
+            worker = self._runtime.worker(device)
+            return worker.call("placing nodes", "placements", file.path, Settings(device)) or {}
+
+        placed = {} if device == "cpu" else self._placed.get(program, assigned)
+        return OnnxExecutor(graph, file, program.inputs, stepper, device, placed)
+
+    def measure(self, graph: Graph, warmup: int, repeats: int) -> Measurement:
+        worker = self._runtime.worker(graph.program.settings.device)
+        return measuring.time_runs(worker, graph, warmup, repeats)
+
+    def measure_memory(self, graph: Graph, reuse: bool) -> Sequence[Sample]:
+        worker = self._runtime.worker(graph.program.settings.device)
+        return measuring.watch_allocator(worker, graph, reuse)
+
+    def trial(
+        self, spec: Spec, optimize: bool = True, last: Collection[str] = ()
+    ) -> Mapping[str, Any]:
+        inputs = self._opened.inputs(dict(spec.dims))
+        if not optimize:
+            return self._run_whole(self._opened.file, Settings(spec.device), inputs)
+        first = replace(spec, disabled=spec.disabled | set(last))
+        file, settings = self._stage(first).file, self._settings(first)
+        staying = {info.inside for info in self.passes() if info.name in last} | set(last)
+        others = {info.name for info in self.passes() if not info.tidies} - staying
+        if any(info.name in last for info in self._script_passes):
+            file = run_stage(file, others).file
+        elif last:
+            file = self._with_weights(file, settings)
+            settings = self._settings(replace(spec, disabled=frozenset(others)))
+        return self._run_whole(file, settings, inputs)
+
+    def _run_whole(
+        self, file: ModelFile, settings: Settings, inputs: feeds.Inputs
+    ) -> Mapping[str, Any]:
+        worker = self._runtime.worker(settings.device)
+        return worker.call("building and running the model", "trial", file.path, settings, inputs)  # type: ignore[no-any-return]
+
+    def eager(self, spec: Spec) -> EagerRecord | None:
+        opened = self._opened
+        sizes = feeds.sizes_of(opened.named, opened.given) if opened.given else {}
+        return opened.eager if set(spec.dims) <= set(sizes.items()) else None
+
+    def extract(self, nodes: Sequence[Node], values: Mapping[str, Any], spec: Spec) -> Backend:
+        model, inputs = repro.cut_model(self._opened.file.model, self.export(spec), nodes, values)
+        file = ModelFile(model, self._workspace, self._weights)
+        return OnnxBackend(Opened(self.title, file, inputs, self._opened.from_torch), self._runtime)
+
+    def workaround(self, spec: Spec, guilty: Collection[str]) -> str:
+        script = [info.name for info in self._script_passes if info.name in guilty]
+        return repro.workaround(script, [name for name in guilty if name not in script])
+
+    def write_repro(
+        self,
+        spec: Spec,
+        folder: Path,
+        guilty: Collection[str],
+        tolerances: Mapping[str, tuple[float, float]],
+    ) -> None:
+        model = self._weights.embedded(self._opened.file.model)
+        inputs, settings = self._opened.inputs({}), self._settings(spec)
+        repro.write_repro(
+            folder, model, inputs, settings, self._script_off(spec), guilty, tolerances
+        )
+
+    def versions(self) -> Mapping[str, str]:
+        return {
+            "onnxruntime": self._runtime.about["version"] or "not installed",
+            **{name: version(name) for name in ("onnx", "onnxscript", "numpy")},
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+        }
+
+    def clear_cache(self) -> None:
+        for cache in (self._stages, self._staged_graphs, self._built, self._placed):
+            cache.clear()
+
+    def close(self) -> None:
+        self.clear_cache()
+        self._workspace.close()
+
+
+def _makers(before: Graph, after: Graph, staged: Staged) -> tuple[dict[str, str], frozenset[str]]:
+    """The makers that are known, and the nodes that ONNX Runtime's passes rewrote."""
+    makers, rewritten = {}, set()
+
+    def visit(old_graph: Graph, graph: Graph) -> None:
+        for node in graph.nodes:
+            old = before.by_name.get(node.name)
+            if old and old.origins == node.origins and is_same_work(old, node, old_graph, graph):
+                maker = staged.makers.get(node.name)
+            elif not (maker := runtime_passes.required_maker(node.op, node.inputs + node.outputs)):
+                rewritten.add(node.name)
+            elif node.op != "Cast" and "Memcpy" not in node.op:
+                maker = staged.makers.get(node.name, maker)
+            if maker:
+                makers[node.name] = maker
+            for key, body in node.subgraphs.items():
+                visit(old.subgraphs.get(key, body) if old else body, body)
+
+    visit(before, after)
+    return makers, frozenset(rewritten)

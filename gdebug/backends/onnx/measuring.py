@@ -1,0 +1,99 @@
+"""Whole runs of a graph: their timings, their memory and the order in which nodes really ran."""
+
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gdebug.backends.onnx.aliasing import with_aliases
+from gdebug.backends.onnx.process import Worker
+from gdebug.backends.onnx.program import Program
+from gdebug.graph.model import Graph
+from gdebug.graph.protocols import Measurement, Sample
+from gdebug.progress import report
+
+_PROFILED = {"enable_profiling": True}
+
+
+def _profile(worker: Worker, graph: Graph, runs: int, tuning: Mapping[str, bool]) -> Any:
+    program: Program = graph.program
+    # This order takes nodes as the file lists them, but for Shape and Size, which it runs early.
+    settings = (
+        program.settings if program.is_rewritten else replace(program.settings, order="priority")
+    )
+    arguments = program.file.path, settings, program.inputs, runs, tuning
+    return worker.call("running the model", "profile", *arguments)
+
+
+def time_runs(worker: Worker, graph: Graph, warmup: int, repeats: int) -> Measurement:
+    """Three sessions: a plain one, one with no arena to show its worth, and a profiled one."""
+    runs, skipped = 1 + warmup + repeats, 1 + warmup
+    report("Timing whole runs")
+    plain = _profile(worker, graph, runs, {})
+    allocation = None
+    if graph.program.settings.device == "cpu":
+        report("Timing allocation")
+        bare = _profile(
+            worker, graph, runs, {"enable_cpu_mem_arena": False, "enable_mem_pattern": False}
+        )
+        medians = [statistics.median(found["seconds"][skipped:]) for found in (bare, plain)]
+        allocation = max(0.0, medians[0] - medians[1])
+    report("Timing each node")
+    profiled = _profile(worker, graph, runs, _PROFILED)["runs"][skipped:]
+    return Measurement(
+        plain["setup"],
+        plain["seconds"][0],
+        tuple(plain["seconds"][skipped:]),
+        tuple(_samples(graph, events) for events in profiled),
+        allocation,
+    )
+
+
+def watch_allocator(worker: Worker, graph: Graph, reuse: bool) -> Sequence[Sample]:
+    report("Measuring the allocator")
+    tuning = _PROFILED | {"enable_mem_pattern": False, "enable_mem_reuse": reuse}
+    return _samples(graph, _profile(worker, graph, 1, tuning)["runs"][0])
+
+
+def in_run_order(worker: Worker, graph: Graph) -> Graph:
+    """The saved model lists nodes in the default order, whichever order the session runs."""
+    samples = _samples(graph, _profile(worker, graph, 1, _PROFILED)["runs"][0])
+    position = {sample.node: at for at, sample in enumerate(samples)}
+    known = {name for name, value in graph.values.items() if name not in graph.producers}
+    nodes = sorted(graph.nodes, key=lambda node: position.get(node.name, -1))
+    for node in nodes:
+        if not known.issuperset(node.reads):
+            return graph
+        known.update(node.writes)
+    return with_aliases(replace(graph, nodes=tuple(nodes)))
+
+
+def _samples(graph: Graph, events: Sequence[tuple[Any, ...]]) -> tuple[Sample, ...]:
+    """The profiler calls a node with no name by its op and index. Those are told apart by order."""
+    unnamed = graph.program.unnamed
+    position = {event[0]: at for at, event in enumerate(events)}
+    waiting: dict[str, deque[str]] = defaultdict(deque)
+    if graph.program.settings.order == "default":
+        nodes = list(graph.nodes)
+    else:
+        nodes = sorted(
+            graph.nodes,
+            key=lambda node: min(
+                (
+                    position.get(u.name, len(events))
+                    for v in node.writes
+                    for u in graph.consumers.get(v, [])
+                ),
+                default=len(events),
+            ),
+        )
+    for node in nodes:
+        if node.name in unnamed:
+            waiting[node.op].append(node.name)
+    samples = []
+    for name, op, *figures in events:
+        if name not in graph.by_name or name in unnamed:
+            name = waiting[op].popleft() if waiting[op] else None  # noqa: PLW2901
+        samples.append(Sample(name, op, *figures))
+    return tuple(samples)

@@ -1,0 +1,49 @@
+"""What it takes to run a `Graph` of this backend, and making such graphs from models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from onnx import ModelProto
+
+from gdebug.backends.onnx.aliasing import with_aliases
+from gdebug.backends.onnx.convert import Type, to_graph
+from gdebug.backends.onnx.inputs import Inputs, name_open_axes
+from gdebug.backends.onnx.layouts import follow_layouts
+from gdebug.backends.onnx.shapes import infer_types
+from gdebug.backends.onnx.sources import ModelFile
+from gdebug.backends.onnx.worker.settings import Settings
+from gdebug.graph.lineage import Evidence, link
+from gdebug.graph.model import Graph, Provenance
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A session on `file` with `settings` runs the graph."""
+
+    file: ModelFile
+    settings: Settings
+    inputs: Inputs
+    is_rewritten: bool = False
+    """The graph is what ONNX Runtime makes of `file`, not `file` itself."""
+    unnamed: frozenset[str] = frozenset()
+    """Nodes whose names ONNX Runtime does not know, since it left them without."""
+
+
+def describe(
+    model: ModelProto, dims: Mapping[str, int], title: str, hints: Mapping[str, Type] | None = None
+) -> Graph:
+    named = name_open_axes(model)
+    return with_aliases(to_graph(named, dims, infer_types(named, dims, hints), title))
+
+
+def types_of(graph: Graph) -> dict[str, Type]:
+    return {name: (value.dtype, value.shape) for name, value in graph.values.items()}
+
+
+def describe_rewritten(before: Graph, model: ModelProto, provenance: Provenance) -> Graph:
+    """ONNX Runtime's result, which has lost all metadata, linked to the graph that it was given."""
+    found = follow_layouts(before, model)
+    graph = describe(model, before.dims, before.name, types_of(before) | found.types)
+    laid_out = {n: replace(graph.values[n], layout=layout) for n, layout in found.layouts.items()}
+    graph = replace(graph, values={**graph.values, **laid_out})
+    return link(before, graph, Evidence(found.twins, found.pairs), provenance)

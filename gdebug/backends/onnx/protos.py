@@ -1,0 +1,121 @@
+"""Walking ONNX protos."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+
+from gdebug.graph.sizes import UNKNOWN, Dim
+from gdebug.tensors.arrays import numpy_dtype
+
+
+def bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield attribute.name, attribute.g
+        elif attribute.type == onnx.AttributeProto.GRAPHS:
+            yield from ((f"{attribute.name}.{at}", g) for at, g in enumerate(attribute.graphs))
+
+
+def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph and every subgraph in it."""
+    yield graph
+    for node in graph.node:
+        for _, body in bodies(node):
+            yield from graphs(body)
+
+
+def tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every dense tensor: initializers and attributes, at any depth."""
+
+    def within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+        for node in nodes:
+            for attribute in node.attribute:
+                if attribute.type == onnx.AttributeProto.TENSOR:
+                    yield attribute.t
+            for _, body in bodies(node):
+                yield from body.initializer
+                yield from within(body.node)
+
+    yield from model.graph.initializer
+    yield from within(model.graph.node)
+    for function in model.functions:
+        yield from within(function.node)
+
+
+def stored_names(graph: GraphProto) -> set[str]:
+    sparse = {tensor.values.name for tensor in graph.sparse_initializer}
+    return {tensor.name for tensor in graph.initializer} | sparse
+
+
+def captures(node: NodeProto) -> list[str]:
+    """The outer values that a node's subgraphs read."""
+    found: dict[str, None] = {}
+    for _, body in bodies(node):
+        own = {value.name for value in body.input} | stored_names(body) | {""}
+        own.update(name for inner in body.node for name in inner.output)
+        read = [name for inner in body.node for name in (*inner.input, *captures(inner))]
+        read += [value.name for value in body.output]
+        found.update(dict.fromkeys(name for name in read if name not in own))
+    return list(found)
+
+
+@lru_cache(maxsize=64)
+def dtype_name(element_type: int) -> str | None:
+    if element_type == TensorProto.STRING:
+        return "string"
+    try:
+        return str(onnx.helper.tensor_dtype_to_np_dtype(element_type).name)
+    except KeyError:
+        return None
+
+
+@lru_cache(maxsize=64)
+def element_type(dtype: str) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype)))
+
+
+def read_type(proto: TypeProto) -> tuple[str | None, tuple[Dim, ...] | None]:
+    """dtype and shape. A sequence has the dtype `sequence<float32>`, and no shape."""
+    return _read_type(proto.SerializeToString())
+
+
+@lru_cache(maxsize=4096)
+def _read_type(serialized: bytes) -> tuple[str | None, tuple[Dim, ...] | None]:
+    proto = TypeProto.FromString(serialized)
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            tensor = proto.tensor_type
+            shape = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+            return dtype_name(tensor.elem_type), shape
+        case "sequence_type":
+            return f"sequence<{read_type(proto.sequence_type.elem_type)[0]}>", None
+        case "optional_type":
+            return f"optional<{read_type(proto.optional_type.elem_type)[0]}>", None
+        case "map_type":
+            return "map", None
+    return None, None
+
+
+def _dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return str(dim.dim_param) or UNKNOWN
+
+
+def make_type(dtype: str, shape: Iterable[Dim | None] | None) -> TypeProto:
+    """The inverse of `read_type`."""
+    wrapper, _, inner = dtype.partition("<")
+    if inner:
+        helper = onnx.helper
+        wrap = {"sequence": helper.make_sequence_type_proto}.get(wrapper)
+        return (wrap or helper.make_optional_type_proto)(make_type(inner[:-1], None))
+    dims = None if shape is None else [None if dim == UNKNOWN else dim for dim in shape]
+    return onnx.helper.make_tensor_type_proto(element_type(dtype), dims)
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy

@@ -1,0 +1,149 @@
+"""Other builds of ONNX Runtime, each in a folder of its own, so none overwrites another."""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from gdebug.backends.onnx.workspace import writing
+from gdebug.errors import SetupError, UsageError, suggestion
+
+INSTALLED = "installed"
+NO_RUNTIME = (
+    "ONNX Runtime is not installed, so only onnxscript optimizes and nothing can run. "
+    "Add it with `gdebug runtimes add cpu` or `pip install onnxruntime`."
+)
+_BUILDS = {
+    "cpu": ("onnxruntime",),
+    "cuda": ("onnxruntime-gpu[cuda,cudnn]",),
+    "webgpu": ("onnxruntime", "onnxruntime-ep-webgpu"),
+}
+_ALIASES = {"onnxruntime": "cpu", "onnxruntime-gpu": "cuda", "gpu": "cuda"}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    package: str
+    version: str
+    folder: Path | None
+    """None for the build in the user's own environment."""
+
+
+def home() -> Path:
+    return Path(os.environ.get("GDEBUG_HOME") or platformdirs.user_data_dir("gdebug")).joinpath(
+        "runtimes", f"python{sys.version_info.major}.{sys.version_info.minor}"
+    )
+
+
+def _describe(name: str, site: Path, folder: Path | None) -> Runtime:
+    for found in importlib.metadata.distributions(path=[str(site)]):
+        package = (found.name or "").replace("_", "-")
+        if re.fullmatch(r"onnxruntime(-(?!ep-|genai|extensions).*)?", package):
+            return Runtime(name, package, found.version, folder)
+    return Runtime(name, "onnxruntime", "unknown", folder)
+
+
+def available() -> list[Runtime]:
+    """The environment's own build first, then the added ones."""
+    spec = importlib.util.find_spec("onnxruntime")
+    own = [_describe(INSTALLED, Path(spec.origin).parents[1], None)] if spec and spec.origin else []
+    folders = sorted(path.parent for path in home().glob("[!.]*/onnxruntime"))
+    return own + [_describe(folder.name, folder, folder) for folder in folders]
+
+
+def _named(name: str, runtimes: list[Runtime]) -> Runtime | None:
+    """By its name or, where only one fits, by its package, its build or its version."""
+
+    def spellings(runtime: Runtime) -> set[str]:
+        builds = (runtime.package, runtime.name.partition("-")[0])
+        joined = (f"{build}{sign}{runtime.version}" for build in builds for sign in ("==", "-"))
+        return {*builds, *joined, runtime.version}
+
+    exact = [runtime for runtime in runtimes if runtime.name == name]
+    near = [runtime for runtime in runtimes if name in spellings(runtime)]
+    found = exact or [runtime for runtime in near if runtime.folder] or near
+    return found[0] if len(found) == 1 else None
+
+
+def choose(wanted: str | os.PathLike[str] | None, device: str = "cpu") -> Runtime | None:
+    """The runtime that was asked for, else the one that suits the device. None if there is none."""
+    runtimes = available()
+    if wanted is None:
+        kind = device.partition(":")[0]
+        added = [r for r in runtimes if kind != "cpu" and r.name.partition("-")[0] == kind]
+        return next(iter(added + runtimes), None)
+    if not isinstance(wanted, str | os.PathLike):
+        raise UsageError(f"runtime= takes a name or a folder, not {type(wanted).__name__}.")
+    if found := _named(str(wanted), runtimes):
+        return found
+    folder = Path(wanted).expanduser().resolve()
+    if (folder / "onnxruntime").is_dir():
+        return _describe(folder.name, folder, folder)
+    if folder.is_dir():
+        raise SetupError(
+            f"{folder} holds no ONNX Runtime. Put one there with "
+            f"`pip install --no-deps --target {folder} onnxruntime==VERSION`."
+        )
+    names = [runtime.name for runtime in runtimes]
+    raise SetupError(
+        f'There is no runtime "{wanted}", and no such folder. There is: '
+        f"{', '.join(names) or 'none'}.{suggestion(wanted, names)} "
+        "`gdebug runtimes add cpu==VERSION` adds one."
+    )
+
+
+def add(request: str) -> Runtime:
+    """Install `cpu`, `cuda` or `webgpu`, with `==VERSION` or the newest."""
+    build, _, version = request.partition("==")
+    build = _ALIASES.get(build, build)
+    if build not in _BUILDS or not re.fullmatch(r"(\d[\w.]*)?", version):
+        raise UsageError(
+            f'Cannot add "{request}". Give {", ".join(_BUILDS)}, alone or with a version, '
+            f"as in cpu==1.19.2.{suggestion(build, _BUILDS) if build not in _BUILDS else ''}"
+        )
+    target = home() / (f"{build}-{version}" if version else build)
+    if not (target / "onnxruntime").is_dir():
+        main, *others = _BUILDS[build]
+        packages = [f"{main}=={version}" if version else main, *others]
+        with writing(home()):
+            home().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=home(), prefix=".adding-") as scratch:
+                _install(packages, Path(scratch, "site"), with_libraries=build == "cuda")
+                Path(scratch, "site").rename(target)  # whole or not at all
+    return _describe(target.name, target, target)
+
+
+def _install(packages: list[str], target: Path, with_libraries: bool) -> None:
+    if importlib.util.find_spec("pip"):
+        command = [sys.executable, "-m", "pip", "install"]
+    elif uv := shutil.which("uv"):
+        command = [uv, "pip", "install", "--python", sys.executable]
+    else:
+        raise SetupError("Adding a runtime needs pip or uv, and neither is installed.")
+    command += ["--target", str(target), *([] if with_libraries else ["--no-deps"]), *packages]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        reason = "\n".join(done.stderr.strip().splitlines()[-2:])
+        raise SetupError(f"Could not install {' and '.join(packages)}:\n{reason}")
+
+
+def remove(name: str) -> Runtime:
+    added = [runtime for runtime in available() if runtime.folder]
+    runtime = _named(name, added)
+    if runtime is None or runtime.folder is None:
+        names = [runtime.name for runtime in added]
+        raise UsageError(
+            f'"{name}" is not a runtime that gdebug added. It added: {", ".join(names) or "none"}.'
+        )
+    with writing(runtime.folder):
+        shutil.rmtree(runtime.folder)
+    return runtime

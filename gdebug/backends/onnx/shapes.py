@@ -1,0 +1,132 @@
+"""Filling in the types and shapes that a model does not state."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+
+import onnx
+import onnx_ir as ir
+from onnx import ModelProto
+from onnx_shape_inference import infer_symbolic_shapes
+
+from gdebug.backends.onnx import protos
+from gdebug.backends.onnx.convert import Type, declared_types
+from gdebug.graph.model import ShapeOrigin
+from gdebug.graph.sizes import UNKNOWN, concrete, evaluate
+
+_LOGGERS = ("onnx_ir", "onnxscript", "onnx_shape_inference")
+Found = dict[str, tuple[Type, ShapeOrigin]]
+
+
+@contextlib.contextmanager
+def quiet(*names: str) -> Iterator[None]:
+    """Keep a library's advice out of the user's notebook."""
+    loggers = [logging.getLogger(name) for name in (*_LOGGERS, *names)]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL + 1)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            if level <= logging.CRITICAL:  # else another thread's silence was recorded
+                logger.setLevel(level)
+
+
+def infer_types(
+    model: ModelProto, dims: Mapping[str, int], hints: Mapping[str, Type] | None = None
+) -> Found:
+    """Types by value name. `hints` are the types of the values' twins in an earlier graph.
+
+    ONNX's own inference is fast and settles static models. The symbolic one runs only if gaps
+    remain: it knows the arithmetic of dimensions, and ONNX Runtime's ops.
+    """
+    found: Found = {
+        name: (kind, "model")
+        for graph in protos.graphs(model.graph)
+        for name, kind in declared_types(graph).items()
+    }
+    wanted = [name for node in model.graph.node for name in node.output if name]
+
+    def gaps() -> bool:
+        return any(name not in found or not _is_settled(found[name][0], dims) for name in wanted)
+
+    def take(types: Mapping[str, Type], origin: ShapeOrigin) -> None:
+        for name, kind in types.items():
+            if name not in found or _worth(kind, dims) > _worth(found[name][0], dims):
+                found[name] = (kind[0], _tidy(kind, dims)), origin
+
+    if gaps():
+        take(_by_onnx(_stating(model, found, dims)), "inference")
+    if hints and gaps():
+        take(hints, "lineage")
+        if gaps():
+            take(_by_onnx(_stating(model, found, dims)), "inference")
+    if gaps():
+        take(_symbolically(_stating(model, found, dims)), "inference")
+    return found
+
+
+def _is_settled(kind: Type, dims: Mapping[str, int]) -> bool:
+    return kind[0] is not None and ("<" in kind[0] or concrete(kind[1], dims) is not None)
+
+
+def _worth(kind: Type, dims: Mapping[str, int]) -> tuple[bool, bool, int]:
+    dtype, shape = kind
+    return (
+        dtype is not None,
+        shape is not None,
+        sum(evaluate(d, dims) is not None for d in shape or ()),
+    )
+
+
+def _tidy(kind: Type, dims: Mapping[str, int]) -> tuple[int | str, ...] | None:
+    """Inference invents names for what it does not know."""
+    if kind[1] is None:
+        return None
+    return tuple(UNKNOWN if evaluate(dim, dims) is None else dim for dim in kind[1])
+
+
+def _stating(model: ModelProto, found: Found, dims: Mapping[str, int]) -> ModelProto:
+    """A copy that states what is known so far, and no name that stands for nothing."""
+    copy = protos.copy_of(model)
+    graph = copy.graph
+    made = {name for node in graph.node for name in node.output}
+    outputs = {value.name: value for value in graph.output}
+    del graph.value_info[:]
+    for name in made & found.keys():
+        kind = found[name][0]
+        if kind[0] and "map" not in kind[0] and "None" not in kind[0]:
+            info = outputs.get(name) or graph.value_info.add(name=name)
+            info.type.CopyFrom(protos.make_type(kind[0], _tidy(kind, dims)))
+    return copy
+
+
+def _all_types(model: ModelProto) -> dict[str, Type]:
+    """A name that two sibling subgraphs use for different things is left out."""
+    types: dict[str, Type] = {}
+    for graph in protos.graphs(model.graph):
+        for name, kind in declared_types(graph).items():
+            types[name] = kind if types.get(name, kind) == kind else (None, None)
+    return types | declared_types(model.graph)
+
+
+def _by_onnx(model: ModelProto) -> dict[str, Type]:
+    try:
+        return _all_types(onnx.shape_inference.infer_shapes(model, data_prop=False))
+    except Exception:  # a model that inference rejects can still be drawn, and may even run
+        return {}
+
+
+def _symbolically(model: ModelProto) -> dict[str, Type]:
+    with quiet():
+        try:
+            inferred = ir.serde.deserialize_model(model)
+            with contextlib.suppress(Exception):  # keep what it found before it gave up
+                infer_symbolic_shapes(inferred, warn_on_missing=False, adopt_declared_symbols=False)
+            return _all_types(ir.serde.serialize_model(inferred))
+        except Exception:
+            return {}

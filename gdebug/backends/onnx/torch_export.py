@@ -1,0 +1,154 @@
+"""PyTorch models as ONNX, with a record of what they gave in eager mode."""
+
+import contextlib
+import io
+import re
+import traceback
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from onnx import ModelProto
+
+from gdebug.backends import torch_modules
+from gdebug.backends.onnx import inputs as onnx_inputs
+from gdebug.backends.onnx.inputs import to_array
+from gdebug.backends.onnx.shapes import quiet
+from gdebug.backends.onnx.weights import Weights
+from gdebug.backends.torch_modules import Call, borrowed, tensors_in
+from gdebug.errors import ModelError
+from gdebug.graph.protocols import EagerRecord, ModuleOutput
+
+_SAMPLED = 256
+Exported = tuple[ModelProto, Any, EagerRecord | None]
+"""The model, its inputs as `inputs.bind` takes them, and the eager record."""
+
+
+def export_module(
+    module: torch.nn.Module, call: Call, dims: Mapping[str, int], weights: Weights
+) -> Exported:
+    axes = torch_modules.dynamic_axes(call, dims)
+    example = torch_modules.widened(call, axes)
+    shapes = torch.export.ShapesCollection()
+    for tensor, named in zip(example.tensors(), axes, strict=True):
+        shapes[tensor] = dict.fromkeys(named, torch.export.Dim.DYNAMIC)
+    with borrowed(module):
+        outputs, modules = _run_eagerly(module, call.copy())
+    with borrowed(module):
+        module.register_forward_hook(torch_modules.keep_tensor_outputs)
+        program = _export(module, example, shapes if dims else None)
+    _name_axes(program.model, axes)
+    model = weights.from_ir(program.model, None)
+    return model, _inputs_of(model, call), _record(model, outputs, modules)
+
+
+def export_program(program: Any, inputs: Any, weights: Weights) -> Exported:
+    """An `ExportedProgram`. Its own example inputs serve if none are given."""
+    exported = _export(program, Call((), {}), None)
+    model = weights.from_ir(exported.model, None)
+    if inputs is not None or program.example_inputs is None:
+        return model, _flat(inputs), None
+    call = Call(*program.example_inputs).copy()
+    module = program.module()
+    with borrowed(module):
+        outputs, _ = _run_eagerly(module, call.copy())
+    return model, _inputs_of(model, call), _record(model, outputs, [])
+
+
+def adopt_onnx_program(program: Any, inputs: Any, weights: Weights) -> Exported:
+    model = weights.from_ir(program.model, None)
+    example = program.exported_program and program.exported_program.example_inputs
+    given = _inputs_of(model, Call(*example)) if inputs is None and example else _flat(inputs)
+    return model, given, None
+
+
+def _flat(inputs: Any) -> Any:
+    return tuple(tensors_in(inputs)) or inputs if isinstance(inputs, tuple) else inputs
+
+
+def _inputs_of(model: ModelProto, call: Call) -> tuple[Any, ...] | None:
+    tensors = call.tensors()
+    if len(tensors) != len(onnx_inputs.required(model)):
+        return None
+    # ONNX holds a complex number as a last axis of two.
+    return tuple(to_array(torch.view_as_real(t) if t.is_complex() else t) for t in tensors)
+
+
+def _export(model: Any, call: Call, shapes: Any) -> Any:
+    try:
+        # On failure the exporter prints the whole partial graph.
+        with quiet("torch", "torch.onnx"), contextlib.redirect_stderr(io.StringIO()):
+            return torch.onnx.export(
+                model,
+                call.args,
+                kwargs=call.kwargs,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+                dynamic_shapes=shapes and shapes.dynamic_shapes(model, call.args, call.kwargs),
+            )
+    except Exception as error:
+        raise ModelError(f"PyTorch cannot export this model to ONNX. {_cause(error)}") from None
+
+
+def _cause(error: BaseException) -> str:
+    """The innermost error, in short, and the user's line that led to it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines() or [""]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not re.search(
+            r"[/\\](torch|onnxscript|onnx_ir|gdebug[/\\]backends)[/\\]", frame.filename
+        )
+    ]
+    where = "".join(f"\n  at {f.filename}:{f.lineno}: {f.line}" for f in frames[-1:])
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}{where}"
+
+
+def _name_axes(model: Any, axes: list[dict[int, str]]) -> None:
+    """Replace the exporter's symbols (`s31`) by the user's names."""
+    names = {
+        str(value.shape[axis]): name
+        for value, named in zip(model.graph.inputs, axes, strict=False)
+        for axis, name in named.items()
+    }
+    for graph in model.graphs() if names else ():
+        for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
+            if value.shape is not None and not value.shape.is_static():
+                value.shape = type(value.shape)(
+                    dim
+                    if isinstance(dim, int) or dim.value is None
+                    else re.sub(r"\bs\d+\b", lambda m: names.get(m[0], m[0]), str(dim))
+                    for dim in value.shape
+                )
+
+
+def _run_eagerly(module: torch.nn.Module, call: Call) -> tuple[list[Any], list[ModuleOutput]]:
+    """Done up front, so that no later work touches the module, which may have trained on."""
+    seen: list[ModuleOutput] = []
+
+    def sample(scope: str, _module: Any, _inputs: Any, output: Any) -> None:
+        for tensor in tensors_in(output)[:1]:
+            if tensor.layout == torch.strided and not tensor.is_nested:
+                stride = tensor.numel() // _SAMPLED + 1 | 1
+                part = to_array(tensor.reshape(-1)[::stride])
+                seen.append(ModuleOutput(scope, tuple(tensor.shape), stride, part))
+
+    for name, part in module.named_modules():
+        if name and not isinstance(part, torch.jit.ScriptModule):
+            part.register_forward_hook(partial(sample, name))
+    try:
+        with torch.no_grad(), quiet():
+            return [to_array(t) for t in tensors_in(module(*call.args, **call.kwargs))], seen
+    except Exception as error:
+        raise ModelError(f"The model fails on these inputs in PyTorch. {_cause(error)}") from None
+
+
+def _record(model: ModelProto, outputs: list[Any], seen: list[ModuleOutput]) -> EagerRecord | None:
+    names = [value.name for value in model.graph.output]
+    if len(names) != len(outputs) or any(output.dtype.kind == "c" for output in outputs):
+        return None
+    return EagerRecord(dict(zip(names, outputs, strict=True)), seen)

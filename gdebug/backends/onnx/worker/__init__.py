@@ -1,0 +1,1 @@
+"""What runs in the worker process. It needs only onnxruntime and numpy."""

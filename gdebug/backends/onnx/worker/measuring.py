@@ -1,0 +1,63 @@
+"""Whole runs under ONNX Runtime's own profiler."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gdebug.backends.onnx.worker.sessions import build, device_of, options_for, run_whole
+from gdebug.backends.onnx.worker.settings import Settings
+
+
+def profile(
+    model: str, settings: Settings, inputs: Mapping[str, Any], runs: int, tuning: Mapping[str, bool]
+) -> dict[str, Any]:
+    """Build one session and run it `runs` times. `tuning` sets attributes of its options."""
+    options, providers = options_for(settings)
+    options.profile_file_prefix = "profile"
+    for name, value in tuning.items():
+        setattr(options, name, value)
+    started = time.perf_counter()
+    session = build(model, settings, options, providers)
+    setup = time.perf_counter() - started
+    seconds = []
+    try:
+        for _ in range(runs):
+            started = time.perf_counter()
+            run_whole(session, inputs)
+            seconds.append(time.perf_counter() - started)
+    finally:
+        events = []
+        if options.enable_profiling:
+            file = Path(session.end_profiling())
+            events = json.loads(file.read_text(errors="replace"), strict=False)
+            file.unlink()
+    return {"setup": setup, "seconds": seconds, "runs": _by_run(events, settings.device)}
+
+
+def _by_run(events: list[dict[str, Any]], device: str) -> list[list[tuple[Any, ...]]]:
+    """Per run: name, op, start, seconds, device, bytes in use and output shapes of each kernel."""
+    runs: list[list[tuple[Any, ...]]] = [[]]
+    standing = None  # the session's own memory, such as packed weights
+    for event in events:
+        details = event.get("args", {})
+        if event["name"] == "model_run":
+            runs.append([])
+        elif event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
+            in_use = details.get("mem_bytes_requested_in_use")
+            if in_use is not None and standing is None and not runs[-1]:
+                standing = int(in_use) - int(details.get("mem_requested_in_use_delta", 0))
+            shapes = details.get("output_type_shape", [])
+            runs[-1].append(
+                (
+                    event["name"].removesuffix("_kernel_time"),
+                    details["op_name"],
+                    event["ts"] / 1e6,
+                    event["dur"] / 1e6,
+                    device_of(details["provider"], device),
+                    None if in_use is None else int(in_use) - (standing or 0),
+                    tuple(tuple(shape) for output in shapes for shape in output.values()),
+                )
+            )
+    return runs[:-1]

@@ -1,0 +1,75 @@
+"""The worker's main loop: one request in, one reply out."""
+
+import os
+import pickle
+import re
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gdebug.errors import GdebugError, RunError, SetupError
+
+
+def _methods(log: Path) -> dict[str, Callable[..., Any]]:
+    from gdebug.backends.onnx.worker import kernels, measuring, optimizing, sessions
+
+    sessions.LOG = log
+    store = kernels.Kernels()
+    functions = (
+        *(sessions.about, sessions.check_device, sessions.trial, sessions.placements),
+        *(optimizing.list_passes, optimizing.optimize, optimizing.save, measuring.profile),
+        *(store.load, store.put, store.fetch, store.run, store.move, store.free),
+        *(store.summary, store.nonfinite, store.window, store.deviation),
+    )
+    return {function.__name__: function for function in functions}
+
+
+def serve(log: str) -> None:
+    # Interrupting the kernel signals this process too. That ends work, but spares an idle worker.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are routine here
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not land among the replies
+    methods: dict[str, Callable[..., Any]] = {}
+    broken = None
+    try:
+        methods = _methods(Path(log))
+    except Exception as error:
+        broken = SetupError(f"ONNX Runtime does not import: {error}. `gdebug doctor` tells more.")
+    while True:
+        try:
+            method, arguments, released = pickle.load(requests)
+        except EOFError:
+            return
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        reply = broken or _answer(methods, method, arguments, released)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        pickle.dump(reply, replies, protocol=5)
+        replies.flush()
+        del reply, arguments
+
+
+def _answer(
+    methods: dict[str, Callable[..., Any]], method: str, arguments: Any, released: list[int]
+) -> Any:
+    try:
+        methods["free"](released)
+        return (methods[method](*arguments),)
+    except GdebugError as error:
+        return error
+    except Exception as error:
+        return RunError(readable(error))
+
+
+def readable(error: BaseException) -> str:
+    """ONNX Runtime's message without its C++ file names and signatures."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())
+    text = re.sub(r"Load model from \S+ failed:\s*", "", text)
+    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ [^(\n]*\((?:[^()]|\([^()]*\))*\)( const)?", "", text)
+    text = re.sub(r"\[with [^\]]*\]", "", text)
+    return re.sub(r"\s+", " ", text).strip()[:1500] or type(error).__name__

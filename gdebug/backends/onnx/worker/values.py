@@ -1,0 +1,91 @@
+"""Between numpy and OrtValue, for the dtypes that numpy lacks too."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from gdebug.errors import RunError
+from gdebug.tensors.arrays import Array, dtype_name, numpy_dtype
+
+# numpy's name → ONNX Runtime's name, ONNX's type number, bits
+_FOREIGN = {
+    "bfloat16": ("bfloat16", 16, 16),
+    "float8_e4m3fn": ("float8e4m3fn", 17, 8),
+    "float8_e4m3fnuz": ("float8e4m3fnuz", 18, 8),
+    "float8_e5m2": ("float8e5m2", 19, 8),
+    "float8_e5m2fnuz": ("float8e5m2fnuz", 20, 8),
+    "uint4": ("uint4", 21, 4),
+    "int4": ("int4", 22, 4),
+    "float4_e2m1fn": ("float4e2m1", 23, 4),
+    "float8_e8m0fnu": ("float8e8m0", 24, 8),
+    "uint2": ("uint2", 25, 2),
+    "int2": ("int2", 26, 2),
+}
+_NAMES = {"float": "float32", "double": "float64"} | {v[0]: k for k, v in _FOREIGN.items()}
+
+
+def is_plain_tensor(ort_type: str) -> bool:
+    """Strings, sequences, maps and optionals cannot be made as an OrtValue from Python."""
+    return ort_type.startswith("tensor(") and ort_type != "tensor(string)"
+
+
+def dtype_of(value: Any) -> str:
+    name = str(value.data_type())[7:-1].lower()
+    return _NAMES.get(name, name)
+
+
+def size_in_bytes(dtype: str, shape: Any) -> int:
+    bits = _FOREIGN[dtype][2] if dtype in _FOREIGN else 8 * numpy_dtype(dtype).itemsize
+    return (int(math.prod(shape)) * bits + 7) // 8
+
+
+def raw_bytes(value: Any) -> Array:
+    """The storage of a host OrtValue, valid while the value lives."""
+    size = size_in_bytes(dtype_of(value), value.shape())
+    if not size:
+        return np.empty(0, np.uint8)
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(value.data_ptr()), np.uint8)
+
+
+def from_raw(raw: Array, dtype: str, shape: Any) -> Any:
+    """An OrtValue from bytes as ONNX stores them. It borrows them where it can."""
+    if dtype not in _FOREIGN:
+        return ort.OrtValue.ortvalue_from_numpy(raw.view(dtype).reshape(shape))
+    try:
+        value = ort.OrtValue.ortvalue_from_shape_and_type(list(shape), _FOREIGN[dtype][1])
+    except Exception as error:
+        raise RunError(f"ONNX Runtime {ort.__version__} takes no {dtype} from Python.") from error
+    raw_bytes(value)[:] = raw
+    return value
+
+
+def to_feed(data: Any, as_ort: bool = False) -> Any:
+    """`data` as `run` takes it; with `as_ort`, every numeric tensor is an OrtValue."""
+    if not isinstance(data, np.ndarray):
+        return data
+    dtype = dtype_name(data)
+    if dtype == "string" or not (as_ort or dtype in _FOREIGN):
+        return data
+    raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    if dtype in _FOREIGN and (bits := _FOREIGN[dtype][2]) < 8:
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        padded = np.append(raw & (1 << bits) - 1, np.zeros(-raw.size % len(shifts), np.uint8))
+        raw = (padded.reshape(-1, len(shifts)) << shifts).sum(axis=1, dtype=np.uint8)
+    return from_raw(raw, dtype, data.shape)
+
+
+def to_python(value: Any, copy: bool = False) -> Any:
+    """An array for a host OrtValue; anything else as it is."""
+    if not isinstance(value, ort.OrtValue):
+        return value
+    dtype, shape = dtype_of(value), value.shape()
+    if dtype not in _FOREIGN:
+        return np.array(value.numpy()) if copy else value.numpy()
+    raw, bits = raw_bytes(value).copy(), _FOREIGN[dtype][2]
+    if bits < 8:
+        spread = raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+        raw = spread.reshape(-1)[: math.prod(shape)]
+    return raw.view(numpy_dtype(dtype)).reshape(shape)

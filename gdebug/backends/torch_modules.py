@@ -1,0 +1,173 @@
+"""Calling a user's PyTorch model without leaving a trace on it."""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from gdebug.errors import InputError, suggestion
+
+_USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def map(self, change: Callable[[torch.Tensor], Any]) -> "Call":
+        return Call(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
+
+    def copy(self) -> "Call":
+        """With tensors of its own, since a model may write to its inputs."""
+        return self.map(lambda tensor: tensor.detach().clone())
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def as_module(model: Callable[..., Any]) -> torch.nn.Module:
+    """A module for any callable. Modules that a function uses become its children."""
+    if isinstance(model, torch.nn.Module):
+        return model
+    module = torch.nn.Module()
+    function = getattr(model, "__func__", model)
+    if isinstance(function, types.FunctionType):
+        seen = inspect.getclosurevars(function)
+        used = {**seen.globals, **seen.nonlocals, "model": getattr(model, "__self__", None)}
+        used["model"] = used["model"] or {**seen.globals, **seen.nonlocals}.get("model")
+        for name, value in used.items():
+            if isinstance(value, torch.nn.Module) and not hasattr(module, name):
+                module.add_module(name, value)
+        # The exporter records source lines only of frames that are called `forward`.
+        code = function.__code__.replace(co_name="forward")
+        renamed = types.FunctionType(
+            code, function.__globals__, "forward", function.__defaults__, function.__closure__
+        )
+        renamed.__kwdefaults__ = function.__kwdefaults__
+        renamed.__dict__.update(function.__dict__)
+        model = types.MethodType(renamed, model.__self__) if inspect.ismethod(model) else renamed
+    module.forward = model
+    return module
+
+
+def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
+    """A tensor, a tuple (positional) or a mapping (by name) as a call that fits `forward`."""
+    if inputs is None:
+        call = Call((), {})
+    elif isinstance(inputs, Mapping):
+        call = Call((), dict(inputs))
+    else:
+        call = Call(inputs if isinstance(inputs, tuple) else (inputs,), {})
+    call = Call(*pytree.tree_map_only(np.ndarray, torch.tensor, (call.args, call.kwargs)))
+    try:
+        signature = inspect.signature(module.forward)
+    except ValueError:  # a builtin has none
+        return call.copy()
+    if inputs is None and signature.parameters:
+        raise InputError(
+            f"A PyTorch model needs example inputs: it takes ({', '.join(signature.parameters)}). "
+            "Pass a tensor, a tuple of positional inputs or a dict of keyword inputs."
+        )
+    try:
+        signature.bind(*call.args, **call.kwargs)
+    except TypeError as error:
+        unknown = [name for name in call.kwargs if name not in signature.parameters]
+        near = suggestion(unknown[0], signature.parameters) if unknown else ""
+        gave = ", ".join(call.kwargs) or f"{len(call.args)} positional"
+        raise InputError(
+            f"The inputs do not fit: {error}. The model takes "
+            f"({', '.join(signature.parameters)}); you gave {gave}.{near}"
+        ) from None
+    return call.copy()
+
+
+def dynamic_axes(call: Call, dims: Mapping[str, int]) -> list[dict[int, str]]:
+    """For each tensor of the call, the axes that `dims` names.
+
+    `batch` is the first axis. Another name is its usual axis if that has the given size, else
+    the axes that do have it, else its usual axis, to be resized.
+    """
+    shapes = [tuple(tensor.shape) for tensor in call.tensors()]
+    axes: list[dict[int, str]] = [{} for _ in shapes]
+    for name, size in sorted(dims.items(), key=lambda pair: "batch" not in pair[0].lower()):
+        free = [(t, a) for t, s in enumerate(shapes) for a in range(len(s)) if a not in axes[t]]
+        usual = next((a for word, a in _USUAL_AXES.items() if word in name.lower()), None)
+        usual = 0 if "batch" in name.lower() else usual
+        at_usual = [(t, a) for t, a in free if usual in (a, a - len(shapes[t]))]
+        by_size = [(t, a) for t, a in free if shapes[t][a] == size]
+        like_first = [
+            (t, a) for t, a in at_usual if shapes[t][a] == shapes[at_usual[0][0]][at_usual[0][1]]
+        ]
+        exact = [place for place in at_usual if place in by_size]
+        chosen = exact or (like_first if usual == 0 else by_size or like_first)
+        if not chosen:
+            raise InputError(
+                f'dims gives "{name}" the size {size}, but no free axis of the inputs '
+                f"({', '.join(str(list(shape)) for shape in shapes)}) has it. Give the size that "
+                "the axis has in the example, or export with torch.export and pass that."
+            )
+        for tensor, axis in chosen:
+            axes[tensor][axis] = name
+    return axes
+
+
+def widened(call: Call, axes: list[dict[int, str]]) -> Call:
+    """The call with 2 for each dynamic size of 1, which the exporter would take as fixed."""
+    remaining = iter(axes)
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        for axis in next(remaining):
+            if tensor.shape[axis] == 1:
+                tensor = torch.cat([tensor, tensor], axis)
+        return tensor.clone()
+
+    return call.map(widen)
+
+
+@contextlib.contextmanager
+def borrowed(module: torch.nn.Module) -> Iterator[None]:
+    """The module in eval mode. Attributes, buffers, hooks and the random state are put back."""
+    states = [(part, dict(vars(part))) for part in module.modules()]
+    containers = [
+        (value, value.copy())
+        for _, state in states
+        for value in state.values()
+        if isinstance(value, dict | list | set)
+    ]
+    buffers = [(b, b.detach().clone()) for b in module.buffers() if b.layout == torch.strided]
+    cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
+    try:
+        with torch.random.fork_rng(devices=sorted(cuda)):
+            for part, _ in states:
+                part.training = False
+            yield
+    finally:
+        for part, state in states:
+            vars(part).clear()
+            vars(part).update(state)
+        for container, content in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        with torch.no_grad():
+            for buffer, saved in buffers:
+                if not buffer.is_meta and not torch.equal(buffer, saved):
+                    buffer.copy_(saved)
+
+
+def keep_tensor_outputs(_module: Any, _inputs: Any, output: Any) -> Any:
+    """A forward hook that drops what no exporter can return, such as a key-value cache object."""
+    simple = torch.Tensor | int | float | bool | str | torch.SymInt | torch.SymFloat | None
+    if all(isinstance(leaf, simple) for leaf in pytree.tree_leaves(output)):
+        return output
+    return tuple(tensors_in(output))

@@ -1,0 +1,49 @@
+"""A bounded cache that computes each entry once, however many threads ask."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from gdebug.progress import holding
+
+Key = TypeVar("Key", bound=Hashable)
+Entry = TypeVar("Entry")
+
+
+class Cache(Generic[Key, Entry]):
+    """Drops the least recently used entries once their weights exceed `limit`."""
+
+    def __init__(self, limit: int, weigh: Callable[[Entry], int] = lambda _: 1) -> None:
+        self._limit, self._weigh = limit, weigh
+        self._entries: OrderedDict[Key, Entry] = OrderedDict()
+        self._guard = threading.Lock()
+        self._making = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def peek(self, key: Key) -> Entry | None:
+        """The entry if it is there. Never waits for one that is being made."""
+        with self._guard:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def get(self, key: Key, make: Callable[[], Entry]) -> Entry:
+        if (entry := self.peek(key)) is not None:
+            return entry
+        with holding(self._making):
+            if (entry := self.peek(key)) is not None:
+                return entry
+            entry = make()
+            with self._guard:
+                self._entries[key] = entry
+                total = sum(map(self._weigh, self._entries.values()))
+                while total > self._limit and len(self._entries) > 1:
+                    total -= self._weigh(self._entries.popitem(last=False)[1])
+            return entry
+
+    def clear(self) -> None:
+        with self._guard:
+            self._entries.clear()

@@ -1,0 +1,154 @@
+"""The `gdebug` command."""
+
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import gdebug
+from gdebug.backends.onnx import runtimes as builds
+from gdebug.errors import GdebugError
+from gdebug.tables import Row, Table
+from gdebug.ui import lab
+
+AGREES, DIFFERS, COULD_NOT_RUN = 0, 1, 2
+
+
+class _Main(click.Group):
+    """Whatever is not a command is the model to open."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args or args[0] not in (*self.commands, "--help", "-h", "--version"):
+            args = ["open", *args]
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(gdebug.__version__, prog_name="gdebug")
+def command() -> None:
+    """See and debug what compilers do to a neural network.
+
+    \b
+    gdebug               JupyterLab on a copy of the first tutorial
+    gdebug model.onnx    JupyterLab with that model open
+    """
+
+
+@command.command("open", context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[MODEL] [JUPYTER OPTIONS]")
+def open_(arguments: tuple[str, ...]) -> None:
+    """Start JupyterLab on a model, or on the tutorial. This is the default."""
+    if arguments and not arguments[0].startswith("-"):
+        lab.launch(lab.notebook_for(Path(arguments[0])), arguments[1:])
+    else:
+        lab.launch(lab.copy_tutorials(), arguments)
+
+
+@command.command()
+@click.argument("model")
+@click.option("--inputs", help="An .npz file of inputs. Without it, seeded ones are made up.")
+@click.option("--against", help="A second ONNX model to compare with, in place of optimizing.")
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or webgpu.")
+@click.option("--runtime", help="A name from `gdebug runtimes`, or a folder.")
+@click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128.")
+@click.option(
+    "--level", default="all", show_default=True, help="ONNX Runtime's optimization level."
+)
+@click.option("--enable", multiple=True, help="A pass or stage to switch on, such as onnxscript.")
+@click.option("--disable", multiple=True, help="A pass or stage to switch off.")
+@click.option("--atol", type=float, help="Absolute tolerance, in place of the defaults.")
+@click.option("--rtol", type=float, help="Relative tolerance, in place of the defaults.")
+@click.option("--repro", help="A folder for a minimal reproduction, if a pass is at fault.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def check(model: str, as_json: bool, **options: Any) -> int:
+    """Check that optimizing a model keeps its outputs, and name the pass if it does not.
+
+    Exits with 0 if they agree, 1 if they differ, and 2 if the check could not run.
+    """
+    try:
+        found = _blame(model, options)
+    except GdebugError as error:
+        if not as_json:
+            raise
+        click.echo(json.dumps({"ok": False, "error": str(error)}, indent=2))
+        return COULD_NOT_RUN
+    is_fine = found.symptom == "none"
+    click.echo(json.dumps({"ok": is_fine, **found.to_dict()}, indent=2) if as_json else str(found))
+    return AGREES if is_fine else COULD_NOT_RUN if found.unoptimized else DIFFERS
+
+
+def _blame(model: str, options: dict[str, Any]) -> "gdebug.Blame":
+    from gdebug.ui.magic import parse_dims
+
+    opening = {name: options[name] for name in ("inputs", "against", "device", "runtime")}
+    with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error just below
+        session = gdebug.debug(model, dims=parse_dims(options["dims"]), **opening)
+    with session:
+        session.configure(level=options["level"])
+        session.passes.enable(*options["enable"])
+        session.passes.disable(*options["disable"])
+        found = session.blame(atol=options["atol"], rtol=options["rtol"])
+        if options["repro"] and found.passes:
+            click.echo(found.save_repro(options["repro"]), err=True)
+        return found
+
+
+@command.group(invoke_without_command=True)
+@click.pass_context
+def runtimes(context: click.Context) -> None:
+    """List, add or remove builds of ONNX Runtime. Your own installation is never touched."""
+    if context.invoked_subcommand is None:
+        rows = [
+            Row((build.name, build.package, build.version, str(build.folder or "this environment")))
+            for build in builds.available()
+        ]
+        notes = [] if rows else [builds.NO_RUNTIME]
+        click.echo(
+            str(Table("Runtimes", ("name", "package", "version", "place"), rows, notes=notes))
+        )
+
+
+@runtimes.command()
+@click.argument("name", metavar="NAME[==VERSION]")
+def add(name: str) -> None:
+    """Install cpu, cuda (with its CUDA libraries) or webgpu into a folder of its own."""
+    click.echo(f"Installing {name} …", err=True)
+    build = builds.add(name)
+    click.echo(
+        f'{build.package} {build.version} is in {build.folder}. Use it as runtime="{build.name}".'
+    )
+
+
+@runtimes.command()
+@click.argument("name")
+def remove(name: str) -> None:
+    """Delete a runtime that was added."""
+    click.echo(f"Removed {builds.remove(name).name}.")
+
+
+@command.command()
+def doctor() -> int:
+    """Show what is installed, try it, and say how to add what is missing."""
+    from gdebug.ui.doctor import examine
+
+    table, is_healthy = examine()
+    click.echo(str(table))
+    return 0 if is_healthy else 1
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        code = command.main(arguments, "gdebug", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        code = COULD_NOT_RUN
+    except GdebugError as error:
+        click.echo(f"gdebug: {error}", err=True)
+        code = COULD_NOT_RUN
+    except click.Abort:
+        code = 130
+    sys.exit(code or 0)

@@ -1,0 +1,53 @@
+"""The errors that gdebug raises. Each says what was wrong, where, and what to try."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class GdebugError(Exception):
+    """The base of every error that gdebug raises."""
+
+
+class ModelError(GdebugError):
+    """The model cannot be read or exported."""
+
+
+class InputError(GdebugError):
+    """The inputs do not fit the model."""
+
+
+class UsageError(GdebugError):
+    """An argument, a name or a call is not valid here."""
+
+
+class SetupError(GdebugError):
+    """A runtime, a device or a program is not installed."""
+
+
+class StorageError(GdebugError):
+    """A file cannot be written."""
+
+
+class OptimizerError(GdebugError):
+    """The optimizer or the runtime refused the model."""
+
+
+class RunError(GdebugError):
+    """A kernel failed while the model ran."""
+
+
+class CrashError(GdebugError):
+    """The runtime's process died. The next call starts a new one."""
+
+
+class Cancelled(GdebugError):
+    """The work was stopped before it finished."""
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """' Did you mean …?' with the known names nearest to `name`, or '' if none is near."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    wanted = str(name).casefold()
+    near = get_close_matches(wanted, by_folded, n=3, cutoff=0.65)
+    near = near or [folded for folded in by_folded if wanted and wanted in folded][:3]
+    return f" Did you mean {' or '.join(by_folded[n] for n in near)}?" if near else ""

@@ -1,0 +1,1 @@
+"""Stepping, profile, compare and blame, written against the protocols alone."""

@@ -1,0 +1,187 @@
+"""`session.profile()`: where the time of a run goes."""
+
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gdebug.errors import StorageError, UsageError
+from gdebug.execution.machine import Machine
+from gdebug.graph.model import Graph, Node
+from gdebug.graph.protocols import Backend, Measurement, Sample
+from gdebug.progress import report
+from gdebug.tables import Result, Row, Table, format_seconds
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time of a node, an op type or a scope in one run."""
+
+    name: str
+    seconds: float
+    """The median over the runs."""
+    spread: float
+    """The interquartile range, in seconds."""
+    share: float
+    """Of the time of all nodes."""
+    count: int
+    """How many nodes it covers."""
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Result):
+    """Timings, slowest first. A scope includes the scopes inside it, and a Loop its body."""
+
+    graph: Graph
+    nodes: tuple[Timing, ...]
+    ops: tuple[Timing, ...]
+    scopes: tuple[Timing, ...]
+    total: Timing
+    """A whole run, with the profiler off."""
+    setup_seconds: float
+    first_run_seconds: float
+    allocation_seconds: float | None
+    """What a run would lose if the runtime asked the system for each buffer. CPU only."""
+    samples: tuple[Sample, ...]
+    """The last run, node by node."""
+
+    @property
+    def seconds(self) -> float:
+        """The median time of a whole run."""
+        return self.total.seconds
+
+    def table(self, by: str = "ops") -> Table:
+        """Rows for `"ops"` (each with its slowest nodes), `"nodes"` or `"scopes"`."""
+        if by not in ("ops", "nodes", "scopes"):
+            raise UsageError(f'A profile is by "ops", "nodes" or "scopes", not "{by}".')
+
+        def row(timing: Timing, nested: bool = False) -> Row:
+            mine = (
+                t for t in self.nodes if nested and self.graph.by_name[t.name].op == timing.name
+            )
+            return Row(tuple(vars(timing).values()), [row(t) for t in list(mine)[:3]])
+
+        apart = f"Set-up {format_seconds(self.setup_seconds)}, first run {format_seconds(self.first_run_seconds)}"
+        if self.allocation_seconds is not None:
+            apart += f", allocation without the arena +{format_seconds(self.allocation_seconds)}"
+        return Table(
+            f"One run: {format_seconds(self.seconds)} ± {format_seconds(self.total.spread / 2)}",
+            ("name", "seconds", "spread", "share", "count"),
+            [row(timing, by == "ops") for timing in getattr(self, by)],
+            {"seconds": format_seconds, "spread": format_seconds, "share": "{:.1%}".format},
+            [apart + "."],
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        apart = ("setup_seconds", "first_run_seconds", "allocation_seconds")
+        return {
+            **{key: list(map(asdict, getattr(self, key))) for key in ("nodes", "ops", "scopes")},
+            **{key: getattr(self, key) for key in apart},
+            "total": asdict(self.total),
+        }
+
+    def trace(self) -> dict[str, Any]:
+        """The last run in Chrome's trace format."""
+        begin = min((sample.start for sample in self.samples), default=0.0)
+        events = []
+        for sample in self.samples:
+            node = self.graph.by_name.get(sample.node or "")
+            details = {"device": sample.device, "scope": ".".join(node.scope) if node else ""}
+            events.append(
+                {"name": sample.node or sample.op, "cat": sample.op, "ph": "X", "pid": 1, "tid": 1}
+                | {"ts": (sample.start - begin) * 1e6, "dur": sample.seconds * 1e6, "args": details}
+            )
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that chrome://tracing and Perfetto open."""
+        try:
+            Path(path).write_text(json.dumps(self.trace()), encoding="utf-8")
+        except OSError as error:
+            raise StorageError(f"Cannot write to {path}: {error.strerror}.") from None
+
+
+def profile(backend: Backend, graph: Graph, device: str, warmup: int, repeats: int) -> Profile:
+    if not isinstance(warmup, int) or not isinstance(repeats, int) or warmup < 0 or repeats < 1:
+        raise UsageError(
+            f"warmup must be 0 or more and repeats 1 or more, not {warmup!r} and {repeats!r}."
+        )
+    measured = backend.measure(graph, warmup, repeats)
+    if device != "cpu":
+        measured = replace(measured, runs=_waited_runs(backend, graph, repeats))
+    return _summarize(graph, measured)
+
+
+def _waited_runs(backend: Backend, graph: Graph, repeats: int) -> tuple[tuple[Sample, ...], ...]:
+    """A device queues its work, so a profiler sees only the queueing. Wait after each node."""
+    executor = backend.executor(graph)
+    machine, runs = Machine(graph, executor), []
+    for at in range(repeats + 1):  # the first compiles the kernels
+        report(f"Timing each node on the device: run {at + 1} of {repeats + 1}")
+        state, samples, clock = machine.start, [], 0.0
+        for node in graph.nodes:
+            marks = [time.perf_counter()]
+            state = machine.advance(state, enter=False)
+            for _ in range(2):  # the second shows what waiting itself costs
+                executor.wait()
+                marks.append(time.perf_counter())
+            seconds = max(0.0, 2 * marks[1] - marks[0] - marks[2])
+            samples.append(
+                Sample(node.name, node.op, clock, seconds, executor.placement(node).device)
+            )
+            clock += seconds
+        runs.append(tuple(samples))
+    return tuple(runs[1:])
+
+
+def _summarize(graph: Graph, measured: Measurement) -> Profile:
+    times: dict[str, Any] = defaultdict(lambda: np.zeros(len(measured.runs)))
+    for at, run in enumerate(measured.runs):
+        for sample in run:
+            if sample.node is not None:
+                times[sample.node][at] += sample.seconds
+    top = [node for node in graph.nodes if node.name in times]
+    medians = {name: float(np.median(seconds)) for name, seconds in times.items()}
+    whole = sum(medians[node.name] for node in top) or 1.0
+
+    def timings(nodes: Iterable[Node], keys: Callable[[Node], Iterable[str]]) -> tuple[Timing, ...]:
+        groups: dict[str, list[str]] = defaultdict(list)
+        for node in nodes:
+            for key in keys(node):
+                groups[key].append(node.name)
+        rows = []
+        for key, names in groups.items():
+            seconds = sum(medians[name] for name in names)  # so that the parts add up
+            spread = _spread(sum(times[name] for name in names))
+            rows.append(Timing(key, seconds, spread, seconds / whole, len(names)))
+        return tuple(sorted(rows, key=lambda row: -row.seconds))
+
+    def scopes(node: Node) -> list[str]:
+        return [".".join(node.scope[: end + 1]) for end in range(len(node.scope))] or [
+            "(top level)"
+        ]
+
+    runs = measured.run_seconds
+    return Profile(
+        graph,
+        timings((node for node in graph.walk() if node.name in times), lambda node: [node.name]),
+        timings(top, lambda node: [node.op]),
+        timings(top, scopes),
+        Timing("run", float(np.median(runs)), _spread(runs), 1.0, len(top)),
+        measured.setup_seconds,
+        measured.first_run_seconds,
+        measured.allocation_seconds,
+        measured.runs[-1],
+    )
+
+
+def _spread(seconds: Sequence[float]) -> float:
+    ordered = sorted(seconds)
+    quarter = (len(ordered) - 1) // 4
+    return float(ordered[-1 - quarter] - ordered[quarter])

@@ -1,0 +1,36 @@
+"""Filling in by one run the shapes that neither inference nor lineage gave."""
+
+from dataclasses import replace
+
+from gdebug.errors import CrashError, OptimizerError, RunError, SetupError
+from gdebug.execution.evaluation import Evaluation
+from gdebug.graph.model import Graph
+from gdebug.graph.protocols import Backend
+from gdebug.graph.sizes import UNKNOWN
+from gdebug.progress import report
+
+
+def measure_sizes(backend: Backend, graph: Graph) -> tuple[Graph, dict[str, int | None]]:
+    """The graph with measured shapes, and every value's bytes. What cannot run stays unknown."""
+    values = dict(graph.values)
+    sizes = {name: value.nbytes for name, value in values.items()}
+    missing = [n for n in (*graph.inputs, *graph.producers) if sizes[n] is None]
+    if not missing:
+        return graph, sizes
+    report("Measuring the sizes that depend on the data")
+    try:
+        evaluation = Evaluation(graph, backend.executor(graph), missing)
+        for name in missing:
+            handle, value = evaluation.take(name), values[name]
+            sizes[name] = handle.nbytes
+            if handle.shape is not None:
+                values[name] = replace(
+                    value,
+                    dtype=handle.dtype,
+                    shape=value.shape or (UNKNOWN,) * len(handle.shape),
+                    sizes=handle.shape,
+                    shape_from="measured",
+                )
+    except (OptimizerError, RunError, CrashError, SetupError):
+        pass
+    return replace(graph, values=values), sizes

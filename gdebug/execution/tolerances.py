@@ -1,0 +1,113 @@
+"""How far a value may move through rounding alone, from what lies upstream of it."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+
+from gdebug.errors import UsageError
+from gdebug.graph.model import Graph, Node, Trait
+from gdebug.graph.sizes import is_float
+from gdebug.tensors.deviation import Tolerance
+
+# Some hundred units in the last place for the wide types, in which long sums are reordered,
+# and a few for the narrow ones, which accumulate in float32.
+_NOISE = {"float64": 1e-10, "complex128": 1e-10, "float16": 8e-3, "bfloat16": 4e-2}
+_FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
+_DEPTH_TO_DOUBLE = 64
+_MOST_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Grain:
+    noise: float = 0.0
+    """The relative rounding error of the coarsest float type on the way here."""
+    depth: int = 0
+    quantizers: int = 0
+    """On the path that has the most."""
+    step: float | None = None
+    """The spacing of a quantized value, where a node states it."""
+
+    def coarser(self, other: "Grain") -> "Grain":
+        return Grain(
+            max(self.noise, other.noise),
+            max(self.depth, other.depth),
+            max(self.quantizers, other.quantizers),
+            self.step or other.step,
+        )
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The user's own tolerances, as numpy's `allclose` takes them."""
+
+    atol: float | None = None
+    rtol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, bound in vars(self).items():
+            if bound is not None and not (isinstance(bound, int | float) and bound >= 0):
+                raise UsageError(f"{name} must be a number from 0 up, not {bound!r}.")
+
+    def __bool__(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+
+def _noise_of(dtype: str | None) -> float:
+    if not is_float(dtype):
+        return 0.0
+    return _NOISE.get(str(dtype), _TINY_FLOAT_NOISE if "_" in str(dtype) else _FLOAT32_NOISE)
+
+
+def grains(graph: Graph, levelled: Container[str] = ()) -> dict[str, Grain]:
+    """`levelled` values are made equal in both graphs, so no quantization error passes them."""
+    found = {name: Grain(_noise_of(value.dtype)) for name, value in graph.values.items()}
+    for node in graph.nodes:
+        grain = Grain()
+        for name in node.reads:
+            fed = found.get(name, grain)
+            grain = grain.coarser(
+                replace(fed, quantizers=0)
+                if name in levelled and name not in graph.constants
+                else fed
+            )
+        for body in node.subgraphs.values():
+            for inner in grains(body).values():
+                grain = grain.coarser(inner)
+        quantizers = grain.quantizers + (Trait.QUANTIZES in node.traits)
+        quantizers = max(quantizers, Trait.DEQUANTIZES in node.traits)
+        step = _step(graph, node, found)
+        for name in node.writes:
+            own = found[name].noise if graph.values[name].dtype else _FLOAT32_NOISE
+            found[name] = Grain(max(grain.noise, own), grain.depth + 1, quantizers, step)
+    return found
+
+
+def _step(graph: Graph, node: Node, found: Mapping[str, Grain]) -> float | None:
+    if Trait.QUANTIZES in node.traits and not is_float(graph.values[node.writes[0]].dtype):
+        return 1.0
+    if Trait.DEQUANTIZES in node.traits:
+        try:
+            return max(
+                map(float, (graph.values[node.inputs[1]].literal or "").strip("[]").split(","))
+            )
+        except (KeyError, ValueError):
+            return None
+    passes_on = node.traits & (Trait.MOVES | Trait.CASTS) and node.inputs[0] in found
+    return found[node.inputs[0]].step if passes_on else None
+
+
+def tolerance_for(dtype: str | None, grain: Grain, overrides: Overrides) -> Tolerance:
+    if overrides:
+        return Tolerance(overrides.atol or 0.0, overrides.rtol or 0.0)
+    # One step for the rounding of a quantized op; each op before it may pass a flip on.
+    steps = 1.01 * min(max(grain.quantizers - 1, 1), _MOST_STEPS) if grain.quantizers else 0.0
+    if dtype is not None and "float" not in dtype and "complex" not in dtype and dtype != "map":
+        if grain.step and dtype != "bool":
+            return Tolerance(atol=steps)
+        if steps and dtype == "int32":  # the accumulator of an integer op
+            return Tolerance(of_range=steps / 127)
+        return Tolerance(outliers=0.02 if steps or grain.noise > _FLOAT32_NOISE else 0.0)
+    noise = (grain.noise or _FLOAT32_NOISE) * (1 + grain.depth / _DEPTH_TO_DOUBLE)
+    floats = Tolerance(rtol=noise, of_typical=noise)
+    if grain.step:
+        return replace(floats, atol=steps * grain.step)
+    return replace(floats, of_range=steps / 127)

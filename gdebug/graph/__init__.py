@@ -1,0 +1,1 @@
+"""The graph model, and what can be said of two graphs. Knows no framework."""

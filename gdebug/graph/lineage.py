@@ -1,0 +1,212 @@
+"""Which nodes of an earlier graph each node of a later graph came from.
+
+A value that both graphs have is an anchor. What a new node replaced is the region of the earlier
+graph between the anchors around it. A node with no such region gets no origins.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gdebug.graph.model import Graph, Node, Provenance, Trait, Value
+
+_LARGEST_GROUP = 24
+"""More unanchored nodes than this in one piece are too many to tell apart."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known beyond the names. Each key is of the later graph."""
+
+    twins: Mapping[str, str] = field(default_factory=dict)
+    """value → the earlier value that holds the same numbers"""
+    pairs: Mapping[str, str] = field(default_factory=dict)
+    """node → the earlier node that it is"""
+    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """node → the earlier nodes that a rewrite was seen to make it from"""
+    trust_names: bool = True
+
+
+def link(
+    before: Graph, after: Graph, evidence: Evidence, provenance: Provenance | None = None
+) -> Graph:
+    """`after` with origins, scopes and source lines, which it inherits through `before`."""
+    return _link(before, after, evidence, provenance or Provenance(), before)
+
+
+def main_origin(node: Node, origins: Sequence[Node]) -> Node:
+    """The origin that stands for a node: the one that its op is named after, else the last."""
+    named = [origin for origin in origins if origin.op in node.op]
+    return max(reversed(named), key=lambda origin: len(origin.op)) if named else origins[-1]
+
+
+def _link(
+    before: Graph, after: Graph, evidence: Evidence, provenance: Provenance, root: Graph
+) -> Graph:
+    twins = _twins(before, after, evidence)
+    found = _Tracer(before, after, evidence, twins).origins()
+    nodes = []
+    for node in after.nodes:
+        origins = [root.by_name[name] for name in found[node.name]]
+        main = main_origin(node, origins) if origins else None
+        bodies = {
+            key: _link(_body_of(main, key), body, evidence, provenance, root)
+            for key, body in node.subgraphs.items()
+        }
+        sources = (origin.source for origin in (main, *origins) if origin and origin.source)
+        nodes.append(
+            replace(
+                node,
+                origins=tuple(dict.fromkeys(name for o in origins for name in o.origins)),
+                scope=main.scope if main and evidence.trust_names else _own_scope(node, main),
+                source=next(sources, node.source),
+                subgraphs=bodies,
+                provenance=provenance,
+            )
+        )
+    values = {name: _inherit(value, before, twins) for name, value in after.values.items()}
+    return replace(after, nodes=tuple(nodes), values=values)
+
+
+def _own_scope(node: Node, main: Node | None) -> tuple[str, ...]:
+    return main.scope if main and main.scope else node.scope
+
+
+def _body_of(node: Node | None, key: str) -> Graph:
+    return node.subgraphs[key] if node and key in node.subgraphs else Graph((), {}, (), ())
+
+
+def _inherit(value: Value, before: Graph, twins: Mapping[str, str]) -> Value:
+    twin = before.values.get(twins.get(value.name, ""))
+    origin = twin.origin if twin else None
+    return value if value.origin == origin else replace(value, origin=origin)
+
+
+def _twins(before: Graph, after: Graph, evidence: Evidence) -> dict[str, str]:
+    twins = {}
+    for name in after.values:
+        if evidence.twins.get(name) in before.values:
+            twins[name] = evidence.twins[name]
+        elif evidence.trust_names and name in before.values:
+            # A rewrite may give a new value the name of one that it removed elsewhere.
+            new, old = after.producers.get(name), before.producers.get(name)
+            recorded = evidence.origins.get(new.name) if new else None
+            if not recorded or old is None or old.name in recorded or name in after.outputs:
+                twins[name] = name
+    return twins
+
+
+def is_same_work(old: Node, new: Node, before: Graph, after: Graph) -> bool:
+    """Whether two nodes do the same thing, though an input may now come from elsewhere."""
+    if old.signature != new.signature or len(old.reads) != len(new.reads):
+        return False
+    for old_name, new_name in zip(old.inputs, new.inputs, strict=False):
+        was, now = before.values.get(old_name), after.values.get(new_name)
+        if was is None or now is None:
+            continue
+        if was.dtype and now.dtype and was.dtype != now.dtype:
+            return False
+        if was.sizes is not None and now.sizes is not None and was.sizes != now.sizes:
+            return False
+        if was.literal and now.literal and was.literal != now.literal:
+            return False
+    return True
+
+
+class _Tracer:
+    def __init__(
+        self, before: Graph, after: Graph, evidence: Evidence, twins: Mapping[str, str]
+    ) -> None:
+        self.before, self.after, self.recorded = before, after, evidence.origins
+        self.order = {node.name: at for at, node in enumerate(before.nodes)}
+        self.anchors = dict(twins)
+        self.pairs: dict[str, Node] = {}
+        for node in after.nodes:
+            name = evidence.pairs.get(node.name, node.name if evidence.trust_names else "")
+            if name in self.order and before.by_name[name].op in node.op:
+                self.pairs[node.name] = old = before.by_name[name]
+                for new_name, old_name in zip(node.writes, old.writes, strict=False):
+                    self.anchors.setdefault(new_name, old_name)
+        self.surviving = set(self.anchors.values())
+
+    def origins(self) -> dict[str, tuple[str, ...]]:
+        found: dict[str, tuple[str, ...]] = {}
+        rest = []
+        for node in self.after.nodes:
+            if node.name in self.recorded:
+                found[node.name] = self.recorded[node.name]
+            elif self._is_untouched(node):
+                found[node.name] = (self.pairs[node.name].name,)
+            else:
+                rest.append(node)
+        for group in self._groups(rest):
+            region = self._region(group) if len(group) <= _LARGEST_GROUP else ()
+            for node in group:
+                paired = self.pairs.get(node.name)
+                found[node.name] = region or ((paired.name,) if paired else ())
+        self._place_adapters(found)
+        return found
+
+    def _is_untouched(self, node: Node) -> bool:
+        old = self.pairs.get(node.name)
+        return (
+            old is not None
+            and tuple(self.anchors.get(name) for name in node.writes)
+            == old.writes[: len(node.writes)]
+            and is_same_work(old, node, self.before, self.after)
+        )
+
+    def _groups(self, nodes: Sequence[Node]) -> Iterable[list[Node]]:
+        """Nodes that are joined by values without an anchor: one rewrite made them together."""
+        waiting = {node.name: node for node in nodes}
+        while waiting:
+            group = [waiting.popitem()[1]]
+            for node in group:
+                for name in node.reads + node.writes:
+                    maker = self.after.producers.get(name)
+                    if maker is None or name in self.anchors:
+                        continue
+                    users = self.after.consumers.get(name, [])
+                    if len(users) == 1:  # a shared helper would merge unrelated rewrites
+                        joined = (maker.name, users[0].name)
+                        group += [waiting.pop(other) for other in joined if other in waiting]
+            yield group
+
+    def _region(self, group: Sequence[Node]) -> tuple[str, ...]:
+        ends = {self.anchors[n] for node in group for n in node.writes if n in self.anchors}
+        starts = {self.anchors[n] for node in group for n in node.reads if n in self.anchors}
+        reached: dict[str, Node] = {}
+        stack = list(ends)
+        while stack:
+            node = self.before.producers.get(stack.pop())
+            if node is None or node.name in reached:
+                continue
+            reached[node.name] = node
+            stack += [
+                name
+                for name in node.reads
+                if name not in self.surviving and name not in self.before.constants
+            ]
+        ordered = sorted(reached.values(), key=lambda node: self.order[node.name])
+        # What does not follow from the group's inputs was removed for another reason.
+        fed, region = set(starts), []
+        for node in ordered:
+            if not fed.isdisjoint(node.reads):
+                fed.update(node.writes)
+                region.append(node)
+        whole = ends <= fed and not any(
+            name not in self.anchors and name not in self.after.constants and name not in made
+            for made in [{name for node in group for name in node.writes}]
+            for node in group
+            for name in node.reads
+        )
+        return tuple(node.name for node in (region if whole and region else ordered))
+
+    def _place_adapters(self, found: dict[str, tuple[str, ...]]) -> None:
+        """A new node that only prepares a value belongs to the first node that it serves."""
+        adapts = Trait.MOVES | Trait.CASTS | Trait.COPIES | Trait.QUANTIZES | Trait.DEQUANTIZES
+        for node in reversed(self.after.nodes):
+            if found[node.name]:
+                continue
+            if node.traits & adapts or self.after.constants.issuperset(node.writes):
+                users = (u for name in node.writes for u in self.after.consumers.get(name, []))
+                found[node.name] = next((found[u.name] for u in users if found[u.name]), ())

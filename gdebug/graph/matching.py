@@ -1,0 +1,179 @@
+"""Matching two graphs that no optimizer links: two exports, or a model and its quantized copy.
+
+Evidence is taken from the strongest to the weakest: the graphs' ends and weights, then position
+next to what is matched, then equal names. Names come last, as exporters number them anew.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from gdebug.graph.lineage import Evidence
+from gdebug.graph.model import Graph, Node, Trait
+
+_CONVERTS = Trait.CASTS | Trait.QUANTIZES | Trait.DEQUANTIZES
+_SUFFIXES = ("_quantized", "_fp16", "_cast", "_DequantizeLinear_Output")
+
+
+def pair_ends(left: Sequence[str], right: Sequence[str]) -> dict[str, str]:
+    """right → left inputs or outputs: by name, and the rest by position."""
+    pairs = {name: name for name in right if name in left}
+    rest = ([name for name in side if name not in pairs] for side in (right, left))
+    return pairs | dict(zip(*rest, strict=False))
+
+
+def match(left: Graph, right: Graph) -> Evidence:
+    return _Matcher(left, right).run()
+
+
+def _converts(node: Node) -> bool:
+    return bool(node.traits & _CONVERTS) and "Linear" not in node.op[1:7]
+
+
+def _family(op: str) -> str:
+    return op.removeprefix("QLinear").removesuffix("Integer").removesuffix("NBits")
+
+
+def _stem(name: str) -> str:
+    for suffix in _SUFFIXES:
+        name = name.removesuffix(suffix)
+    return name
+
+
+class _Side:
+    """A graph as it looks with its casts and quantization steps left out."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.source: dict[str, str] = {}
+        self.users: dict[str, list[Node]] = {}
+        for node in graph.nodes:
+            if _converts(node) and node.inputs:
+                self.source[node.outputs[0]] = self.root(node.inputs[0])
+            else:
+                for name in dict.fromkeys(map(self.root, node.reads)):
+                    self.users.setdefault(name, []).append(node)
+        self.future: dict[str, int] = {}
+        for _ in range(4):  # the ops a few steps on, to tell sibling branches apart
+            self.future = {
+                node.name: hash(
+                    (
+                        _family(node.op),
+                        *sorted(self.future.get(u.name, 0) for u in self.after(node)),
+                    )
+                )
+                for node in graph.nodes
+            }
+
+    def root(self, name: str) -> str:
+        return self.source.get(name, name)
+
+    def after(self, node: Node) -> Iterator[Node]:
+        return (user for name in node.writes for user in self.users.get(name, []))
+
+    def weight_users(self) -> dict[str, Node]:
+        """The weights that only one node uses, and that are no mere scalars or shapes."""
+        return {
+            _stem(name): users[0]
+            for name, users in self.users.items()
+            if len(users) == 1
+            and (value := self.graph.values.get(name)) is not None
+            and value.kind == "weight"
+            and value.literal is None
+        }
+
+
+class _Matcher:
+    def __init__(self, left: Graph, right: Graph) -> None:
+        self.left, self.right = _Side(left), _Side(right)
+        self.pairs: dict[str, str] = {}
+        self.taken: set[str] = set()
+        self.twins: dict[str, str] = {}
+        self.open: deque[tuple[str, str]] = deque()
+        self.seen: list[tuple[str, str]] = []
+
+    def run(self) -> Evidence:
+        left, right = self.left.graph, self.right.graph
+        ends = pair_ends(left.inputs, right.inputs) | pair_ends(left.outputs, right.outputs)
+        weights = self.left.weight_users()
+        for stem, node in self.right.weight_users().items():
+            if stem in weights and self._sizes(self.left, weights[stem]) == self._sizes(
+                self.right, node
+            ):
+                self._pair(weights[stem], node)
+        self.open.extend((self.left.root(old), self.right.root(new)) for new, old in ends.items())
+        self._spread(guess=False)
+        for node in right.nodes:
+            old = left.by_name.get(node.name)
+            if old is not None and not _converts(node) and old.signature == node.signature:
+                self._pair(old, node)
+                self._spread(guess=False)
+        self.open.extend(self.seen)
+        self._spread(guess=True)
+        self._by_order()
+        self._finish(ends)
+        return Evidence(self.twins, self.pairs, trust_names=False)
+
+    @staticmethod
+    def _sizes(side: _Side, node: Node) -> object:
+        return side.graph.values[node.writes[0]].sizes if node.writes else None
+
+    def _pair(self, old: Node, new: Node) -> None:
+        if new.name in self.pairs or old.name in self.taken or _family(old.op) != _family(new.op):
+            return
+        self.pairs[new.name] = old.name
+        self.taken.add(old.name)
+        flows = list(zip(old.writes, new.writes, strict=False))
+        if old.op == new.op:
+            self.twins.update((now, was) for was, now in flows)
+            flows += zip(old.reads, new.reads, strict=False)
+        else:
+            flows.append((old.reads[0], new.reads[0]))
+        self.open.extend((self.left.root(was), self.right.root(now)) for was, now in flows)
+        for key, body in new.subgraphs.items():
+            if key in old.subgraphs:
+                self.pairs.update(match(old.subgraphs[key], body).pairs)
+
+    def _spread(self, guess: bool) -> None:
+        """Pair the makers and the users of values that correspond."""
+        while self.open:
+            was, now = self.open.popleft()
+            if not guess:
+                self.seen.append((was, now))
+            old, new = self.left.graph.producers.get(was), self.right.graph.producers.get(now)
+            if old and new and self._sizes(self.left, old) == self._sizes(self.right, new):
+                self._pair(old, new)
+            if was not in self.left.graph.constants or guess:
+                self._pair_among(self.left.users.get(was, []), self.right.users.get(now, []), guess)
+
+    def _pair_among(self, olds: Iterable[Node], news: Iterable[Node], guess: bool) -> None:
+        for exact in (False, True, *([None] if guess else [])):
+            groups: dict[object, tuple[list[Node], list[Node]]] = {}
+            for at, (side, nodes) in enumerate(((self.left, olds), (self.right, news))):
+                for node in nodes:
+                    if node.name not in (self.taken, self.pairs)[at]:
+                        key = _family(node.op), exact and side.future[node.name]
+                        groups.setdefault(key, ([], []))[at].append(node)
+            for old, new in groups.values():
+                if len(old) == len(new) == 1 or (guess and exact is not False):
+                    for pair in zip(old, new, strict=False):
+                        self._pair(*pair)
+
+    def _by_order(self) -> None:
+        """Conversions were looked through. Those that both graphs have are the same nodes."""
+        for new in self.right.graph.nodes:
+            if _converts(new) and new.inputs and new.name not in self.pairs:
+                source = self.twins.get(new.inputs[0], new.inputs[0])
+                for old in self.left.graph.consumers.get(source, []):
+                    if old.signature == new.signature:
+                        self._pair(old, new)
+
+    def _finish(self, ends: dict[str, str]) -> None:
+        """What feeds the same slot of paired nodes corresponds, whatever made it."""
+        left, right = self.left.graph, self.right.graph
+        claimed = Counter(self.twins.values())
+        for name, old_name in self.pairs.items():
+            old, new = left.by_name[old_name], right.by_name[name]
+            for was, now in zip(old.reads, new.reads, strict=False) if old.op == new.op else ():
+                if not claimed[was] or was not in left.producers:
+                    self.twins.setdefault(now, was)
+        self.twins.update(ends)

@@ -1,0 +1,1 @@
+"""Liveness, storage clusters and arena packing."""

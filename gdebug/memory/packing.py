@@ -1,0 +1,114 @@
+"""Placing buffers in one arena, so that no two that are live together overlap."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from gdebug.memory.buffers import Buffer, checked
+from gdebug.memory.skyline import Span, fill_lowest
+from gdebug.progress import check_cancelled
+
+_EFFORT = 600_000  # placements in one search: a count, not a time, so the result never varies
+_MOST_FOR_SKYLINE = 4_000  # its bit masks grow with the square of the number
+_ORDERS: tuple[Callable[[Span], tuple[int, int]], ...] = (
+    lambda span: (span[0] - span[1], -span[2]),
+    lambda span: (-span[2], span[0] - span[1]),
+    lambda span: ((span[0] - span[1]) * span[2], span[0]),
+)
+
+
+def pack(buffers: Iterable[Buffer], *, slack: float = 0.0) -> dict[str, int]:
+    """Byte offsets by buffer name, for as small an arena as a short search finds.
+
+    The same buffers always get the same offsets. The search ends at once when the arena is
+    within `slack` (a fraction) of the peak of live bytes, which no plan can go below.
+    """
+    everything = checked(buffers)
+    real = [buffer for buffer in everything if buffer.nbytes and buffer.start < buffer.end]
+    edges = sorted({edge for buffer in real for edge in (buffer.start, buffer.end)})
+    number = {edge: at for at, edge in enumerate(edges)}
+    spans = [(number[buffer.start], number[buffer.end], buffer.nbytes) for buffer in real]
+    changes = [0] * len(edges)
+    for start, end, size in spans:
+        changes[start] += size
+        changes[end] -= size
+    enough = max(accumulate(changes), default=0) * (1 + slack)
+    best, smallest = [], None
+    for offsets in _attempts(spans, len(edges) - 1) if spans else ():
+        check_cancelled()
+        size = _height(spans, offsets)
+        if smallest is None or size < smallest:
+            best, smallest = offsets, size
+        if smallest <= enough:
+            break
+    placed = {buffer.name: offset for buffer, offset in zip(real, best, strict=True)}
+    return {buffer.name: placed.get(buffer.name, 0) for buffer in everything}
+
+
+def _height(spans: Sequence[Span], offsets: Sequence[int]) -> int:
+    return max(offset + span[2] for span, offset in zip(spans, offsets, strict=True))
+
+
+def _attempts(spans: Sequence[Span], steps: int) -> Iterator[list[int]]:
+    orders = [sorted(range(len(spans)), key=lambda at: key(spans[at])) for key in _ORDERS]  # noqa: B023
+    if len(spans) > _MOST_FOR_SKYLINE:
+        yield from (_lowest_gap(spans, order, steps) for order in orders)
+        return
+    plans = []
+    for order in orders:
+        plans.append((fill_lowest(spans, order, steps), order))
+        yield plans[-1][0]
+    yield _lowest_gap(spans, orders[1], steps)
+    offsets, order = min(plans, key=lambda plan: _height(spans, plan[0]))
+    yield from _search(spans, steps, order, offsets)
+
+
+def _search(
+    spans: Sequence[Span], steps: int, order: list[int], offsets: list[int]
+) -> Iterator[list[int]]:
+    """Move a buffer to another rank, and keep the move unless more sticks out at the top."""
+    chance = random.Random(0)
+
+    def cost(offsets: Sequence[int]) -> float:
+        return sum(
+            ((offset + size) / unit) ** 16
+            for (_, _, size), offset in zip(spans, offsets, strict=True)
+        ) ** (1 / 16)
+
+    unit = _height(spans, offsets)
+    current = cost(offsets)
+    rounds = min(_EFFORT // len(spans), 40 * len(spans))
+    for done in range(rounds):
+        moved = order.copy()
+        for _ in range(chance.randint(1, 3)):
+            picks = chance.choices(moved, k=chance.choice((1, 8)))
+            rank = moved.index(max(picks, key=lambda at: offsets[at] + spans[at][2]))
+            moved.insert(
+                chance.randrange(len(spans) if len(picks) == 1 else rank + 1), moved.pop(rank)
+            )
+        tried = fill_lowest(spans, moved, steps)
+        if (new := cost(tried)) <= current * (1 + 0.002 * (1 - done / rounds) * chance.random()):
+            order, offsets, current = moved, tried, new
+        yield tried
+
+
+def _lowest_gap(spans: Sequence[Span], order: Sequence[int], steps: int) -> list[int]:
+    """Each buffer in turn goes into the lowest gap among the placed ones that it lives beside."""
+    width = max(8, sum(end - start for start, end, _ in spans) // len(spans))
+    placed: list[list[int]] = [[] for _ in range(steps // width + 1)]
+    offsets = [0] * len(spans)
+    for at in order:
+        start, end, size = spans[at]
+        buckets = placed[start // width : (end - 1) // width + 1]
+        near = {
+            o for bucket in buckets for o in bucket if spans[o][0] < end and start < spans[o][1]
+        }
+        offset = 0
+        for other in sorted(near, key=offsets.__getitem__):
+            if offsets[other] >= offset + size:
+                break
+            offset = max(offset, offsets[other] + spans[other][2])
+        offsets[at] = offset
+        for bucket in buckets:
+            bucket.append(at)
+    return offsets

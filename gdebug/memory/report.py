@@ -1,0 +1,254 @@
+"""`session.memory()`: what is alive at the peak, why, and how small it could be."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from gdebug.errors import CrashError, OptimizerError, RunError, SetupError, UsageError, suggestion
+from gdebug.graph.model import Graph
+from gdebug.graph.protocols import Sample
+from gdebug.memory.buffers import Buffer, arena_size, live_bytes
+from gdebug.memory.clusters import first_fit
+from gdebug.memory.liveness import formula, liveness
+from gdebug.memory.packing import pack
+from gdebug.memory.validation import find_overlap
+from gdebug.tables import Result, Row, Table, counted, format_bytes
+
+_GOOD_ENOUGH = 0.005
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What the runtime's allocator held after each node of one run."""
+
+    peak_bytes: int
+    curve: tuple[int | None, ...]
+    """By step; None where the runtime did not report the node."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    count: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Whether two values can use the same storage. It is true or false as they can."""
+
+    possible: bool
+    reason: str
+
+    def __bool__(self) -> bool:
+        return self.possible
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+class Memory(Result):
+    """The storage that one run allocates, outputs included. Weights and inputs are counted apart.
+
+    Every figure is predicted from the graph, except those of `measured`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: Mapping[str, int | None],
+        watch: Callable[[bool], Sequence[Sample]] | None = None,
+    ) -> None:
+        self.graph, self._watch = graph, watch
+        self._lives = liveness(graph, sizes)
+        self._measured: dict[bool, Measured | None] = {}
+        self.buffers: tuple[Buffer, ...] = self._lives.buffers
+        self.unknown = tuple(buffer.name for buffer in self._lives.unknown)
+        """Buffers of unknown size. With any, every figure is a lower bound."""
+        self.live_bytes = live_bytes(self.buffers, len(graph.nodes))
+        self.peak_bytes = max(self.live_bytes, default=0)
+        """The floor: no plan for this order of nodes needs less."""
+        self.peak_step = self.live_bytes.index(self.peak_bytes) if self.live_bytes else 0
+        self.total_bytes = sum(buffer.nbytes for buffer in self.buffers)
+        """With no reuse at all."""
+        self.weight_bytes = sum(sizes[n] or 0 for n, v in graph.values.items() if v.is_constant)
+        self.input_bytes = sum(sizes[name] or 0 for name in graph.inputs)
+        self._outputs = {self._base(name) for name in graph.outputs}
+
+    def _base(self, name: str) -> str:
+        return self._lives.bases.get(name, name)
+
+    @cached_property
+    def _shared(self) -> list[list[Buffer]]:
+        return first_fit(buffer for buffer in self.buffers if buffer.name not in self._outputs)
+
+    @cached_property
+    def _groups(self) -> list[list[Buffer]]:
+        return self._shared + [[buffer] for buffer in self.buffers if buffer.name in self._outputs]
+
+    @cached_property
+    def clusters(self) -> list[tuple[str, ...]]:
+        """Buffers that take turns in one block of storage. Each output has a block of its own."""
+        return [tuple(buffer.name for buffer in group) for group in self._groups]
+
+    @property
+    def cluster_bytes(self) -> int:
+        """Each cluster is as large as its largest member."""
+        return sum(map(_largest, self._groups))
+
+    @property
+    def managed(self) -> Tally:
+        """The buffers that clusters may share, and the size of those clusters."""
+        return Tally(sum(map(len, self._shared)), sum(map(_largest, self._shared)))
+
+    @property
+    def reused(self) -> Tally:
+        """The buffers that found a cluster to join, and the bytes that this saves."""
+        managed, alone = self.managed, sum(b.nbytes for group in self._shared for b in group)
+        return Tally(managed.count - len(self._shared), alone - managed.nbytes)
+
+    @property
+    def unmanaged(self) -> Tally:
+        """Outputs, which the caller keeps, and buffers of unknown size."""
+        outputs = self._groups[len(self._shared) :]
+        return Tally(len(outputs) + len(self.unknown), sum(map(_largest, outputs)))
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """Each buffer's place in one arena."""
+        starts = accumulate(map(_largest, self._groups), initial=0)
+        stacked = {
+            b.name: at for group, at in zip(self._groups, starts, strict=False) for b in group
+        }
+        plans = pack(self.buffers, slack=_GOOD_ENOUGH), stacked
+        plan = min(plans, key=lambda plan: arena_size(self.buffers, plan))
+        assert find_overlap(self.buffers, plan) is None
+        return plan
+
+    @property
+    def arena_bytes(self) -> int:
+        return arena_size(self.buffers, self.offsets)
+
+    def measured(self, reuse: bool = False) -> Measured | None:
+        """Run the model once, with the runtime's own reuse on or off.
+
+        None if this is a forecast for other sizes, or the runtime's allocator does not report.
+        """
+        if reuse not in self._measured:
+            held = {s.node: s.bytes_in_use for s in self._watch(reuse)} if self._watch else {}
+            peak = max((count or 0 for count in held.values()), default=0)
+            curve = tuple(held.get(node.name) for node in self.graph.nodes)
+            self._measured[reuse] = Measured(peak, curve) if peak else None
+        return self._measured[reuse]
+
+    def live_at(self, step: int | None = None) -> list[Buffer]:
+        """The buffers that are live at a step, largest first. The default is the peak."""
+        step = self.peak_step if step is None else step
+        live = (buffer for buffer in self.buffers if buffer.start <= step < buffer.end)
+        return sorted(live, key=lambda buffer: -buffer.nbytes)
+
+    def formula(self, name: str) -> str:
+        """A value's size in terms of the symbolic dimensions: `batch × seq × 3072 × 4`."""
+        self._check(name)
+        return formula(self.graph.values[name])
+
+    def _check(self, name: str) -> None:
+        if name not in self.graph.values:
+            raise UsageError(
+                f'This graph has no value "{name}".' + suggestion(name, self.graph.values)
+            )
+
+    def can_share(self, first: str, second: str) -> Sharing:
+        """Whether two values can use the same storage, and why."""
+        for name in (first, second):
+            self._check(name)
+        lives = {buffer.name: buffer for buffer in self.buffers + self._lives.unknown}
+        bases = self._base(first), self._base(second)
+        if bases[0] == bases[1]:
+            return Sharing(True, f'They already do: both are stored in "{bases[0]}".')
+        for name, base in zip((first, second), bases, strict=True):
+            what = f'"{name}"' + ("" if name == base else f' is stored in "{base}", which')
+            if base not in lives:
+                kind = "an input" if base in self.graph.inputs else "a weight"
+                return Sharing(False, f"{what} is {kind}, alive through the whole run.")
+            if base in self._outputs:
+                return Sharing(False, f"{what} is an output, which the caller keeps.")
+        early, late = sorted((lives[base] for base in bases), key=lambda buffer: buffer.start)
+        last, birth = self.graph.nodes[early.end - 1].name, self.graph.nodes[late.start].name
+        needed = f'"{early.name}" is needed until step {early.end - 1} ({last})'
+        made = f'"{late.name}" is made at step {late.start} ({birth})'
+        if early.overlaps(late):
+            return Sharing(False, f"Their lives overlap: {needed}, and {made}.")
+        together = any(early.name in names and late.name in names for names in self.clusters)
+        where = (
+            "They are in one cluster" if together else "First fit put them in different clusters"
+        )
+        return Sharing(True, f"Their lives are apart: {needed}, and {made}. {where}.")
+
+    def _measured_peaks(self) -> list[int | None]:
+        try:
+            found = [self.measured(reuse) for reuse in (False, True)]
+        except (OptimizerError, RunError, CrashError, SetupError):
+            found = [None, None]
+        return [measured and measured.peak_bytes for measured in found]
+
+    def table(self) -> Table:
+        def buffer_row(buffer: Buffer) -> Row:
+            source = self.graph.producers[buffer.name].source
+            return Row((buffer.name, buffer.nbytes, f"{self.formula(buffer.name)}  {source or ''}"))
+
+        off, on = self._measured_peaks()
+        tallies = (
+            Row((name, tally.nbytes, counted(tally.count, "buffer")))
+            for name in ("managed", "reused", "unmanaged")
+            for tally in [getattr(self, name)]
+        )
+        rows = [
+            Row(("no reuse", self.total_bytes, "predicted")),
+            Row(("clusters", self.cluster_bytes, "predicted"), list(tallies)),
+            Row(("arena", self.arena_bytes, "predicted")),
+            Row(
+                ("floor", self.peak_bytes, "predicted"), [buffer_row(b) for b in self.live_at()[:5]]
+            ),
+            Row(("runtime, reuse off", off, "measured" if off else "not measured")),
+            Row(("runtime, reuse on", on, "measured" if on else "not measured")),
+            Row(("weights", self.weight_bytes, "apart")),
+            Row(("inputs", self.input_bytes, "apart")),
+        ]
+        unknown = f"Lower bounds: the size of {', '.join(self.unknown[:5])} is unknown."
+        return Table(
+            f"Peak: {format_bytes(self.peak_bytes)} at step {self.peak_step:,} of {len(self.graph.nodes):,}",
+            ("plan", "bytes", "note"),
+            rows,
+            {"bytes": format_bytes},
+            [unknown] if self.unknown else [],
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Measurements that were not yet made are left out."""
+        sums = ("peak", "total", "cluster", "arena", "weight", "input", "live")
+        return {
+            **{f"{name}_bytes": getattr(self, f"{name}_bytes") for name in sums},
+            **{name: asdict(getattr(self, name)) for name in ("managed", "reused", "unmanaged")},
+            "peak_step": self.peak_step,
+            "buffers": [
+                {"name": b.name, "start": b.start, "end": b.end, "nbytes": b.nbytes}
+                for b in self.buffers
+            ],
+            "unknown": list(self.unknown),
+            "clusters": list(map(list, self.clusters)),
+            "offsets": self.offsets,
+            "measured": {
+                "reuse_on" if reuse else "reuse_off": {
+                    "peak_bytes": found.peak_bytes,
+                    "curve": list(found.curve),
+                }
+                for reuse, found in self._measured.items()
+                if found
+            },
+        }
+
+
+def _largest(group: Sequence[Buffer]) -> int:
+    return max(buffer.nbytes for buffer in group)

@@ -1,0 +1,393 @@
+"""One model, its choices and its cached graphs."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from gdebug.errors import GdebugError, InputError, UsageError, suggestion
+from gdebug.execution.blame import Blame, blame
+from gdebug.execution.compare import compare
+from gdebug.execution.comparison import Comparison
+from gdebug.execution.profile import Profile, profile
+from gdebug.execution.shapes import measure_sizes
+from gdebug.execution.stepper import HISTORY_BYTES, Run
+from gdebug.execution.tolerances import Overrides
+from gdebug.execution.trials import Trials
+from gdebug.graph.diff import Diff
+from gdebug.graph.model import Graph, Node
+from gdebug.graph.protocols import Backend, Spec
+from gdebug.graph.sizes import concrete, nbytes_of
+from gdebug.memory.report import Memory
+from gdebug.passes.optimizer import Optimizer, Specialization
+from gdebug.passes.switches import PassList
+from gdebug.progress import Task, current_task
+
+Listener = Callable[[str, Any], None]
+"""Called with what changed (`setting`, `selection`, `run`, `closed`) or with a new result."""
+_KEEP: Any = object()
+
+
+class Session:
+    """A model under the debugger. Make one with `gdebug.debug`; in a notebook it displays itself."""
+
+    def __init__(self, backend: Backend, spec: Spec, is_pair: bool, source: Path | None) -> None:
+        self._backend, self._is_pair, self._source = backend, is_pair, source
+        self._base = backend.resolve(spec)
+        self._optimizer = Optimizer(backend)
+        self._lock = threading.RLock()
+        self._listeners: list[Listener] = []
+        self._selected: tuple[str, str] | None = None
+        self._run: Run | None = None
+        self._widget: Any = None
+        self.closed = False
+        self.passes = PassList(
+            backend.passes, lambda: self._current().attribution, lambda: self._tell("setting")
+        )
+        """The optimizer's passes, each with a switch."""
+        backend.export(self._base)
+
+    @property
+    def _spec(self) -> Spec:
+        return replace(self._base, disabled=self.passes.disabled)
+
+    def _current(self) -> Specialization:
+        return self._optimizer.get(self._spec)
+
+    def _tell(self, what: str, result: Any = None) -> None:
+        for listener in list(self._listeners):
+            listener(what, result)
+
+    def _graph(self, which: str, spec: Spec) -> Graph:
+        if which not in ("exported", "optimized"):
+            raise UsageError(f'graph= is "exported" or "optimized", not {which!r}.')
+        return (
+            self._backend.export(spec)
+            if which == "exported"
+            else self._optimizer.get(spec).result.graph
+        )
+
+    @property
+    def exported(self) -> Graph:
+        """The model as it was exported or read."""
+        return self._backend.export(self._base)
+
+    @property
+    def optimized(self) -> Graph:
+        """The model after the passes that are on. It is made on first use, and cached."""
+        return self._current().result.graph
+
+    def diff(self) -> Diff:
+        """Which nodes the optimizer kept, changed, added and removed."""
+        return self._current().diff
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What `configure` sets."""
+        names = ("target", "device", "train", "precision", "level", "order")
+        return {name: getattr(self._base, name) for name in names} | {
+            "dims": dict(self.exported.dims)
+        }
+
+    def configure(
+        self,
+        *,
+        target: str = _KEEP,
+        device: str = _KEEP,
+        train: bool = _KEEP,
+        precision: str | None = _KEEP,
+        dims: Mapping[str, int] | None = _KEEP,
+        level: str = _KEEP,
+        order: str = _KEEP,
+    ) -> None:
+        """Change settings. If one of them is refused, none changes.
+
+        `level` is disable, basic, extended, layout or all, and `order` is default or priority.
+        `dims` adds to the sizes given before; inputs are repeated or cut to fit.
+        """
+        given = {"target": target, "device": device, "train": train, "precision": precision}
+        given |= {"dims": dims, "level": level, "order": order}
+        with self._lock:
+            changes = {name: value for name, value in given.items() if value is not _KEEP}
+            self._base = self._backend.resolve(_changed(self._base, changes))
+        self._tell("setting")
+
+    @property
+    def selection(self) -> Node | None:
+        """The node that is selected on the page. Set it to a node, a node's name or None."""
+        if self._selected is None:
+            return None
+        side, name = self._selected
+        return self._graph(side, self._spec).by_name.get(name)
+
+    @selection.setter
+    def selection(self, node: Node | str | None) -> None:
+        self._select(None if node is None else self._locate(node))
+
+    def _select(self, selected: tuple[str, str] | None) -> None:
+        self._selected = selected
+        self._tell("selection")
+
+    def _locate(self, node: Node | str) -> tuple[str, str]:
+        name, left = node.name if isinstance(node, Node) else node, self.exported.by_name
+        if isinstance(node, Node) and left.get(name) is node:
+            return "exported", name
+        try:
+            right = self.optimized.by_name
+        except GdebugError:
+            right = {}
+        if name not in right and name not in left:
+            raise UsageError(f'There is no node "{name}".' + suggestion(name, [*right, *left]))
+        return "optimized" if name in right else "exported", name
+
+    def save_model(self, path: str | os.PathLike[str]) -> None:
+        """Write the optimized model, as it is now. Above 2 GB its weights go to `<path>.data`."""
+        target = Path(path).expanduser()
+        if (
+            self._source
+            and target.exists()
+            and self._source.exists()
+            and target.samefile(self._source)
+        ):
+            raise UsageError(f"{path} is the model that is being debugged. Choose another path.")
+        self._backend.save(self._spec, target)
+
+    def run(self, graph: str = "optimized", *, history_bytes: int = HISTORY_BYTES) -> Run:
+        """Start a run that is paused before the first node. The page follows the latest run.
+
+        Past values are kept up to `history_bytes`; earlier ones are computed again when needed.
+        """
+        if not isinstance(history_bytes, Integral) or history_bytes < 0:
+            raise UsageError(f"history_bytes must be a number of bytes, not {history_bytes!r}.")
+        chosen = self._graph(graph, self._spec)
+        self._run = Run(
+            chosen, self._backend.executor(chosen), history_bytes, lambda: self._tell("run")
+        )
+        self._tell("run")
+        return self._run
+
+    def profile(self, graph: str = "optimized", *, warmup: int = 2, repeats: int = 10) -> Profile:
+        """Time each node, op type and scope over `repeats` whole runs."""
+        spec = self._spec
+        found = profile(self._backend, self._graph(graph, spec), spec.device, warmup, repeats)
+        self._tell("profile", (spec, graph, found))
+        return found
+
+    def compare(self, *, atol: float | None = None, rtol: float | None = None) -> Comparison:
+        """Check every value that the two graphs share, and a PyTorch model's export too.
+
+        With `atol` or `rtol`, an element may be off by `atol + rtol·|expected|`. Without them,
+        the tolerance follows each value's dtype, magnitude and quantization step.
+        """
+        return self._compare(self._spec, Overrides(atol, rtol))
+
+    def _compare(self, spec: Spec, overrides: Overrides) -> Comparison:
+        now = self._optimizer.get(spec)
+        found = compare(
+            self._backend, spec, now.exported, now.result.graph, overrides, self._is_pair
+        )
+        self._tell("compare", (spec, "optimized", found))
+        return found
+
+    def blame(
+        self,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        progress: Callable[[str], None] | None = None,
+    ) -> Blame:
+        """Find the passes that break the model on these inputs. The switches stay as they are.
+
+        `progress` is called with a line of text at each stage; without it, a search that takes
+        a while shows a status line. Interrupting the kernel cancels it.
+        """
+        spec, overrides = self._spec, Overrides(atol, rtol)
+        with _followed(progress):
+            found = blame(
+                Trials(self._backend, spec, overrides, self._is_pair),
+                lambda: self._optimizer.get(spec).result,
+                lambda: self._compare(spec, overrides),
+                self._is_pair,
+            )
+        self._tell("blame", (spec, "optimized", found))
+        return found
+
+    def memory(self, graph: str = "optimized", *, dims: Mapping[str, int] | None = None) -> Memory:
+        """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes, with no run."""
+        chosen = self._graph(graph, self._spec)
+        if not dims:
+            measured, sizes = measure_sizes(self._backend, chosen)
+            return Memory(
+                measured, sizes, lambda reuse: self._backend.measure_memory(chosen, reuse)
+            )
+        for name in dims.keys() - chosen.dims.keys():
+            known = ", ".join(chosen.dims) or "none: name some with debug(..., dims=)"
+            raise InputError(f'There is no dimension "{name}". The model has {known}.')
+        sizes = {**chosen.dims, **dict(_checked_dims(dims))}
+        return Memory(
+            chosen,
+            {n: nbytes_of(v.dtype, concrete(v.shape, sizes)) for n, v in chosen.values.items()},
+        )
+
+    def to_dot(self, graph: str = "optimized", *, scope: str | None = None) -> str:
+        """A graph, or one scope of it, in Graphviz's language, with the diff marked."""
+        from gdebug.ui.dot import to_dot
+
+        chosen = self._graph(graph, self._spec)
+        try:
+            states = self.diff().left if graph == "exported" else self.diff().right
+        except GdebugError:  # the exported graph draws whatever the optimizer does
+            states = {}
+        return to_dot(chosen, states, scope)
+
+    def draw(
+        self, path: str | os.PathLike[str], graph: str = "optimized", *, scope: str | None = None
+    ) -> None:
+        """Write a graph as `.dot`, `.svg`, `.png` or `.pdf`. All but the first need Graphviz."""
+        from gdebug.ui.dot import write_picture
+
+        write_picture(self.to_dot(graph, scope=scope), Path(path).expanduser())
+
+    @property
+    def widget(self) -> Any:
+        """The debugger as an ipywidgets widget, for use in layouts such as `VBox`."""
+        from gdebug.ui.widget import Debugger
+
+        with self._lock:
+            if self.closed:
+                raise UsageError(
+                    "This session is closed. Call gdebug.debug again to open a new one."
+                )
+            self._widget = self._widget or Debugger(self)
+        return self._widget
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        return None if self.closed else self.widget._repr_mimebundle_(**options)
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{len(self.exported.nodes):,} nodes exported"
+        return f"<gdebug.Session {self._backend.title}: {state}>"
+
+    def clear_cache(self) -> None:
+        """Forget every optimized graph. They are made again when they are needed."""
+        self._optimizer.clear()
+
+    def close(self) -> None:
+        """End the worker processes and delete the temporary files."""
+        if not self.closed:
+            self.closed = True
+            self._tell("closed")
+            self._listeners.clear()
+            self._run = self._widget = None
+            self._optimizer.clear()
+            self._backend.close()
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+
+def debug(
+    model: Any,
+    inputs: Any = None,
+    *,
+    target: str | None = None,
+    train: bool = False,
+    loss: Callable[[Any], Any] | None = None,
+    device: str = "cpu",
+    dims: Mapping[str, int] | None = None,
+    precision: str | None = None,
+    runtime: str | os.PathLike[str] | None = None,
+    against: Any = None,
+) -> Session:
+    """Open a model in the debugger. The model is never changed.
+
+    Args:
+        model: A `torch.nn.Module`, a function, an `ExportedProgram`, an `ONNXProgram`, an
+            `onnx.ModelProto` or the path of an ONNX file.
+        inputs: A tensor or array, a tuple (positional), a dict (by name) or an `.npz` path.
+            For an ONNX model, seeded ones are made up if none are given.
+        target: `"onnx"`, the only target of this release.
+        train, loss, precision: For training graphs and mixed precision, which this release lacks.
+        device: `"cpu"`, `"cuda"`, `"cuda:1"` or `"webgpu"`.
+        dims: Sizes of symbolic dimensions, as `{"batch": 8}`. For a module, the axes that it
+            names are exported as dynamic.
+        runtime: Another ONNX Runtime build: a name from `gdebug runtimes`, or a folder made by
+            `pip install --target`.
+        against: A second ONNX model to stand on the right, in place of the optimizer's result.
+    """
+    from gdebug.backends.onnx.opening import open_backend
+
+    if loss is not None:
+        raise UsageError("loss= is for training graphs, which this release does not build.")
+    choices = {
+        "target": target,
+        "train": train,
+        "device": device,
+        "dims": dims,
+        "precision": precision,
+    }
+    spec = _changed(Spec(), choices)
+    backend = open_backend(model, inputs, spec, runtime, against)
+    source = Path(model).expanduser().absolute() if isinstance(model, str | os.PathLike) else None
+    try:
+        for notice in backend.notices():
+            warnings.warn(notice, stacklevel=2)
+        return Session(backend, spec, against is not None, source)
+    except BaseException:
+        backend.close()
+        raise
+
+
+def _changed(spec: Spec, changes: dict[str, Any]) -> Spec:
+    if changes.pop("target", None) not in (None, "onnx"):
+        raise UsageError('This release has one target: target="onnx".')
+    if changes.pop("train", False):
+        raise UsageError("This release does not build training graphs: leave train= off.")
+    if changes.pop("precision", None) not in (None, "fp32"):
+        raise UsageError(
+            "This release does not convert precision. Convert the model, and pass it as against=."
+        )
+    if "device" in changes:
+        changes["device"] = str(changes["device"])
+    if "dims" in changes:
+        dims = changes["dims"]
+        changes["dims"] = (
+            () if dims is None else tuple(sorted(dict((*spec.dims, *_checked_dims(dims))).items()))
+        )
+    return replace(spec, **changes)
+
+
+def _checked_dims(dims: Any) -> list[tuple[str, int]]:
+    if not isinstance(dims, Mapping):
+        raise InputError(f'dims takes sizes by name, such as {{"batch": 8}}, not {dims!r}.')
+    for name, size in dims.items():
+        if not isinstance(name, str) or not isinstance(size, Integral) or int(size) < 0:
+            raise InputError(
+                f"dims gives {name!r} the size {size!r}; a size is a whole number from 0 up."
+            )
+    return [(name, int(size)) for name, size in dims.items()]
+
+
+@contextmanager
+def _followed(progress: Callable[[str], None] | None) -> Iterator[None]:
+    from gdebug.ui.status import status_line
+
+    if progress is None and current_task() is not None:  # the page follows it already
+        yield
+        return
+    with status_line() as show, Task(progress or show).active():
+        yield

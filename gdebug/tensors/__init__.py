@@ -1,0 +1,1 @@
+"""Figures about numpy arrays. Light enough for the worker process to import."""

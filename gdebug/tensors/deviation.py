@@ -1,0 +1,141 @@
+"""How far one value is from another, and whether that is more than rounding."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from gdebug.tensors.arrays import Array, as_real, chunks, dtype_name, is_integral
+
+Verdict = Literal["none", "values", "nonfinite", "shape", "dtype"]
+SEVERITY: tuple[Verdict, ...] = ("none", "values", "nonfinite", "shape", "dtype")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element may be off by `atol + rtol·|expected| + of_typical·typical + of_range·range`.
+
+    `typical` is the root mean square of the expected tensor without its outliers, so that one
+    mask value of -3e38 does not excuse everything else. `range` is its largest magnitude.
+    """
+
+    atol: float = 0.0
+    rtol: float = 0.0
+    of_typical: float = 0.0
+    of_range: float = 0.0
+    outliers: float = 0.0
+    """The share of elements that may be off by more."""
+    any_float: bool = False
+    """Two float types count as the same dtype."""
+
+    def bounds(self, expected: Any) -> tuple[float, float]:
+        """`atol` and `rtol` as numpy's `allclose` takes them, for this expected value."""
+        if isinstance(expected, list) and expected:
+            expected = expected[0]
+        is_numeric = isinstance(expected, np.ndarray) and dtype_name(expected) != "string"
+        typical, largest = _magnitudes(expected) if is_numeric else (0.0, 0.0)
+        return self.atol + self.of_typical * typical + self.of_range * largest, self.rtol
+
+
+@dataclass(frozen=True)
+class Deviation:
+    verdict: Verdict
+    expected: str
+    actual: str
+    absolute: float | None = None
+    """The largest difference of one element."""
+    relative: float | None = None
+    """The norm of the difference over the norm of the expected value."""
+    cosine: float | None = None
+    wrong: int = 0
+    """Elements beyond the tolerance."""
+    nan: tuple[int, int] = (0, 0)
+    inf: tuple[int, int] = (0, 0)
+
+
+def deviation(expected: Any, actual: Any, tolerance: Tolerance) -> Deviation:
+    types = describe(expected), describe(actual)
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        if list(expected) != list(actual):
+            return Deviation("shape", *types)
+        expected, actual = (np.array(list(side.values())) for side in (expected, actual))
+    if isinstance(expected, list) and isinstance(actual, list):
+        if len(expected) != len(actual):
+            return Deviation("shape", *types)
+        items = [deviation(*pair, tolerance) for pair in zip(expected, actual, strict=True)]
+        return max(
+            items,
+            key=lambda item: (SEVERITY.index(item.verdict), item.relative or 0),
+            default=Deviation("none", *types),
+        )
+    if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
+        return Deviation("none" if expected is None and actual is None else "dtype", *types)
+    names = dtype_name(expected), dtype_name(actual)
+    if names[0] != names[1] and not (tolerance.any_float and all("float" in n for n in names)):
+        return Deviation("dtype", *types)
+    if expected.shape != actual.shape:
+        return Deviation("shape", *types)
+    if names[0] == "string":
+        wrong = int((expected != actual).sum())
+        return Deviation("values" if wrong else "none", *types, wrong=wrong)
+    if expected.dtype.kind == "c":
+        expected, actual = (np.stack([side.real, side.imag]) for side in (expected, actual))
+    with np.errstate(all="ignore"):
+        return _numeric(expected, actual, tolerance, types)
+
+
+def describe(data: Any) -> str:
+    if isinstance(data, np.ndarray):
+        return f"{dtype_name(data)}{list(data.shape)}"
+    return "nothing" if data is None else f"sequence of {len(data)}"
+
+
+def _magnitudes(expected: Array) -> tuple[float, float]:
+    """The typical and the largest magnitude, from at most 16,384 elements."""
+    stride = expected.size // 16384 + 1 | 1
+    sample = np.abs(as_real(expected.reshape(-1)[::stride]).astype(np.float64))
+    sample = np.sort(sample[(sample > 0) & (sample < 1e30)])
+    if not sample.size:
+        return 0.0, 0.0
+    usual = sample[sample <= 1e3 * sample[(sample.size - 1) // 2]]
+    if usual[-1] < 1e-3 * sample[-1] <= 1e-3:  # probabilities: the few large ones set the scale
+        usual = sample
+    return float(np.sqrt(np.mean(usual**2))), float(usual[-1])
+
+
+def _numeric(
+    expected: Array, actual: Array, tolerance: Tolerance, types: tuple[str, str]
+) -> Deviation:
+    floor, _ = tolerance.bounds(expected)
+    exact = is_integral(expected) and floor == 0 and tolerance.rtol == 0
+    counts = np.zeros(4, np.int64)
+    sums = np.zeros(4)
+    worst, wrong, misplaced = 0.0, 0, 0
+    for left, right in zip(chunks(expected), chunks(actual), strict=True):
+        a, b = as_real(left).astype(np.float64), as_real(right).astype(np.float64)
+        gap = np.abs(a - b)
+        if not math.isfinite(gap.max()):
+            counts += [np.isnan(a).sum(), np.isnan(b).sum(), np.isinf(a).sum(), np.isinf(b).sum()]
+            finite = np.isfinite(a) & np.isfinite(b)
+            misplaced += int((~finite & (a != b) & ~(np.isnan(a) & np.isnan(b))).sum())
+            a, b, gap = a[finite], b[finite], gap[finite]
+        worst = max(worst, float(gap.max(initial=0)))
+        if exact:
+            wrong += int((left != right).sum())
+        elif worst > floor:
+            wrong += int((gap > floor + tolerance.rtol * np.abs(a)).sum())
+        sums += [np.einsum("i,i->", x, y) for x, y in ((a, a), (b, b), (a, b), (gap, gap))]
+    norm_a, norm_b, norm_gap = np.sqrt(sums[[0, 1, 3]]).tolist()
+    verdict: Verdict = "values" if wrong > tolerance.outliers * expected.size else "none"
+    nan_a, nan_b, inf_a, inf_b = counts.tolist()
+    return Deviation(
+        "nonfinite" if misplaced else verdict,
+        *types,
+        absolute=worst,
+        relative=norm_gap / norm_a if norm_a else (math.inf if norm_gap else 0.0),
+        cosine=min(1.0, float(sums[2]) / (norm_a * norm_b)) if norm_a and norm_b else None,
+        wrong=wrong + misplaced,
+        nan=(nan_a, nan_b),
+        inf=(inf_a, inf_b),
+    )

@@ -1,0 +1,47 @@
+"""A bounded two-dimensional part of a tensor: all of it that ever reaches the browser."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gdebug.errors import UsageError
+from gdebug.tensors.arrays import as_real, dtype_name
+
+_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Window:
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    """The axes that run down and across."""
+    start: tuple[int, ...]
+    """The index of the top left cell, for every axis."""
+    cells: list[list[Any]]
+
+
+def cut_window(
+    data: Any, axes: Sequence[int] | None = None, start: Sequence[int] = (), item: int = 0
+) -> Window:
+    """Up to 64 × 64 cells. `item` picks a tensor of a sequence."""
+    if isinstance(data, list):
+        data = data[min(max(item, 0), len(data) - 1)] if data else None
+    if not isinstance(data, np.ndarray) or not data.size:
+        return Window(getattr(data, "shape", ()), (), (), [])
+    if axes is None:
+        long = [axis for axis, size in enumerate(data.shape) if size > 1]
+        axes = (long if len(long) > 1 else range(data.ndim))[-2:]
+    if len(set(axes)) != len(axes) or len(axes) > 2 or not all(0 <= a < data.ndim for a in axes):
+        raise UsageError(f"{list(axes)} are not two axes of a tensor of shape {list(data.shape)}.")
+    padded = (*start, *[0] * data.ndim)
+    corner = tuple(min(max(at, 0), size - 1) for at, size in zip(padded, data.shape, strict=False))
+    index = [slice(at, at + (_SIDE if axis in axes else 1)) for axis, at in enumerate(corner)]
+    part = np.moveaxis(data[(*index, ...)], list(axes), range(len(axes)))
+    part = part.reshape(part.shape[0] if len(axes) == 2 else 1, -1)
+    if dtype_name(part) == "string":
+        cells = [[str(cell)[:80] for cell in row] for row in part]
+    else:
+        cells = as_real(part).tolist()
+    return Window(data.shape, tuple(axes), corner, cells)

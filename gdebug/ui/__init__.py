@@ -1,0 +1,1 @@
+"""The widget, the magic and the static pictures."""

@@ -1,0 +1,80 @@
+"""`gdebug doctor`: what is installed, and whether it works."""
+
+import platform
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+import gdebug
+from gdebug.backends.onnx import runtimes
+from gdebug.errors import GdebugError
+from gdebug.examples import small_cnn
+from gdebug.tables import Row, Table
+
+_OPTIONAL = {
+    "torch": "for PyTorch models: pip install torch",
+    "jupyterlab": "for the `gdebug` command: pip install jupyterlab",
+}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _try_runtime(runtime: runtimes.Runtime) -> tuple[Row, bool]:
+    try:
+        with gdebug.debug(small_cnn(), runtime=runtime.name) as session:
+            session.run().resume()
+            devices = []
+            for device in ("cuda", "webgpu"):
+                try:
+                    session.configure(device=device)
+                    devices.append(Row((device, "ok", "")))
+                except GdebugError as error:
+                    devices.append(Row((device, "missing", str(error)[:200])))
+            note = f"{runtime.package} {runtime.version}, {len(session.passes)} passes"
+            return Row((f"runtime {runtime.name}", "ok", note), devices), True
+    except GdebugError as error:
+        return Row((f"runtime {runtime.name}", "broken", str(error)[:300])), False
+
+
+def examine() -> tuple[Table, bool]:
+    """The findings, and whether nothing is broken. A missing optional part is not broken."""
+    rows = [Row(("python", "ok", platform.python_version()))]
+    for package in ("onnx", "onnxscript", "anywidget", *_OPTIONAL):
+        version = _version(package)
+        rows.append(
+            Row((package, "ok" if version else "missing", version or _OPTIONAL.get(package)))
+        )
+    is_built = Path(__file__).with_name("static").joinpath("widget.js").exists()
+    rows.append(
+        Row(
+            ("front end", "ok" if is_built else "broken", "" if is_built else "run `make frontend`")
+        )
+    )
+    dot = shutil.which("dot")
+    rows.append(
+        Row(
+            (
+                "graphviz",
+                "ok" if dot else "missing",
+                dot or "for SVG and PNG files: install Graphviz",
+            )
+        )
+    )
+    tried = [_try_runtime(runtime) for runtime in runtimes.available()]
+    rows += [row for row, _ in tried] or [Row(("onnxruntime", "missing", runtimes.NO_RUNTIME))]
+    clashes = _version("onnxruntime") and _version("onnxruntime-gpu")
+    notes = [
+        "onnxruntime and onnxruntime-gpu overwrite each other. Uninstall both, then install one."
+    ]
+    table = Table(
+        f"gdebug {gdebug.__version__}",
+        ("part", "state", "detail"),
+        rows,
+        notes=notes if clashes else [],
+    )
+    return table, is_built and all(works for _, works in tried)

@@ -1,0 +1,80 @@
+"""Starting JupyterLab on a tutorial or a model."""
+
+import importlib.util
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from gdebug.errors import SetupError, StorageError
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def _require_lab() -> None:
+    if importlib.util.find_spec("jupyterlab") is None:
+        raise SetupError("JupyterLab is not installed: `pip install jupyterlab`.")
+
+
+def copy_tutorials() -> Path:
+    """Copy the tutorials into the working folder, keeping any that are there. Returns the first."""
+    _require_lab()
+    shipped = next(p for p in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks") if p.is_dir())
+    folder, notebooks = Path("gdebug-tutorials"), sorted(shipped.glob("*.ipynb"))
+    try:
+        folder.mkdir(exist_ok=True)
+        for notebook in notebooks:
+            if not (folder / notebook.name).exists():
+                shutil.copyfile(notebook, folder / notebook.name)
+    except OSError as error:
+        raise StorageError(f"Cannot write to {folder.absolute()}: {error.strerror}.") from None
+    return folder / notebooks[0].name
+
+
+def notebook_for(model: Path) -> Path:
+    """A notebook in the working folder that opens the model. No file is overwritten."""
+    from gdebug.backends.onnx.loading import read_model
+
+    read_model(model.expanduser())
+    _require_lab()
+    source = f"import gdebug\n\ns = gdebug.debug({str(model)!r})\ns"
+    cell = {
+        "cell_type": "code",
+        "id": "open",
+        "metadata": {},
+        "execution_count": None,
+        "outputs": [],
+    }
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": {"kernelspec": kernel}}
+    text = json.dumps(notebook | {"cells": [cell | {"source": source}]}, indent=1)
+    names = (Path(f"{model.stem}-gdebug{n or ''}.ipynb") for n in itertools.count())
+    path = next(path for path in names if not path.exists() or path.read_bytes() == text.encode())
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise StorageError(f"Cannot write to {path.absolute()}: {error.strerror}.") from None
+    return path
+
+
+def launch(notebook: Path, options: Sequence[str]) -> None:
+    """Hand this process over to JupyterLab, which prints its address."""
+    command = [
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        f"--LabApp.default_url=/lab/tree/{quote(notebook.as_posix())}",
+    ]
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        command.append("--no-browser")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        command.append("--allow-root")
+    print(f"Opening {notebook}. Run its cells with Shift+Enter.", flush=True)
+    if sys.platform == "win32":
+        sys.exit(subprocess.call([*command, *options]))
+    os.execv(sys.executable, [*command, *options])

@@ -1,0 +1,146 @@
+"""The `%gdebug` magic."""
+
+import argparse
+import ast
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError as MagicError
+
+from gdebug.errors import GdebugError, UsageError, suggestion
+from gdebug.session import Session, debug
+from gdebug.ui.status import status_line
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. `%gdebug?` lists the arguments.")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="%gdebug",
+        add_help=False,
+        description="Open a model in the debugger. Returns the session: s = %gdebug model x",
+    )
+    parser.add_argument("model", help="a name or expression from the notebook, or an ONNX file")
+    parser.add_argument("inputs", nargs="*", help="names, expressions, name=expression, or an .npz")
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:N or webgpu")
+    parser.add_argument("--dims", action="append", default=[], help="sizes, as batch=8,seq=128")
+    parser.add_argument("--runtime", help="a name from `gdebug runtimes`, or a folder")
+    parser.add_argument("--against", help="a second ONNX model to put on the right")
+    for later in ("--target", "--precision", "--loss"):
+        parser.add_argument(later, help=argparse.SUPPRESS)
+    parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def split_words(line: str) -> list[str]:
+    """Split at spaces that are outside quotes and brackets: `f(1, 2) "a b.onnx"` is two words."""
+    words, word, quote, depth = [], "", "", 0
+    for character in line:
+        if character.isspace() and not quote and depth <= 0:
+            words.append(word)
+            word = ""
+            continue
+        if character == "#" and not word:
+            break
+        word += character
+        if quote:
+            quote = "" if character == quote else quote
+        elif character in "'\"":
+            quote = character
+        else:
+            depth += (character in "([{") - (character in ")]}")
+    if quote or depth > 0:
+        raise UsageError(f"A quote or bracket is not closed in: {word}")
+    return [word for word in (*words, word) if word]
+
+
+def _unquoted(word: str) -> str:
+    return word[1:-1] if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"" else word
+
+
+def _resolve(word: str, namespace: Mapping[str, Any]) -> Any:
+    """A file if there is one, else the value of an expression."""
+    word = word.rstrip(",")
+    text = _unquoted(word)
+    if word in namespace:
+        return namespace[word]
+    if text != word or text.lower().endswith((".onnx", ".npz", ".npy")) or _is_file(text):
+        return text
+    try:
+        return eval(compile(ast.parse(word, mode="eval"), "<%gdebug>", "eval"), dict(namespace))
+    except NameError as error:
+        names = [name for name in namespace if not name.startswith("_")]
+        raise UsageError(
+            f'"{error.name}" is not a name in this notebook, and there is no file {word}.'
+            + suggestion(error.name, names)
+        ) from None
+    except Exception as error:
+        raise UsageError(f"Cannot evaluate {word}: {type(error).__name__}: {error}") from None
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).expanduser().is_file()
+    except (OSError, RuntimeError, ValueError):
+        return False
+
+
+def parse_dims(texts: list[str]) -> dict[str, int]:
+    dims = {}
+    for entry in (entry for text in texts for entry in _unquoted(text).split(",") if entry):
+        name, _, size = entry.rpartition("=")
+        if not name.strip() or not size.strip().isdecimal():
+            raise UsageError(f'"{entry}" is not a size. Write it as batch=8.')
+        dims[name.strip()] = int(size)
+    return dims
+
+
+def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments for `debug` that a magic line stands for."""
+    options = vars(_parser().parse_intermixed_args(split_words(line)))
+    positional, named = [], {}
+    for word in options["inputs"]:
+        name, equals, rest = word.partition("=")
+        if equals and name.isidentifier():
+            named[name] = _resolve(rest, namespace)
+        else:
+            positional.append(_resolve(word.removeprefix("**"), namespace))
+    if positional and named:
+        raise UsageError("Give the inputs either all by position or all by name.")
+    inputs = positional[0] if len(positional) == 1 else tuple(positional) or named or None
+    evaluated = {
+        k: options[k] and _resolve(options[k], namespace) for k in ("model", "against", "loss")
+    }
+    runtime = options["runtime"] and _unquoted(options["runtime"])
+    return (
+        options
+        | evaluated
+        | {"inputs": inputs, "runtime": runtime, "dims": parse_dims(options["dims"])}
+    )
+
+
+def register(shell: Any) -> None:
+    def gdebug(line: str) -> Session:
+        try:
+            arguments = debug_arguments(line, shell.user_ns)
+            with status_line(after=0) as show:
+                if callable(arguments["model"]):
+                    show("Exporting the model")
+                return debug(**arguments)
+        except GdebugError as error:
+            raise MagicError(str(error)) from None  # IPython shows this without a traceback
+
+    gdebug.__doc__ = _parser().format_help()
+    shell.register_magic_function(gdebug, "line")
+    # Pay for the slow imports now, so that the first picture does not.
+    for module in ("backends.onnx.opening", "ui.widget"):
+        import_module(f"gdebug.{module}")
+
+
+def unregister(shell: Any) -> None:
+    shell.magics_manager.magics["line"].pop("gdebug", None)

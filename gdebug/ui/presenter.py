@@ -1,0 +1,284 @@
+"""Keeping the page's documents in step with a session."""
+
+import json
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gdebug.errors import Cancelled, GdebugError
+from gdebug.graph.model import Graph
+from gdebug.graph.outline import Paths, inherit_outline, outline
+from gdebug.graph.protocols import Spec
+from gdebug.passes.optimizer import Specialization
+from gdebug.progress import Task, check_cancelled
+from gdebug.session import Session
+from gdebug.tables import plain
+from gdebug.ui.graph_document import graph_document
+from gdebug.ui.jobs import Job, JobThread
+
+RESULTS = ("compare", "blame", "memory", "profile")
+DOCUMENTS = (
+    "exported",
+    "optimized",
+    "state",
+    "attribution",
+    "activity",
+    "selection",
+    "run",
+    *RESULTS,
+)
+_STATUS_SECONDS = 0.1
+
+
+def message_of(error: Exception) -> str:
+    if isinstance(error, GdebugError):
+        return str(error)
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({where.filename}:{where.lineno})"
+
+
+class Presenter:
+    """Documents are pushed, never asked for, so the page draws while the kernel is busy."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.documents = dict.fromkeys(DOCUMENTS, "null")
+        self.revision = 0
+        self.send: Callable[[Mapping[str, str], int], None] = lambda _documents, _revision: None
+        self.jobs = JobThread()
+        self._background = JobThread()  # attribution takes seconds, and a click must not wait
+        self._lock = threading.RLock()
+        self._generation = 0
+        self._spec: Spec | None = None
+        self._exported: Graph | None = None
+        self._paths: Paths = {}
+        self._results: dict[str, dict[str, Any]] = {}
+        self._show_exported()
+        self.publish(state=self._state(busy=True), selection=self._selection())
+
+    def start(self) -> None:
+        self.session._listeners.append(self._on_change)
+        self._on_change("setting", None)
+
+    def stop(self) -> None:
+        if self._on_change in self.session._listeners:
+            self.session._listeners.remove(self._on_change)
+        self._generation += 1
+        self.jobs.cancel(everything=True)
+        self._background.cancel(everything=True)
+
+    def publish(self, generation: int | None = None, **documents: Any) -> None:
+        """Send documents, unless they were made for a setting that has since changed."""
+        texts = {
+            name: json.dumps(document, separators=(",", ":"), allow_nan=False)
+            for name, document in documents.items()
+        }
+        with self._lock:
+            changed = {name: text for name, text in texts.items() if text != self.documents[name]}
+            if changed and generation in (None, self._generation):
+                self.documents.update(changed)
+                self.revision += 1
+                self.send(changed, self.revision)
+
+    def submit(
+        self,
+        work: Callable[[], None],
+        label: str | None,
+        key: str | None = None,
+        yields: bool = False,
+    ) -> None:
+        """Queue a job. With a label, the page shows it and its progress while it runs."""
+        shown = 0.0
+
+        def progress(text: str) -> None:
+            nonlocal shown
+            if time.monotonic() - shown > _STATUS_SECONDS:
+                shown = time.monotonic()
+                self.publish(activity=text)
+
+        def run() -> None:
+            if label:
+                self.publish(activity=label)
+            try:
+                work()
+            finally:
+                self.publish(activity=None)
+
+        self.jobs.submit(Job(run, key, yields, Task(progress)))
+
+    def _on_change(self, what: str, result: Any) -> None:
+        if what == "setting":
+            self.refresh()
+        elif what == "selection":
+            self.publish(selection=self._selection())
+        elif what == "run":
+            self.jobs.submit(Job(self.show_run, "run"))
+        elif what == "closed":
+            self.stop()
+            self.publish(
+                state=json.loads(self.documents["state"]) | {"busy": False, "closed": True},
+                activity=None,
+            )
+        else:
+            spec, side, found = result
+            self.show_result(what, spec, side, found.to_dict())
+
+    def refresh(self) -> None:
+        with self._lock:
+            self._generation += 1
+            generation = self._generation
+            self.jobs.cancel()
+            self._background.cancel()
+            self.publish(state=json.loads(self.documents["state"]) | {"busy": True})
+        self.submit(lambda: self._redraw(generation), "Optimizing", "redraw", yields=True)
+
+    def _redraw(self, generation: int) -> None:
+        try:
+            check_cancelled()
+            spec = self.session._spec
+            self._show_exported()
+            self.publish(generation, state=self._state(busy=True, spec=spec))
+            self._forget_results(spec)
+            now = self.session._optimizer.get(spec)
+            optimized = self._optimized(now, spec)
+            state = self._state(spec=spec)
+            self.publish(generation, optimized=optimized, state=state, attribution=self._early(now))
+            self._background.submit(
+                Job(lambda: self._attribute(now, generation), "attribute", True)
+            )
+        except Exception as error:
+            failure = {
+                "busy": False,
+                "error": message_of(error),
+                "stopped": isinstance(error, Cancelled),
+            }
+            state = json.loads(self.documents["state"]) | failure
+            self.publish(generation, optimized=None, attribution=None, state=state)
+        if generation == self._generation:
+            self.show_run()
+
+    def _show_exported(self) -> None:
+        graph = self.session.exported
+        if graph is not self._exported:
+            self._paths = outline(graph)
+            self.publish(exported=graph_document(graph, self._paths))
+            self._exported = graph
+
+    def _optimized(self, now: Specialization, spec: Spec) -> dict[str, Any]:
+        graph = now.result.graph
+        document = graph_document(graph, inherit_outline(graph, now.exported, self._paths))
+        for side, states in (("exported", now.diff.left), ("optimized", now.diff.right)):
+            document[f"{side}States"] = {name: s for name, s in states.items() if s != "kept"}
+        if spec.device != "cpu":
+            placement = self.session._backend.executor(graph).placement
+            document["offDevice"] = {
+                n.name: why for n in graph.walk() if (why := placement(n).reason)
+            }
+        return document
+
+    def _state(self, busy: bool = False, spec: Spec | None = None) -> dict[str, Any]:
+        """Without `spec`, only what is known without waiting for the runtime to start."""
+        backend = self.session._backend
+        passes = [
+            {
+                key: getattr(info, key)
+                for key in ("name", "stage", "description", "inside", "required")
+            }
+            | {"enabled": spec is not None and info.name not in spec.disabled}
+            for info in (backend.passes() if spec else ())
+        ]
+        return {
+            "title": backend.title,
+            "isPair": self.session._is_pair,
+            "settings": self.session.settings,
+            "choices": backend.choices() if spec else {},
+            "notices": backend.notices(),
+            "passes": passes,
+            "busy": busy,
+        }
+
+    @staticmethod
+    def _early(now: Specialization) -> dict[str, Any]:
+        result = now.result
+        effects = {
+            name: (effect := result.effects.get(name))
+            and {"nodes": effect.nodes, "text": str(effect)}
+            for name in result.fired
+        }
+        return {
+            "effects": effects,
+            "makers": dict(result.makers),
+            "removers": dict(result.removers),
+            "done": False,
+        }
+
+    def _attribute(self, now: Specialization, generation: int) -> None:
+        document, attribution = self._early(now), now.attribution
+        try:
+            for name in attribution.all_fired():
+                effect = attribution.effect(name)
+                document["effects"][name] = effect and {"nodes": effect.nodes, "text": str(effect)}
+                self.publish(generation, attribution=document)
+            removed = (name for name, state in now.diff.left.items() if state == "removed")
+            for key, find, names in (
+                ("makers", attribution.maker, now.result.rewritten),
+                ("removers", attribution.remover, removed),
+            ):
+                document[key] |= {name: found for name in names if (found := find(name))}
+        except Exception as error:
+            document["error"] = message_of(error)
+        self.publish(generation, attribution=document | {"done": True})
+
+    def _forget_results(self, spec: Spec) -> None:
+        """What was measured of the exported graph outlasts a pass switch."""
+        with self._lock:
+            if spec != self._spec:
+                same = self._spec and replace(self._spec, disabled=spec.disabled) == spec
+                self._results = {
+                    name: {"exported": sides["exported"]}
+                    for name, sides in self._results.items()
+                    if same and "exported" in sides
+                }
+                self._spec = spec
+                self.publish(**{name: self._results.get(name) for name in RESULTS})
+
+    def has_result(self, name: str, side: str) -> bool:
+        return side in self._results.get(name, {})
+
+    def show_result(self, name: str, spec: Spec, side: str, document: Any) -> None:
+        with self._lock:
+            if spec == self.session._spec:
+                self._forget_results(spec)
+                self._results.setdefault(name, {})[side] = plain(document)
+                self.publish(**{name: self._results[name]})
+
+    def _selection(self) -> dict[str, str] | None:
+        selected = self.session._selected
+        return selected and {"side": selected[0], "name": selected[1]}
+
+    def side_of(self, graph: Graph) -> str | None:
+        """None for the graph of an earlier setting."""
+        if graph is self.session.exported:
+            return "exported"
+        now = self.session._optimizer.peek(self.session._spec)
+        return "optimized" if now and now.result.graph is graph else None
+
+    def show_run(self) -> None:
+        run = self.session._run
+        if run is None:
+            return
+        try:
+            side = self.side_of(run.graph)
+        except GdebugError:
+            return
+        document = run.to_dict() | {"side": side}
+        moved = (json.loads(self.documents["run"]) or {}) | {
+            "breakpoints": document["breakpoints"]
+        } != document
+        node = run.error.node if run.error else run.node
+        if moved and side and node:
+            self.session._selected = side, node.name
+        self.publish(run=document, selection=self._selection())

@@ -1,0 +1,44 @@
+"""One line of progress, in a notebook or a terminal, for work that turns out to be slow."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_QUIET_SECONDS = 1.0
+
+
+@contextmanager
+def status_line(after: float = _QUIET_SECONDS) -> Iterator[Callable[[str], None]]:
+    """A function that shows its text in place of the last. The line goes when the block ends."""
+    started, handle = time.monotonic(), None
+    ipython = sys.modules.get("IPython")
+    in_kernel = hasattr(ipython and ipython.get_ipython(), "kernel")
+
+    def show(text: str) -> None:
+        nonlocal handle
+        if time.monotonic() - started < after:
+            return
+        if in_kernel:
+            from IPython.display import display
+
+            bundle: Any = {"text/plain": f"{text} …"}
+            if handle is None:
+                handle = display(bundle, raw=True, display_id=True)  # type: ignore[no-untyped-call]
+            else:
+                handle.update(bundle, raw=True)
+        elif sys.stderr.isatty():
+            from rich.console import Console
+
+            handle = handle or Console(stderr=True).status(text)
+            handle.update(text)
+            handle.start()
+
+    try:
+        yield show
+    finally:
+        if handle is not None and in_kernel:
+            handle.update({"text/html": "<span></span>", "text/plain": ""}, raw=True)
+        elif handle is not None:
+            handle.stop()
