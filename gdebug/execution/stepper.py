@@ -42,6 +42,7 @@ class Run(Result):
         """The failure of the next node, if it was tried and failed."""
         self._executor, self._budget, self._on_move = executor, history_bytes, on_move
         self._lock = threading.RLock()
+        self._edits = 0
         self._begin()
 
     def _begin(self) -> None:
@@ -345,6 +346,7 @@ class Run(Result):
                 {**state.touched, name: new},
             )
             self._history.rewrite(self._position, self._state)
+            self._edits += 1
         return self
 
     def to_dict(self) -> dict[str, Any]:
@@ -357,6 +359,7 @@ class Run(Result):
             "next_node": self.next_node and self.next_node.name,
             "stack": [{"node": n.name, "body": key, "iteration": at} for n, key, at in self.stack],
             "breakpoints": list(map(str, self.breakpoints)),
+            "edits": self._edits,
             "reason": self.reason,
             "error": self.error and str(self.error),
         }

@@ -165,15 +165,20 @@ class OnnxBackend:
 
     def _with_weights(self, file: ModelFile, settings: Settings) -> ModelFile:
         """ONNX Runtime's result with the weights that it folded. Only the latest is kept."""
+        return self._built.get((file, settings), lambda: self._build(file, settings))
 
-        def make() -> ModelFile:
-            report("Building the optimized weights")
-            built = ModelFile(ModelProto(), self._workspace, self._weights)
-            weights = self._workspace.new_path(".bin", owner=built)
-            built.model = self._rewrite(file, settings, weights.name)[0]
-            return built
+    def _build(self, file: ModelFile, settings: Settings) -> ModelFile:
+        report("Building the weights")
+        built = ModelFile(ModelProto(), self._workspace, self._weights)
+        weights = self._workspace.new_path(".bin", owner=built)
+        built.model = self._rewrite(file, settings, weights.name)[0]
+        return built
 
-        return self._built.get((file, settings), make)
+    def _measurable(self, graph: Graph) -> Graph:
+        program: Program = graph.program
+        if program.is_rewritten or program.settings.device != "cpu":
+            return graph
+        return measuring.in_listed_order(graph, self._build(program.file, program.settings))
 
     def _runnable(self, program: Program) -> ModelFile:
         self._weights.ready()
@@ -206,11 +211,11 @@ class OnnxBackend:
 
     def measure(self, graph: Graph, warmup: int, repeats: int) -> Measurement:
         worker = self._runtime.worker(graph.program.settings.device)
-        return measuring.time_runs(worker, graph, warmup, repeats)
+        return measuring.time_runs(worker, self._measurable(graph), warmup, repeats)
 
     def measure_memory(self, graph: Graph, reuse: bool) -> Sequence[Sample]:
         worker = self._runtime.worker(graph.program.settings.device)
-        return measuring.watch_allocator(worker, graph, reuse)
+        return measuring.watch_allocator(worker, self._measurable(graph), reuse)
 
     def trial(
         self, spec: Spec, optimize: bool = True, last: Collection[str] = ()

@@ -6,6 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from onnx import GraphProto
+
+from gdebug.backends.onnx import protos
+from gdebug.backends.onnx.loading import name_nodes
+from gdebug.backends.onnx.sources import ModelFile
 from gdebug.backends.onnx.aliasing import with_aliases
 from gdebug.backends.onnx.process import Worker
 from gdebug.backends.onnx.program import Program
@@ -18,12 +23,35 @@ _PROFILED = {"enable_profiling": True}
 
 def _profile(worker: Worker, graph: Graph, runs: int, tuning: Mapping[str, bool]) -> Any:
     program: Program = graph.program
-    # This order takes nodes as the file lists them, but for Shape and Size, which it runs early.
-    settings = (
-        program.settings if program.is_rewritten else replace(program.settings, order="priority")
-    )
-    arguments = program.file.path, settings, program.inputs, runs, tuning
+    arguments = program.file.path, program.settings, program.inputs, runs, tuning
     return worker.call("running the model", "profile", *arguments)
+
+
+def in_listed_order(graph: Graph, loaded: ModelFile) -> Graph:
+    """An unoptimized graph, set up so that a session runs its nodes in the order listed.
+
+    The priority order follows the file, but for Shape and Size, which it runs early, and for ops
+    that ONNX Runtime expands, which it appends. `loaded` has those expanded; they are moved back.
+    """
+    position = {node.name: at for at, node in enumerate(graph.nodes)}
+    nodes = list(loaded.model.graph.node)
+    needed_at: dict[str, int] = {}
+    places = []
+    for node in reversed(nodes):
+        owner = next((graph.producers[n] for n in node.output if n in graph.producers), None)
+        if owner is not None:
+            node.name = owner.name
+        later = (needed_at.get(name, len(position)) for name in node.output)
+        places.append(position[owner.name] if owner else min(later))
+        for name in (*node.input, *protos.captures(node)):
+            needed_at[name] = min(needed_at.get(name, places[-1]), places[-1])
+    ordered = sorted(zip(reversed(places), nodes, strict=True), key=lambda pair: pair[0])
+    listed = GraphProto(node=[node for _, node in ordered])
+    del loaded.model.graph.node[:]
+    loaded.model.graph.node.extend(listed.node)
+    name_nodes(loaded.model)
+    settings = replace(graph.program.settings, order="priority")
+    return replace(graph, program=replace(graph.program, file=loaded, settings=settings))
 
 
 def time_runs(worker: Worker, graph: Graph, warmup: int, repeats: int) -> Measurement:

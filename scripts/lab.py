@@ -1,0 +1,157 @@
+"""Real JupyterLab in Chromium, for the browser tests, the benchmarks and the screenshot."""
+
+import itertools
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+
+TOKEN = "gdebug"
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+_numbers = itertools.count()
+expect.set_options(timeout=60_000)
+
+
+def chromium_path() -> str | None:
+    """None leaves the choice to Playwright, which then needs its own download."""
+    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
+    return os.environ.get("CHROMIUM") or next(filter(None, found), None)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def wait_for(url: str, process: "subprocess.Popen[Any]") -> None:
+    deadline = time.monotonic() + 90
+    while time.monotonic() < deadline and process.poll() is None:
+        try:
+            urllib.request.urlopen(url, timeout=5).close()
+        except OSError:
+            time.sleep(0.2)
+        else:
+            return
+    raise RuntimeError(f"Nothing answers at {url}")
+
+
+@dataclass
+class Notebook:
+    page: Page
+    problems: list[str]
+    """Uncaught errors of the page, and requests that would leave the machine."""
+
+    def command(self, name: str, **arguments: Any) -> None:
+        script = "([name, args]) => void jupyterapp.commands.execute(name, args)"
+        self.page.evaluate(script, [name, arguments])
+
+    def start(self, cell: int) -> None:
+        self.page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {cell}")
+        self.command("notebook:run-cell")
+
+    def run(self, cell: int) -> Locator:
+        """Run a cell to its end, and return its output."""
+        box = self.page.locator(".jp-CodeCell").nth(cell)
+        prompt = box.locator(".jp-InputPrompt")
+        before = prompt.inner_text()
+        self.start(cell)
+        expect(prompt).not_to_have_text(before)
+        expect(prompt).not_to_contain_text("*", timeout=300_000)
+        return box.locator(".jp-OutputArea")
+
+    def debugger(self, number: int = 0) -> Locator:
+        """The debugger, once it has drawn all that was asked of it."""
+        found = self.page.locator(".gdebug").nth(number)
+        expect(found).to_have_attribute("aria-busy", "false", timeout=300_000)
+        return found
+
+    def set_theme(self, name: str) -> None:
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+
+@dataclass
+class Lab:
+    url: str
+    folder: Path
+    browser: Browser
+
+    @contextmanager
+    def notebook(
+        self, *cells: str, width: int = 1700, height: int = 1200, scale: float = 1
+    ) -> Iterator[Notebook]:
+        name = f"notebook{next(_numbers)}"
+        v4: Any = nbformat.v4
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        document = v4.new_notebook(cells=list(map(v4.new_code_cell, cells)), metadata=kernel)
+        (self.folder / f"{name}.ipynb").write_text(json.dumps(document))
+        page = self.browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
+        notebook = Notebook(page, [])
+        page.on("pageerror", lambda error: notebook.problems.append(f"{error}\n{error.stack}"))
+        local = (self.url, f"blob:{self.url}", "data:")
+        page.on("request", lambda r: None if r.url.startswith(local) else notebook.problems.append(r.url))
+        try:
+            page.goto(f"{self.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={TOKEN}")
+            page.wait_for_function(
+                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
+                " === 'idle' && !document.querySelector('#jupyterlab-splash')",
+                timeout=90_000,
+            )
+            page.evaluate("jupyterapp.shell.collapseLeft()")
+            yield notebook
+        finally:
+            page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll()")
+            page.close()
+
+
+@contextmanager
+def jupyter_lab() -> Iterator[Lab]:
+    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+        home, port = Path(scratch), free_port()
+        for name, settings in _SETTINGS.items():
+            file = home / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(settings))
+        (home / "work").mkdir()
+        places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
+        environment = {name: str(home / name) for name in places}
+        environment["JUPYTERLAB_SETTINGS_DIR"] = str(home / "settings")
+        options = [
+            *("--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1"),
+            *(f"--port={port}", f"--IdentityProvider.token={TOKEN}"),
+            *("--LabApp.extension_manager=readonly", "--LabApp.news_url=None"),
+        ]
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *options],
+            cwd=home / "work",
+            env=os.environ | environment,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        try:
+            browser = playwright.chromium.launch(executable_path=chromium_path(), args=_QUIET)
+            wait_for(f"http://127.0.0.1:{port}/api", server)
+            yield Lab(f"http://127.0.0.1:{port}", home / "work", browser)
+            browser.close()
+        finally:
+            server.terminate()
+            server.wait(60)

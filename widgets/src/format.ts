@@ -1,0 +1,37 @@
+import type { Figure, ValueDoc } from "./documents";
+
+export const count = (n: number): string => n.toLocaleString("en-US");
+export const counted = (n: number, noun: string): string =>
+  `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const signed = (n: number): string =>
+  n > 0 ? `+${count(n)}` : n < 0 ? `−${count(-n)}` : "±0";
+export const clip = (text: string, most: number): string =>
+  text.length > most ? `${text.slice(0, most - 1)}…` : text;
+
+export function bytes(n: number): string {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(n, 1)) / 10));
+  const unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
+  return `${(n / 1024 ** power).toFixed(power ? 1 : 0)} ${unit}`;
+}
+
+export function seconds(n: number): string {
+  if (n >= 1) return `${n.toFixed(2)} s`;
+  return n >= 1e-3 ? `${(n * 1e3).toFixed(n >= 0.1 ? 0 : 1)} ms` : `${Math.round(n * 1e6)} µs`;
+}
+
+export function figure(n: Figure | undefined): string {
+  if (n === null || n === undefined) return "–";
+  if (typeof n === "string") return { nan: "NaN", inf: "Inf", "-inf": "-Inf" }[n] ?? n;
+  const size = Math.abs(n);
+  if (Number.isInteger(n) && size < 1e9) return String(n);
+  return size >= 1e5 || size < 1e-3 ? n.toExponential(1) : String(Number(n.toPrecision(3)));
+}
+
+export const shapeText = (value: ValueDoc): string => value.shape?.join("×") ?? "";
+
+export function typeText(dtype: string | undefined, shape: (number | string)[] | null): string {
+  const short = (dtype ?? "unknown")
+    .replace(/float(?=\d)/, "f")
+    .replace(/\b(u?)int(?=\d)/, (_, u) => u || "i");
+  return shape ? `${short}[${shape.join(", ")}]` : short;
+}

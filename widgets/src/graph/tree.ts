@@ -1,0 +1,168 @@
+/** A graph as nested items, with each edge cut into one link for every box that it crosses. */
+
+import type { BoxDoc, GraphDoc, NodeDoc, ValueDoc } from "../documents";
+import { clip, shapeText } from "../format";
+
+export interface Item {
+  key: string;
+  kind: "box" | "node" | "input" | "output";
+  label: string;
+  /** The constants that a node holds, or the shape of an input or output. */
+  detail: string;
+  /** The scope of a node that is alone in it. */
+  note: string;
+  parent: Item | null;
+  children: Item[];
+  links: Link[];
+  /** The keys of the boxes that it stands for, outermost first. */
+  keys: string[];
+  size: number;
+  node?: NodeDoc;
+  box?: BoxDoc;
+}
+
+/** A missing end is the wall of the box. */
+export interface Link {
+  value: number;
+  from: Item | null;
+  to: Item | null;
+}
+
+export interface Tree {
+  doc: GraphDoc;
+  root: Item;
+  nodes: Map<string, NodeDoc>;
+  /** By node name. A constant stands for the first node that holds it. */
+  items: Map<string, Item>;
+  producers: Map<number, NodeDoc>;
+}
+
+export const isConstant = (value: ValueDoc): boolean =>
+  value.kind === "weight" || value.kind === "constant";
+
+export function ancestors(item: Item): Item[] {
+  const found = [];
+  for (let at = item.parent; at; at = at.parent) found.push(at);
+  return found;
+}
+
+function makeItem(kind: Item["kind"], key: string, label: string, more: Partial<Item>): Item {
+  const blank = { detail: "", note: "", parent: null, children: [], links: [], size: 0 };
+  return { kind, key, label, keys: [key], ...blank, ...more };
+}
+
+function heldConstants(doc: GraphDoc, node: NodeDoc): string {
+  const held = node.inputs.flatMap((at) => doc.values[at] ?? []).filter(isConstant);
+  return clip(held.map((value) => value.literal ?? `⟨${shapeText(value)}⟩`).join("  "), 28);
+}
+
+export function buildTree(doc: GraphDoc): Tree {
+  const root = makeItem("box", "root", "", {});
+  const boxes = doc.boxes.map((box) => makeItem("box", `box:${box.id}`, box.label, { box }));
+  const items = new Map<string, Item>();
+  const makers = new Map<number, Item>();
+  const reads: [number, Item][] = [];
+
+  function attach(item: Item, parent: Item) {
+    item.parent = parent;
+    parent.children.push(item);
+    if (parent.box && !parent.parent) {
+      const owner = doc.nodes[parent.box.owner ?? -1];
+      attach(parent, (owner && items.get(owner.name)) ?? boxes[parent.box.parent ?? -1] ?? root);
+    }
+  }
+
+  function addEnds(kind: "input" | "output", values: number[], parent: Item) {
+    for (const [position, at] of values.entries()) {
+      const value = doc.values[at] as ValueDoc;
+      const key = `${kind}:${parent.key}:${position}`;
+      const item = makeItem(kind, key, value.name, { detail: value.literal ?? shapeText(value) });
+      attach(item, parent);
+      if (kind === "input") makers.set(at, item);
+      else reads.push([at, item]);
+    }
+  }
+
+  addEnds("input", doc.inputs, root);
+  for (const node of doc.nodes.filter((node) => !node.constant)) {
+    const item = makeItem("node", `node:${node.name}`, node.op, {
+      node,
+      detail: heldConstants(doc, node),
+    });
+    items.set(node.name, item);
+    attach(item, boxes[node.box ?? -1] ?? root);
+    for (const value of node.outputs) makers.set(value, item);
+    for (const value of node.inputs) reads.push([value, item]);
+  }
+  for (const body of boxes) {
+    addEnds("input", body.box?.inputs ?? [], body);
+    addEnds("output", body.box?.outputs ?? [], body);
+  }
+  addEnds("output", doc.outputs, root);
+  simplify(root, makers);
+
+  const seen = new Set<string>();
+  for (const [value, user] of reads) {
+    const maker = makers.get(value);
+    if (maker) addLinks(value, maker, user, seen);
+  }
+  const producers = new Map(
+    doc.nodes.flatMap((node) => node.outputs.map((at) => [at, node] as const)),
+  );
+  for (const [value, user] of reads) {
+    const name = producers.get(value)?.name;
+    if (name !== undefined && !items.has(name)) items.set(name, user);
+  }
+  return {
+    doc,
+    root,
+    items,
+    producers,
+    nodes: new Map(doc.nodes.map((node) => [node.name, node])),
+  };
+}
+
+/** Drop the boxes that would hide nothing, and merge those that hold only another box. */
+function simplify(item: Item, makers: Map<number, Item>) {
+  item.children = item.children.flatMap((child) => {
+    simplify(child, makers);
+    const inside = child.children;
+    const [only] = inside;
+    if (!only || (child.box?.kind !== "scope" && child.box?.kind !== "block")) return [child];
+    // One module that is called in several places leaves nodes that have nothing in common.
+    const unrelated = inside.every(
+      (inner) =>
+        inner.node?.op === only.node?.op &&
+        inner.node?.inputs.every((at) => makers.get(at)?.parent !== child),
+    );
+    if (unrelated && (inside.length === 1 || child.box.kind === "scope")) {
+      for (const inner of child.box.kind === "scope" ? inside : []) inner.note ||= child.label;
+      return inside;
+    }
+    if (inside.length > 1) return [child];
+    only.label = only.box?.kind === "scope" ? `${child.label}.${only.label}` : only.label;
+    only.keys = [...child.keys, ...only.keys];
+    return inside;
+  });
+  for (const child of item.children) child.parent = item;
+  item.size = item.children.reduce((sum, child) => sum + child.size, item.node ? 1 : 0);
+}
+
+function addLinks(value: number, maker: Item, user: Item, seen: Set<string>) {
+  const up = [maker, ...ancestors(maker)].reverse();
+  const down = [user, ...ancestors(user)].reverse();
+  let depth = 1;
+  while (depth < up.length && up[depth] === down[depth]) depth++;
+
+  function add(from: Item | null, to: Item | null) {
+    const key = `${value}\n${from?.key}\n${to?.key}`;
+    if (!seen.has(key)) (from ?? to)?.parent?.links.push({ value, from, to });
+    seen.add(key);
+  }
+
+  const [from, to] = [up[depth], down[depth]];
+  if (!from || !to) return;
+  add(from, to);
+  for (const inner of up.slice(depth + 1)) add(inner, null);
+  for (const inner of down.slice(depth + 1)) add(null, inner);
+}

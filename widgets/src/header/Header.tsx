@@ -1,0 +1,92 @@
+import type { Signal } from "@preact/signals";
+import { IconButton } from "../controls/IconButton";
+import type { Props } from "../store";
+import { Search } from "./Search";
+
+const SETTINGS = { device: "Device", level: "Level", order: "Order" } as const;
+
+function Settings({ store }: Props) {
+  const state = store.docs.state.value;
+  if (!state) return null;
+
+  /** A refused change leaves the control showing what is really set. */
+  async function set(
+    control: HTMLInputElement | HTMLSelectElement,
+    change: object,
+    before: string,
+  ) {
+    store.stage.touch();
+    await store.ask("configure", change);
+    if (store.problem.peek()) control.value = before;
+  }
+
+  return (
+    <div class="gd-settings">
+      {(Object.keys(SETTINGS) as (keyof typeof SETTINGS)[]).map((name) => {
+        const now = state.settings[name];
+        const choices = state.choices[name];
+        return (
+          choices && (
+            <label key={name}>
+              {SETTINGS[name]}
+              <select
+                aria-label={SETTINGS[name]}
+                value={now}
+                onChange={({ currentTarget }) =>
+                  set(currentTarget, { [name]: currentTarget.value }, now)
+                }
+              >
+                {[...new Set([...choices, now])].map((choice) => (
+                  <option key={choice}>{choice}</option>
+                ))}
+              </select>
+            </label>
+          )
+        );
+      })}
+      {Object.entries(state.settings.dims).map(([name, size]) => (
+        <label key={name}>
+          {name}
+          <input
+            key={size}
+            type="number"
+            min={0}
+            defaultValue={size}
+            onChange={({ currentTarget }) =>
+              set(currentTarget, { dims: { [name]: Number(currentTarget.value) } }, String(size))
+            }
+          />
+        </label>
+      ))}
+    </div>
+  );
+}
+
+interface HeaderProps extends Props {
+  showsPasses: boolean;
+  passesWanted: Signal<boolean | null>;
+  onFullScreen(): void;
+}
+
+export function Header({ store, showsPasses, passesWanted, onFullScreen }: HeaderProps) {
+  const state = store.docs.state.value;
+  return (
+    <header class="gd-header">
+      {!state?.isPair && (
+        <button
+          type="button"
+          aria-pressed={showsPasses}
+          onClick={() => {
+            passesWanted.value = !showsPasses;
+          }}
+        >
+          Passes
+        </button>
+      )}
+      <h2 title={state?.title}>{state?.title}</h2>
+      <Settings store={store} />
+      <Search store={store} />
+      <IconButton icon="expand" label="Full screen" onClick={onFullScreen} />
+    </header>
+  );
+}

@@ -1,0 +1,210 @@
+import { useSignal } from "@preact/signals";
+import { IconButton } from "../controls/IconButton";
+import {
+  entry,
+  type Frame,
+  type GraphDoc,
+  type NodeDoc,
+  type Selection,
+  type ValueDoc,
+} from "../documents";
+import { bytes, typeText } from "../format";
+import type { Props } from "../store";
+import { Lineage } from "./Lineage";
+import { Tensor } from "./Tensor";
+
+interface NodeProps extends Props {
+  selection: Selection;
+  node: NodeDoc;
+  graph: GraphDoc;
+}
+
+const Line = ({ frame }: { frame: Frame }) => (
+  <div class="gd-source" title={frame.file}>
+    <span>
+      {frame.short}:{frame.line}
+    </span>
+    {frame.code && <code>{frame.code}</code>}
+  </div>
+);
+
+function SourceLines({ frames: [innermost, ...callers] }: { frames: Frame[] }) {
+  return innermost ? (
+    <section>
+      <Line frame={innermost} />
+      {callers.length > 0 && (
+        <details>
+          <summary>Called from</summary>
+          {callers.map((frame) => (
+            <Line key={`${frame.file}:${frame.line}`} frame={frame} />
+          ))}
+        </details>
+      )}
+    </section>
+  ) : null;
+}
+
+function remarks(value: ValueDoc): string {
+  const origins: Record<string, string> = {
+    inference: "shape inferred",
+    lineage: "shape from lineage",
+    measured: "shape measured",
+  };
+  return [
+    value.bytes !== undefined && bytes(value.bytes),
+    value.kind !== "activation" && value.kind,
+    value.aliasOf && `stored in ${value.aliasOf}`,
+    value.layout && `${value.layout} layout`,
+    origins[value.shapeFrom ?? ""],
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+function Values({ store, selection, node, graph }: NodeProps) {
+  const picked = useSignal<{ node: string; slot: string } | null>(null);
+  const run = store.docs.run.value;
+  const usual =
+    run?.side !== selection.side ? "" : run.error && run.next_node === node.name ? "in 0" : "out 0";
+  const open = picked.value?.node === node.name ? picked.value.slot : usual;
+  const slots = (["out", "in"] as const).flatMap((way) =>
+    (way === "in" ? node.inputs : node.outputs).map((at, n) => ({
+      way,
+      slot: `${way} ${n}`,
+      value: graph.values[at] as ValueDoc,
+    })),
+  );
+  const shown = slots.find(({ slot }) => slot === open);
+  return (
+    <>
+      <section class="gd-values">
+        {slots.map(({ way, slot, value }) => (
+          <button
+            key={slot}
+            type="button"
+            aria-expanded={slot === open}
+            title={`${value.name}\n${remarks(value)}`}
+            onClick={() => {
+              picked.value = { node: node.name, slot: slot === open ? "" : slot };
+            }}
+          >
+            <small>{way}</small>
+            <span>{value.name}</span>
+            <code>{value.literal ?? typeText(value.dtype, value.shape)}</code>
+          </button>
+        ))}
+        {node.attributes && (
+          <dl class="gd-attributes">
+            {Object.entries(node.attributes).map(([name, text]) => (
+              <div key={name}>
+                <dt>{name}</dt>
+                <dd>{text}</dd>
+              </div>
+            ))}
+          </dl>
+        )}
+      </section>
+      {shown && (
+        <section class="gd-shown">
+          <p>
+            <strong>{shown.value.name}</strong> <span class="gd-muted">{remarks(shown.value)}</span>
+          </p>
+          <Tensor
+            key={selection.side + shown.value.name}
+            store={store}
+            side={selection.side}
+            value={shown.value}
+            node={node.name}
+          />
+        </section>
+      )}
+    </>
+  );
+}
+
+function Device({ store, selection, node, graph }: NodeProps) {
+  const device = store.docs.state.value?.settings.device;
+  if (!graph.offDevice) return null;
+  const reason = entry(graph.offDevice, node.name);
+  const copies = graph.nodes.filter(
+    (other) =>
+      reason &&
+      other.op.startsWith("Memcpy") &&
+      (other.outputs.some((at) => node.inputs.includes(at)) ||
+        other.inputs.some((at) => node.outputs.includes(at))),
+  );
+  return (
+    <section>
+      <p>{reason ? `Runs on the CPU: ${reason}.` : `Runs on ${device}.`}</p>
+      <div class="gd-chips">
+        {copies.map(({ name, op }) => (
+          <button
+            key={name}
+            type="button"
+            class="gd-chip quantize"
+            onClick={() => store.select({ side: selection.side, name })}
+          >
+            {op}
+          </button>
+        ))}
+      </div>
+    </section>
+  );
+}
+
+export function Inspector({ store }: Props) {
+  const selection = store.selection.value;
+  const node = store.nodeOf(selection);
+  const graph = selection && store.docs[selection.side].value;
+  if (!selection || !node || !graph) {
+    return (
+      <aside class="gd-inspector empty" aria-label="Inspector">
+        <h3>Inspector</h3>
+        <p class="gd-muted">
+          Click a node to see where it came from, the pass that made it and your source line.
+        </p>
+      </aside>
+    );
+  }
+  const props = { store, selection, node, graph };
+  const { side } = selection;
+  return (
+    <aside class="gd-inspector" aria-label="Inspector">
+      <h3>
+        {node.op}
+        <span title={node.name}>{node.name}</span>
+        <IconButton
+          icon="close"
+          label="Clear the selection"
+          hint="Esc"
+          onClick={() => store.select(null)}
+        />
+      </h3>
+      <div class="gd-scroll">
+        <div class="gd-story">
+          {(node.scope || node.domain) && (
+            <p class="gd-muted">{[node.scope, node.domain].filter(Boolean).join(" · ")}</p>
+          )}
+          <Lineage store={store} selection={selection} />
+          <SourceLines frames={graph.sources[node.source ?? -1] ?? []} />
+          <Device {...props} />
+          <div class="gd-row">
+            <button
+              type="button"
+              onClick={() => store.ask("move", { side, how: "goto", node: node.name })}
+            >
+              Run to here
+            </button>
+            <button
+              type="button"
+              onClick={() => store.ask("breakpoint", { side, node: node.name })}
+            >
+              Break here
+            </button>
+          </div>
+        </div>
+        <Values {...props} />
+      </div>
+    </aside>
+  );
+}

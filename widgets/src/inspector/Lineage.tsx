@@ -1,0 +1,66 @@
+import { entry, otherSide, type Selection } from "../documents";
+import { counted } from "../format";
+import { familyOf } from "../graph/ops";
+import type { Props } from "../store";
+
+const MOST_LISTED = 24;
+
+/** Where a node came from or went, and through which pass. */
+export function Lineage({ store, selection }: Props & { selection: Selection }) {
+  const { side, name } = selection;
+  const lineage = store.lineage.value;
+  const attribution = store.docs.attribution.value;
+  const [state, related] = [lineage.stateOf(side, name), lineage.counterparts(selection)];
+  const pass = entry(side === "optimized" ? attribution?.makers : attribution?.removers, name);
+  const described = store.docs.state.value?.passes.find((candidate) => candidate.name === pass);
+  if (!store.docs.optimized.value) return null;
+
+  function story() {
+    const isPair = store.docs.state.value?.isPair;
+    if (!state) return isPair ? "The same in both models." : "Kept as it was.";
+    if (isPair)
+      return related.length ? "It corresponds to:" : "The other model has nothing like it.";
+    const by = pass ? <strong>{pass}</strong> : attribution?.done ? "no single pass" : "…";
+    const from = counted(related.length, "node");
+    if (side === "optimized") {
+      const verb = state === "added" ? "Made" : "Changed";
+      return related.length ? (
+        <>
+          {verb} by {by} from {from}:
+        </>
+      ) : (
+        <>
+          {verb} by {by}. Its lineage is unknown.
+        </>
+      );
+    }
+    return related.length ? `It became part of ${from}:` : <>Removed by {by}.</>;
+  }
+
+  return (
+    <section>
+      <p>{story()}</p>
+      <div class="gd-chips">
+        {related.slice(0, MOST_LISTED).map((other) => {
+          const at = { side: otherSide(side), name: other };
+          const op = store.nodeOf(at)?.op ?? "";
+          return (
+            <button
+              key={other}
+              type="button"
+              class={`gd-chip ${familyOf(op)}`}
+              title={other}
+              onClick={() => store.select(at)}
+            >
+              <strong>{op}</strong> <span>{other}</span>
+            </button>
+          );
+        })}
+        {related.length > MOST_LISTED && (
+          <span class="gd-muted">and {related.length - MOST_LISTED} more</span>
+        )}
+      </div>
+      {described && side === "optimized" && <p class="gd-muted">{described.description}</p>}
+    </section>
+  );
+}

@@ -1,0 +1,104 @@
+/** Laying out the direct children of one box with Graphviz. No name from a model enters the DOT. */
+
+export interface Level {
+  /** Width and height. A port on the box's wall has no size. */
+  sizes: [number, number][];
+  top: number[];
+  bottom: number[];
+  edges: [number, number][];
+}
+
+/** A row of nodes. Edges run straight down through rows, and bend only between them. */
+export interface Row {
+  top: number;
+  bottom: number;
+}
+
+export interface LevelLayout {
+  width: number;
+  height: number;
+  rows: Row[];
+  nodes: { x: number; row: number }[];
+  /** For each edge, its x in each row that it passes. */
+  routes: number[][];
+}
+
+interface Drawn {
+  objects?: { name: string; pos?: string }[];
+  edges?: { id: string; pos?: string }[];
+}
+
+const GAP = 34;
+const MARGIN = 16;
+const HEADER = 42;
+const FOOTER = 22;
+
+export function toDot({ sizes, top, bottom, edges }: Level): string {
+  const rank = (where: string, ids: number[]) =>
+    ids.length ? `{rank=${where};${ids.join(";")}}` : "";
+  const effort = edges.length > 200 ? "nslimit=2;mclimit=0.3;" : "";
+  return [
+    `digraph{splines=polyline;nodesep=0.26;ranksep=0.4;${effort}`,
+    'node[shape=box,fixedsize=true,label=""];edge[arrowhead=none];',
+    ...sizes.map(
+      ([w, h], id) => `${id}[width=${(w / 72).toFixed(3)},height=${(h / 72).toFixed(3)}];`,
+    ),
+    rank("source", top),
+    rank("sink", bottom),
+    ...edges.map(([from, to], id) => `${from}->${to}[id=${id}];`),
+    "}",
+  ].join("");
+}
+
+const point = (text: string): [number, number] => text.split(",").map(Number) as [number, number];
+
+function crossing(points: [number, number][], y: number): number {
+  for (const [at, [x1, y1]] of points.entries()) {
+    const [x0, y0] = points[at - 1] ?? [x1, y1];
+    if (y0 !== y1 && (y0 - y) * (y1 - y) <= 0) return x0 + ((x1 - x0) * (y - y0)) / (y1 - y0);
+  }
+  return points[0]?.[0] ?? 0;
+}
+
+/** Takes x and the order of rows from Graphviz, and spaces the rows itself. */
+export function fromDot(level: Level, drawn: Drawn): LevelLayout {
+  const centres = level.sizes.map((): [number, number] => [0, 0]);
+  for (const { name, pos } of drawn.objects ?? []) if (pos) centres[Number(name)] = point(pos);
+  const heights = [...new Set(centres.map(([, y]) => y))].sort((a, b) => b - a);
+  const rowOf = new Map(heights.map((y, row) => [y, row]));
+  const nodes = centres.map(([x, y]) => ({ x, row: rowOf.get(y) ?? 0 }));
+
+  const routes = level.edges.map((): number[] => []);
+  for (const { id, pos } of drawn.edges ?? []) {
+    const [from = 0, to = 0] = (level.edges[Number(id)] ?? []).map((end) => nodes[end]?.row);
+    const points = pos?.split(" ").map(point) ?? [];
+    routes[Number(id)] = heights
+      .slice(from + 1, Math.max(to, from))
+      .map((y) => crossing(points, y));
+  }
+
+  const tallest = heights.map(() => 0);
+  let [left, right] = [Infinity, -Infinity];
+  for (const [id, { x, row }] of nodes.entries()) {
+    const [width = 0, height = 0] = level.sizes[id] ?? [];
+    tallest[row] = Math.max(tallest[row] ?? 0, height);
+    [left, right] = [Math.min(left, x - width / 2), Math.max(right, x + width / 2)];
+  }
+  for (const x of routes.flat()) [left, right] = [Math.min(left, x), Math.max(right, x)];
+
+  let y = HEADER - GAP;
+  const rows = tallest.map((height, row): Row => {
+    if (row === 0 && level.top.length) return { top: 0, bottom: y };
+    const top = y + (row === tallest.length - 1 && level.bottom.length ? FOOTER : GAP);
+    y = top + height;
+    return { top, bottom: y };
+  });
+  const shift = MARGIN - left;
+  return {
+    width: nodes.length ? right - left + 2 * MARGIN : 0,
+    height: y + (level.bottom.length ? 0 : MARGIN),
+    rows,
+    nodes: nodes.map(({ x, row }) => ({ x: x + shift, row })),
+    routes: routes.map((route) => route.map((x) => x + shift)),
+  };
+}

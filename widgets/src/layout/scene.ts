@@ -1,0 +1,238 @@
+/** Everything that one pane draws, placed: open boxes are laid out from the inside out. */
+
+import { clip, shapeText } from "../format";
+import type { Item, Link, Tree } from "../graph/tree";
+import type { Level, LevelLayout, Row } from "./level";
+
+export interface Rect {
+  x: number;
+  y: number;
+  width: number;
+  height: number;
+}
+
+export interface Placed extends Rect {
+  item: Item;
+  open: boolean;
+}
+
+export interface Edge {
+  path: string;
+  values: number[];
+  top: number;
+  bottom: number;
+  /** An arrow ends at an item; any other edge goes on through a wall. */
+  arrow: boolean;
+  label?: { text: string; x: number; y: number };
+}
+
+export interface Scene {
+  tree: Tree;
+  width: number;
+  height: number;
+  /** Outer boxes come before what they hold. */
+  placed: Map<Item, Placed>;
+  edges: Edge[];
+}
+
+interface Laid {
+  item: Item;
+  width: number;
+  height: number;
+  inside?: {
+    layout: LevelLayout;
+    children: Laid[];
+    edges: { ends: [number, number]; links: Link[] }[];
+    /** From `in 7` or `out 7` (a value's number) to a node of the layout. */
+    ports: Map<string, number>;
+  };
+}
+
+export const LONGEST_LABEL = 30;
+export const LONGEST_NOTE = 16;
+export const isOpen = (item: Item, open: ReadonlySet<string>): boolean =>
+  item.children.length > 0 && open.has(item.key);
+
+function closedSize(item: Item): [number, number] {
+  const label = clip(item.label, LONGEST_LABEL).length;
+  if (item.kind === "box") return [Math.max(156, 7.6 * label + (item.box?.repeats ? 88 : 48)), 50];
+  if (item.kind !== "node") return [6.9 * label + 28, 26];
+  const note = item.note ? 6 * clip(item.note, LONGEST_NOTE).length + 10 : 0;
+  const width = Math.max(
+    72,
+    7.9 * label + note + (item.children.length ? 44 : 28),
+    6.1 * item.detail.length + 26,
+  );
+  return [Math.ceil(width), item.detail ? 44 : 30];
+}
+
+export async function layOutScene(
+  tree: Tree,
+  open: ReadonlySet<string>,
+  layOut: (level: Level) => Promise<LevelLayout>,
+): Promise<Scene> {
+  async function lay(item: Item): Promise<Laid> {
+    if (item !== tree.root && !isOpen(item, open)) {
+      const [width, height] = closedSize(item);
+      return { item, width, height };
+    }
+    const children = await Promise.all(item.children.map(lay));
+    const ids = new Map(item.children.map((child, id) => [child, id]));
+    const level: Level = {
+      sizes: children.map((c) => [c.width, c.height]),
+      top: [],
+      bottom: [],
+      edges: [],
+    };
+    const ports = new Map<string, number>();
+    const idOf = (end: Item | null, way: "in" | "out", value: number): number => {
+      if (end) return ids.get(end) ?? 0;
+      if (!ports.has(`${way} ${value}`)) {
+        ports.set(`${way} ${value}`, level.sizes.length);
+        (way === "in" ? level.top : level.bottom).push(level.sizes.length);
+        level.sizes.push([0, 0]);
+      }
+      return ports.get(`${way} ${value}`) ?? 0;
+    };
+    const edges = new Map<string, { ends: [number, number]; links: Link[] }>();
+    for (const link of item.links) {
+      const ends: [number, number] = [
+        idOf(link.from, "in", link.value),
+        idOf(link.to, "out", link.value),
+      ];
+      // Between two closed items, one line stands for all the values.
+      const key = `${ends} ${ends.some((id) => children[id]?.inside) ? link.value : ""}`;
+      edges.set(key, { ends, links: [...(edges.get(key)?.links ?? []), link] });
+    }
+    level.edges = [...edges.values()].map(({ ends }) => ends);
+    const layout = await layOut(level);
+    const width = Math.max(layout.width, item === tree.root ? 0 : closedSize(item)[0] + 16);
+    return {
+      item,
+      width,
+      height: layout.height,
+      inside: { layout, children, edges: [...edges.values()], ports },
+    };
+  }
+
+  const root = await lay(tree.root);
+  const scene: Scene = {
+    tree,
+    width: root.width,
+    height: root.height,
+    placed: new Map(),
+    edges: [],
+  };
+  place(scene, root, 0, 0);
+  return scene;
+}
+
+const inset = (laid: Laid): number => (laid.width - (laid.inside?.layout.width ?? 0)) / 2;
+
+function place(scene: Scene, laid: Laid, left: number, top: number) {
+  if (!laid.inside) return;
+  const { layout, children, edges } = laid.inside;
+  const x0 = left + inset(laid);
+  const rows = layout.rows.map((row) => ({ top: top + row.top, bottom: top + row.bottom }));
+  const rects = layout.nodes.map(({ x, row }, id): Rect => {
+    const { width = 0, height = 0 } = children[id] ?? {};
+    const { top: from, bottom: to } = rows[row] as Row;
+    return {
+      x: x0 + x - width / 2,
+      y: children[id] ? (from + to - height) / 2 : from,
+      width,
+      height,
+    };
+  });
+  for (const [id, child] of children.entries()) {
+    const rect = rects[id] as Rect;
+    scene.placed.set(child.item, { ...rect, item: child.item, open: !!child.inside });
+    place(scene, child, rect.x, rect.y);
+  }
+
+  /** The x of an edge's end, and whether the edge goes on through a wall there. */
+  function end(id: number, port: string): [number, boolean] {
+    const [rect, child] = [rects[id] as Rect, children[id]];
+    const inner = child?.inside?.layout.nodes[child.inside.ports.get(port) ?? -1];
+    return child && inner
+      ? [rect.x + inset(child) + inner.x, true]
+      : [rect.x + rect.width / 2, !child];
+  }
+
+  const lines = edges.map(({ ends: [from, to], links }, id) => {
+    const values = links.map((link) => link.value);
+    const [start, continues] = end(from, `out ${values[0]}`);
+    const [finish, passes] = end(to, `in ${values[0]}`);
+    const via = (layout.routes[id] ?? []).map((x) => x0 + x);
+    return { from, to, values, start, continues, finish, passes, via };
+  });
+  const arriving = new Map<number, typeof lines>();
+  for (const line of lines)
+    if (!line.passes) arriving.set(line.to, [...(arriving.get(line.to) ?? []), line]);
+  for (const [to, together] of arriving) {
+    together.sort((a, b) => (a.via.at(-1) ?? a.start) - (b.via.at(-1) ?? b.start));
+    const apart = Math.min(18, ((rects[to] as Rect).width - 28) / together.length);
+    for (const [at, line] of together.entries())
+      line.finish += (at - (together.length - 1) / 2) * apart;
+  }
+
+  const labelled = new Set<number>();
+  for (const { from, to, values, start, continues, finish, passes, via } of lines) {
+    const [source, target] = [rects[from] as Rect, rects[to] as Rect];
+    const [first = 0, last = 0] = [from, to].map((id) => layout.nodes[id]?.row);
+    const [y0, y1] = [source.y + source.height, target.y - (passes ? 0 : 1)];
+    const path = trace(
+      [start, ...via, finish],
+      rows.slice(first, last + 1),
+      y0,
+      y1,
+      source,
+      target,
+    );
+    const value = scene.tree.doc.values[values[0] ?? -1];
+    const text =
+      value && values.length === 1 && !continues && !labelled.has(from) ? shapeText(value) : "";
+    labelled.add(from);
+    const label = text ? { text: clip(text, 34), x: start + 7, y: y0 + 15 } : undefined;
+    scene.edges.push({
+      path,
+      values,
+      top: Math.min(y0, y1),
+      bottom: Math.max(y0, y1),
+      arrow: !passes,
+      label,
+    });
+  }
+}
+
+function trace(
+  xs: number[],
+  rows: Row[],
+  y0: number,
+  y1: number,
+  source: Rect,
+  target: Rect,
+): string {
+  const [start = 0, finish = 0] = [xs[0], xs.at(-1)];
+  if (rows.length < 2) {
+    // Two boxes that feed each other: this edge has to go back up.
+    const side = Math.max(source.x + source.width, target.x + target.width) + 10;
+    return `M${start},${y0}C${start},${y0 + 18} ${side},${y0 + 18} ${side},${y0}V${y1}C${side},${y1 - 22} ${finish},${y1 - 22} ${finish},${y1}`;
+  }
+  let path = `M${start},${y0}`;
+  for (const [at, next] of rows.slice(1).entries()) {
+    const [from, to] = [(rows[at] as Row).bottom, next.top - (at === rows.length - 2 ? 6 : 0)];
+    const middle = (from + to) / 2;
+    path += `V${from}C${xs[at]},${middle} ${xs[at + 1]},${middle} ${xs[at + 1]},${to}`;
+  }
+  return `${path}V${y1}`;
+}
+
+/** The item itself if it is drawn, or else the closed box that holds it. */
+export function visible(scene: Scene, item: Item | undefined): Placed | undefined {
+  for (let at: Item | null | undefined = item; at; at = at.parent) {
+    const placed = scene.placed.get(at);
+    if (placed) return placed;
+  }
+  return undefined;
+}

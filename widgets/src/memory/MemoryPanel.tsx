@@ -1,0 +1,215 @@
+import { useSignal } from "@preact/signals";
+import { useCallback, useEffect, useMemo } from "preact/hooks";
+import { Canvas } from "../controls/Canvas";
+import { Choice } from "../controls/Choice";
+import { type BufferDoc, type MemoryDoc, SIDES } from "../documents";
+import { bytes, count, counted } from "../format";
+import type { Tree } from "../graph/tree";
+import type { Point, Size } from "../panes/camera";
+import type { Props } from "../store";
+import { barAt, barsOf, hueOf, paintBars, paintCurve, type View } from "./charts";
+import { Plans } from "./Plans";
+
+interface Looks {
+  view: View;
+  colour: "cluster" | "scope";
+}
+
+function Timeline({
+  store,
+  memory,
+  tree,
+  view,
+  colour,
+}: Props & Looks & { memory: MemoryDoc; tree: Tree }) {
+  const [side, isDark, run] = [store.side.value, store.isDark.value, store.docs.run.value];
+  const schedule = useMemo(() => tree.doc.nodes.filter((node) => node.step !== undefined), [tree]);
+  const bars = useMemo(() => barsOf(memory, view), [memory, view]);
+  const picked = useSignal<{ of: Tree; cluster: number } | null>(null);
+  const cluster = picked.value?.of === tree ? picked.value.cluster : null;
+  const selected =
+    store.selection.value?.side === side ? store.nodeOf(store.selection.value) : undefined;
+  const isRunning = run?.side === side && run.position > 0;
+  const cursor = isRunning
+    ? run.progress - (run.stack.length ? 0 : 1)
+    : (selected?.step ?? memory.peak_step);
+
+  useEffect(() => {
+    const members = memory.buffers.filter((buffer) => buffer.cluster === cluster);
+    store.lit.value = { side, names: members.map((buffer) => schedule[buffer.start]?.name ?? "") };
+  }, [store, side, memory, schedule, cluster]);
+
+  const curve = useCallback(
+    (context: CanvasRenderingContext2D, size: Size) => paintCurve(context, size, memory, isDark),
+    [memory, isDark],
+  );
+  const blocks = useCallback(
+    (context: CanvasRenderingContext2D, size: Size) => {
+      const scopes = new Map<string, number>();
+      paintBars(context, size, bars, (buffer) => {
+        // The scope up to its first index, such as `encoder.layer.3`.
+        const scope = schedule[buffer.start]?.scope?.match(/^\D*\d*/)?.[0] ?? "";
+        if (!scopes.has(scope)) scopes.set(scope, scopes.size);
+        const hue = hueOf(colour === "scope" ? (scopes.get(scope) ?? 0) : buffer.cluster);
+        return `hsl(${hue} 58% ${isDark ? 58 : 56}% / ${cluster === null || cluster === buffer.cluster ? 1 : 0.2})`;
+      });
+    },
+    [bars, schedule, colour, cluster, isDark],
+  );
+
+  function moveTo(step: number) {
+    const name = schedule[step]?.name;
+    if (name && isRunning) store.ask("move", { side, how: "goto", node: name });
+    else if (name) store.select({ side, name });
+  }
+
+  function choose(buffer: BufferDoc | undefined) {
+    picked.value = buffer ? { of: tree, cluster: buffer.cluster } : null;
+    const name = buffer && schedule[buffer.start]?.name;
+    if (name) store.select({ side, name });
+  }
+
+  const stepAt = ({ x }: Point) => Math.floor(x * schedule.length);
+  const live = memory.buffers.filter(({ start, end }) => start <= cursor && cursor < end);
+  return (
+    <>
+      <figure class="gd-wide">
+        <figcaption>
+          <i class="gd-key area" /> predicted live bytes
+          {memory.measured.reuse_off && (
+            <>
+              <i class="gd-key line" /> measured
+            </>
+          )}
+          {cluster !== null &&
+            ` · cluster ${cluster}: ${counted(store.lit.value?.names.length ?? 0, "buffer")}`}
+          {memory.unknown.length > 0 &&
+            ` · lower bound: ${counted(memory.unknown.length, "size")} unknown`}
+        </figcaption>
+        <div class="gd-timeline">
+          <div class="gd-plot short">
+            <Canvas
+              label="Live bytes over time"
+              paint={curve}
+              onPick={(at) => moveTo(stepAt(at))}
+              describe={(at) =>
+                `step ${stepAt(at) + 1}: ${bytes(memory.live_bytes[stepAt(at)] ?? 0)}`
+              }
+            />
+          </div>
+          <div class="gd-plot">
+            <Canvas
+              label={view === "arena" ? "Arena offsets over time" : "Buffers over time"}
+              paint={blocks}
+              onPick={(at) => choose(barAt(bars, at)?.buffer)}
+              describe={(at) => {
+                const buffer = barAt(bars, at)?.buffer;
+                return buffer
+                  ? `${buffer.name}: ${bytes(buffer.nbytes)} = ${buffer.formula}\ncluster ${buffer.cluster}, offset ${count(buffer.offset)}`
+                  : "";
+              }}
+            />
+          </div>
+          <div class="gd-cursor" style={{ left: `${((cursor + 0.5) / schedule.length) * 100}%` }} />
+        </div>
+      </figure>
+      <figure>
+        <figcaption>
+          Live at step {count(cursor + 1)}: {bytes(memory.live_bytes[cursor] ?? 0)}
+        </figcaption>
+        <div class="gd-list">
+          {live
+            .sort((a, b) => b.nbytes - a.nbytes)
+            .slice(0, 20)
+            .map((buffer) => {
+              const maker = schedule[buffer.start];
+              const frame = tree.doc.sources[maker?.source ?? -1]?.[0];
+              return (
+                <button
+                  key={buffer.name}
+                  type="button"
+                  title={`${buffer.formula}\n${frame?.code ?? ""}`}
+                  onClick={() => choose(buffer)}
+                >
+                  <i
+                    class="gd-key"
+                    style={{ background: `hsl(${hueOf(buffer.cluster)} 58% 56%)` }}
+                  />
+                  <span>
+                    {maker?.op}{" "}
+                    <small>{frame ? `${frame.short}:${frame.line}` : buffer.name}</small>
+                  </span>
+                  <code>{bytes(buffer.nbytes)}</code>
+                </button>
+              );
+            })}
+        </div>
+      </figure>
+    </>
+  );
+}
+
+export function MemoryPanel({ store }: Props) {
+  const looks = useSignal<Looks>({ view: "buffers", colour: "cluster" });
+  const side = store.side.value;
+  const [memory, tree, state] = [
+    store.docs.memory.value?.[side],
+    store.trees[side].value,
+    store.docs.state.value,
+  ];
+  const isMissing =
+    !!state &&
+    !state.busy &&
+    !state.closed &&
+    !store.docs.memory.value?.[state.error ? "exported" : "optimized"];
+  useEffect(() => {
+    if (isMissing) store.ask("memory");
+  }, [store, isMissing]);
+  const set = (change: Partial<Looks>) => {
+    looks.value = { ...looks.value, ...change };
+  };
+  return (
+    <div class="gd-memory">
+      <div class="gd-row">
+        <Choice
+          label="Graph"
+          options={SIDES}
+          value={side}
+          text={store.sideName}
+          onChoose={(chosen) => {
+            store.side.value = chosen;
+          }}
+        />
+        <Choice
+          label="View"
+          options={["buffers", "arena"]}
+          value={looks.value.view}
+          onChoose={(view) => set({ view })}
+        />
+        <Choice
+          label="Colour"
+          options={["cluster", "scope"]}
+          value={looks.value.colour}
+          text={(by) => `by ${by}`}
+          onChoose={(colour) => set({ colour })}
+        />
+      </div>
+      <div class="gd-columns">
+        {memory && tree ? (
+          <Timeline store={store} memory={memory} tree={tree} {...looks.value} />
+        ) : (
+          <p class="gd-wide gd-muted">
+            {store.isBusy.value ? (
+              "Working out what is alive …"
+            ) : (
+              <button type="button" onClick={() => store.ask("memory")}>
+                Plan memory
+              </button>
+            )}
+          </p>
+        )}
+        <Plans store={store} />
+      </div>
+    </div>
+  );
+}

@@ -1,0 +1,113 @@
+/** Painting the memory charts. All share one axis: the steps of the run, from left to right. */
+
+import { inks } from "../controls/Canvas";
+import type { BufferDoc, MemoryDoc } from "../documents";
+import { bytes } from "../format";
+import type { Point, Size } from "../panes/camera";
+
+export type View = "buffers" | "arena";
+
+/** A buffer's rectangle, in fractions of the chart, measured from its bottom left. */
+export interface Bar {
+  buffer: BufferDoc;
+  left: number;
+  right: number;
+  low: number;
+  high: number;
+}
+
+/** In the arena a buffer lies at its offset. Otherwise each cluster is a lane as tall as its largest member. */
+export function barsOf(memory: MemoryDoc, view: View): Bar[] {
+  const tallest: number[] = [];
+  for (const { cluster, nbytes } of memory.buffers)
+    tallest[cluster] = Math.max(tallest[cluster] ?? 0, nbytes);
+  const lanes = [0];
+  for (const size of tallest) lanes.push((lanes.at(-1) ?? 0) + size);
+  const whole = (view === "arena" ? memory.arena_bytes : memory.cluster_bytes) || 1;
+  const steps = memory.live_bytes.length;
+  return memory.buffers.map((buffer) => {
+    const low = view === "arena" ? buffer.offset : (lanes[buffer.cluster] ?? 0);
+    return {
+      buffer,
+      left: buffer.start / steps,
+      right: buffer.end / steps,
+      low: low / whole,
+      high: (low + buffer.nbytes) / whole,
+    };
+  });
+}
+
+export function barAt(bars: Bar[], { x, y }: Point): Bar | undefined {
+  const near = (reach: number) =>
+    bars.find(
+      (bar) =>
+        bar.left - reach <= x &&
+        x < bar.right + reach &&
+        bar.low - 3 * reach <= 1 - y &&
+        1 - y < bar.high + 3 * reach,
+    );
+  return near(0) ?? near(0.004);
+}
+
+export const hueOf = (group: number): number => (218 + group * 137.5) % 360;
+
+export function paintBars(
+  context: CanvasRenderingContext2D,
+  { width, height }: Size,
+  bars: Bar[],
+  colourOf: (buffer: BufferDoc) => string,
+) {
+  let colour = "";
+  for (const { buffer, left, right, low, high } of bars) {
+    const [wide, tall, next] = [(right - left) * width, (high - low) * height, colourOf(buffer)];
+    if (next !== colour) context.fillStyle = colour = next;
+    context.fillRect(
+      left * width,
+      (1 - high) * height,
+      wide > 3 ? wide - 1 : Math.max(wide, 0.6),
+      tall > 3 ? tall - 1 : Math.max(tall, 0.6),
+    );
+  }
+}
+
+export function paintCurve(
+  context: CanvasRenderingContext2D,
+  { width, height }: Size,
+  memory: MemoryDoc,
+  isDark: boolean,
+) {
+  const ink = inks(isDark);
+  const measured = memory.measured.reuse_off;
+  const top = Math.max(memory.peak_bytes, measured?.peak_bytes ?? 0) || 1;
+  const slot = width / memory.live_bytes.length;
+  const yOf = (held: number) => height - (held / top) * (height - 15);
+  const trace = (curve: (number | null)[]) => {
+    context.beginPath();
+    for (const [step, held] of curve.entries()) {
+      if (held === null) continue;
+      context.lineTo(step * slot, yOf(held));
+      context.lineTo((step + 1) * slot, yOf(held));
+    }
+  };
+  trace(memory.live_bytes);
+  context.lineTo(width, height);
+  context.lineTo(0, height);
+  context.fillStyle = `${ink.accent}55`;
+  context.fill();
+  if (measured) {
+    trace(measured.curve);
+    context.strokeStyle = ink.warm;
+    context.lineWidth = 1;
+    context.stroke();
+  }
+  const x = (memory.peak_step + 0.5) * slot;
+  context.fillStyle = ink.text;
+  context.font = "10.5px system-ui, sans-serif";
+  context.textAlign = x > width / 2 ? "right" : "left";
+  const text = `peak ${bytes(memory.peak_bytes)}`;
+  context.fillText(
+    x > width / 2 ? `${text} ▾` : `▾ ${text}`,
+    x + (x > width / 2 ? 3 : -3),
+    yOf(memory.peak_bytes) - 4,
+  );
+}

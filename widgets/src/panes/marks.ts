@@ -1,0 +1,99 @@
+/** What is painted onto the items of a pane: the diff, and the open panel's overlay. */
+
+import { entry, type NodeState, type Side } from "../documents";
+import { figure, seconds } from "../format";
+import type { Lineage } from "../graph/lineage";
+import type { Item, Tree } from "../graph/tree";
+import type { Store } from "../store";
+
+export interface Mark {
+  tone: "heat" | "wrong" | "lit";
+  /** From 0 to 1. */
+  strength: number;
+  text: string;
+}
+
+export type Tally = Record<NodeState | "offDevice", number>;
+
+/** For each item, a figure over the nodes that it holds. */
+function gather(
+  tree: Tree,
+  figures: Iterable<[string, number]>,
+  join: (a: number, b: number) => number,
+) {
+  const totals = new Map<Item, number>();
+  for (const [name, amount] of figures) {
+    for (let item: Item | null | undefined = tree.items.get(name); item; item = item.parent) {
+      totals.set(item, join(totals.get(item) ?? 0, amount));
+    }
+  }
+  return totals;
+}
+
+export function tallies(tree: Tree, side: Side, lineage: Lineage): Map<Item, Tally> {
+  const found = new Map<Item, Tally>();
+  for (const { name } of tree.doc.nodes.filter((node) => !node.constant)) {
+    const state = lineage.stateOf(side, name);
+    const offDevice = entry(tree.doc.offDevice, name);
+    for (
+      let item: Item | null | undefined = tree.items.get(name);
+      item && (state || offDevice);
+      item = item.parent
+    ) {
+      const tally = found.get(item) ?? { added: 0, changed: 0, removed: 0, offDevice: 0 };
+      if (state) tally[state]++;
+      if (offDevice) tally.offDevice++;
+      found.set(item, tally);
+    }
+  }
+  return found;
+}
+
+export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
+  const marks = (totals: Map<Item, number>, mark: (total: number, item: Item) => Mark) =>
+    new Map([...totals].map(([item, total]) => [item, mark(total, item)]));
+  const tab = store.tab.value;
+  if (tab === "Profile") {
+    const rows = store.docs.profile.value?.[side]?.nodes ?? [];
+    const own = rows.filter((row) => tree.nodes.get(row.name)?.step !== undefined);
+    const totals = gather(
+      tree,
+      own.map((row) => [row.name, row.seconds]),
+      (a, b) => a + b,
+    );
+    const [slowest, whole] = [rows[0]?.seconds || 1, totals.get(tree.root) || 1];
+    return marks(totals, (total, item) => ({
+      tone: "heat",
+      strength: Math.sqrt(total / (item.node ? slowest : whole)),
+      text: seconds(total),
+    }));
+  }
+  if (tab === "Compare" && side === "optimized") {
+    const rows = store.docs.compare.value?.optimized?.rows ?? [];
+    const errors = rows.map((row): [string, number] => [
+      row.node ?? "",
+      row.status === "wrong" ? Infinity : typeof row.relative === "number" ? row.relative : 0,
+    ]);
+    return marks(gather(tree, errors, Math.max), (error) =>
+      error === Infinity
+        ? { tone: "wrong", strength: 1, text: "✕ wrong" }
+        : {
+            tone: "heat",
+            strength: Math.min(1, Math.max(0, 1 + Math.log10(error) / 7)),
+            text: error ? figure(error) : "exact",
+          },
+    );
+  }
+  const lit = store.lit.value;
+  if (tab !== "Memory" || lit?.side !== side) return new Map();
+  const counts = gather(
+    tree,
+    lit.names.map((name) => [name, 1]),
+    (a, b) => a + b,
+  );
+  return marks(counts, (total, item) => ({
+    tone: "lit",
+    strength: 1,
+    text: item.node ? "in cluster" : `${total} in cluster`,
+  }));
+}

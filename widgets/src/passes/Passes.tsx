@@ -1,0 +1,124 @@
+import { useSignal } from "@preact/signals";
+import { useRef } from "preact/hooks";
+import { entry, type PassDoc } from "../documents";
+import { signed } from "../format";
+import type { Props } from "../store";
+
+/** Lets a long name wrap between its words. */
+const breakable = (name: string) =>
+  name.split(/(?<=[a-z])(?=[A-Z])|(?<=_)/).flatMap((word) => [word, <wbr key={word} />]);
+
+export function Passes({ store }: Props) {
+  /** Switches that the kernel has not confirmed yet, each with the click that set it. */
+  const wished = useSignal(new Map<string, { on: boolean }>());
+  const filter = useSignal("");
+  /** A pass stays in the short list once it is there, so that no row moves under the pointer. */
+  const listed = useRef(new Set<string>()).current;
+  const passes = store.docs.state.value?.passes ?? [];
+  const attribution = store.docs.attribution.value;
+  const isOn = (pass: PassDoc) => wished.value.get(pass.name)?.on ?? pass.enabled;
+
+  async function toggle(name: string, members: PassDoc[], on: boolean) {
+    const wish = { on };
+    store.stage.touch();
+    wished.value = new Map([...wished.value, ...members.map((pass) => [pass.name, wish] as const)]);
+    await store.ask("switch", { names: [name], on });
+    wished.value = new Map([...wished.value].filter(([, other]) => other !== wish));
+  }
+
+  function row(pass: PassDoc) {
+    const effect = entry(attribution?.effects, pass.name);
+    const said = [
+      pass.description,
+      effect?.text,
+      pass.required && "The runtime runs it even when it is off.",
+    ];
+    return (
+      <label
+        key={pass.name}
+        class={`gd-pass ${isOn(pass) ? "" : "off"}`}
+        title={said.filter(Boolean).join("\n")}
+      >
+        <input
+          type="checkbox"
+          aria-label={pass.name}
+          checked={isOn(pass)}
+          onChange={(event) => toggle(pass.name, [pass], event.currentTarget.checked)}
+        />
+        <span>{breakable(pass.name)}</span>
+        <small class={effect?.nodes ? "" : "gd-muted"}>
+          {effect ? signed(effect.nodes) : effect === null ? "…" : ""}
+        </small>
+      </label>
+    );
+  }
+
+  function stageOf(stage: string) {
+    const members = passes.filter((pass) => pass.stage === stage);
+    const on = members.filter(isOn).length;
+    for (const pass of members) {
+      const standsOut =
+        !pass.enabled && members.filter((other) => other.enabled).length > members.length / 2;
+      if (entry(attribution?.effects, pass.name) !== undefined || standsOut) listed.add(pass.name);
+    }
+    const wanted = filter.value.toLowerCase();
+    const isShown = (pass: PassDoc) =>
+      wanted ? pass.name.toLowerCase().includes(wanted) : listed.has(pass.name);
+    const rest = wanted ? [] : members.filter((pass) => !isShown(pass));
+    const fate = !on ? "switched off" : attribution?.done ? "changed nothing" : "more";
+    return (
+      <section key={stage}>
+        <label class="gd-pass gd-stage">
+          <input
+            type="checkbox"
+            aria-label={stage}
+            checked={on > 0}
+            indeterminate={on > 0 && on < members.length}
+            onChange={() => toggle(stage, members, on < members.length)}
+          />
+          <span>{stage}</span>
+        </label>
+        {members.filter(isShown).map(row)}
+        {rest.length > 0 && (
+          <details>
+            <summary>
+              {rest.length} {fate}
+            </summary>
+            {rest.map(row)}
+          </details>
+        )}
+      </section>
+    );
+  }
+
+  const fired = Object.keys(attribution?.effects ?? {}).length;
+  return (
+    <aside class="gd-passes" aria-label="Passes">
+      <h3>
+        Passes
+        {attribution && <span>{`${fired} of ${passes.length} fired`}</span>}
+        <button
+          type="button"
+          class="gd-link"
+          onClick={() => store.ask("switch", { names: [], on: null })}
+        >
+          Reset
+        </button>
+      </h3>
+      <div class="gd-scroll">
+        <input
+          type="text"
+          aria-label="Filter passes"
+          placeholder="Filter"
+          onInput={(event) => {
+            filter.value = event.currentTarget.value;
+          }}
+        />
+        {[...new Set(passes.map((pass) => pass.stage))].map(stageOf)}
+        {attribution?.error && (
+          <p class="gd-muted">Not all effects are known: {attribution.error}</p>
+        )}
+      </div>
+    </aside>
+  );
+}

@@ -1,0 +1,158 @@
+import { useSignal } from "@preact/signals";
+import { Choice } from "../controls/Choice";
+import { type ProfileDoc, SIDES, type Side, type TimingDoc } from "../documents";
+import { count, seconds } from "../format";
+import type { Props } from "../store";
+import { type Grouping, joinedRows, type Order, type Row } from "./rows";
+
+const MOST_ROWS = 200;
+const TOTALS: [string, (profile: ProfileDoc) => number | null][] = [
+  ["One run", (p) => p.total.seconds],
+  ["… spread", (p) => p.total.spread],
+  ["Set-up", (p) => p.setup_seconds],
+  ["First run", (p) => p.first_run_seconds],
+  ["Allocation", (p) => p.allocation_seconds],
+];
+
+const Timing = ({ timing }: { timing?: TimingDoc }) => (
+  <td class="gd-timing">
+    {timing && (
+      <div>
+        <small>{timing.count > 1 && `×${count(timing.count)}`}</small>
+        <span>{seconds(timing.seconds)}</span>
+        <small>±{seconds(timing.spread / 2)}</small>
+        <i style={{ "--gd-strength": `${timing.share * 100}%` }} />
+        <small>{(timing.share * 100).toFixed(1)}%</small>
+      </div>
+    )}
+  </td>
+);
+
+export function ProfilePanel({ store }: Props) {
+  const grouping = useSignal<Grouping>("ops");
+  const order = useSignal<Order>({ by: "optimized", descending: true });
+  const profiles = store.docs.profile.value;
+
+  async function download(side: Side) {
+    const trace = await store.ask("trace", { side });
+    if (!trace) return;
+    const link = document.createElement("a");
+    link.href = URL.createObjectURL(
+      new Blob([JSON.stringify(trace)], { type: "application/json" }),
+    );
+    link.download = `${side}.trace.json`;
+    link.click();
+    URL.revokeObjectURL(link.href);
+  }
+
+  function show(row: Row) {
+    const side = row.optimized ? "optimized" : "exported";
+    const slowest = profiles?.[side]?.nodes.find(({ name }) => {
+      const node = store.nodeOf({ side, name });
+      return grouping.value === "scopes"
+        ? `${node?.scope}.`.startsWith(`${row.name}.`)
+        : row.name === (grouping.value === "ops" ? node?.op : name);
+    });
+    if (slowest) store.select({ side, name: slowest.name });
+  }
+
+  const heading = (by: Order["by"], text: string) => {
+    const { descending } = order.value;
+    const isSorted = order.value.by === by;
+    const sort = () => {
+      order.value = { by, descending: isSorted ? !descending : by !== "name" };
+    };
+    return (
+      <th key={by} aria-sort={isSorted ? (descending ? "descending" : "ascending") : undefined}>
+        <button type="button" class="gd-link" onClick={sort}>
+          {text} {isSorted && (descending ? "↓" : "↑")}
+        </button>
+      </th>
+    );
+  };
+
+  const rows = profiles ? joinedRows(profiles, grouping.value, order.value) : [];
+  return (
+    <div class="gd-profile">
+      <div class="gd-row">
+        <button
+          type="button"
+          class={profiles?.optimized ? "" : "primary"}
+          disabled={store.isWaiting.value}
+          onClick={() => store.ask("profile")}
+        >
+          Time both graphs
+        </button>
+        {profiles ? (
+          <Choice
+            label="Group by"
+            options={["ops", "scopes", "nodes"]}
+            value={grouping.value}
+            onChoose={(chosen) => {
+              grouping.value = chosen;
+            }}
+          />
+        ) : (
+          <span class="gd-muted">Times every node over ten whole runs, after a warm-up.</span>
+        )}
+        {SIDES.filter((side) => profiles?.[side]).map((side) => (
+          <button key={side} type="button" class="gd-link" onClick={() => download(side)}>
+            Chrome trace: {store.sideName(side).toLowerCase()}
+          </button>
+        ))}
+      </div>
+      {profiles && (
+        <div class="gd-columns">
+          <div class="gd-wide gd-scroll">
+            <table class="gd-table" aria-label="Timings">
+              <thead>
+                <tr>
+                  {heading("name", "Name")}
+                  {SIDES.map((side) => heading(side, store.sideName(side)))}
+                </tr>
+              </thead>
+              <tbody>
+                {rows.slice(0, MOST_ROWS).map((row) => (
+                  <tr key={row.name}>
+                    <td>
+                      <button type="button" class="gd-link plain" onClick={() => show(row)}>
+                        {row.name}
+                      </button>
+                    </td>
+                    {SIDES.map((side) => (
+                      <Timing key={side} timing={row[side]} />
+                    ))}
+                  </tr>
+                ))}
+              </tbody>
+            </table>
+            {rows.length > MOST_ROWS && (
+              <p class="gd-muted">and {count(rows.length - MOST_ROWS)} more</p>
+            )}
+          </div>
+          <table class="gd-table gd-plans">
+            <thead>
+              <tr>
+                <th>Whole model</th>
+                {SIDES.map((side) => (
+                  <th key={side}>{store.sideName(side)}</th>
+                ))}
+              </tr>
+            </thead>
+            <tbody>
+              {TOTALS.map(([name, read]) => (
+                <tr key={name}>
+                  <td>{name}</td>
+                  {SIDES.map((side) => {
+                    const time = profiles[side] ? read(profiles[side]) : null;
+                    return <td key={side}>{time === null ? "–" : seconds(time)}</td>;
+                  })}
+                </tr>
+              ))}
+            </tbody>
+          </table>
+        </div>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,156 @@
+import { useSignal } from "@preact/signals";
+import { Choice } from "../controls/Choice";
+import { IconButton } from "../controls/IconButton";
+import { SIDES } from "../documents";
+import { count } from "../format";
+import type { Props } from "../store";
+
+function Breakpoints({ store }: Props) {
+  const side = store.side.value;
+  const node =
+    store.selection.value?.side === side ? store.nodeOf(store.selection.value) : undefined;
+  const offers: [string, object][] = [["the first NaN or Inf", { nonfinite: true }]];
+  if (node) offers.push([`node ${node.name}`, { node: node.name }]);
+  if (node?.scope) offers.push([`scope ${node.scope}`, { scope: node.scope }]);
+  const ops = [...new Set(store.docs[side].value?.nodes.map(({ op }) => op))].sort();
+  offers.push(...ops.map((op): [string, object] => [`every ${op}`, { op }]));
+  return (
+    <>
+      <select
+        aria-label="Add a breakpoint"
+        class="gd-break"
+        onChange={({ currentTarget }) => {
+          store.ask("breakpoint", { side, ...offers[currentTarget.selectedIndex - 1]?.[1] });
+          currentTarget.selectedIndex = 0;
+        }}
+      >
+        <option>Break on …</option>
+        {offers.map(([text]) => (
+          <option key={text}>{text}</option>
+        ))}
+      </select>
+      {store.docs.run.value?.breakpoints.map((text, remove) => (
+        <button
+          key={text}
+          type="button"
+          class="gd-chip"
+          aria-label={`Remove the breakpoint on ${text}`}
+          onClick={() => store.ask("breakpoint", { side, remove })}
+        >
+          {text} ✕
+        </button>
+      ))}
+    </>
+  );
+}
+
+export function RunPanel({ store }: Props) {
+  const side = store.side.value;
+  const latest = store.docs.run.value;
+  const run = latest?.side === side ? latest : null;
+  const graph = store.docs[side].value;
+  const dragged = useSignal<number | null>(null);
+  const move = (how: string, node?: string) => store.ask("move", { side, how, node });
+  const progress = dragged.value ?? run?.progress ?? 0;
+  const [atStart, atEnd] = [!run?.position, !graph || !!run?.done];
+
+  async function seek(to: number) {
+    await move("goto", graph?.nodes.find((node) => node.step === to - 1)?.name);
+    dragged.value = null;
+  }
+
+  const where = run?.stack.map(
+    ({ node, body, iteration }) =>
+      `${node} › ${iteration === null ? body : `iteration ${iteration}`}`,
+  );
+  return (
+    <div class="gd-run">
+      <div class="gd-row">
+        <Choice
+          label="Graph to run"
+          options={SIDES}
+          value={side}
+          text={store.sideName}
+          onChoose={(chosen) => {
+            store.side.value = chosen;
+          }}
+        />
+        <div class="gd-transport">
+          <IconButton
+            icon="start"
+            label="Restart"
+            disabled={!run}
+            onClick={() => move("restart")}
+          />
+          <IconButton
+            icon="back"
+            label="Step back"
+            hint=","
+            disabled={atStart}
+            onClick={() => move("back")}
+          />
+          <IconButton
+            icon="step"
+            label="Step"
+            hint="."
+            disabled={atEnd}
+            onClick={() => move("step")}
+          />
+          <IconButton
+            icon="over"
+            label="Step over the scope"
+            disabled={atEnd}
+            onClick={() => move("step_over")}
+          />
+          <IconButton
+            icon="into"
+            label="Step into a body"
+            disabled={atEnd}
+            onClick={() => move("step_into")}
+          />
+          <IconButton
+            icon="out"
+            label="Step out"
+            disabled={atStart || atEnd}
+            onClick={() => move("step_out")}
+          />
+          <IconButton
+            icon="resume"
+            label="Resume"
+            disabled={atEnd}
+            onClick={() => move("resume")}
+          />
+        </div>
+        <input
+          type="range"
+          aria-label="Position"
+          min={0}
+          max={graph?.count ?? 0}
+          value={progress}
+          onInput={(event) => {
+            dragged.value = Number(event.currentTarget.value);
+          }}
+          onChange={(event) => seek(Number(event.currentTarget.value))}
+        />
+        <output class="gd-position">
+          step {count(progress)} of {count(graph?.count ?? 0)}
+        </output>
+        <Breakpoints store={store} />
+      </div>
+      {where && where.length > 0 && <p>Inside {where.join(" › ")}</p>}
+      {run?.reason && (
+        <p class="gd-banner warning">
+          Stopped at {run.node}: {run.reason}.
+        </p>
+      )}
+      {run?.error && (
+        <p class="gd-banner" role="alert">
+          {run.error}
+        </p>
+      )}
+      {latest && !latest.side && latest.position > 0 && (
+        <p class="gd-muted">The last run belongs to an earlier setting. A step starts a new one.</p>
+      )}
+    </div>
+  );
+}

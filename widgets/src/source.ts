@@ -1,0 +1,76 @@
+/** Where the panels get their data: documents that the kernel pushes, and requests to it. */
+
+import type { AnyModel } from "@anywidget/types";
+import { batch, type ReadonlySignal, type Signal, signal } from "@preact/signals";
+import type { Documents } from "./documents";
+
+export interface Source {
+  documents: { [Name in keyof Documents]: ReadonlySignal<Documents[Name] | null> };
+  /** Resolves once the documents that it changed have arrived; with undefined if cancelled. */
+  request<Result>(method: string, args: object): Promise<Result | undefined>;
+}
+
+interface Reply {
+  id: string;
+  revision: number;
+  result?: unknown;
+  error?: string;
+}
+
+const NAMES = [
+  ...["exported", "optimized", "state", "attribution", "activity", "selection", "run"],
+  ...["compare", "blame", "memory", "profile"],
+];
+
+export function connect(model: AnyModel): Source & { dispose(): void } {
+  const texts = new Map<string, string>();
+  const documents: Record<string, Signal<unknown>> = Object.fromEntries(
+    NAMES.map((name) => [name, signal(null)]),
+  );
+  // Every view of a widget hears every reply.
+  const view = Math.random().toString(36).slice(2);
+  const waiting = new Map<string, (reply: Reply) => void>();
+  let early: Reply[] = [];
+  let count = 0;
+
+  function update() {
+    batch(() => {
+      for (const [name, document] of Object.entries(documents)) {
+        const text: string = model.get(name);
+        if (text !== texts.get(name)) document.value = JSON.parse(text);
+        texts.set(name, text);
+      }
+    });
+    // A message can overtake the state update that was sent before it.
+    const due = early.filter((reply) => reply.revision <= model.get("revision"));
+    early = early.filter((reply) => !due.includes(reply));
+    for (const reply of due) {
+      waiting.get(reply.id)?.(reply);
+      waiting.delete(reply.id);
+    }
+  }
+
+  function hear(reply: Reply) {
+    if (waiting.has(reply.id)) early.push(reply);
+    update();
+  }
+
+  update();
+  model.on("change:revision", update);
+  model.on("msg:custom", hear);
+  return {
+    documents: documents as unknown as Source["documents"],
+    request: <Result>(method: string, args: object) =>
+      new Promise<Result | undefined>((resolve, reject) => {
+        const id = `${view}-${count++}`;
+        waiting.set(id, (reply) =>
+          reply.error ? reject(new Error(reply.error)) : resolve(reply.result as Result),
+        );
+        model.send({ id, method, arguments: args });
+      }),
+    dispose() {
+      model.off("change:revision", update);
+      model.off("msg:custom", hear);
+    },
+  };
+}
