@@ -85,7 +85,9 @@ class Notebook:
 
     def set_theme(self, name: str) -> None:
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
-        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
+        expect(self.page.locator("body")).to_have_attribute(
+            "data-jp-theme-name", f"JupyterLab {name}"
+        )
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
 
@@ -104,11 +106,16 @@ class Lab:
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         document = v4.new_notebook(cells=list(map(v4.new_code_cell, cells)), metadata=kernel)
         (self.folder / f"{name}.ipynb").write_text(json.dumps(document))
-        page = self.browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
+        page = self.browser.new_page(
+            viewport={"width": width, "height": height}, device_scale_factor=scale
+        )
         notebook = Notebook(page, [])
         page.on("pageerror", lambda error: notebook.problems.append(f"{error}\n{error.stack}"))
         local = (self.url, f"blob:{self.url}", "data:")
-        page.on("request", lambda r: None if r.url.startswith(local) else notebook.problems.append(r.url))
+        page.on(
+            "request",
+            lambda r: None if r.url.startswith(local) else notebook.problems.append(r.url),
+        )
         try:
             page.goto(f"{self.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={TOKEN}")
             page.wait_for_function(
@@ -132,7 +139,12 @@ def jupyter_lab() -> Iterator[Lab]:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(settings))
         (home / "work").mkdir()
-        places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
+        places = (
+            "JUPYTER_CONFIG_DIR",
+            "JUPYTER_DATA_DIR",
+            "JUPYTERLAB_WORKSPACES_DIR",
+            "IPYTHONDIR",
+        )
         environment = {name: str(home / name) for name in places}
         environment["JUPYTERLAB_SETTINGS_DIR"] = str(home / "settings")
         options = [

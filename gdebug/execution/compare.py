@@ -19,6 +19,7 @@ from gdebug.execution.tolerances import Grain, Overrides, grains, tolerance_for
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.protocols import Backend, Handle, Spec
 from gdebug.progress import report
+from gdebug.tensors.arrays import numpy_dtype
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
 
 _CANCELLATION = 0.02  # of a sum's usual noise, measured against its inputs
@@ -51,8 +52,13 @@ def compare(
     backend: Backend, spec: Spec, left: Graph, right: Graph, overrides: Overrides, is_pair: bool
 ) -> Comparison:
     """`is_pair` says that the right graph is another model, which may use other float types."""
-    walk = _Walk(backend, left, right, overrides, is_pair)
+    levels = is_quantized(left) and not is_pair and not overrides
+    walk = _Walk(backend, left, right, overrides, is_pair, levels)
     walk.run()
+    if is_pair:  # a node's own share of the error shows only when its inputs are right
+        alone = _Walk(backend, left, right, overrides, is_pair, levels=True)
+        alone.run()
+        walk.rows = {n: replace(row, added=alone.rows[n].added) for n, row in walk.rows.items()}
     if not random_values(left) and not random_values(right):
         # One session for the whole graph packs weights and reuses memory, as production does.
         report("Running the whole model")
@@ -69,7 +75,13 @@ def compare(
 
 class _Walk:
     def __init__(
-        self, backend: Backend, left: Graph, right: Graph, overrides: Overrides, is_pair: bool
+        self,
+        backend: Backend,
+        left: Graph,
+        right: Graph,
+        overrides: Overrides,
+        is_pair: bool,
+        levels: bool,
     ) -> None:
         self.overrides, self.is_pair = overrides, is_pair
         needed = {node.name for node in ancestors(right, right.outputs)}
@@ -80,6 +92,8 @@ class _Walk:
             for name in used
             if (origin := right.values[name].origin) is not None
             and (origin in left.outputs or _is_computed(left, origin))
+            # A shape that was folded to a constant may now be spelled with 0 and -1.
+            and (name in right.producers or origin in left.constants or origin in left.outputs)
         }
         self.terms = {} if overrides else {o: _terms(left, o) for o in self.twins.values()}
         wanted = [
@@ -87,7 +101,7 @@ class _Walk:
         ]
         self.left = Evaluation(left, backend.executor(left), wanted)
         self.right = Evaluation(right, backend.executor(right), [*self.twins, *right.outputs])
-        self.levels = is_quantized(left) and not is_pair and not overrides
+        self.levels = levels
         same = {n: o for n, o in self.twins.items() if self.levels and not right.values[n].layout}
         self.grains = grains(left, set(same.values())), grains(right, same)
         self.rows: dict[str, ComparedValue] = {}
@@ -130,7 +144,8 @@ class _Walk:
             actual = executor.plain_layout(actual, layout, expected.shape)
         grain = self.grains[0][origin].coarser(self.grains[1][name])
         tolerance = replace(
-            tolerance_for(expected.dtype, grain, self.overrides), any_float=self.is_pair
+            tolerance_for(expected.dtype, grain, self.overrides),
+            any_float=self.is_pair or name != origin,
         )
         if noise := self.cancelled.get(name):
             tolerance = replace(tolerance, of_typical=tolerance.of_typical + 16 * noise)
@@ -143,7 +158,10 @@ class _Walk:
         status: Status = "agrees" if found.verdict == "none" else "no effect"
         if node is not None and Trait.RANDOM in node.traits and name not in self.unaligned:
             status = "aligned"
-        elif name in self.unaligned and found.verdict not in ("shape", "dtype"):
+        elif (name in self.unaligned and found.verdict not in ("shape", "dtype")) or (
+            # The runtime's own stand-in for a value may be stored in a type of its own.
+            name != origin and not self.is_pair and found.verdict in ("shape", "dtype")
+        ):
             status, found = "not comparable", Deviation("none", found.expected, found.actual)
         relative = found.relative if found.relative and math.isfinite(found.relative) else 0.0
         self.rows[name] = ComparedValue(
@@ -155,7 +173,10 @@ class _Walk:
             added=max(0.0, relative - self.error.get(name, 0.0)),
         )
         self.error[name], self.allowed[origin] = relative, tolerance
-        if self.levels and status == "agrees" and not layout:
+        is_close = status == "agrees" or (self.is_pair and found.verdict == "values")
+        if self.levels and is_close and not layout:
+            if expected.dtype != actual.dtype:
+                expected = executor.put(executor.fetch(expected).astype(numpy_dtype(actual.dtype)))
             self.right.replace(name, expected)
             self.error[name] = 0.0
         if origin in self.left.graph.outputs:
@@ -188,6 +209,7 @@ class _Walk:
         while stack:
             name = stack.pop()
             row = self.rows.get(name)
+            row = None if row and row.status == "not comparable" else row
             if name in seen or (row is not None and row.verdict == "none"):
                 continue
             seen.add(name)
@@ -198,7 +220,12 @@ class _Walk:
         rows = [replace(r, status="wrong") if n in wrong else r for n, r in self.rows.items()]
         left = self.left.graph
         order = {name: at for at, name in enumerate(left.producers)}
-        bad = (row.name for row in rows if not row.ok)
+        # A float32 stand-in for a float16 value is not a value that both graphs have.
+        bad = [
+            row.name
+            for name, row in self.rows.items()
+            if name in wrong and (self.is_pair or name == row.name or row.expected == row.actual)
+        ]
         return tuple(rows), min(bad, key=lambda name: order.get(name, -1), default=None)
 
 

@@ -14,6 +14,7 @@ _NOISE = {"float64": 1e-10, "complex128": 1e-10, "float16": 8e-3, "bfloat16": 4e
 _FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
 _DEPTH_TO_DOUBLE = 64
 _MOST_STEPS = 32
+_SATURATED = 0.01  # x86 integer kernels without VNNI saturate now and then, by design
 
 
 @dataclass(frozen=True)
@@ -100,14 +101,15 @@ def tolerance_for(dtype: str | None, grain: Grain, overrides: Overrides) -> Tole
         return Tolerance(overrides.atol or 0.0, overrides.rtol or 0.0)
     # One step for the rounding of a quantized op; each op before it may pass a flip on.
     steps = 1.01 * min(max(grain.quantizers - 1, 1), _MOST_STEPS) if grain.quantizers else 0.0
+    saturated = _SATURATED if steps else 0.0
     if dtype is not None and "float" not in dtype and "complex" not in dtype and dtype != "map":
         if grain.step and dtype != "bool":
-            return Tolerance(atol=steps)
+            return Tolerance(atol=steps, outliers=saturated)
         if steps and dtype == "int32":  # the accumulator of an integer op
             return Tolerance(of_range=steps / 127)
         return Tolerance(outliers=0.02 if steps or grain.noise > _FLOAT32_NOISE else 0.0)
     noise = (grain.noise or _FLOAT32_NOISE) * (1 + grain.depth / _DEPTH_TO_DOUBLE)
-    floats = Tolerance(rtol=noise, of_typical=noise)
+    floats = Tolerance(rtol=noise, of_typical=noise, of_range=noise, outliers=saturated)
     if grain.step:
         return replace(floats, atol=steps * grain.step)
-    return replace(floats, of_range=steps / 127)
+    return replace(floats, of_range=floats.of_range + steps / 127)

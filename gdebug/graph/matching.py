@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gdebug.graph.lineage import Evidence
 from gdebug.graph.model import Graph, Node, Trait
+from gdebug.graph.sizes import is_float
 
-_CONVERTS = Trait.CASTS | Trait.QUANTIZES | Trait.DEQUANTIZES
 _SUFFIXES = ("_quantized", "_fp16", "_cast", "_DequantizeLinear_Output")
 
 
@@ -26,7 +26,8 @@ def match(left: Graph, right: Graph) -> Evidence:
 
 
 def _converts(node: Node) -> bool:
-    return bool(node.traits & _CONVERTS) and "Linear" not in node.op[1:7]
+    """Not an op that also computes, such as QLinearConv."""
+    return Trait.CASTS in node.traits or node.op.endswith("uantizeLinear")
 
 
 def _family(op: str) -> str:
@@ -124,7 +125,7 @@ class _Matcher:
         self.taken.add(old.name)
         flows = list(zip(old.writes, new.writes, strict=False))
         if old.op == new.op:
-            self.twins.update((now, was) for was, now in flows)
+            self.twins.update((now, was) for was, now in flows if self._are_alike(was, now))
             flows += zip(old.reads, new.reads, strict=False)
         else:
             flows.append((old.reads[0], new.reads[0]))
@@ -132,6 +133,10 @@ class _Matcher:
         for key, body in new.subgraphs.items():
             if key in old.subgraphs:
                 self.pairs.update(match(old.subgraphs[key], body).pairs)
+
+    def _are_alike(self, was: str, now: str) -> bool:
+        dtypes = self.left.graph.values[was].dtype, self.right.graph.values[now].dtype
+        return dtypes[0] == dtypes[1] or all(map(is_float, dtypes))
 
     def _spread(self, guess: bool) -> None:
         """Pair the makers and the users of values that correspond."""

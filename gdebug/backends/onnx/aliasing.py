@@ -9,7 +9,7 @@ from gdebug.graph.sizes import UNKNOWN, bits_of
 
 _IN_PLACE = frozenset(
     "Relu LeakyRelu Elu Celu Selu Sigmoid HardSigmoid Tanh Softplus Softsign ThresholdedRelu "
-    "Gelu Clip Cast CastLike Scatter ScatterElements ScatterND Trilu".split()
+    "Softmax LogSoftmax Clip Cast CastLike Scatter ScatterElements ScatterND Trilu".split()
 )
 
 

@@ -291,12 +291,15 @@ def _makers(before: Graph, after: Graph, staged: Staged) -> tuple[dict[str, str]
     def visit(old_graph: Graph, graph: Graph) -> None:
         for node in graph.nodes:
             old = before.by_name.get(node.name)
-            if old and old.origins == node.origins and is_same_work(old, node, old_graph, graph):
-                maker = staged.makers.get(node.name)
-            elif not (maker := runtime_passes.required_maker(node.op, node.inputs + node.outputs)):
-                rewritten.add(node.name)
-            elif node.op != "Cast" and "Memcpy" not in node.op:
-                maker = staged.makers.get(node.name, maker)
+            maker = staged.makers.get(node.name)
+            if (
+                not old
+                or old.origins != node.origins
+                or not is_same_work(old, node, old_graph, graph)
+            ):
+                maker = runtime_passes.required_maker(node.op, node.inputs + node.outputs)
+                if maker is None:
+                    rewritten.add(node.name)
             if maker:
                 makers[node.name] = maker
             for key, body in node.subgraphs.items():

@@ -223,7 +223,9 @@ class OnnxExecutor:
         return [handle for name, handle in zip(node.outputs, found, strict=False) if name]
 
     def plain_layout(self, handle: Handle, layout: str, like: Sequence[int] | None) -> Handle:
-        if layout == "nhwc" or handle.shape is None:
+        if handle.shape is None or len(handle.shape) < 3:
+            return handle
+        if layout == "nhwc":
             return self.put(np.ascontiguousarray(np.moveaxis(self.fetch(handle), -1, 1)))
         channels = (like or handle.shape)[1]
         proto = helper.make_node("ReorderOutput", ["x"], ["y"], domain=NCHWC, channels=channels)

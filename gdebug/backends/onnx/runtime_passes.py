@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from gdebug.backends.onnx.layouts import WIDENED
 from gdebug.graph.protocols import PassInfo
 
 STAGE = "onnxruntime"
@@ -106,9 +107,9 @@ def _rules(container: str) -> list[tuple[str, str, str]]:
     return [(name, STAGE, text) for name, text in _RULES.get(container, {}).items()]
 
 
-def required_maker(op: str, outputs: Sequence[str]) -> str | None:
+def required_maker(op: str, values: Sequence[str]) -> str | None:
     """A pass that cannot be switched off shows only by the names that it gives."""
     if op.startswith("Memcpy"):
         return "MemcpyTransformer"
-    inserted = any(name.startswith("InsertedPrecisionFreeCast") for name in outputs)
-    return "CastFloat16Transformer" if inserted else None
+    inserted = any(name.startswith(WIDENED) for name in values)
+    return "CastFloat16Transformer" if inserted and op == "Cast" else None

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import secrets
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -136,6 +137,7 @@ class Kernels:
             self._shared_threads = hasattr(ort, "set_global_thread_pool_sizes")
             if self._shared_threads:
                 ort.set_global_thread_pool_sizes(0, 1)
+        ort.set_seed(secrets.randbits(31))  # else every random node would draw the same numbers
         settings = Settings(device)
         options, providers = options_for(settings)
         options.log_severity_level = 4

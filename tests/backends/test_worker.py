@@ -1,0 +1,148 @@
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+
+import gdebug
+from gdebug.backends.onnx.worker.optimizing import passes_in
+from gdebug.progress import Task
+from tests.models import chain, conv_bn_relu, ops, parse
+
+ENDLESS = """g (float[2] x) => (float[2] y) {
+    y = Loop<body = b (int64 i, bool go, float[2] s) => (bool on, float[2] t) { on = Identity(go) t = Sin(s) }>(, , x)
+}""".replace("(, , x)", '("", "", x)')
+
+
+def workers():
+    return [child for child in psutil.Process().children() if "serve" in " ".join(child.cmdline())]
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    gc.collect()
+    return tmp_path
+
+
+@pytest.mark.parametrize("ending", ["close", "forget", "fail"])
+def test_no_process_or_file_outlives_its_session(scratch, ending):
+    before = set(psutil.Process().children())
+    if ending == "fail":
+        with pytest.raises(gdebug.InputError):
+            gdebug.debug(conv_bn_relu(), {"wrong": 1})
+    else:
+        s = gdebug.debug(conv_bn_relu())
+        s.run().resume()
+        assert list(scratch.iterdir())
+        if ending == "close":
+            s.close()
+            with pytest.raises(gdebug.UsageError, match="closed"):
+                s.diff()
+        del s
+        gc.collect()
+    assert set(psutil.Process().children()) <= before
+    assert not list(scratch.iterdir())
+
+
+def test_a_killed_kernel_takes_its_busy_worker_and_files_along(tmp_path):
+    code = f"import gdebug, tests.models as m; r = gdebug.debug(m.parse({ENDLESS!r})).run(); print(flush=True); r.step()"
+    with subprocess.Popen(
+        [sys.executable, "-c", code],
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    ) as kernel:
+        kernel.stdout.readline()
+        time.sleep(1)
+        children = psutil.Process(kernel.pid).children()
+        kernel.kill()
+    deadline = time.monotonic() + 30
+    while any(c.is_running() and c.status() != psutil.STATUS_ZOMBIE for c in children):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert len(children) == 3
+    assert not list(tmp_path.glob("gdebug-*"))
+
+
+def test_a_crash_becomes_an_error_and_the_next_call_works(debug):
+    s = debug(parse(ENDLESS))
+    run = s.run()
+    threading.Timer(1, lambda: [w.send_signal(signal.SIGSEGV) for w in workers()]).start()
+    with pytest.raises(gdebug.CrashError, match=r"SIGSEGV.*running"):
+        run.step()
+    s.clear_cache()
+    assert ops(s.optimized) == ["Loop"]
+
+
+def test_a_run_says_when_its_worker_was_restarted(debug):
+    run = debug(chain(4)).run().step(2)
+    for worker in workers():
+        worker.kill()
+    time.sleep(0.3)
+    with pytest.raises(gdebug.CrashError, match="restarted"):
+        run.step()
+    assert run.restart().resume().done
+
+
+@pytest.mark.parametrize("how", ["interrupt", "cancel", "signal"])
+def test_endless_work_can_be_stopped(debug, how):
+    s, task = debug(parse(ENDLESS)), Task()
+    run = s.run()
+    stop = {
+        "interrupt": lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT),
+        "cancel": task.cancel,
+        "signal": lambda: [worker.send_signal(signal.SIGINT) for worker in workers()],
+    }[how]
+    threading.Timer(1.5, stop).start()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with (
+        pytest.raises(KeyboardInterrupt if how == "interrupt" else gdebug.Cancelled),
+        task.active(),
+    ):
+        run.step()
+    signal.signal(signal.SIGINT, previous)
+    assert len(workers()) == 1  # the idle one is spared
+    assert run.restart().step_into().iteration == 0
+
+
+def test_importing_gdebug_loads_no_framework_and_a_file_needs_no_torch():
+    code = """
+import sys, gdebug
+assert not {"torch", "onnx", "onnxruntime"} & set(sys.modules)
+from gdebug.examples import small_cnn
+assert gdebug.debug(small_cnn()).compare().ok
+assert not {"torch", "onnxruntime"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_log_reader_skips_what_is_not_a_pass():
+    log = "noise\n[I] GraphTransformer A_b modified: 1 with status: OK\nGraphTransformer cut modi"
+    assert passes_in(log) == [("A_b", True)]
+
+
+def test_another_build_runs_beside_the_installed_one(debug, old_runtime):
+    old, new = debug(conv_bn_relu(), runtime=old_runtime), debug(conv_bn_relu())
+    assert "GeluFusionL1" in new.passes
+    assert {p.name for p in old.passes} != {p.name for p in new.passes}
+    assert old.compare().ok
+    assert old.passes["ConvBNFusion"].fired
+
+
+def test_a_runtime_that_is_not_there_says_how_to_get_one(tmp_path):
+    with pytest.raises(gdebug.SetupError, match="gdebug runtimes add"):
+        gdebug.debug(chain(1), runtime="nightly")
+    with pytest.raises(gdebug.SetupError, match="holds no ONNX Runtime"):
+        gdebug.debug(chain(1), runtime=tmp_path)
+    (tmp_path / "onnxruntime").mkdir()
+    (tmp_path / "onnxruntime" / "__init__.py").write_text("raise ImportError('libfoo is missing')")
+    with (
+        pytest.raises(gdebug.SetupError, match="libfoo is missing"),
+        gdebug.debug(chain(1), runtime=tmp_path) as s,
+    ):
+        s.diff()

@@ -1,0 +1,87 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import gdebug
+
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _use_software_adapter():
+    """Chromium ships SwiftShader, a Vulkan driver that needs no GPU."""
+    beside = Path(shutil.which("chromium") or ".").resolve().parent
+    for folder in (beside, Path("/usr/lib/chromium")):
+        if (folder / "vk_swiftshader_icd.json").exists():
+            os.environ.setdefault("VK_ICD_FILENAMES", str(folder / "vk_swiftshader_icd.json"))
+            os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+
+
+_use_software_adapter()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gdebug_home(tmp_path_factory):
+    os.environ["GDEBUG_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def debug():
+    """`gdebug.debug`, with every session closed after the test."""
+    sessions = []
+
+    def opened(*arguments, **options):
+        sessions.append(gdebug.debug(*arguments, **options))
+        return sessions[-1]
+
+    yield opened
+    for session in sessions:
+        session.close()
+
+
+@pytest.fixture(params=["cpu", "webgpu", "cuda"])
+def device(request):
+    from tests.models import chain
+
+    try:
+        gdebug.debug(chain(1), device=request.param).close()
+    except gdebug.SetupError as error:
+        if request.param == "webgpu" and os.environ.get("CI"):
+            raise
+        pytest.skip(f"no {request.param} device here: {error}")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def old_runtime(gdebug_home):
+    """ONNX Runtime 1.19.2, added as a user would."""
+    if sys.version_info >= (3, 13):
+        pytest.skip("onnxruntime 1.19.2 has no wheel for this Python")
+    subprocess.run([sys.executable, "-m", "gdebug", "runtimes", "add", "cpu==1.19.2"], check=True)
+    return "cpu-1.19.2"
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Add a rewrite rule to onnxscript's own, as a faulty release would."""
+    from onnxscript import rewriter
+
+    rules = rewriter._DEFAULT_REWRITE_RULES
+
+    def planted(pattern, replacement, name="Planted", at=0):
+        rule = rewriter.RewriteRule(pattern, replacement, name=name)
+        monkeypatch.setattr(rewriter, "_DEFAULT_REWRITE_RULES", (*rules[:at], rule, *rules[at:]))
+
+    return planted
