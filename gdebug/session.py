@@ -64,14 +64,10 @@ class Session:
         for listener in list(self._listeners):
             listener(what, result)
 
-    def _graph(self, which: str, spec: Spec) -> Graph:
+    def _graph(self, which: str) -> Graph:
         if which not in ("exported", "optimized"):
             raise UsageError(f'graph= is "exported" or "optimized", not {which!r}.')
-        return (
-            self._backend.export(spec)
-            if which == "exported"
-            else self._optimizer.get(spec).result.graph
-        )
+        return self.exported if which == "exported" else self.optimized
 
     @property
     def exported(self) -> Graph:
@@ -124,7 +120,7 @@ class Session:
         if self._selected is None:
             return None
         side, name = self._selected
-        return self._graph(side, self._spec).by_name.get(name)
+        return self._graph(side).by_name.get(name)
 
     @selection.setter
     def selection(self, node: Node | str | None) -> None:
@@ -165,7 +161,7 @@ class Session:
         """
         if not isinstance(history_bytes, Integral) or history_bytes < 0:
             raise UsageError(f"history_bytes must be a number of bytes, not {history_bytes!r}.")
-        chosen = self._graph(graph, self._spec)
+        chosen = self._graph(graph)
         self._run = Run(
             chosen, self._backend.executor(chosen), history_bytes, lambda: self._tell("run")
         )
@@ -175,7 +171,7 @@ class Session:
     def profile(self, graph: str = "optimized", *, warmup: int = 2, repeats: int = 10) -> Profile:
         """Time each node, op type and scope over `repeats` whole runs."""
         spec = self._spec
-        found = profile(self._backend, self._graph(graph, spec), spec.device, warmup, repeats)
+        found = profile(self._backend, self._graph(graph), spec.device, warmup, repeats)
         self._tell("profile", (spec, graph, found))
         return found
 
@@ -220,7 +216,7 @@ class Session:
 
     def memory(self, graph: str = "optimized", *, dims: Mapping[str, int] | None = None) -> Memory:
         """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes, with no run."""
-        chosen = self._graph(graph, self._spec)
+        chosen = self._graph(graph)
         if not dims:
             measured, sizes = measure_sizes(self._backend, chosen)
             return Memory(
@@ -239,7 +235,7 @@ class Session:
         """A graph, or one scope of it, in Graphviz's language, with the diff marked."""
         from gdebug.ui.dot import to_dot
 
-        chosen = self._graph(graph, self._spec)
+        chosen = self._graph(graph)
         try:
             states = self.diff().left if graph == "exported" else self.diff().right
         except GdebugError:  # the exported graph draws whatever the optimizer does

@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, settings
 
 import gdebug
 
-
 settings.register_profile(
     "seeded",
     derandomize=True,

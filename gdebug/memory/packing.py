@@ -8,7 +8,7 @@ from gdebug.memory.buffers import Buffer, checked
 from gdebug.memory.skyline import Span, fill_lowest
 from gdebug.progress import check_cancelled
 
-_EFFORT = 600_000  # placements in one search: a count, not a time, so the result never varies
+_EFFORT = 500_000  # placements in one search: a count, not a time, so the result never varies
 _MOST_FOR_SKYLINE = 4_000  # its bit masks grow with the square of the number
 _ORDERS: tuple[Callable[[Span], tuple[int, int]], ...] = (
     lambda span: (span[0] - span[1], -span[2]),
@@ -50,7 +50,7 @@ def _height(spans: Sequence[Span], offsets: Sequence[int]) -> int:
 
 
 def _attempts(spans: Sequence[Span], steps: int) -> Iterator[list[int]]:
-    orders = [sorted(range(len(spans)), key=lambda at: key(spans[at])) for key in _ORDERS]  # noqa: B023
+    orders = [sorted(range(len(spans)), key=lambda at: key(spans[at])) for key in _ORDERS]
     if len(spans) > _MOST_FOR_SKYLINE:
         yield from (_lowest_gap(spans, order, steps) for order in orders)
         return

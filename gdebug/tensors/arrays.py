@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-_CHUNK = 1 << 16  # stays in the cache, and bounds what a temporary can cost
+CHUNK = 1 << 16  # stays in the cache, and bounds what a temporary can cost
 
 
 def dtype_name(array: Array) -> str:
@@ -29,8 +29,8 @@ def as_real(array: Array) -> Array:
 
 def chunks(array: Array) -> Iterator[Array]:
     flat = array.reshape(-1)
-    for start in range(0, flat.size, _CHUNK):
-        yield flat[start : start + _CHUNK]
+    for start in range(0, flat.size, CHUNK):
+        yield flat[start : start + CHUNK]
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

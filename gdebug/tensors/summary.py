@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gdebug.tables import Result, Row, Table, plain
-from gdebug.tensors.arrays import Array, as_real, chunks, dtype_name, is_integral
+from gdebug.tensors.arrays import CHUNK, Array, as_real, chunks, dtype_name, is_integral
 
 _BINS = 32
 _SHOWN = 8
@@ -131,19 +132,34 @@ def _spread(data: Array, low: float, high: float, bins: int, count: int) -> dict
             continue
         if wide:
             piece = piece.astype(np.float64) / unit
-        centre = float(piece.mean())
+        ones = _ones(piece.dtype)[: piece.size]  # a dot product sums faster than `sum`
+        centre = float(piece.dtype.type(piece @ ones / piece.size))
         centred = piece - centre
-        residue = float(centred.mean())
-        own = float(np.einsum("i,i->", centred, centred)) - piece.size * residue**2
+        residue = float(centred @ ones) / piece.size
+        own = float(centred @ centred) - piece.size * residue**2
         shift, total = centre + residue - mean, seen + piece.size
         squares += own + shift**2 * seen * piece.size / total
         mean, seen = mean + shift * piece.size / total, total
         np.subtract(piece, low, out=centred)
         centred *= bins / (high - low)
-        histogram += np.bincount(centred.astype(np.uint8), minlength=bins + 1)[: bins + 1]
+        histogram += _count_bins(centred.astype(np.uint8))[: bins + 1]
     histogram[-2] += histogram[-1]  # the maximum belongs to the last bin
     return {
         "mean": mean * unit,
         "std": math.sqrt(max(squares, 0) / count) * unit,
         "histogram": tuple(histogram[:-1].tolist()),
     }
+
+
+@cache
+def _ones(dtype: np.dtype[Any]) -> Array:
+    return np.ones(CHUNK, dtype)
+
+
+def _count_bins(bins: Array) -> Array:
+    """Counting is the slowest part of a summary, so long runs are counted two bytes at a time."""
+    if bins.size % 2 or bins.size < 8192:
+        return np.bincount(bins, minlength=_BINS + 1)
+    pairs = np.bincount(bins.view(np.uint16), minlength=256 * (_BINS + 1))
+    table = pairs.reshape(_BINS + 1, 256)[:, : _BINS + 1]
+    return np.asarray(table.sum(0) + table.sum(1))

@@ -137,7 +137,7 @@ class Commands:
         """A summary and a window of a value, or None if no run has reached it."""
         run = self._session._run
         if run is None or self._page.side_of(run.graph) != side:
-            graph = self._session._graph(side, self._session._spec)
+            graph = self._session._graph(side)
             known = graph.values.get(value)
             if known is None or not (known.is_constant or known.kind == "input"):
                 return None
@@ -178,6 +178,7 @@ class Commands:
             self._page.show_result("memory", spec, side, memory_document(plan))
 
     def profile(self) -> None:
+        self._page.background.wait()  # its work would show in the timings
         self._session.profile("optimized")
         self._session.profile("exported")
 

@@ -1,11 +1,12 @@
 """A thread that works through jobs in order, so that no message handler ever waits."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gdebug.progress import Task
+from gdebug.progress import Task, check_cancelled
 
 
 @dataclass(eq=False)
@@ -36,6 +37,12 @@ class JobThread:
             if not self._is_started:
                 self._is_started = True
                 threading.Thread(target=self._work, name="gdebug-jobs", daemon=True).start()
+
+    def wait(self) -> None:
+        """Return once there is no work left."""
+        while self._is_started:
+            check_cancelled()
+            time.sleep(0.05)
 
     def cancel(self, everything: bool = False) -> None:
         with self._lock:

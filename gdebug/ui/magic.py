@@ -138,7 +138,7 @@ def register(shell: Any) -> None:
     gdebug.__doc__ = _parser().format_help()
     shell.register_magic_function(gdebug, "line")
     # Pay for the slow imports now, so that the first picture does not.
-    for module in ("backends.onnx.opening", "ui.widget"):
+    for module in ("backends.onnx.opening", "backends.onnx.script_stage", "ui.widget"):
         import_module(f"gdebug.{module}")
 
 

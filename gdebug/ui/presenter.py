@@ -49,7 +49,7 @@ class Presenter:
         self.revision = 0
         self.send: Callable[[Mapping[str, str], int], None] = lambda _documents, _revision: None
         self.jobs = JobThread()
-        self._background = JobThread()  # attribution takes seconds, and a click must not wait
+        self.background = JobThread()  # attribution takes seconds, and a click must not wait
         self._lock = threading.RLock()
         self._generation = 0
         self._spec: Spec | None = None
@@ -68,7 +68,7 @@ class Presenter:
             self.session._listeners.remove(self._on_change)
         self._generation += 1
         self.jobs.cancel(everything=True)
-        self._background.cancel(everything=True)
+        self.background.cancel(everything=True)
 
     def publish(self, generation: int | None = None, **documents: Any) -> None:
         """Send documents, unless they were made for a setting that has since changed."""
@@ -131,7 +131,7 @@ class Presenter:
             self._generation += 1
             generation = self._generation
             self.jobs.cancel()
-            self._background.cancel()
+            self.background.cancel()
             self.publish(state=json.loads(self.documents["state"]) | {"busy": True})
         self.submit(lambda: self._redraw(generation), "Optimizing", "redraw", yields=True)
 
@@ -146,9 +146,7 @@ class Presenter:
             optimized = self._optimized(now, spec)
             state = self._state(spec=spec)
             self.publish(generation, optimized=optimized, state=state, attribution=self._early(now))
-            self._background.submit(
-                Job(lambda: self._attribute(now, generation), "attribute", True)
-            )
+            self.background.submit(Job(lambda: self._attribute(now, generation), "attribute", True))
         except Exception as error:
             failure = {
                 "busy": False,

@@ -96,13 +96,14 @@ def test_a_wrong_dtype_is_named(debug):
 
 def test_a_crash_is_blamed_and_reproduced_on_the_build_that_has_it(debug, old_runtime, tmp_path):
     model = parse(
-        """g (float[1,1,2,5,5] x, int64[1] axes) => (float[?,?,?,?] y) {
-            t = Tanh(x) s = Squeeze(t, axes) p = Pad(s, pads) c = Cast<to = 1>(p)
-            m = AveragePool<kernel_shape = [2, 2]>(c) y = Exp(m)
-        }""".replace("to = 1", "to = 10").replace("(float[?,?,?,?] y)", "(float16[?,?,?,?] y)"),
+        """g (double[n,m,2,5,5] x) => (float[?,?,?,?] y) {
+            t = Neg(x) s = Squeeze(t) p = Pad(s, pads) c = Cast<to = 1>(p)
+            m = AveragePool<kernel_shape = [2, 2], pads = [0, 0, 0, 0], count_include_pad = 1>(c)
+            y = Exp(m)
+        }""",
         pads=np.array([0, 0, 1, 1, 0, 0, 1, 1]),
     )
-    s = debug(model, (normal(1, 1, 2, 5, 5), [0]), runtime=old_runtime)
+    s = debug(model, normal(1, 2, 2, 5, 5), runtime=old_runtime)
     with pytest.raises(gdebug.CrashError):
         s.diff()
     blame = s.blame()

@@ -55,7 +55,9 @@ def test_terms_that_cancel_raise_no_alarm(debug):
         """g (float[1,3,8,8] x) => (float[1,4,6,6] y) {
             c = Conv(x, w) n = Mul(c, k) d = Conv(x, wk) e = Sub(n, d) y = Neg(e)
         }""",
-        **{"w": (w := normal(4, 3, 3, 3)), "k": np.float32(1.7), "wk": w * np.float32(1.7001)},
+        w=(w := normal(4, 3, 3, 3)),
+        k=np.float32(1.7),
+        wk=w * np.float32(1.7001),
     )
     s = debug(model)
     assert s.compare().rows[-1].relative > 2e-4

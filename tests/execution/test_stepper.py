@@ -171,7 +171,9 @@ def test_a_mask_does_not_bury_the_real_nan_or_inf(debug, mask, keep, culprit):
         f"""g (float[2] x, bool[2] keep) => (float[2] y) {{
             {mask} a = Add(x, m) [soft] p = Softmax(a) b = Mul(p, big) [grow] y = Exp(b)
         }}""",
-        **{"zero": np.float32(0), "minus": np.float32(-np.inf), "big": np.float32(1000)},
+        zero=np.float32(0),
+        minus=np.float32(-np.inf),
+        big=np.float32(1000),
     )
     run = debug(model, (normal(2), keep)).run("exported").break_on(nonfinite=True).resume()
     assert run.node.name == culprit
@@ -247,7 +249,8 @@ def test_strings_sequences_and_empty_tensors_show_properly(debug):
         """g (float[4] x) => (string[4] text, seq(float) parts, float[0] none) {
             text = Cast<to = 8>(x) parts = SplitToSequence(x, two) none = Slice(x, start, start)
         }""",
-        **{"two": np.int64(2), "start": np.array([1])},
+        two=np.int64(2),
+        start=np.array([1]),
     )
     run = debug(model, [1.0, 2.0, 3.0, 4.0]).run().resume()
     assert run.summary("text").first == ("1", "2", "3", "4")

@@ -68,7 +68,10 @@ def test_a_pass_gets_the_credit_though_another_would_stand_in_for_it(debug):
             e = Add(v, eps) r = Sqrt(e) n = Div(d, r) k = Mul(n, w) y = Add(k, b)
         }""",
         opset=17,
-        **{"two": np.float32(2), "eps": np.float32(1e-5), "w": normal(8), "b": normal(8, seed=1)},
+        two=np.float32(2),
+        eps=np.float32(1e-5),
+        w=normal(8),
+        b=normal(8, seed=1),
     )
     (node,) = debug(model).optimized.nodes
     assert (len(node.origins), node.created_by) == (9, "LayerNormFusionL1")

@@ -24,7 +24,8 @@ def viewed():
             d = Neg(c)
             y = Mul(d, w)
         }""",
-        **{"shape": np.array([16]), "w": normal(16)},
+        shape=np.array([16]),
+        w=normal(16),
     )
 
 
@@ -111,8 +112,8 @@ def test_clusters_equal_static_runtimes_own_counts(debug):
     code = """
 import torch
 model = torch.nn.Sequential(*(m for _ in range(4) for m in (torch.nn.Linear(64, 64), torch.nn.ReLU())))
-frozen = torch.jit.freeze(torch.jit.script(model.eval()))
-torch._C._jit_to_static_module(frozen._c).benchmark([[torch.ones(8, 64)]], [{}], 1, 1)
+static = torch._C._jit_to_static_module(torch.jit.script(model.eval())._c)
+static.benchmark([torch.ones(8, 64)], {}, 1, 1)
 """
     printed = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True

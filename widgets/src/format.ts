@@ -27,7 +27,12 @@ export function figure(n: Figure | undefined): string {
   return size >= 1e5 || size < 1e-3 ? n.toExponential(1) : String(Number(n.toPrecision(3)));
 }
 
-export const shapeText = (value: ValueDoc): string => value.shape?.join("×") ?? "";
+/** Short enough for an edge: `batch_size` is `batch`, and `sequence_length` is `seq`. */
+export const shapeText = (value: ValueDoc): string =>
+  (value.shape?.join("×") ?? "").replace(
+    /\b([a-z]{3})([a-z]*)(_size|_len|_length)\b/gi,
+    (_, start, rest) => (rest.length > 3 ? start : start + rest),
+  );
 
 export function typeText(dtype: string | undefined, shape: (number | string)[] | null): string {
   const short = (dtype ?? "unknown")

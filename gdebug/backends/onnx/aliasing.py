@@ -8,8 +8,28 @@ from gdebug.graph.model import Graph, Node, Value
 from gdebug.graph.sizes import UNKNOWN, bits_of
 
 _IN_PLACE = frozenset(
-    "Relu LeakyRelu Elu Celu Selu Sigmoid HardSigmoid Tanh Softplus Softsign ThresholdedRelu "
-    "Softmax LogSoftmax Clip Cast CastLike Scatter ScatterElements ScatterND Trilu".split()
+    [
+        "Relu",
+        "LeakyRelu",
+        "Elu",
+        "Celu",
+        "Selu",
+        "Sigmoid",
+        "HardSigmoid",
+        "Tanh",
+        "Softplus",
+        "Softsign",
+        "ThresholdedRelu",
+        "Softmax",
+        "LogSoftmax",
+        "Clip",
+        "Cast",
+        "CastLike",
+        "Scatter",
+        "ScatterElements",
+        "ScatterND",
+        "Trilu",
+    ]
 )
 
 

@@ -13,17 +13,14 @@ from typing import Any
 from onnx import ModelProto
 
 from gdebug.backends.onnx import inputs as feeds
-from gdebug.backends.onnx import measuring, repro, runtime_passes, runtimes, script_passes
+from gdebug.backends.onnx import measuring, repro, runtime_passes, runtimes
 from gdebug.backends.onnx.executor import OnnxExecutor
 from gdebug.backends.onnx.loading import name_nodes
-from gdebug.backends.onnx.program import Program, describe, describe_rewritten
+from gdebug.backends.onnx.program import Program, Staged, describe, describe_rewritten
 from gdebug.backends.onnx.runtime import OnnxRuntime
 from gdebug.backends.onnx.saving import save_model
-from gdebug.backends.onnx.script_stage import Staged, run_stage
 from gdebug.backends.onnx.sources import ModelFile, Opened, open_model
-from gdebug.backends.onnx.weights import Weights
 from gdebug.backends.onnx.worker.settings import Settings
-from gdebug.backends.onnx.workspace import Workspace
 from gdebug.cache import Cache
 from gdebug.errors import RunError
 from gdebug.graph.lineage import Evidence, is_same_work, link
@@ -93,7 +90,9 @@ class OnnxBackend:
 
     @cached_property
     def _script_passes(self) -> Sequence[PassInfo]:
-        return script_passes.listed(on=self._opened.from_torch)
+        from gdebug.backends.onnx import script_passes
+
+        return script_passes.listed(on=self._opened.from_torch or not self._runtime.is_installed)
 
     def passes(self) -> Sequence[PassInfo]:
         return [*self._script_passes, *self._runtime.passes]
@@ -111,7 +110,7 @@ class OnnxBackend:
         file, off = self._opened.file, self._script_off(spec)
         if off is None:
             return Staged(file)
-        return self._stages.get((file, off), lambda: run_stage(file, off))
+        return self._stages.get((file, off), lambda: _run_stage(file, off))
 
     def _staged_graph(self, exported: Graph, staged: Staged) -> Graph:
         def make() -> Graph:
@@ -228,7 +227,7 @@ class OnnxBackend:
         staying = {info.inside for info in self.passes() if info.name in last} | set(last)
         others = {info.name for info in self.passes() if not info.tidies} - staying
         if any(info.name in last for info in self._script_passes):
-            file = run_stage(file, others).file
+            file = _run_stage(file, others).file
         elif last:
             file = self._with_weights(file, settings)
             settings = self._settings(replace(spec, disabled=frozenset(others)))
@@ -282,6 +281,13 @@ class OnnxBackend:
     def close(self) -> None:
         self.clear_cache()
         self._workspace.close()
+
+
+def _run_stage(file: ModelFile, disabled: Collection[str]) -> Staged:
+    # onnxscript takes half a second to import, and the exported graph needs none of it.
+    from gdebug.backends.onnx.script_stage import run_stage
+
+    return run_stage(file, disabled)
 
 
 def _makers(before: Graph, after: Graph, staged: Staged) -> tuple[dict[str, str], frozenset[str]]:

@@ -15,7 +15,7 @@ from gdebug.backends.onnx.inputs import Inputs
 from gdebug.backends.onnx.layouts import NCHWC
 from gdebug.backends.onnx.process import Worker
 from gdebug.backends.onnx.sources import ModelFile
-from gdebug.backends.onnx.weights import dense, extent_of
+from gdebug.backends.onnx.weights import dense, extent_of, size_of
 from gdebug.errors import CrashError, OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.protocols import BodyCall, Handle, Placement
@@ -111,11 +111,14 @@ class OnnxExecutor:
         return self._load(stored if isinstance(stored, TensorProto) else dense(stored))
 
     def _load(self, data: Any) -> Handle:
-        if isinstance(data, TensorProto) and (extent := extent_of(data)):
-            where = extent.file, extent.offset, protos.dtype_name(data.data_type), tuple(data.dims)
-            return Remote(self._worker, self._call("reading a weight", "load", *where), None)
-        data = onnx.numpy_helper.to_array(data) if isinstance(data, TensorProto) else data
-        return Remote(self._worker, self._call("taking a value", "put", data), None)
+        if not isinstance(data, TensorProto):
+            return Remote(self._worker, self._call("taking a value", "put", data), None)
+        dtype, shape = protos.dtype_name(data.data_type), tuple(data.dims)
+        if extent := extent_of(data):
+            key = self._worker.defer("load", extent.file, extent.offset, dtype, shape)
+        else:
+            key = self._worker.defer("put", onnx.numpy_helper.to_array(data))
+        return Remote(self._worker, (key, dtype, shape, "cpu", size_of(data)), None)
 
     def placement(self, node: Node) -> Placement:
         return self._placements.get(node.name) or Placement(self._device)

@@ -59,7 +59,8 @@ def name_nodes(model: ModelProto) -> set[str]:
     for node in nodes:
         if not node.name or node.name in seen:
             # After its result, which lasts from one setting to the next as a position would not.
-            stem = name = node.name or f"{node.op_type}_{next(iter(node.output), '')}"
+            result = next(iter(node.output), "").strip("/").replace("/", ".")  # a slash is a scope
+            stem = name = node.name or f"{node.op_type}_{result}"
             while name in taken:
                 counts[stem] = counts.get(stem, 1) + 1
                 name = f"{stem}_{counts[stem]}"

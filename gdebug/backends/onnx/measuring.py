@@ -9,11 +9,11 @@ from typing import Any
 from onnx import GraphProto
 
 from gdebug.backends.onnx import protos
-from gdebug.backends.onnx.loading import name_nodes
-from gdebug.backends.onnx.sources import ModelFile
 from gdebug.backends.onnx.aliasing import with_aliases
+from gdebug.backends.onnx.loading import name_nodes
 from gdebug.backends.onnx.process import Worker
 from gdebug.backends.onnx.program import Program
+from gdebug.backends.onnx.sources import ModelFile
 from gdebug.graph.model import Graph
 from gdebug.graph.protocols import Measurement, Sample
 from gdebug.progress import report

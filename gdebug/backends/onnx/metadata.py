@@ -18,7 +18,9 @@ def scope_and_source(node: NodeProto) -> tuple[tuple[str, ...], Source | None]:
     source = _source(found.get("pkg.torch.onnx.stack_trace") or node.doc_string)
     if scopes := found.get("pkg.torch.onnx.name_scopes"):
         return _module_scope(scopes.rpartition(",")[0] + "]"), source  # the last is the op's own
-    return tuple(part for part in node.name.split("/")[:-1] if part), source
+    result = next(iter(node.output), "")
+    path = result if "/" not in node.name and result.startswith("/") else node.name
+    return tuple(part for part in path.split("/")[:-1] if part), source
 
 
 @lru_cache(maxsize=4096)

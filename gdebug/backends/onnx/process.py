@@ -1,6 +1,7 @@
 """The kernel's end of a worker process: calls, crashes, interrupts and restarts."""
 
 import contextlib
+import itertools
 import json
 import os
 import pickle
@@ -19,6 +20,8 @@ from gdebug.errors import Cancelled, CrashError, GdebugError
 from gdebug.progress import check_cancelled, current_task, holding
 
 _GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call is waited for
+# Without this, glibc gives each freed tensor back to the system, and the next faults it in again.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
     "from gdebug.backends.onnx.worker.serve import serve; serve(sys.argv[2])"
@@ -38,6 +41,8 @@ class Worker:
         """Counts starts. What the worker held is gone when this changes."""
         self.released: list[tuple[int, int]] = []
         """(generation, key) of tensors to free with the next call."""
+        self._deferred: list[tuple[str, tuple[Any, ...]]] = []
+        self._keys = itertools.count(-1, -1)
 
     @property
     def alive(self) -> bool:
@@ -60,11 +65,12 @@ class Worker:
                     stdout=subprocess.PIPE,
                     stderr=log,
                     cwd=self._workspace.folder,
-                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                    env=_MALLOC | dict(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},
                 )
             self._workspace.adopt(self._process)
             self._replies = queue.SimpleQueue()
             self.generation += 1
+            self._deferred = []
             threading.Thread(
                 target=_read, args=(self._process.stdout, self._replies), daemon=True
             ).start()
@@ -75,6 +81,14 @@ class Worker:
                 self._workspace.dismiss(self._process)
                 self._process = None
 
+    def defer(self, method: str, *arguments: Any) -> int:
+        """Have a tensor made with the next call, which saves a round trip. Returns its key."""
+        with holding(self._lock):
+            self.start()
+            key = next(self._keys)
+            self._deferred.append((method, (*arguments, key)))
+            return key
+
     def call(self, doing: str, method: str, *arguments: Any) -> Any:
         """Run `method` in the worker. `doing` completes "crashed while …"."""
         check_cancelled()
@@ -83,9 +97,11 @@ class Worker:
             assert self._process is not None and self._process.stdin is not None
             gone = [self.released.pop() for _ in range(len(self.released))]
             keys = [key for generation, key in gone if generation == self.generation]
+            calls = [*self._deferred, ("free", (keys,)), (method, arguments)]
+            self._deferred = []
             try:
                 with contextlib.suppress(OSError, ValueError):  # its death is reported below
-                    pickle.dump((method, arguments, keys), self._process.stdin, protocol=5)
+                    pickle.dump(calls, self._process.stdin, protocol=5)
                     self._process.stdin.flush()
                 reply = self._wait()
             except BaseException:  # interrupted or cancelled: only killing stops native code

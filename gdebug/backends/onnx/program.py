@@ -1,7 +1,7 @@
 """What it takes to run a `Graph` of this backend, and making such graphs from models."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
@@ -14,6 +14,7 @@ from gdebug.backends.onnx.sources import ModelFile
 from gdebug.backends.onnx.worker.settings import Settings
 from gdebug.graph.lineage import Evidence, link
 from gdebug.graph.model import Graph, Provenance
+from gdebug.graph.protocols import Effect
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,18 @@ class Program:
     """The graph is what ONNX Runtime makes of `file`, not `file` itself."""
     unnamed: frozenset[str] = frozenset()
     """Nodes whose names ONNX Runtime does not know, since it left them without."""
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """A model after the onnxscript stage. The maps are by node name."""
+
+    file: ModelFile
+    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    makers: Mapping[str, str] = field(default_factory=dict)
+    removers: Mapping[str, str] = field(default_factory=dict)
+    effects: Mapping[str, Effect] = field(default_factory=dict)
+    """Of the passes that fired, in the order in which they first did."""
 
 
 def describe(

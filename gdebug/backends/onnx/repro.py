@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
-from gdebug.backends.onnx import protos, script_passes
+from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.worker.settings import LEVELS, Settings
 from gdebug.graph.model import Graph, Node
 
@@ -78,11 +78,17 @@ _PROVIDERS = {
 }
 
 
+def _skipping(names: Sequence[str]) -> list[str]:
+    from gdebug.backends.onnx.script_passes import code_to_skip
+
+    return code_to_skip(names)
+
+
 def workaround(script: Sequence[str], runtime: Sequence[str]) -> str:
     """Code that optimizes `model.onnx` without these passes."""
     lines, model = [], '"model.onnx"'
     if script:
-        lines += ["import onnx", "import onnxscript.optimizer", *script_passes.code_to_skip(script)]
+        lines += ["import onnx", "import onnxscript.optimizer", *_skipping(script)]
         lines += [f"model = onnxscript.optimizer.optimize(onnx.load({model}))"]
         model = "model.SerializeToString()"
     if runtime:
@@ -117,7 +123,7 @@ def write_repro(
     feeds = ", ".join(f"{name!r}: {stored(name, data)}" for name, data in inputs.items())
     stage = []
     if script_off is not None:
-        stage = ["", "import onnxscript.optimizer", *script_passes.code_to_skip(script_off)]
+        stage = ["", "import onnxscript.optimizer", *_skipping(script_off)]
         stage += ["", "model = onnxscript.optimizer.optimize(model)"]
     text = _SCRIPT.substitute(
         asdict(settings),
@@ -172,7 +178,7 @@ def cut_model(
                 kind_name = graph.values[name].dtype or "sequence<float32>"
                 cut.graph.input.add(name=name, type=protos.make_type(kind_name, None))
     for name in (name for node in nodes for name in node.writes):
-        is_end = name not in read and name in graph.consumers or name in graph.outputs
+        is_end = (name not in read and name in graph.consumers) or name in graph.outputs
         value = graph.values[name]
         info = (cut.graph.output if is_end else cut.graph.value_info).add(name=name)
         if name in declared:

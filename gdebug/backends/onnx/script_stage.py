@@ -4,14 +4,15 @@ import copy
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 from onnxscript import rewriter
 
 from gdebug.backends.onnx import script_passes as passes
+from gdebug.backends.onnx.ir_bridge import from_ir, to_ir
 from gdebug.backends.onnx.loading import name_nodes
+from gdebug.backends.onnx.program import Staged
 from gdebug.backends.onnx.shapes import quiet
 from gdebug.backends.onnx.sources import ModelFile
 from gdebug.errors import GdebugError, OptimizerError
@@ -21,24 +22,12 @@ from gdebug.progress import check_cancelled, holding, report
 _LOCK = threading.Lock()  # a rule keeps state while it matches, and all sessions share the rules
 
 
-@dataclass(frozen=True, eq=False)
-class Staged:
-    """A model after the onnxscript stage. The maps are by node name."""
-
-    file: ModelFile
-    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    makers: Mapping[str, str] = field(default_factory=dict)
-    removers: Mapping[str, str] = field(default_factory=dict)
-    effects: Mapping[str, Effect] = field(default_factory=dict)
-    """Of the passes that fired, in the order in which they first did."""
-
-
 def run_stage(file: ModelFile, disabled: Collection[str]) -> Staged:
     report("Running onnxscript's passes")
     with holding(_LOCK), quiet():
         watch = None
         try:
-            model, views = file.weights.to_ir(file.model)
+            model, views = to_ir(file.weights, file.model)
             watch = _Watch(model, disabled)
             for name in passes.FIRST:
                 watch.run(name)
@@ -47,7 +36,7 @@ def run_stage(file: ModelFile, disabled: Collection[str]) -> Staged:
                     break
             for name in passes.LAST:
                 watch.run(name)
-            proto = file.weights.from_ir(model, views)
+            proto = from_ir(file.weights, model, views)
         except GdebugError:
             raise
         except Exception as error:
@@ -93,11 +82,10 @@ class _Watch:
             step = passes.make_pass(name)
         made_by = {value.name: node for node in self.live for value in node.outputs}
         modified = step(self.model).modified
-        if modified:
-            # After its rules, RewritePass sweeps up what they left unused.
-            self._settle("RemoveUnusedNodesPass" if name == passes.RULES else name, made_by)
-            if name != passes.RULES:
-                self.counts[name].update()
+        if modified and name != passes.RULES:
+            self.counts.setdefault(name, Counter())
+        # After its rules, RewritePass sweeps up unused nodes, and does not report that.
+        self._settle("RemoveUnusedNodesPass" if name == passes.RULES else name, made_by)
         return modified
 
     def _watched(self, name: str, rule: Any) -> Any:

@@ -6,9 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 import onnx
-import onnx_ir as ir
 from onnx import ModelProto
-from onnx_shape_inference import infer_symbolic_shapes
 
 from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.convert import Type, declared_types
@@ -122,6 +120,9 @@ def _by_onnx(model: ModelProto) -> dict[str, Type]:
 
 
 def _symbolically(model: ModelProto) -> dict[str, Type]:
+    import onnx_ir as ir
+    from onnx_shape_inference import infer_symbolic_shapes
+
     with quiet():
         try:
             inferred = ir.serde.deserialize_model(model)

@@ -14,6 +14,7 @@ from onnx import ModelProto
 from gdebug.backends import torch_modules
 from gdebug.backends.onnx import inputs as onnx_inputs
 from gdebug.backends.onnx.inputs import to_array
+from gdebug.backends.onnx.ir_bridge import from_ir
 from gdebug.backends.onnx.shapes import quiet
 from gdebug.backends.onnx.weights import Weights
 from gdebug.backends.torch_modules import Call, borrowed, tensors_in
@@ -39,14 +40,14 @@ def export_module(
         module.register_forward_hook(torch_modules.keep_tensor_outputs)
         program = _export(module, example, shapes if dims else None)
     _name_axes(program.model, axes)
-    model = weights.from_ir(program.model, None)
+    model = from_ir(weights, program.model, None)
     return model, _inputs_of(model, call), _record(model, outputs, modules)
 
 
 def export_program(program: Any, inputs: Any, weights: Weights) -> Exported:
     """An `ExportedProgram`. Its own example inputs serve if none are given."""
     exported = _export(program, Call((), {}), None)
-    model = weights.from_ir(exported.model, None)
+    model = from_ir(weights, exported.model, None)
     if inputs is not None or program.example_inputs is None:
         return model, _flat(inputs), None
     call = Call(*program.example_inputs).copy()
@@ -57,7 +58,7 @@ def export_program(program: Any, inputs: Any, weights: Weights) -> Exported:
 
 
 def adopt_onnx_program(program: Any, inputs: Any, weights: Weights) -> Exported:
-    model = weights.from_ir(program.model, None)
+    model = from_ir(weights, program.model, None)
     example = program.exported_program and program.exported_program.example_inputs
     given = _inputs_of(model, Call(*example)) if inputs is None and example else _flat(inputs)
     return model, given, None

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from onnx import ModelProto, TensorProto
+from onnx.numpy_helper import from_array, to_array
 
 from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.worker.settings import INLINE_BYTES
@@ -103,7 +103,7 @@ class Weights:
                     names[extent.file] = self._workspace.new_path(".bin").name, source
                 self._borrow(tensor, extent, *names[extent.file])
             elif size_of(tensor) >= INLINE_BYTES:
-                raw = tensor.raw_data or ir.serde.deserialize_tensor(tensor).tobytes()
+                raw = tensor.raw_data or from_array(to_array(tensor)).raw_data
                 if len(raw) != size_of(tensor):
                     raise ModelError(
                         f'The tensor "{tensor.name}" holds {len(raw):,} bytes, but its shape '
@@ -149,55 +149,6 @@ class Weights:
                 embed(tensor, read_extent(self.folder / extent.file, extent))
         return whole
 
-    def to_ir(self, model: ModelProto) -> tuple[ir.Model, dict[int, tuple[Any, Any]]]:
-        """An IR model, and by id the tensors in it that are views of our files.
-
-        onnx-ir would open each external tensor on a file descriptor of its own.
-        """
-        self.ready()
-        result = ir.serde.deserialize_model(model)
-        ir.external_data.set_base_dir(result.graph, self.folder)
-        files: dict[str, Any] = {}
-        views = {}
-        for value in _initializers(result):
-            tensor = value.const_value
-            if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
-                name = str(tensor.location)
-                if name not in files:
-                    files[name] = np.memmap(self.folder / name, np.uint8, "r").view(np.ndarray)
-                raw = files[name][tensor.offset or 0 :][: tensor.nbytes]
-                array = raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
-                value.const_value = view = ir.Tensor(array, tensor.dtype, name=tensor.name)
-                views[id(view)] = view, tensor
-        return result, views
-
-    def from_ir(self, model: ir.Model, views: dict[int, tuple[Any, Any]] | None) -> ModelProto:
-        """The proto of an IR model, which is left as it was. `views` come from `to_ir`."""
-        originals = [(value, value.const_value) for value in _initializers(model)]
-        try:
-            for value, tensor in originals:
-                if views is not None and id(tensor) in views:
-                    value.const_value = views[id(tensor)][1]
-                elif tensor is not None and self._must_store(tensor):
-                    extent = self.store(tensor.tobytes(), share=views is not None)
-                    shape = ir.Shape(tensor.shape.numpy())
-                    value.const_value = ir.ExternalTensor(
-                        *vars(extent).values(), tensor.dtype, shape=shape, name=value.name or ""
-                    )
-            return ir.serde.serialize_model(model)
-        finally:
-            for value, tensor in originals:
-                value.const_value = tensor
-
-    def _must_store(self, tensor: ir.TensorProtocol) -> bool:
-        if isinstance(tensor, ir.ExternalTensor):
-            return Path(tensor.base_dir) != self.folder
-        return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= INLINE_BYTES
-
-
-def _initializers(model: ir.Model) -> list[ir.Value]:
-    return [value for graph in model.graphs() for value in graph.initializers.values()]
-
 
 def _external_file(location: str, beside: Path | None, tensor: str) -> Path:
     if beside is None:
@@ -222,7 +173,7 @@ def total_bytes(model: ModelProto) -> int:
 
 
 def dense(sparse: onnx.SparseTensorProto) -> np.ndarray[Any, Any]:
-    items, places = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    items, places = map(to_array, (sparse.values, sparse.indices))
     array = np.zeros(math.prod(sparse.dims), items.dtype)
     array[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), sparse.dims)] = (
         items

@@ -167,7 +167,7 @@ export function ItemView(props: ItemProps) {
       )}
       <Shape {...props} />
       {roles.includes("cursor") && <path class="gd-pointer" d="M-19,8l10,7l-10,7z" />}
-      {mark && !open && <Tag x={6} y={-3} text={mark.text} tone={mark.tone} />}
+      {mark && !open && <Tag x={6} y={-5} text={mark.text} tone={mark.tone} />}
       {tally?.offDevice && !open ? (
         <Tag
           x={6}

@@ -43,6 +43,7 @@ export class Stage {
   private steady: string | null = null;
   private target: Selection | null = null;
   private isPristine = true;
+  private isPassing = false;
   private turn = 0;
   readonly dispose: () => void;
 
@@ -162,8 +163,10 @@ export class Stage {
     const { scene, camera, size } = this.panes[target.side];
     const placed = this.find(target.side, target.name);
     if (!placed || !scene.value) return;
-    const head = { ...placed, height: Math.min(placed.height, 50) };
-    if (!contains(viewOf(camera.value, size.value), head, 8)) {
+    // The user's own click must not move the picture; a cursor is shown with room around it.
+    const room = this.isPassing ? 48 : 0;
+    const head = { ...placed, y: placed.y - room, height: Math.min(placed.height, 50) + 2 * room };
+    if (!contains(viewOf(camera.value, size.value), head)) {
       const zoom = Math.max(camera.value.zoom, READABLE_ZOOM);
       camera.value = snug({ ...centreOf(head), zoom }, scene.value, size.value);
     }
@@ -212,6 +215,7 @@ export class Stage {
   /** Open what hides a node or its counterparts, and show both. */
   reveal(selection: Selection, inPassing = false) {
     this.isPristine = false;
+    this.isPassing = inPassing;
     this.target = selection;
     this.leader = selection.side;
     this.steady = `node:${selection.name}`;

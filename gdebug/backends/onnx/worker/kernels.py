@@ -51,12 +51,12 @@ def _mapped(file: str, _size: int) -> Array:
 class Kernels:
     def __init__(self) -> None:
         self._held: dict[int, _Held] = {}
-        self._keys = itertools.count()
+        self._keys = itertools.count(1)
         self._kernels: OrderedDict[str, _Kernel] = OrderedDict()
         self._shared_threads: bool | None = None
 
-    def _hold(self, held: _Held) -> Described:
-        key, value = next(self._keys), held.value
+    def _hold(self, held: _Held, key: int = 0) -> Described:
+        key, value = key or next(self._keys), held.value
         self._held[key] = held
         if isinstance(value, ort.OrtValue):
             dtype, shape = values.dtype_of(value), tuple(value.shape())
@@ -69,12 +69,12 @@ class Kernels:
             return key, dtype, None, "cpu", sum(getattr(item, "nbytes", 0) for item in value)
         return key, "optional" if value is None else "map", None, "cpu", 0
 
-    def put(self, data: Any) -> Described:
-        return self._hold(_Held(values.to_feed(data, as_ort=True)))
+    def put(self, data: Any, key: int = 0) -> Described:
+        return self._hold(_Held(values.to_feed(data, as_ort=True)), key)
 
-    def load(self, file: str, offset: int, dtype: str, shape: Sequence[int]) -> Described:
+    def load(self, file: str, offset: int, dtype: str, shape: tuple[int, ...], key: int) -> None:
         raw = _mapped(file, os.path.getsize(file))[offset:][: values.size_in_bytes(dtype, shape)]
-        return self._hold(_Held(values.from_raw(raw, dtype, shape)))
+        self._held[key] = _Held(values.from_raw(raw, dtype, shape))
 
     def fetch(self, key: int) -> Any:
         held = self._held[key]

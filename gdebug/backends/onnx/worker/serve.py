@@ -43,27 +43,28 @@ def serve(log: str) -> None:
         broken = SetupError(f"ONNX Runtime does not import: {error}. `gdebug doctor` tells more.")
     while True:
         try:
-            method, arguments, released = pickle.load(requests)
+            calls = pickle.load(requests)
         except EOFError:
             return
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        reply = broken or _answer(methods, method, arguments, released)
+        reply = broken or _answer(methods, calls)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         pickle.dump(reply, replies, protocol=5)
         replies.flush()
-        del reply, arguments
+        del reply, calls
 
 
-def _answer(
-    methods: dict[str, Callable[..., Any]], method: str, arguments: Any, released: list[int]
-) -> Any:
-    try:
-        methods["free"](released)
-        return (methods[method](*arguments),)
-    except GdebugError as error:
-        return error
-    except Exception as error:
-        return RunError(readable(error))
+def _answer(methods: dict[str, Callable[..., Any]], calls: list[tuple[str, Any]]) -> Any:
+    """The last call's result, or the first error."""
+    failure = None
+    for method, arguments in calls:
+        try:
+            result = methods[method](*arguments)
+        except GdebugError as error:
+            failure = failure or error
+        except Exception as error:
+            failure = failure or RunError(readable(error))
+    return failure or (result,)
 
 
 def readable(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,14 +38,15 @@ def dtype_of(value: Any) -> str:
     return _NAMES.get(name, name)
 
 
-def size_in_bytes(dtype: str, shape: Any) -> int:
+@lru_cache(maxsize=1024)
+def size_in_bytes(dtype: str, shape: tuple[int, ...]) -> int:
     bits = _FOREIGN[dtype][2] if dtype in _FOREIGN else 8 * numpy_dtype(dtype).itemsize
     return (int(math.prod(shape)) * bits + 7) // 8
 
 
 def raw_bytes(value: Any) -> Array:
     """The storage of a host OrtValue, valid while the value lives."""
-    size = size_in_bytes(dtype_of(value), value.shape())
+    size = size_in_bytes(dtype_of(value), tuple(value.shape()))
     if not size:
         return np.empty(0, np.uint8)
     return np.frombuffer((ctypes.c_uint8 * size).from_address(value.data_ptr()), np.uint8)

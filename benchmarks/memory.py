@@ -1,0 +1,89 @@
+"""Predicted against measured memory, the arena against the floor, and how the time grows.
+
+    python -m benchmarks.memory [FOLDER]
+
+FOLDER holds buffer sets in MiniMalloc's CSV form, each named `<name>.<capacity>.csv`.
+"""
+
+import csv
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+import gdebug
+from benchmarks.measure import seconds, show
+from benchmarks.models import REPOSITORIES, example_inputs, exported
+from gdebug.memory.buffers import arena_size
+from gdebug.memory.validation import find_overlap
+
+
+def long_graph(length: int) -> onnx.ModelProto:
+    """Residual blocks that widen by a random factor, so that buffers differ in size and life."""
+    chance, nodes = random.Random(0), []
+    for at in range(length // 5):
+        x, copies = f"x{at}", chance.randint(1, 4)
+        nodes += [
+            helper.make_node("Concat", [x] * copies, [f"wide{at}"], axis=0),
+            helper.make_node("Sin", [f"wide{at}"], [f"wave{at}"]),
+            helper.make_node("Mul", [f"wide{at}", f"wave{at}"], [f"both{at}"]),
+            helper.make_node("ReduceMax", [f"both{at}"], [f"most{at}"], axes=[0]),
+            helper.make_node("Sub", [x, f"most{at}"], [f"x{at + 1}"]),
+        ]
+    first, last = (helper.make_tensor_value_info(f"x{at}", 1, [4, 64]) for at in (0, length // 5))
+    graph = helper.make_graph(nodes, "long", [first], [last])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def real_models() -> None:
+    for name in REPOSITORIES:
+        with gdebug.debug(exported(name), example_inputs(name)) as session:
+            session.passes.enable("onnxscript")
+            memory = session.memory()
+            measured = memory.measured()
+            assert measured is not None
+            peak = memory.peak_bytes / 1e6
+            show(
+                f"{name}: predicted against measured peak",
+                peak,
+                measured.peak_bytes / 1e6,
+                1.05,
+                "MB",
+            )
+            show(f"{name}: arena against floor", memory.arena_bytes / 1e6, peak, 1.02, "MB")
+
+
+def growth() -> None:
+    times = []
+    for length in (2_000, 20_000):
+        with gdebug.debug(long_graph(length)) as session:
+            times.append(seconds(lambda: session.memory("exported").arena_bytes, 5))
+    show("analysis of 20,000 against 2,000 nodes", times[1], times[0], None)
+
+
+def hard_sets(folder: Path) -> None:
+    ratios, times = [], []
+    for path in sorted(folder.glob("*.csv")):
+        rows = list(csv.DictReader(path.read_text().splitlines()))
+        buffers = [
+            gdebug.Buffer(r["id"], int(r["lower"]), int(r["upper"]), int(r["size"])) for r in rows
+        ]
+        started = time.perf_counter()
+        offsets = gdebug.pack(buffers)
+        times.append(time.perf_counter() - started)
+        assert find_overlap(buffers, offsets) is None
+        ratios.append(arena_size(buffers, offsets) / int(path.stem.rpartition(".")[2]))
+        print(f"{path.name}: {ratios[-1]:.3f}× capacity in {times[-1]:.1f} s", flush=True)
+    print(f"mean: {statistics.mean(ratios):.3f}× (goal 1.15×) in {statistics.mean(times):.1f} s")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        hard_sets(Path(sys.argv[1]))
+    else:
+        real_models()
+        growth()

@@ -1,0 +1,97 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from gdebug.cli import main
+from gdebug.examples import faulty_fusion, small_cnn
+from scripts.lab import free_port
+from tests.models import normal, parse, transposed_matvec
+
+
+@pytest.fixture
+def gdebug(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for make in (small_cnn, transposed_matvec, faulty_fusion):
+        onnx.save(make(), f"{make.__name__}.onnx")
+    onnx.save(parse("g (float x) => (float y) { y = local.Mystery(x) }"), "mystery.onnx")
+
+    def run(line):
+        with pytest.raises(SystemExit) as exited:
+            main(line.split())
+        return exited.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "text"),
+    [
+        ("small_cnn.onnx --dims batch=2", 0, "agrees"),
+        ("transposed_matvec.onnx", 1, "MatmulTransposeFusion causes wrong values"),
+        ("transposed_matvec.onnx --disable MatmulTransposeFusion", 0, "agrees"),
+        ("faulty_fusion.onnx --enable onnxscript", 1, "add_0_rule"),
+        ("mystery.onnx", 2, "already fails to load"),
+        ("absent.onnx", 2, "no file absent.onnx"),
+        ("small_cnn.onnx --against faulty_fusion.onnx", 2, "does not take the same inputs"),
+        ("small_cnn.onnx --bogus", 2, "No such option"),
+    ],
+)
+def test_check_exits_with_what_it_found(gdebug, arguments, code, text):
+    found, out, err = gdebug(f"check {arguments}")
+    assert found == code
+    assert text in out + err
+
+
+def test_check_speaks_json_whatever_happens(gdebug, tmp_path):
+    np.savez("in.npz", a=normal(5, 5), v=normal(5))
+    code, out, _ = gdebug("check transposed_matvec.onnx --inputs in.npz --json --repro out")
+    assert (code, json.loads(out)["passes"], json.loads(out)["value"]) == (
+        1,
+        ["MatmulTransposeFusion"],
+        "p",
+    )
+    assert (tmp_path / "out" / "repro.py").exists()
+    code, out, _ = gdebug("check small_cnn.onnx --inputs in.npz --json")
+    assert code == 2
+    assert '"x" is missing' in json.loads(out)["error"]
+
+
+def test_runtimes_are_listed_tried_and_removed(gdebug, old_runtime, tmp_path, monkeypatch):
+    assert ["cpu-1.19.2", "onnxruntime", "1.19.2"] in [
+        line.split()[:3] for line in gdebug("runtimes")[1].splitlines()
+    ]
+    code, out, _ = gdebug("doctor")
+    assert (code, "onnxruntime 1.19.2" in out) == (0, True)
+    monkeypatch.setenv("GDEBUG_HOME", str(tmp_path / "home"))
+    assert gdebug("runtimes add cpu==0.0.0")[0] == gdebug("runtimes add cdua")[0] == 2
+    assert gdebug("runtimes remove installed")[0] == 2
+    from gdebug.backends.onnx.runtimes import home
+
+    assert not list(home().iterdir())
+    (home() / "cpu-1" / "onnxruntime").mkdir(parents=True)
+    assert gdebug("runtimes remove cpu-1")[:2] == (0, "Removed cpu-1.\n")
+    assert not list(home().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "notebook"),
+    [
+        ([], "gdebug-tutorials/01-what-the-optimizer-did.ipynb"),
+        (["small_cnn.onnx"], "small_cnn-gdebug.ipynb"),
+    ],
+)
+def test_jupyterlab_starts_with_no_display_and_prints_its_address(
+    gdebug, tmp_path, arguments, notebook
+):
+    environment = {name: text for name, text in os.environ.items() if "DISPLAY" not in name}
+    command = [sys.executable, "-m", "gdebug", *arguments, f"--port={free_port()}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as lab:
+        address = next(line for line in lab.stderr if "?token=" in line)
+        lab.terminate()
+    assert f"/lab/tree/{notebook}?token=" in address
+    assert "gdebug" in (tmp_path / notebook).read_text()

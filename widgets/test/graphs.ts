@@ -1,0 +1,63 @@
+import { instance } from "@viz-js/viz";
+import type { GraphDoc, NodeDoc } from "../src/documents";
+import { fromDot, type Level, toDot } from "../src/layout/level";
+
+const graphviz = await instance();
+export const layOut = async (level: Level) =>
+  fromDot(level, JSON.parse(graphviz.renderString(toDot(level), { format: "json0" })));
+
+/** x → [block: Conv(w) → [inner: Sin → Cos]] → [alone: Relu] → Add(x) → y */
+export function residual(): GraphDoc {
+  const node = (op: string, inputs: number[], output: number, box?: number): NodeDoc => ({
+    name: op.toLowerCase(),
+    op,
+    inputs,
+    outputs: [output],
+    box,
+    origins: [op.toLowerCase()],
+  });
+  const names = ["x", "w", "a", "b", "c", "d", "y"];
+  return {
+    count: 5,
+    nodes: [
+      node("Conv", [0, 1], 2, 0),
+      node("Sin", [2], 3, 1),
+      node("Cos", [3], 4, 1),
+      node("Relu", [4], 5, 2),
+      node("Add", [5, 0], 6),
+    ],
+    values: names.map((name, at) => ({
+      name,
+      shape: [2, 3],
+      kind: at === 0 ? "input" : at === 1 ? "weight" : "activation",
+    })),
+    boxes: [
+      { id: "block", label: "block", kind: "scope" },
+      { id: "block.inner", label: "inner", kind: "scope", parent: 0 },
+      { id: "alone", label: "alone", kind: "scope" },
+    ],
+    sources: [],
+    inputs: [0],
+    outputs: [6],
+  };
+}
+
+/** The same, with Sin and Cos fused and Relu gone. */
+export function fused(): GraphDoc {
+  const graph = residual();
+  const [conv, , , , add] = graph.nodes as NodeDoc[];
+  const wave = {
+    name: "wave",
+    op: "Wave",
+    inputs: [2],
+    outputs: [5],
+    box: 1,
+    origins: ["sin", "cos"],
+  };
+  return {
+    ...graph,
+    nodes: [conv, wave, add] as NodeDoc[],
+    exportedStates: { sin: "removed", cos: "removed", relu: "removed" },
+    optimizedStates: { wave: "added" },
+  };
+}
