@@ -24,7 +24,8 @@ def run(level):
     options.graph_optimization_level = ort.GraphOptimizationLevel(level)
     session = ort.InferenceSession("polygraphy_debug.onnx", options)
     random = np.random.default_rng(0)
-    return session.run(None, {i.name: random.standard_normal(i.shape, "f") for i in session.get_inputs()})
+    inputs = {i.name: random.standard_normal(i.shape, "f") for i in session.get_inputs()}
+    return session.run(None, inputs)
 sys.exit(not all(np.allclose(a, b, atol=1e-4) for a, b in zip(run(0), run(99))))
 """
 

@@ -19,7 +19,7 @@ import gdebug
 
 def node_cases(every: int = 1) -> list[Any]:
     with warnings.catch_warnings(action="ignore"):
-        return sorted(collect_testcases(None), key=lambda case: case.name)[::every]  # type: ignore[arg-type]
+        return sorted(collect_testcases(None), key=lambda case: case.name)[::every]
 
 
 def _plain(data: Any) -> Any:

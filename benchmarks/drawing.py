@@ -43,12 +43,14 @@ def netron_seconds(lab: Lab, path: Path) -> float:
                 lambda url: not url.startswith("http://127.0.0.1"), lambda route: route.abort()
             )
             page.add_init_script(
-                "localStorage.setItem('consent', Date.now()); document.cookie = 'consent=' + Date.now()"
+                "localStorage.setItem('consent', Date.now());"
+                " document.cookie = 'consent=' + Date.now()"
             )
             started = time.perf_counter()
             page.goto(f"http://127.0.0.1:{port}")
             page.wait_for_function(
-                "document.body.classList.contains('default') && document.querySelector('.graph-node')",
+                "document.body.classList.contains('default')"
+                " && document.querySelector('.graph-node')",
                 timeout=300_000,
             )
             elapsed = time.perf_counter() - started
@@ -69,7 +71,7 @@ def first_picture(lab: Lab, path: Path, then_step: bool) -> float:
         started = time.perf_counter()
         notebook.start(1)
         notebook.page.wait_for_function(
-            """document.querySelector('.gdebug[aria-busy=false] [aria-label="Optimized graph"] [data-node]')"""
+            "document.querySelector('.gdebug[aria-busy=false] .gd-pane + .gd-pane [data-node]')"
         )
         elapsed = time.perf_counter() - started
         if then_step:

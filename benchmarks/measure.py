@@ -1,4 +1,4 @@
-"""Timing and reporting for the benchmarks. Every figure is a ratio to a baseline of the same run."""
+"""Timing and reporting for the benchmarks. Each figure has a baseline from the same run."""
 
 import contextlib
 import statistics

@@ -28,6 +28,7 @@ from gdebug.memory.report import Memory
 from gdebug.passes.optimizer import Optimizer, Specialization
 from gdebug.passes.switches import PassList
 from gdebug.progress import Task, current_task
+from gdebug.settings import changed, checked_dims
 
 Listener = Callable[[str, Any], None]
 """Called with what changed (`setting`, `selection`, `run`, `closed`) or with a new result."""
@@ -35,7 +36,7 @@ _KEEP: Any = object()
 
 
 class Session:
-    """A model under the debugger. Make one with `gdebug.debug`; in a notebook it displays itself."""
+    """A model under the debugger. `gdebug.debug` makes one; a notebook displays it."""
 
     def __init__(self, backend: Backend, spec: Spec, is_pair: bool, source: Path | None) -> None:
         self._backend, self._is_pair, self._source = backend, is_pair, source
@@ -111,7 +112,7 @@ class Session:
         given |= {"dims": dims, "level": level, "order": order}
         with self._lock:
             changes = {name: value for name, value in given.items() if value is not _KEEP}
-            self._base = self._backend.resolve(_changed(self._base, changes))
+            self._base = self._backend.resolve(changed(self._base, changes))
         self._tell("setting")
 
     @property
@@ -215,7 +216,7 @@ class Session:
         return found
 
     def memory(self, graph: str = "optimized", *, dims: Mapping[str, int] | None = None) -> Memory:
-        """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes, with no run."""
+        """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes."""
         chosen = self._graph(graph)
         if not dims:
             measured, sizes = measure_sizes(self._backend, chosen)
@@ -225,10 +226,10 @@ class Session:
         for name in dims.keys() - chosen.dims.keys():
             known = ", ".join(chosen.dims) or "none: name some with debug(..., dims=)"
             raise InputError(f'There is no dimension "{name}". The model has {known}.')
-        sizes = {**chosen.dims, **dict(_checked_dims(dims))}
+        asked = {**chosen.dims, **dict(checked_dims(dims))}
         return Memory(
             chosen,
-            {n: nbytes_of(v.dtype, concrete(v.shape, sizes)) for n, v in chosen.values.items()},
+            {n: nbytes_of(v.dtype, concrete(v.shape, asked)) for n, v in chosen.values.items()},
         )
 
     def to_dot(self, graph: str = "optimized", *, scope: str | None = None) -> str:
@@ -336,7 +337,7 @@ def debug(
         "dims": dims,
         "precision": precision,
     }
-    spec = _changed(Spec(), choices)
+    spec = changed(Spec(), choices)
     backend = open_backend(model, inputs, spec, runtime, against)
     source = Path(model).expanduser().absolute() if isinstance(model, str | os.PathLike) else None
     try:
@@ -346,36 +347,6 @@ def debug(
     except BaseException:
         backend.close()
         raise
-
-
-def _changed(spec: Spec, changes: dict[str, Any]) -> Spec:
-    if changes.pop("target", None) not in (None, "onnx"):
-        raise UsageError('This release has one target: target="onnx".')
-    if changes.pop("train", False):
-        raise UsageError("This release does not build training graphs: leave train= off.")
-    if changes.pop("precision", None) not in (None, "fp32"):
-        raise UsageError(
-            "This release does not convert precision. Convert the model, and pass it as against=."
-        )
-    if "device" in changes:
-        changes["device"] = str(changes["device"])
-    if "dims" in changes:
-        dims = changes["dims"]
-        changes["dims"] = (
-            () if dims is None else tuple(sorted(dict((*spec.dims, *_checked_dims(dims))).items()))
-        )
-    return replace(spec, **changes)
-
-
-def _checked_dims(dims: Any) -> list[tuple[str, int]]:
-    if not isinstance(dims, Mapping):
-        raise InputError(f'dims takes sizes by name, such as {{"batch": 8}}, not {dims!r}.')
-    for name, size in dims.items():
-        if not isinstance(name, str) or not isinstance(size, Integral) or int(size) < 0:
-            raise InputError(
-                f"dims gives {name!r} the size {size!r}; a size is a whole number from 0 up."
-            )
-    return [(name, int(size)) for name, size in dims.items()]
 
 
 @contextmanager

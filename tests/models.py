@@ -102,7 +102,8 @@ def loop():
     return parse(
         """g (float[2] x, int64 n) => (float[2] y, float[?,2] all) {
             [outer] step = Abs(x)
-            [loop] y, all = Loop<body = b (int64 i, bool go, float[2] s) => (bool on, float[2] t, float[2] row) {
+            [loop] y, all = Loop<body = b (int64 i, bool go, float[2] s)
+                    => (bool on, float[2] t, float[2] row) {
                 [keep] on = Identity(go)
                 [twice] d = Add(s, s)
                 [first] is_first = Less(i, one)
@@ -121,7 +122,7 @@ LOOP_INPUTS = {"x": np.array([1, -2], np.float32), "n": np.array(3)}
 
 
 def transposed_matvec():
-    """ONNX Runtime 1.32 drops the Identity, then fuses a Transpose into a kernel that ignores it."""
+    """ONNX Runtime 1.32 drops the Dropout, then fuses the Transpose and ignores it."""
     return parse(
         """g (float[5,5] a, float[5] v) => (float[5] y) {
             [warm] w = Tanh(a)

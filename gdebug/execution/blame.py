@@ -55,7 +55,7 @@ class Blame(Result):
 
     @property
     def source(self) -> Source | None:
-        return self.node and self.node.source
+        return self.node.source if self.node else None
 
     def _findings(self) -> list[str]:
         names = " and ".join(self.passes)

@@ -167,7 +167,7 @@ class _Walk:
         self.rows[name] = ComparedValue(
             **vars(found),
             name=origin,
-            node=node and node.name,
+            node=node.name if node else None,
             scope=".".join(node.scope) if node else "",
             status=status,
             added=max(0.0, relative - self.error.get(name, 0.0)),

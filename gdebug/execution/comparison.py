@@ -67,7 +67,7 @@ class Comparison(Result):
         if self.first_bad is not None:
             return f'The graphs differ, first at "{self.first_bad}" ({checked} checked).'
         if any(row.status == "not comparable" and row.name in self.tolerances for row in self.rows):
-            return f"No difference found, but an output is random and not comparable ({checked} checked)."
+            return f"An output is random, and not comparable ({checked} checked)."
         return f"The outputs agree ({checked} checked)."
 
     def table(self) -> Table:

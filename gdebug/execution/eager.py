@@ -28,7 +28,8 @@ class ExportCheck:
 
     def __str__(self) -> str:
         if self.ok:
-            return f"The export agrees with eager PyTorch (largest error {self.deviation.absolute or 0:.2g})."
+            error = self.deviation.absolute or 0
+            return f"The export agrees with eager PyTorch (largest error {error:.2g})."
         where = f'the module "{self.module}"' if self.module else "the model's own forward"
         return f'The export differs from eager PyTorch at "{self.output}", first in {where}.'
 

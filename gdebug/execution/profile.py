@@ -67,7 +67,8 @@ class Profile(Result):
             )
             return Row(tuple(vars(timing).values()), [row(t) for t in list(mine)[:3]])
 
-        apart = f"Set-up {format_seconds(self.setup_seconds)}, first run {format_seconds(self.first_run_seconds)}"
+        apart = f"Set-up {format_seconds(self.setup_seconds)}"
+        apart += f", first run {format_seconds(self.first_run_seconds)}"
         if self.allocation_seconds is not None:
             apart += f", allocation without the arena +{format_seconds(self.allocation_seconds)}"
         return Table(
@@ -158,7 +159,7 @@ def _summarize(graph: Graph, measured: Measurement) -> Profile:
         rows = []
         for key, names in groups.items():
             seconds = sum(medians[name] for name in names)  # so that the parts add up
-            spread = _spread(sum(times[name] for name in names))
+            spread = _spread(np.sum([times[name] for name in names], axis=0))
             rows.append(Timing(key, seconds, spread, seconds / whole, len(names)))
         return tuple(sorted(rows, key=lambda row: -row.seconds))
 

@@ -8,7 +8,7 @@ from typing import Any
 from gdebug.errors import StorageError
 from gdebug.execution.evaluation import Evaluation, ancestors
 from gdebug.execution.trials import FAILURES, Outcome, Trials
-from gdebug.graph.model import Node, Trait
+from gdebug.graph.model import Node, Trait, Value
 from gdebug.progress import report
 from gdebug.tables import Result, Row, Table, counted
 
@@ -143,7 +143,8 @@ class Reduction:
         graph = trials.exported
         listing = [f"{name}: {graph.values[name].type}" for name in graph.inputs]
         listing += [
-            f"{', '.join(node.writes)} = {node.op}({', '.join(node.inputs)}) {dict(node.attributes) or ''}".rstrip()
+            f"{', '.join(node.writes)} = {node.op}({', '.join(node.inputs)})"
+            + (f" {dict(node.attributes)}" if node.attributes else "")
             for node in graph.nodes
         ]
         versions = [f"- {name}: {text}" for name, text in trials.backend.versions().items()]
@@ -162,8 +163,8 @@ class Reduction:
         return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _is_small_weight(value: Any) -> bool:
-    return "float" in (value.dtype or "") and "," in value.literal
+def _is_small_weight(value: Value) -> bool:
+    return "float" in (value.dtype or "") and "," in (value.literal or "")
 
 
 def _check_free(folder: Path) -> None:

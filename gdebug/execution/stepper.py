@@ -4,16 +4,18 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from gdebug.errors import UsageError, suggestion
+from gdebug.errors import UsageError
 from gdebug.execution.breakpoints import Breakpoint, find_node, find_op, find_scope, in_scope
 from gdebug.execution.history import History
+from gdebug.execution.lookup import find_value
 from gdebug.execution.machine import Machine, NodeError, State
 from gdebug.execution.nonfinite import fresh_nonfinite
-from gdebug.graph.model import Graph, Node, Trait
+from gdebug.graph.model import Graph, Node
 from gdebug.graph.protocols import Executor, Handle, Placement
 from gdebug.progress import check_cancelled, holding
 from gdebug.tables import Result, Row, Table
@@ -79,7 +81,7 @@ class Run(Result):
         frames = self._state.frames
         return [
             (outer.graph.nodes[outer.index], inner.call.key, inner.call.iteration)
-            for outer, inner in zip(frames, frames[1:], strict=False)
+            for outer, inner in pairwise(frames)
             if inner.call
         ]
 
@@ -261,41 +263,7 @@ class Run(Result):
         return reason if reason and (point.when is None or point.when(self)) else None
 
     def _handle(self, name: str) -> Handle:
-        """The latest value of that name, up to the present position."""
-        state, machine = self._state, self._history.machine
-        if name in state.touched:
-            return state.touched[name]
-        for frame in reversed(state.frames):
-            if name in frame.values:
-                return frame.values[name]
-        for position in range(self._position, 0, -1):
-            if name in self._history.nodes[position - 1].outputs:
-                return self._history.at(position).touched[name]
-        for frame in state.frames:
-            value, maker = frame.graph.values.get(name), frame.graph.producers.get(name)
-            if maker and Trait.CONSTANT in maker.traits:
-                return self._executor.run_node(maker, {})[0]
-            if maker:
-                raise UsageError(
-                    f'"{name}" is not computed yet: goto("{maker.name}") runs its node.'
-                )
-            if value and (value.is_constant or not frame.call):
-                return machine.read(frame, name)
-        for position in range(self._position, 0, -1):  # a body's input that is no longer needed
-            if name in self._history.nodes[position - 1].inputs:
-                return self._history.at(position).touched[name]
-        for value in self.graph.values.values():
-            if value.origin == name and value.name != name:
-                handle = self._handle(value.name)
-                return (
-                    self._executor.plain_layout(handle, value.layout, None)
-                    if value.layout
-                    else handle
-                )
-        known = [name for node in self.graph.walk() for name in node.reads + node.writes]
-        if name in known:
-            raise UsageError(f'"{name}" belongs to a body that this run has not stepped into.')
-        raise UsageError(f'This graph has no value "{name}".' + suggestion(name, known))
+        return find_value(self._history, self._position, self._state, name)
 
     def value(self, name: str) -> Any:
         """A copy of an input, a weight or a result so far: an array, or a list for a sequence."""
@@ -391,7 +359,8 @@ class Run(Result):
             self.error,
         )
         return Table(
-            f"{'Done' if self.done else 'Paused'} at {self.progress:,} of {len(self.graph.nodes):,}, {where}",
+            f"{'Done' if self.done else 'Paused'} at {self.progress:,} "
+            f"of {len(self.graph.nodes):,}, {where}",
             ("value", "role", "dtype", "shape", "device"),
             rows,
             notes=[str(note) for note in notes if note],

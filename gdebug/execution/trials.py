@@ -102,7 +102,7 @@ class Trials:
         name, worst = max(found.items(), key=lambda pair: SEVERITY.index(pair[1].verdict))
         details = {
             "none": "",
-            "values": f"{worst.wrong:,} of its elements are off, by up to {worst.absolute or 0:.3g}",
+            "values": f"{worst.wrong:,} elements are off, by up to {worst.absolute or 0:.3g}",
             "nonfinite": f"it has {worst.nan[1]:,} NaN and {worst.inf[1]:,} Inf where "
             f"{worst.nan[0]:,} and {worst.inf[0]:,} are expected",
         }

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Literal
 
 import numpy as np
@@ -146,7 +146,7 @@ def _blocks(graph: Graph, entries: list[_Entry], stem: str = "block") -> list[_E
     cuts = sorted({*cuts, len(entries)})
     blocks: list[_Entry] = []
     number = 0
-    for run in (entries[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)):
+    for run in (entries[start:stop] for start, stop in pairwise(cuts)):
         if len(run) < 4:
             blocks += run
             continue

@@ -70,10 +70,13 @@ def _search(
     chance = random.Random(0)
 
     def cost(offsets: Sequence[int]) -> float:
-        return sum(
-            ((offset + size) / unit) ** 16
-            for (_, _, size), offset in zip(spans, offsets, strict=True)
-        ) ** (1 / 16)
+        return float(
+            sum(
+                ((offset + size) / unit) ** 16
+                for (_, _, size), offset in zip(spans, offsets, strict=True)
+            )
+            ** (1 / 16)
+        )
 
     unit = _height(spans, offsets)
     current = cost(offsets)

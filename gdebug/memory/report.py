@@ -191,7 +191,7 @@ class Memory(Result):
             found = [self.measured(reuse) for reuse in (False, True)]
         except (OptimizerError, RunError, CrashError, SetupError):
             found = [None, None]
-        return [measured and measured.peak_bytes for measured in found]
+        return [measured.peak_bytes if measured else None for measured in found]
 
     def table(self) -> Table:
         def buffer_row(buffer: Buffer) -> Row:
@@ -218,7 +218,7 @@ class Memory(Result):
         ]
         unknown = f"Lower bounds: the size of {', '.join(self.unknown[:5])} is unknown."
         return Table(
-            f"Peak: {format_bytes(self.peak_bytes)} at step {self.peak_step:,} of {len(self.graph.nodes):,}",
+            f"Peak: {format_bytes(self.peak_bytes)} at step {self.peak_step:,}",
             ("plan", "bytes", "note"),
             rows,
             {"bytes": format_bytes},

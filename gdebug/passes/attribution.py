@@ -127,7 +127,7 @@ class Attribution:
         )
 
     def _latest(self, node: str, *views: Callable[[_Finding], Collection[str]]) -> str | None:
-        """An earlier pass may only have made room for a later one, so the latest gets the credit."""
+        """An earlier pass may only have made room for a later one, so the latest is named."""
         for view in views:
             for name in reversed(self._unwatched()):
                 if node in view(self._finding(name)):

@@ -37,7 +37,7 @@ def cut_window(
         raise UsageError(f"{list(axes)} are not two axes of a tensor of shape {list(data.shape)}.")
     padded = (*start, *[0] * data.ndim)
     corner = tuple(min(max(at, 0), size - 1) for at, size in zip(padded, data.shape, strict=False))
-    index = [slice(at, at + (_SIDE if axis in axes else 1)) for axis, at in enumerate(corner)]
+    index: Any = [slice(at, at + (_SIDE if axis in axes else 1)) for axis, at in enumerate(corner)]
     part = np.moveaxis(data[(*index, ...)], list(axes), range(len(axes)))
     part = part.reshape(part.shape[0] if len(axes) == 2 else 1, -1)
     if dtype_name(part) == "string":

@@ -43,7 +43,7 @@ def notebook_for(model: Path) -> Path:
     read_model(model.expanduser())
     _require_lab()
     source = f"import gdebug\n\ns = gdebug.debug({str(model)!r})\ns"
-    cell = {
+    cell: dict[str, object] = {
         "cell_type": "code",
         "id": "open",
         "metadata": {},

@@ -241,7 +241,7 @@ class Presenter:
                     if same and "exported" in sides
                 }
                 self._spec = spec
-                self.publish(**{name: self._results.get(name) for name in RESULTS})
+                self.publish(None, **{name: self._results.get(name) for name in RESULTS})
 
     def has_result(self, name: str, side: str) -> bool:
         return side in self._results.get(name, {})
@@ -251,7 +251,7 @@ class Presenter:
             if spec == self.session._spec:
                 self._forget_results(spec)
                 self._results.setdefault(name, {})[side] = plain(document)
-                self.publish(**{name: self._results[name]})
+                self.publish(None, **{name: self._results[name]})
 
     def _selection(self) -> dict[str, str] | None:
         selected = self.session._selected

@@ -40,7 +40,9 @@ def test_wrong_inputs_are_refused_by_name(given, message):
 
 def test_made_up_inputs_are_seeded_and_valid(debug):
     model = parse(
-        "g (int64[batch,seq] ids, float[batch,seq,1] mask) => (float[batch,seq,4] y) { e = Gather(table, ids) y = Mul(e, mask) }",
+        """g (int64[batch,seq] ids, float[batch,seq,1] mask) => (float[batch,seq,4] y) {
+            e = Gather(table, ids) y = Mul(e, mask)
+        }""",
         table=normal(7, 4),
     )
     first, second = (inputs_of(debug(model, dims={"batch": 5})) for _ in range(2))
@@ -52,9 +54,10 @@ def test_made_up_inputs_are_seeded_and_valid(debug):
 
 def test_shapes_stay_symbolic_and_sizes_follow_dims(debug):
     model = parse(
-        """g (float[batch,seq,8] x) => (y) {
-            s = Shape<end = 2>(x) t = Concat<axis = 0>(s, heads) r = Reshape(x, t) y = Concat<axis = 1>(r, r)
-        }""".replace("(y)", "(float[?,?,?,?] y)"),
+        """g (float[batch,seq,8] x) => (float[?,?,?,?] y) {
+            s = Shape<end = 2>(x) t = Concat<axis = 0>(s, heads)
+            r = Reshape(x, t) y = Concat<axis = 1>(r, r)
+        }""",
         heads=np.array([2, 4]),
     )
     s = debug(model, dims={"batch": 3, "seq": 5})

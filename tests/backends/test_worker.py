@@ -15,8 +15,10 @@ from gdebug.progress import Task
 from tests.models import chain, conv_bn_relu, ops, parse
 
 ENDLESS = """g (float[2] x) => (float[2] y) {
-    y = Loop<body = b (int64 i, bool go, float[2] s) => (bool on, float[2] t) { on = Identity(go) t = Sin(s) }>(, , x)
-}""".replace("(, , x)", '("", "", x)')
+    y = Loop<body = b (int64 i, bool go, float[2] s) => (bool on, float[2] t) {
+        on = Identity(go) t = Sin(s)
+    }>("", "", x)
+}"""
 
 
 def workers():
@@ -51,7 +53,8 @@ def test_no_process_or_file_outlives_its_session(scratch, ending):
 
 
 def test_a_killed_kernel_takes_its_busy_worker_and_files_along(tmp_path):
-    code = f"import gdebug, tests.models as m; r = gdebug.debug(m.parse({ENDLESS!r})).run(); print(flush=True); r.step()"
+    code = f"import gdebug, tests.models as m; r = gdebug.debug(m.parse({ENDLESS!r})).run()"
+    code += "; print(flush=True); r.step()"
     with subprocess.Popen(
         [sys.executable, "-c", code],
         stdout=subprocess.PIPE,

@@ -56,7 +56,8 @@ def test_the_panes_and_python_follow_each_other(notebook):
 def test_the_last_of_quick_toggles_wins_and_the_view_is_kept(notebook):
     book = notebook(
         "s = gdebug.debug(small_cnn()); s",
-        "print(sorted(p.name for p in s.passes if not p.enabled and p.stage == 'onnxruntime'), len(s.optimized.nodes))",
+        "off = [p.name for p in s.passes if not p.enabled and p.stage == 'onnxruntime']\n"
+        "print(off, len(s.optimized.nodes))",
     )
     book.run(1)
     debugger = book.debugger()
@@ -70,12 +71,12 @@ def test_the_last_of_quick_toggles_wins_and_the_view_is_kept(notebook):
     assert left.locator(".selected").bounding_box() == place
     expect(switch(debugger, "ConvBNFusion")).not_to_be_checked()
     expect(book.run(2)).to_have_text(f"['ConvBNFusion'] {count}")
-    debugger.get_by_label("Level").select_option("disable")
+    debugger.get_by_role("combobox", name="Level").select_option("disable")
     expect(right).to_have_attribute("data-node-count", "35")
-    debugger.get_by_label("batch").fill("-3")
-    debugger.get_by_label("batch").press("Enter")
+    debugger.get_by_role("spinbutton", name="batch").fill("-3")
+    debugger.get_by_role("spinbutton", name="batch").press("Enter")
     expect(debugger.get_by_role("alert")).to_contain_text("whole number")
-    expect(debugger.get_by_label("batch")).to_have_value("1")
+    expect(debugger.get_by_role("spinbutton", name="batch")).to_have_value("1")
 
 
 def test_it_draws_while_the_kernel_is_busy_and_survives_a_reload(notebook):
@@ -102,7 +103,7 @@ def test_two_debuggers_in_a_layout_do_not_disturb_each_other(notebook):
     book.run(1)
     first, second = book.debugger(0), book.debugger(1)
     count = panes(second)[1].get_attribute("data-node-count")
-    first.get_by_label("Level").select_option("disable")
+    first.get_by_role("combobox", name="Level").select_option("disable")
     panes(first)[0].locator('[data-node="relu"]').click()
     expect(panes(first)[1]).to_have_attribute("data-node-count", "3")
     expect(panes(second)[1]).to_have_attribute("data-node-count", count)

@@ -48,7 +48,8 @@ def test_bodies_show_their_iteration_and_endless_work_can_be_cancelled(notebook)
 
 def test_a_node_that_runs_on_the_cpu_is_marked(notebook):
     book = notebook(
-        "gdebug.debug(parse('g (float[3,3] x) => (float y) { a = Relu(x) [det] d = Det(a) y = Neg(d) }'))"
+        "gdebug.debug(parse('g (float[3,3] x) => (float y) "
+        "{ a = Relu(x) [det] d = Det(a) y = Neg(d) }'))"
     )
     book.run(1)
     debugger = book.debugger()
@@ -87,7 +88,7 @@ def test_memory_follows_the_switches_and_the_cursor_and_profile_heats_the_graph(
     expect(debugger.get_by_role("row", name="Measured")).to_contain_text("192.0 KiB")
     reuse = debugger.get_by_role("row", name="No reuse").get_by_role("cell")
     assert reuse.nth(1).inner_text() != reuse.nth(2).inner_text()
-    debugger.get_by_label("Level").select_option("disable")
+    debugger.get_by_role("combobox", name="Level").select_option("disable")
     expect(reuse.nth(2)).to_have_text(reuse.nth(1).inner_text())
     debugger.locator(".gd-list button").first.click()
     expect(right.locator(".gd-item.lit").first).to_be_visible()

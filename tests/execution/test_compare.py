@@ -103,7 +103,9 @@ def test_quantized_and_half_models_raise_no_alarm(debug, tmp_path, kind):
 def test_a_fault_in_a_quantized_model_is_not_taken_for_rounding(debug, plant):
     plant(lambda op, x: op.Sin(x), lambda op, x: op.Cos(x))
     model = parse(
-        "g (float[64] x) => (float[64] y) { a = Sin(x) q = QuantizeLinear(a, s) d = DequantizeLinear(q, s) y = Exp(d) }",
+        """g (float[64] x) => (float[64] y) {
+            a = Sin(x) q = QuantizeLinear(a, s) d = DequantizeLinear(q, s) y = Exp(d)
+        }""",
         s=np.float32(0.01),
     )
     s = debug(model)

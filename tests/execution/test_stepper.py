@@ -114,8 +114,11 @@ def test_bodies_are_stepped_over_into_and_out_of(debug, device):
 def test_a_scan_is_stepped_along_its_axes_and_directions(debug):
     model = parse(
         """g (float[2] s0, float[2,3] xs) => (float[2] s, float[2,3] ys) {
-            s, ys = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1], scan_output_axes = [1],
-                body = b (float[2] a, float[2] x) => (float[2] c, float[2] y) { [sum] c = Add(a, x) y = Neg(c) }>(s0, xs)
+            s, ys = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+                scan_output_axes = [1],
+                body = b (float[2] a, float[2] x) => (float[2] c, float[2] y) {
+                    [sum] c = Add(a, x) y = Neg(c)
+                }>(s0, xs)
         }"""
     )
     s = debug(model)

@@ -64,7 +64,8 @@ def test_the_rule_gets_the_credit_not_its_container(debug, stage, maker):
 def test_a_pass_gets_the_credit_though_another_would_stand_in_for_it(debug):
     model = parse(
         """g (float[2,8] x) => (float[2,8] y) {
-            m = ReduceMean<axes = [-1]>(x) d = Sub(x, m) p = Pow(d, two) v = ReduceMean<axes = [-1]>(p)
+            m = ReduceMean<axes = [-1]>(x) d = Sub(x, m) p = Pow(d, two)
+            v = ReduceMean<axes = [-1]>(p)
             e = Add(v, eps) r = Sqrt(e) n = Div(d, r) k = Mul(n, w) y = Add(k, b)
         }""",
         opset=17,

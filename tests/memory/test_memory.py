@@ -111,7 +111,8 @@ def test_the_kernels_that_work_in_place_are_those_that_we_say(debug):
 def test_clusters_equal_static_runtimes_own_counts(debug):
     code = """
 import torch
-model = torch.nn.Sequential(*(m for _ in range(4) for m in (torch.nn.Linear(64, 64), torch.nn.ReLU())))
+from torch import nn
+model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(64, 64), nn.ReLU())))
 static = torch._C._jit_to_static_module(torch.jit.script(model.eval())._c)
 static.benchmark([torch.ones(8, 64)], {}, 1, 1)
 """

@@ -49,10 +49,13 @@ def constant_tensor(node: NodeProto) -> TensorProto | None:
         return None
     attribute = node.attribute[0]
     if attribute.type == AttributeProto.TENSOR:
-        return attribute.t
+        tensor: TensorProto = attribute.t
+        return tensor
     kinds = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
     dtype = kinds.get(attribute.name.removesuffix("s"))
-    return dtype and onnx.numpy_helper.from_array(np.array(attribute_value(attribute), dtype))
+    if dtype is None:
+        return None
+    return onnx.numpy_helper.from_array(np.array(attribute_value(attribute), dtype))
 
 
 class _Converter:

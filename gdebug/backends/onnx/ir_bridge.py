@@ -47,7 +47,12 @@ def from_ir(
                 extent = weights.store(tensor.tobytes(), share=views is not None)
                 shape = ir.Shape(tensor.shape.numpy())
                 value.const_value = ir.ExternalTensor(
-                    *vars(extent).values(), tensor.dtype, shape=shape, name=value.name or ""
+                    extent.file,
+                    extent.offset,
+                    extent.length,
+                    tensor.dtype,
+                    shape=shape,
+                    name=value.name or "",
                 )
         return ir.serde.serialize_model(model)
     finally:

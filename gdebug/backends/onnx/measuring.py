@@ -122,6 +122,6 @@ def _samples(graph: Graph, events: Sequence[tuple[Any, ...]]) -> tuple[Sample, .
     samples = []
     for name, op, *figures in events:
         if name not in graph.by_name or name in unnamed:
-            name = waiting[op].popleft() if waiting[op] else None  # noqa: PLW2901
+            name = waiting[op].popleft() if waiting[op] else None
         samples.append(Sample(name, op, *figures))
     return tuple(samples)

@@ -49,7 +49,8 @@ $onnxscript
 actual = run(model, "$level", disabled=$disabled)
 
 failed = False
-for output, want, got in zip(model.graph.output, map(np.asarray, expected), map(np.asarray, actual)):
+for output, want, got in zip(model.graph.output, expected, actual):
+    want, got = np.asarray(want), np.asarray(got)
     atol, rtol = tolerances.get(output.name, (0, 0))
     same = want.shape == got.shape and want.dtype == got.dtype
     if same and want.dtype.kind in "fiu":

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 
@@ -25,8 +26,9 @@ def quiet(*names: str) -> Iterator[None]:
     for logger in loggers:
         logger.setLevel(logging.CRITICAL + 1)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        # Warning filters are global: restoring them from a job would undo a cell's own changes.
+        in_cell = threading.current_thread() is threading.main_thread()
+        with warnings.catch_warnings(action="ignore") if in_cell else contextlib.nullcontext():
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

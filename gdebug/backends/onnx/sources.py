@@ -1,7 +1,6 @@
 """Whatever the user passed as a model, as an ONNX model with inputs."""
 
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +16,8 @@ from gdebug.backends.onnx.weights import Weights, total_bytes
 from gdebug.backends.onnx.workspace import Workspace, writing
 from gdebug.errors import InputError, ModelError, SetupError
 from gdebug.graph.protocols import EagerRecord
+
+_PROGRAMS = ("ExportedProgram", "ONNXProgram")
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class Opened:
     """None if inputs are to be made up."""
     from_torch: bool = False
     eager: EagerRecord | None = None
-    module: Any = field(default=None, repr=False)
+    module: tuple[Any, Any] | None = field(default=None, repr=False)
     """The module and its call, kept to export again with other dynamic axes."""
 
     @cached_property
@@ -89,11 +90,11 @@ def open_model(
 def _open_torch(
     model: Any, inputs: Any, dims: Mapping[str, int], workspace: Workspace, weights: Weights
 ) -> Opened:
-    torch = sys.modules.get("torch")
-    is_program = torch and isinstance(model, torch.export.ExportedProgram | torch.onnx.ONNXProgram)
+    is_program = any(kind.__name__ in _PROGRAMS for kind in type(model).__mro__)
     if not is_program and (not callable(model) or isinstance(model, type)):
+        what = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise ModelError(
-            f"Cannot debug {'the class ' + model.__name__ if isinstance(model, type) else 'a ' + type(model).__name__}. "
+            f"Cannot debug {what}. "
             "Pass a torch.nn.Module, a function, an ExportedProgram, an ONNXProgram, "
             "an onnx.ModelProto or the path of an ONNX file."
         )

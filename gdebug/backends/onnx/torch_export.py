@@ -31,7 +31,7 @@ def export_module(
 ) -> Exported:
     axes = torch_modules.dynamic_axes(call, dims)
     example = torch_modules.widened(call, axes)
-    shapes = torch.export.ShapesCollection()
+    shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor, named in zip(example.tensors(), axes, strict=True):
         shapes[tensor] = dict.fromkeys(named, torch.export.Dim.DYNAMIC)
     with borrowed(module):

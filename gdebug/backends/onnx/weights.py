@@ -111,7 +111,7 @@ class Weights:
                     )
                 point_at(tensor, self.store(raw))
         # Only a new message gives the memory of the cleared fields back.
-        return ModelProto.FromString(model.SerializeToString())
+        return onnx.load_from_string(model.SerializeToString())
 
     def _borrow(self, tensor: TensorProto, extent: Extent, name: str, source: Path) -> None:
         _, stamp, needed = self._uncopied.get(name) or (source, _stamp(source), 0)

@@ -65,7 +65,9 @@ class Kernels:
             return key, "string", value.shape, "cpu", value.nbytes
         if isinstance(value, list):
             first = value[0] if value else None
-            dtype = f"sequence<{dtype_name(first)}>" if hasattr(first, "dtype") else "sequence"
+            dtype = (
+                f"sequence<{dtype_name(first)}>" if isinstance(first, np.ndarray) else "sequence"
+            )
             return key, dtype, None, "cpu", sum(getattr(item, "nbytes", 0) for item in value)
         return key, "optional" if value is None else "map", None, "cpu", 0
 

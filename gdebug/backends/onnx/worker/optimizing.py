@@ -87,7 +87,7 @@ def _compile(model: str, settings: Settings, weights: str | None) -> bytes:
         if file is None:
             return ort.OrtExternalInitializerInfo(_SCRATCH, 0, value.tensor_size_in_bytes())
         offset = file.seek(-(-file.tell() // 64) * 64)
-        return ort.OrtExternalInitializerInfo(weights, offset, file.write(raw_bytes(value)))
+        return ort.OrtExternalInitializerInfo(weights, offset, file.write(raw_bytes(value).data))
 
     with fresh_log(), open(weights, "wb") if weights else contextlib.nullcontext() as file:
         compiler = ort.ModelCompiler(

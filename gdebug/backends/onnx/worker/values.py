@@ -49,7 +49,7 @@ def raw_bytes(value: Any) -> Array:
     size = size_in_bytes(dtype_of(value), tuple(value.shape()))
     if not size:
         return np.empty(0, np.uint8)
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(value.data_ptr()), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(value.data_ptr()))
 
 
 def from_raw(raw: Array, dtype: str, shape: Any) -> Any:
