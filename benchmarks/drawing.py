@@ -48,11 +48,7 @@ def netron_seconds(lab: Lab, path: Path) -> float:
             )
             started = time.perf_counter()
             page.goto(f"http://127.0.0.1:{port}")
-            page.wait_for_function(
-                "document.body.classList.contains('default')"
-                " && document.querySelector('.graph-node')",
-                timeout=300_000,
-            )
+            page.wait_for_selector("body.default .graph-node", state="attached", timeout=300_000)
             elapsed = time.perf_counter() - started
             page.close()
             return elapsed

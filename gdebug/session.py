@@ -184,10 +184,10 @@ class Session:
         """
         return self._compare(self._spec, Overrides(atol, rtol))
 
-    def _compare(self, spec: Spec, overrides: Overrides) -> Comparison:
+    def _compare(self, spec: Spec, overrides: Overrides, whole_run: Any = None) -> Comparison:
         now = self._optimizer.get(spec)
         found = compare(
-            self._backend, spec, now.exported, now.result.graph, overrides, self._is_pair
+            self._backend, spec, now.exported, now.result.graph, overrides, self._is_pair, whole_run
         )
         self._tell("compare", (spec, "optimized", found))
         return found
@@ -206,10 +206,11 @@ class Session:
         """
         spec, overrides = self._spec, Overrides(atol, rtol)
         with _followed(progress):
+            trials = Trials(self._backend, spec, overrides, self._is_pair)
             found = blame(
-                Trials(self._backend, spec, overrides, self._is_pair),
+                trials,
                 lambda: self._optimizer.get(spec).result,
-                lambda: self._compare(spec, overrides),
+                lambda: self._compare(spec, overrides, trials.actual),
                 self._is_pair,
             )
         self._tell("blame", (spec, "optimized", found))

@@ -49,9 +49,18 @@ def default_tolerances(graph: Graph, overrides: Overrides) -> dict[str, Toleranc
 
 
 def compare(
-    backend: Backend, spec: Spec, left: Graph, right: Graph, overrides: Overrides, is_pair: bool
+    backend: Backend,
+    spec: Spec,
+    left: Graph,
+    right: Graph,
+    overrides: Overrides,
+    is_pair: bool,
+    whole_run: Mapping[str, Any] | None = None,
 ) -> Comparison:
-    """`is_pair` says that the right graph is another model, which may use other float types."""
+    """`is_pair` says that the right graph is another model, which may use other float types.
+
+    `whole_run` holds the outputs of a trial of this setting, if one was made already.
+    """
     levels = is_quantized(left) and not is_pair and not overrides
     walk = _Walk(backend, left, right, overrides, is_pair, levels)
     walk.run()
@@ -62,7 +71,7 @@ def compare(
     if not random_values(left) and not random_values(right):
         # One session for the whole graph packs weights and reuses memory, as production does.
         report("Running the whole model")
-        walk.check_whole_run(backend.trial(spec))
+        walk.check_whole_run(whole_run or backend.trial(spec))
     record, export = backend.eager(spec), None
     if record is not None:
         report("Checking the export against PyTorch")

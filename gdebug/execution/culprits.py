@@ -37,6 +37,10 @@ class Search:
     def _is_likely(self, info: PassInfo) -> bool:
         return self.fired is None or info.name in self.fired or info.inside in self.fired
 
+    def _odds(self, info: PassInfo) -> float:
+        """Only some of the rules inside a pass that fired did so themselves."""
+        return _UNLIKELY if not self._is_likely(info) else 0.15 if info.inside else 1.0
+
     def _guilty(self, units: Sequence[PassInfo]) -> list[str]:
         """Take out the last pass of the shortest failing prefix, until the fault is gone: a
         second pass may repeat the first one's mistake."""
@@ -45,7 +49,7 @@ class Search:
             rest = [info for info in units if info.name not in guilty]
             weights = [
                 0.0,
-                *accumulate(1 if guilty or self._is_likely(p) else _UNLIKELY for p in rest),
+                *accumulate(1 if guilty else self._odds(p) for p in rest),
             ]
             good, bad = 0, len(rest)
             while bad - good > 1:

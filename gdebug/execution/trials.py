@@ -46,7 +46,7 @@ class Trials:
         self._is_levelled = is_quantized(self.exported) and not is_pair and not overrides
         if self._is_levelled:  # any difference at all is then judged value by value
             self.tolerances = dict.fromkeys(self.tolerances, Tolerance())
-        self._first_outputs: Mapping[str, Any] | None = None
+        self.actual: Mapping[str, Any] | None = None
         self._outcomes: dict[tuple[frozenset[str], frozenset[str]], Outcome] = {}
         self.expected: Mapping[str, Any] = {}
         self.unoptimized = Outcome("none")
@@ -82,7 +82,7 @@ class Trials:
         if spec != self.spec or last:
             outputs = self.backend.trial(spec, last=last)
         else:
-            outputs = self._first_outputs = self._first_outputs or self.backend.trial(spec)
+            outputs = self.actual = self.actual or self.backend.trial(spec)
         found = {
             name: deviation(self.expected[name], outputs[name], tolerance)
             for name, tolerance in self.tolerances.items()
@@ -94,7 +94,7 @@ class Trials:
             found = {name: d for name, d in found.items() if not flipped or d.verdict != "values"}
             right = self.backend.optimize(spec).graph
             rows = compare(
-                self.backend, spec, self.exported, right, self.overrides, self._is_pair
+                self.backend, spec, self.exported, right, self.overrides, self._is_pair, outputs
             ).rows
             found |= {row.name: row for row in rows if row.name in outputs and not row.ok}
         if not found:

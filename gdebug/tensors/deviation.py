@@ -107,6 +107,9 @@ def _magnitudes(expected: Array) -> tuple[float, float]:
 def _numeric(
     expected: Array, actual: Array, tolerance: Tolerance, types: tuple[str, str]
 ) -> Deviation:
+    pieces = zip(chunks(expected), chunks(actual), strict=True)
+    if all((a == b).all() and np.isfinite(as_real(a)).all() for a, b in pieces):  # most weights
+        return Deviation("none", *types, 0.0, 0.0, 1.0 if expected.any() else None)
     floor, _ = tolerance.bounds(expected)
     exact = is_integral(expected) and floor == 0 and tolerance.rtol == 0
     counts = np.zeros(4, np.int64)
