@@ -33,7 +33,9 @@ def netron_seconds(lab: Lab, path: Path) -> float:
     serve = (
         f"import netron; netron.start({str(path)!r}, ('127.0.0.1', {port}), False); netron.wait()"
     )
-    with subprocess.Popen([sys.executable, "-c", serve], stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        [sys.executable, "-c", serve], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
         try:
             wait_for(f"http://127.0.0.1:{port}", server)
             page = lab.browser.new_page(viewport={"width": 1700, "height": 1200})

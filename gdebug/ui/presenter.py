@@ -100,11 +100,14 @@ class Presenter:
                 self.publish(activity=text)
 
         def run() -> None:
-            if label:
-                self.publish(activity=label)
+            # Quick work is not announced: each message to the page delays its answer.
+            announcement = threading.Timer(_STATUS_SECONDS, lambda: self.publish(activity=label))
+            announcement.start()
             try:
                 work()
             finally:
+                announcement.cancel()
+                announcement.join()
                 self.publish(activity=None)
 
         self.jobs.submit(Job(run, key, yields, Task(progress)))

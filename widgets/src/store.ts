@@ -60,7 +60,7 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     stage.dispose,
     effect(() => {
       const next = docs.selection.value;
-      const isDrawn = computed(() => !next || !!trees[next.side].value).value;
+      const isDrawn = !next || !!trees[next.side].value;
       untracked(() => {
         const isNew = next?.name !== chosen.value?.name || next?.side !== chosen.value?.side;
         const isCursor = !!next && next.name === docs.run.value?.node;

@@ -51,6 +51,7 @@ class OnnxBackend:
         self._built: Cache[Any, ModelFile] = Cache(1)
         self._placed: Cache[Any, Mapping[str, str]] = Cache(4)
         self._lock = threading.Lock()
+        self._weights.prepare()
 
     @property
     def title(self) -> str:
@@ -280,7 +281,7 @@ class OnnxBackend:
 
     def close(self) -> None:
         self.clear_cache()
-        self._workspace.close()
+        self._weights.close()
 
 
 def _run_stage(file: ModelFile, disabled: Collection[str]) -> Staged:

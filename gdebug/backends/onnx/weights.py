@@ -1,5 +1,6 @@
 """Large tensors live in files of the workspace. Models in memory only point at them."""
 
+import contextlib
 import hashlib
 import math
 import os
@@ -17,8 +18,10 @@ from onnx.numpy_helper import from_array, to_array
 from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.worker.settings import INLINE_BYTES
 from gdebug.backends.onnx.workspace import Workspace, writing
-from gdebug.errors import ModelError
+from gdebug.errors import GdebugError, ModelError
 from gdebug.graph.sizes import nbytes_of
+
+_MOST_COPIED_EARLY = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 class Weights:
     """ONNX Runtime reads external data only from beside the model, so a user's files are copied
-    here: on first need, since drawing needs none of them."""
+    here. Drawing needs none of them, and never waits for that."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.folder = workspace.folder
@@ -121,6 +124,20 @@ class Weights:
         else:
             self._uncopied[name] = source, stamp, max(needed, end)
             point_at(tensor, Extent(name, extent.offset, extent.length))
+
+    def prepare(self) -> None:
+        """Begin `ready` in the background, unless that would cost much disk."""
+
+        def copy() -> None:
+            with contextlib.suppress(GdebugError):  # the call that needs the weights reports it
+                self.ready()
+
+        if 0 < sum(needed for _, _, needed in self._uncopied.values()) <= _MOST_COPIED_EARLY:
+            threading.Thread(target=copy, daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:  # not in the middle of a copy
+            self._workspace.close()
 
     def ready(self) -> None:
         """Make every tensor readable in the workspace."""

@@ -220,6 +220,13 @@ export class Stage {
     this.leader = selection.side;
     this.steady = `node:${selection.name}`;
     const keys = this.keysAround(selection);
+    const [open, kept] = [this.open.value, this.opened.value];
+    const closes = inPassing && [...open].some((key) => !kept.has(key) && !keys.includes(key));
+    if (!closes && !this.isLayingOut.value && keys.every((key) => open.has(key))) {
+      this.steady = null;
+      batch(() => this.settle());
+      return;
+    }
     batch(() => {
       if (!inPassing) this.opened.value = new Set([...this.open.value, ...keys]);
       this.visiting.value = new Set(inPassing ? keys : []);
