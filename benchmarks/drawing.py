@@ -16,6 +16,7 @@ from scripts.lab import Lab, free_port, jupyter_lab, wait_for
 _TIMED_CLICK = """async (target, where) => {
     const root = target.closest(".gdebug");
     const frame = () => new Promise(requestAnimationFrame);
+    await new Promise((rested) => setTimeout(rested, 200));  // as fast as a person clicks
     const box = target.getBoundingClientRect();
     const started = performance.now();
     target.dispatchEvent(new MouseEvent("click", {

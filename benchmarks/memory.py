@@ -61,7 +61,15 @@ def growth() -> None:
     times = []
     for length in (2_000, 20_000):
         with gdebug.debug(long_graph(length)) as session:
-            times.append(seconds(lambda: session.memory("exported").arena_bytes, 5))
+            times.append(seconds(lambda: session.memory("exported").arena_bytes, 9))
+            memory = session.memory("exported")
+            show(
+                f"{length:,} nodes: arena against floor",
+                memory.arena_bytes,
+                memory.peak_bytes,
+                None,
+                "B",
+            )
     show("analysis of 20,000 against 2,000 nodes", times[1], times[0], None)
 
 

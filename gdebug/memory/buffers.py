@@ -35,7 +35,8 @@ def checked(buffers: Iterable[Buffer]) -> list[Buffer]:
             raise UsageError(f"{buffer!r} ends before it starts, or has a negative size.")
         if buffer.name in found:
             raise UsageError(f'Two buffers are named "{buffer.name}".')
-        found[buffer.name] = Buffer(buffer.name, start, end, nbytes)
+        is_plain = type(buffer.nbytes) is int  # numpy's integers would overflow in sums
+        found[buffer.name] = buffer if is_plain else Buffer(buffer.name, start, end, nbytes)
     return list(found.values())
 
 

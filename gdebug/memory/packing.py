@@ -52,7 +52,7 @@ def _height(spans: Sequence[Span], offsets: Sequence[int]) -> int:
 def _attempts(spans: Sequence[Span], steps: int) -> Iterator[list[int]]:
     orders = [sorted(range(len(spans)), key=lambda at: key(spans[at])) for key in _ORDERS]
     if len(spans) > _MOST_FOR_SKYLINE:
-        yield from (_lowest_gap(spans, order, steps) for order in orders)
+        yield from (_lowest_gap(spans, order, steps) for order in reversed(orders))
         return
     plans = []
     for order in orders:

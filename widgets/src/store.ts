@@ -68,8 +68,10 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
       });
     }),
     effect(() => {
-      const running = docs.run.value?.side;
+      const { side: running, next_node: name } = docs.run.value ?? {};
       if (running) side.value = running;
+      const timer = setTimeout(() => running && name && stage.prepare({ side: running, name }), 60);
+      return () => clearTimeout(timer);
     }),
   ];
 

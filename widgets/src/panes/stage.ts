@@ -233,6 +233,14 @@ export class Stage {
     });
   }
 
+  /** Lay out now what `reveal` in passing will need, so that the next step finds it in the cache. */
+  prepare(selection: Selection) {
+    const open = new Set([...this.opened.value, ...this.keysAround(selection)]);
+    for (const tree of SIDES.flatMap((side) => this.trees[side].value ?? [])) {
+      layOutScene(tree, open, this.layOut).catch(() => "reported if it is ever drawn");
+    }
+  }
+
   toggle(side: Side, item: Item) {
     const keys = new Set(this.open.value);
     const wasOpen = isOpen(item, keys);
