@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from gdebug.memory.buffers import Buffer
     from gdebug.memory.packing import pack
     from gdebug.memory.report import Memory
+    from gdebug.opening import debug
     from gdebug.passes.switches import Pass
-    from gdebug.session import Session, debug
+    from gdebug.session import Session
 
 __version__ = "0.1.0"
 __all__ = [
@@ -76,7 +77,8 @@ _HOMES = {
     "memory.packing": ("pack",),
     "memory.report": ("Memory",),
     "passes.switches": ("Pass",),
-    "session": ("Session", "debug"),
+    "opening": ("debug",),
+    "session": ("Session",),
 }
 
 

@@ -2,10 +2,10 @@
 
 import os
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from types import TracebackType
@@ -38,10 +38,17 @@ _KEEP: Any = object()
 class Session:
     """A model under the debugger. `gdebug.debug` makes one; a notebook displays it."""
 
-    def __init__(self, backend: Backend, spec: Spec, is_pair: bool, source: Path | None) -> None:
-        self._backend, self._is_pair, self._source = backend, is_pair, source
-        self._base = backend.resolve(spec)
-        self._optimizer = Optimizer(backend)
+    def __init__(
+        self,
+        open_backend: Callable[[Spec], Backend],
+        spec: Spec,
+        targets: Sequence[str],
+        is_pair: bool,
+        source: Path | None,
+    ) -> None:
+        self._open_backend, self._targets = open_backend, targets
+        self._is_pair, self._source = is_pair, source
+        self._opened: dict[str, tuple[Backend, Optimizer]] = {}
         self._lock = threading.RLock()
         self._listeners: list[Listener] = []
         self._selected: tuple[str, str] | None = None
@@ -49,14 +56,43 @@ class Session:
         self._widget: Any = None
         self.closed = False
         self.passes = PassList(
-            backend.passes, lambda: self._current().attribution, lambda: self._tell("setting")
+            lambda: self._backend.passes(),  # noqa: PLW0108 (the backend follows the target)
+            lambda: self._current().attribution,
+            lambda: self._tell("setting"),
+            self._register,
         )
         """The optimizer's passes, each with a switch."""
-        backend.export(self._base)
+        try:
+            self._base = self._settle(spec)
+        except BaseException:
+            self.close()
+            raise
+
+    def _settle(self, spec: Spec) -> Spec:
+        """Open what a setting needs, so that it fails before it takes effect."""
+        if spec.target not in self._opened:
+            backend = self._open_backend(spec)
+            self._opened[spec.target] = backend, Optimizer(backend)
+        backend = self._opened[spec.target][0]
+        spec = backend.resolve(spec)
+        backend.export(spec)
+        return spec
+
+    @property
+    def _backend(self) -> Backend:
+        return self._opened[self._base.target][0]
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        return self._opened[self._base.target][1]
 
     @property
     def _spec(self) -> Spec:
-        return replace(self._base, disabled=self.passes.disabled)
+        return self._backend.specialize(replace(self._base, disabled=self.passes.disabled))
+
+    def _register(self, function: Callable[..., Any], name: str, description: str) -> None:
+        self._backend.register(function, name, description)
+        self._optimizer.clear()
 
     def _current(self) -> Specialization:
         return self._optimizer.get(self._spec)
@@ -102,17 +138,21 @@ class Session:
         dims: Mapping[str, int] | None = _KEEP,
         level: str = _KEEP,
         order: str = _KEEP,
+        allow: Collection[str] = _KEEP,
+        block: Collection[str] = _KEEP,
     ) -> None:
         """Change settings. If one of them is refused, none changes.
 
         `level` is disable, basic, extended, layout or all, and `order` is default or priority.
         `dims` adds to the sizes given before; inputs are repeated or cut to fit.
+        Under mixed precision, the ops in `allow` run in low precision and those in `block` in
+        float32, whatever autocast would do.
         """
         given = {"target": target, "device": device, "train": train, "precision": precision}
-        given |= {"dims": dims, "level": level, "order": order}
+        given |= {"dims": dims, "level": level, "order": order, "allow": allow, "block": block}
         with self._lock:
             changes = {name: value for name, value in given.items() if value is not _KEEP}
-            self._base = self._backend.resolve(changed(self._base, changes))
+            self._base = self._settle(changed(self._base, changes))
         self._tell("setting")
 
     @property
@@ -144,7 +184,7 @@ class Session:
         return "optimized" if name in right else "exported", name
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
-        """Write the optimized model, as it is now. Above 2 GB its weights go to `<path>.data`."""
+        """Write the optimized model, as it is now. For torch, an ExportedProgram (`.pt2`)."""
         target = Path(path).expanduser()
         if (
             self._source
@@ -175,6 +215,19 @@ class Session:
         found = profile(self._backend, self._graph(graph), spec.device, warmup, repeats)
         self._tell("profile", (spec, graph, found))
         return found
+
+    def choose_faster(self, name: str, *, repeats: int = 10) -> dict[bool, float]:
+        """Time whole runs with a pass off and on, such as `ChannelsLast`, and keep the faster.
+
+        Returns the median seconds, by whether the pass was on.
+        """
+        spec, name = self._spec, self.passes[name].name
+        seconds = {}
+        for is_on, disabled in ((False, spec.disabled | {name}), (True, spec.disabled - {name})):
+            graph = self._optimizer.get(replace(spec, disabled=disabled)).result.graph
+            seconds[is_on] = profile(self._backend, graph, spec.device, 2, repeats).seconds
+        (self.passes.enable if seconds[True] < seconds[False] else self.passes.disable)(name)
+        return seconds
 
     def compare(self, *, atol: float | None = None, rtol: float | None = None) -> Comparison:
         """Check every value that the two graphs share, and a PyTorch model's export too.
@@ -222,7 +275,10 @@ class Session:
         if not dims:
             measured, sizes = measure_sizes(self._backend, chosen)
             return Memory(
-                measured, sizes, lambda reuse: self._backend.measure_memory(chosen, reuse)
+                measured,
+                sizes,
+                lambda reuse: self._backend.measure_memory(chosen, reuse),
+                partial(self._backend.run_in_arena, chosen),
             )
         for name in dims.keys() - chosen.dims.keys():
             known = ", ".join(chosen.dims) or "none: name some with debug(..., dims=)"
@@ -283,8 +339,9 @@ class Session:
             self._tell("closed")
             self._listeners.clear()
             self._run = self._widget = None
-            self._optimizer.clear()
-            self._backend.close()
+            for backend, optimizer in self._opened.values():
+                optimizer.clear()
+                backend.close()
 
     def __enter__(self) -> "Session":
         return self
@@ -296,58 +353,6 @@ class Session:
         trace: TracebackType | None,
     ) -> None:
         self.close()
-
-
-def debug(
-    model: Any,
-    inputs: Any = None,
-    *,
-    target: str | None = None,
-    train: bool = False,
-    loss: Callable[[Any], Any] | None = None,
-    device: str = "cpu",
-    dims: Mapping[str, int] | None = None,
-    precision: str | None = None,
-    runtime: str | os.PathLike[str] | None = None,
-    against: Any = None,
-) -> Session:
-    """Open a model in the debugger. The model is never changed.
-
-    Args:
-        model: A `torch.nn.Module`, a function, an `ExportedProgram`, an `ONNXProgram`, an
-            `onnx.ModelProto` or the path of an ONNX file.
-        inputs: A tensor or array, a tuple (positional), a dict (by name) or an `.npz` path.
-            For an ONNX model, seeded ones are made up if none are given.
-        target: `"onnx"`, the only target of this release.
-        train, loss, precision: For training graphs and mixed precision, which this release lacks.
-        device: `"cpu"`, `"cuda"`, `"cuda:1"` or `"webgpu"`.
-        dims: Sizes of symbolic dimensions, as `{"batch": 8}`. For a module, the axes that it
-            names are exported as dynamic.
-        runtime: Another ONNX Runtime build: a name from `gdebug runtimes`, or a folder made by
-            `pip install --target`.
-        against: A second ONNX model to stand on the right, in place of the optimizer's result.
-    """
-    from gdebug.backends.onnx.opening import open_backend
-
-    if loss is not None:
-        raise UsageError("loss= is for training graphs, which this release does not build.")
-    choices = {
-        "target": target,
-        "train": train,
-        "device": device,
-        "dims": dims,
-        "precision": precision,
-    }
-    spec = changed(Spec(), choices)
-    backend = open_backend(model, inputs, spec, runtime, against)
-    source = Path(model).expanduser().absolute() if isinstance(model, str | os.PathLike) else None
-    try:
-        for notice in backend.notices():
-            warnings.warn(notice, stacklevel=2)
-        return Session(backend, spec, against is not None, source)
-    except BaseException:
-        backend.close()
-        raise
 
 
 @contextmanager

@@ -8,16 +8,31 @@ from typing import Any
 from gdebug.errors import InputError, UsageError
 from gdebug.graph.protocols import Spec
 
+TARGETS = ("onnx", "torch")
+_PRECISIONS = {
+    **dict.fromkeys(("None", "fp32", "float32")),
+    **dict.fromkeys(("fp16", "float16"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+}
+
 
 def changed(spec: Spec, changes: dict[str, Any]) -> Spec:
-    if changes.pop("target", None) not in (None, "onnx"):
-        raise UsageError('This release has one target: target="onnx".')
+    changes = dict(changes)
     if changes.pop("train", False):
         raise UsageError("This release does not build training graphs: leave train= off.")
-    if changes.pop("precision", None) not in (None, "fp32"):
-        raise UsageError(
-            "This release does not convert precision. Convert the model, and pass it as against=."
-        )
+    target = changes.pop("target", None) or spec.target
+    if target not in TARGETS:
+        raise UsageError(f'target= is "onnx" or "torch", not {target!r}.')
+    if target != spec.target:  # the other settings are the old target's own
+        spec = Spec(target=target, device=spec.device, dims=spec.dims)
+    if "precision" in changes:
+        text = str(changes["precision"]).removeprefix("torch.")
+        if text not in _PRECISIONS:
+            raise UsageError(f'precision= is "fp16", "bf16" or None, not {text!r}.')
+        changes["precision"] = _PRECISIONS[text]
+    for name in changes.keys() & {"allow", "block"}:
+        ops = changes[name]
+        changes[name] = frozenset([ops] if isinstance(ops, str) else ops or ())
     if "device" in changes:
         changes["device"] = str(changes["device"])
     if "dims" in changes:

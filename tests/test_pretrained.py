@@ -73,6 +73,18 @@ def test_graph_and_peak_equal_a_plain_sessions_and_the_arena_is_at_the_floor(ope
         file.unlink()
 
 
+def test_the_aten_graph_shrinks_equals_eager_and_has_its_measured_peak(opened, debug):
+    _, model, inputs, _ = opened
+    s = debug(model, inputs, target="torch")
+    expected = model(**{name: torch.tensor(data) for name, data in inputs.items()})[0].detach()
+    assert len(s.optimized.nodes) < len(s.exported.nodes)
+    assert all(node.origins and node.source for node in s.optimized.nodes)
+    np.testing.assert_allclose(s.run().resume().value(s.optimized.outputs[0]), expected, 1e-3, 1e-3)
+    memory = s.memory()
+    assert memory.peak_bytes == pytest.approx(memory.measured().peak_bytes, rel=0.05)
+    assert memory.check().ok
+
+
 def minilm(name):
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
 

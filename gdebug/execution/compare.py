@@ -63,6 +63,7 @@ def compare(
     """
     levels = is_quantized(left) and not is_pair and not overrides
     walk = _Walk(backend, left, right, overrides, is_pair, levels)
+    walk.any_float |= spec.precision is not None
     walk.run()
     if is_pair:  # a node's own share of the error shows only when its inputs are right
         alone = _Walk(backend, left, right, overrides, is_pair, levels=True)
@@ -93,6 +94,7 @@ class _Walk:
         levels: bool,
     ) -> None:
         self.overrides, self.is_pair = overrides, is_pair
+        self.any_float = is_pair
         needed = {node.name for node in ancestors(right, right.outputs)}
         self.nodes = [node for node in right.nodes if node.name in needed]
         used = [*(name for node in self.nodes for name in node.reads + node.writes), *right.outputs]
@@ -154,7 +156,7 @@ class _Walk:
         grain = self.grains[0][origin].coarser(self.grains[1][name])
         tolerance = replace(
             tolerance_for(expected.dtype, grain, self.overrides),
-            any_float=self.is_pair or name != origin,
+            any_float=self.any_float or name != origin,
         )
         if noise := self.cancelled.get(name):
             tolerance = replace(tolerance, of_typical=tolerance.of_typical + 16 * noise)
@@ -233,7 +235,7 @@ class _Walk:
         bad = [
             row.name
             for name, row in self.rows.items()
-            if name in wrong and (self.is_pair or name == row.name or row.expected == row.actual)
+            if name in wrong and (self.any_float or name == row.name or row.expected == row.actual)
         ]
         return tuple(rows), min(bad, key=lambda name: order.get(name, -1), default=None)
 

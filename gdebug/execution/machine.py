@@ -18,7 +18,8 @@ class NodeError(RunError):
             for name, handle in values.items()
         }
         given = ", ".join(f"{name} {kind}" for name, kind in self.inputs.items()) or "nothing"
-        where = f"\n  at {node.source}: {node.source.code}" if node.source else ""
+        frames = (*node.source.callers, node.source) if node.source else ()
+        where = "".join(f"\n  at {frame}: {frame.code}" for frame in frames)
         reason = str(cause).rpartition("Status Message: ")[2]
         super().__init__(f'The {node.op} node "{node.name}" failed on {given}: {reason}{where}')
 

@@ -12,7 +12,7 @@ from gdebug.graph.model import Node, Trait, Value
 from gdebug.progress import report
 from gdebug.tables import Result, Row, Table, counted
 
-_FILES = ("model.onnx", "inputs.npz", "repro.py", "report.md")
+_FILES = ("model.onnx", "inputs.npz", "tensors.pt", "repro.py", "report.md")
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,8 +33,8 @@ class Repro(Result):
         held = f"holds {counted(len(self.weights), 'weight')} of the original model: {names}"
         none = "holds no weights of the original model, only scalars and shapes"
         return (
-            f"model.onnx {held if self.weights else none}. "
-            "inputs.npz holds values that the original model was given or computed."
+            f"The model {held if self.weights else none}. "
+            "Its inputs are values that the original model was given or computed."
         )
 
     def table(self) -> Table:
@@ -153,7 +153,7 @@ class Reduction:
             outcome.detail,
             *findings[1:],
             "## To reproduce",
-            "Run `python repro.py`. It runs `model.onnx` on `inputs.npz` without and with "
+            "Run `python repro.py`. It runs the model without and with "
             f"optimization, on {trials.spec.device}. The model is:",
             "```\n" + "\n".join(listing) + "\n```",
             repro.privacy,
@@ -169,7 +169,7 @@ def _is_small_weight(value: Value) -> bool:
 
 def _check_free(folder: Path) -> None:
     taken = [name for name in _FILES if (folder / name).exists()]
-    if taken and len(taken) < len(_FILES):
+    if taken and not {"repro.py", "report.md"} <= set(taken):
         raise StorageError(
             f"{folder / taken[0]} exists and would be overwritten. Choose another folder."
         )

@@ -37,7 +37,9 @@ class Trials:
         self.exported = backend.export(spec)
         self.all_tolerances = default_tolerances(self.exported, overrides)
         self.tolerances: dict[str, Tolerance] = {
-            name: replace(self.all_tolerances[name], any_float=is_pair)
+            name: replace(
+                self.all_tolerances[name], any_float=is_pair or spec.precision is not None
+            )
             for name in self.exported.outputs
             if name in self.all_tolerances
         }

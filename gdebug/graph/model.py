@@ -68,6 +68,7 @@ class Value:
     """Set where the runtime stores the elements in an order of its own."""
     literal: str | None = None
     """The content of a very small constant."""
+    strides: tuple[int, ...] | None = None
 
     @property
     def nbytes(self) -> int | None:

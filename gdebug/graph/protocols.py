@@ -1,6 +1,6 @@
 """What shared code may ask of a framework, and the plain data that crosses that line."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -23,6 +23,10 @@ class Spec:
     dims: tuple[tuple[str, int], ...] = ()
     level: str = "all"
     order: str = "default"
+    allow: frozenset[str] = frozenset()
+    block: frozenset[str] = frozenset()
+    revision: int = 0
+    """Goes up when weights that are only borrowed are written to."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +184,16 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class PlacedRun:
+    """A run that wrote into planned storage, beside a normal one."""
+
+    expected: Mapping[str, Any]
+    outputs: Mapping[str, Any]
+    placed: tuple[str, ...]
+    still_held: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class ModuleOutput:
     """Some elements of what one call of a module returned in eager mode."""
 
@@ -203,6 +217,10 @@ class Backend(Protocol):
     @property
     def title(self) -> str: ...
 
+    @property
+    def runs_in_kernel(self) -> bool:
+        """Whether its work shares global state, such as random generators, with the user's code."""
+
     def notices(self) -> Sequence[str]:
         """What the user should know about this set-up, such as a stage that is missing."""
 
@@ -212,6 +230,13 @@ class Backend(Protocol):
     def resolve(self, spec: Spec) -> Spec:
         """`spec` in its one spelling, or an error that says why it cannot be had."""
 
+    def specialize(self, spec: Spec) -> Spec:
+        """`spec` with what the caller's present context adds to it."""
+
+    def register(self, function: Callable[..., Any], name: str, description: str) -> None:
+        """Add a pass of the user's own."""
+
+    def run_in_arena(self, graph: Graph, offsets: Mapping[str, int], size: int) -> PlacedRun: ...
     def export(self, spec: Spec) -> Graph: ...
     def passes(self) -> Sequence[PassInfo]: ...
     def optimize(self, spec: Spec) -> Optimized: ...

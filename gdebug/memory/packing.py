@@ -9,7 +9,7 @@ from gdebug.memory.skyline import Span, fill_lowest
 from gdebug.progress import check_cancelled
 
 _EFFORT = 500_000  # placements in one search: a count, not a time, so the result never varies
-_MOST_FOR_SKYLINE = 4_000  # its bit masks grow with the square of the number
+_MOST_FOR_SKYLINE = 24_000  # its bit masks grow with the square of the number
 _ORDERS: tuple[Callable[[Span], tuple[int, int]], ...] = (
     lambda span: (span[0] - span[1], -span[2]),
     lambda span: (-span[2], span[0] - span[1]),
@@ -80,7 +80,7 @@ def _search(
 
     unit = _height(spans, offsets)
     current = cost(offsets)
-    rounds = min(_EFFORT // len(spans), 40 * len(spans))
+    rounds = min(_EFFORT // (len(spans) + len(spans) ** 2 // 4000), 40 * len(spans))
     for done in range(rounds):
         moved = order.copy()
         for _ in range(chance.randint(1, 3)):

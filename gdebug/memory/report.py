@@ -10,6 +10,7 @@ from gdebug.errors import CrashError, OptimizerError, RunError, SetupError, Usag
 from gdebug.graph.model import Graph
 from gdebug.graph.protocols import Sample
 from gdebug.memory.buffers import Buffer, arena_size, live_bytes
+from gdebug.memory.checked import CheckedRun, Place, check
 from gdebug.memory.clusters import first_fit
 from gdebug.memory.liveness import formula, liveness
 from gdebug.memory.packing import pack
@@ -59,8 +60,9 @@ class Memory(Result):
         graph: Graph,
         sizes: Mapping[str, int | None],
         watch: Callable[[bool], Sequence[Sample]] | None = None,
+        place: Place | None = None,
     ) -> None:
-        self.graph, self._watch = graph, watch
+        self.graph, self._watch, self._place = graph, watch, place
         self._lives = liveness(graph, sizes)
         self._measured: dict[bool, Measured | None] = {}
         self.buffers: tuple[Buffer, ...] = self._lives.buffers
@@ -141,6 +143,12 @@ class Memory(Result):
             curve = tuple(held.get(node.name) for node in self.graph.nodes)
             self._measured[reuse] = Measured(peak, curve) if peak else None
         return self._measured[reuse]
+
+    def check(self, offsets: Mapping[str, int] | None = None) -> CheckedRun:
+        """Run with results written into an arena: an aligned plan of ours, or your `offsets`."""
+        if self._place is None:
+            raise UsageError("A forecast for other sizes cannot be run.")
+        return check(self.buffers, offsets, self._place)
 
     def live_at(self, step: int | None = None) -> list[Buffer]:
         """The buffers that are live at a step, largest first. The default is the peak."""

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from gdebug.errors import CrashError, OptimizerError, UsageError, suggestion
 from gdebug.graph.protocols import Effect, PassInfo
 from gdebug.passes.attribution import Attribution
 from gdebug.tables import Result, Row, Table
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +50,10 @@ class PassList(Result):
         listed: Callable[[], Sequence[PassInfo]],
         attribution: Callable[[], Attribution],
         on_change: Callable[[], None],
+        register: Callable[[Callable[..., Any], str, str], None],
     ) -> None:
         self._listed, self._attribution, self._on_change = listed, attribution, on_change
+        self._register = register
         self._choices: dict[str, bool] = {}
 
     @property
@@ -102,6 +106,21 @@ class PassList(Result):
     def enable(self, *names: str) -> None:
         """Switch passes or stages on. One unknown name changes nothing."""
         self._switch(names, on=True)
+
+    def register(self, function: Function, name: str | None = None) -> Function:
+        """Add an FX pass of your own, for `target="torch"`. It works as a decorator too.
+
+        It is given the `GraphModule`, and edits it or returns a new one. Its weights are your
+        module's own, so it must not write to them. The same name again replaces it.
+        """
+        if not callable(function):
+            raise UsageError(f"A pass is a function of a GraphModule, not {function!r}.")
+        about = (function.__doc__ or "A pass of your own.").strip().splitlines()[0]
+        self._register(
+            function, name or getattr(function, "__name__", type(function).__name__), about
+        )
+        self._on_change()
+        return function
 
     def reset(self) -> None:
         """Go back to the defaults."""

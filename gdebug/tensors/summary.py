@@ -10,7 +10,7 @@ import numpy as np
 from gdebug.tables import Result, Row, Table, plain
 from gdebug.tensors.arrays import CHUNK, Array, as_real, chunks, dtype_name, is_integral
 
-_BINS = 32
+BINS = 32
 _SHOWN = 8
 _BARS = " ▁▂▃▄▅▆▇█"
 
@@ -113,7 +113,7 @@ def _figures(data: Array) -> dict[str, Any]:
         figures |= {"min": low, "max": high}
     if low == high:
         return figures | {"mean": low, "std": 0.0, "histogram": (count,)}
-    bins = int(min(_BINS, high - low + 1)) if is_integral(data) else _BINS
+    bins = int(min(BINS, high - low + 1)) if is_integral(data) else BINS
     return figures | _spread(data, low, high, bins, count)
 
 
@@ -159,7 +159,7 @@ def _ones(dtype: np.dtype[Any]) -> Array:
 def _count_bins(bins: Array) -> Array:
     """Counting is the slowest part of a summary, so long runs are counted two bytes at a time."""
     if bins.size % 2 or bins.size < 8192:
-        return np.bincount(bins, minlength=_BINS + 1)
-    pairs = np.bincount(bins.view(np.uint16), minlength=256 * (_BINS + 1))
-    table = pairs.reshape(_BINS + 1, 256)[:, : _BINS + 1]
+        return np.bincount(bins, minlength=BINS + 1)
+    pairs = np.bincount(bins.view(np.uint16), minlength=256 * (BINS + 1))
+    table = pairs.reshape(BINS + 1, 256)[:, : BINS + 1]
     return np.asarray(table.sum(0) + table.sum(1))

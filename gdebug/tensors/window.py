@@ -1,6 +1,6 @@
 """A bounded two-dimensional part of a tensor: all of it that ever reaches the browser."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +23,17 @@ class Window:
 
 
 def cut_window(
-    data: Any, axes: Sequence[int] | None = None, start: Sequence[int] = (), item: int = 0
+    data: Any,
+    axes: Sequence[int] | None = None,
+    start: Sequence[int] = (),
+    item: int = 0,
+    to_host: Callable[[Any], Any] = np.asarray,
 ) -> Window:
-    """Up to 64 × 64 cells. `item` picks a tensor of a sequence."""
+    """Up to 64 × 64 cells. `item` picks from a sequence; `to_host` gets only the part."""
     if isinstance(data, list):
         data = data[min(max(item, 0), len(data) - 1)] if data else None
-    if not isinstance(data, np.ndarray) or not data.size:
-        return Window(getattr(data, "shape", ()), (), (), [])
+    if 0 in getattr(data, "shape", (0,)):
+        return Window(tuple(getattr(data, "shape", ())), (), (), [])
     if axes is None:
         long = [axis for axis, size in enumerate(data.shape) if size > 1]
         axes = (long if len(long) > 1 else range(data.ndim))[-2:]
@@ -38,10 +42,10 @@ def cut_window(
     padded = (*start, *[0] * data.ndim)
     corner = tuple(min(max(at, 0), size - 1) for at, size in zip(padded, data.shape, strict=False))
     index: Any = [slice(at, at + (_SIDE if axis in axes else 1)) for axis, at in enumerate(corner)]
-    part = np.moveaxis(data[(*index, ...)], list(axes), range(len(axes)))
+    part = np.moveaxis(to_host(data[(*index, ...)]), list(axes), range(len(axes)))
     part = part.reshape(part.shape[0] if len(axes) == 2 else 1, -1)
     if dtype_name(part) == "string":
         cells = [[str(cell)[:80] for cell in row] for row in part]
     else:
         cells = as_real(part).tolist()
-    return Window(data.shape, tuple(axes), corner, cells)
+    return Window(tuple(data.shape), tuple(axes), corner, cells)

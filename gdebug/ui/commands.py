@@ -1,7 +1,7 @@
 """What the page can ask of the kernel."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +11,7 @@ from gdebug.execution.profile import Profile
 from gdebug.execution.stepper import Run
 from gdebug.progress import check_cancelled
 from gdebug.tables import plain
+from gdebug.ui.cells import between_cells, watch_cells
 from gdebug.ui.memory_document import memory_document
 from gdebug.ui.presenter import Presenter, message_of
 
@@ -38,6 +39,8 @@ class Commands:
         self._blame: Blame | None = None
         self._profiles: dict[str, Profile] = {}
         self._session._listeners.append(self._remember)
+        if self._session._targets:
+            watch_cells()
 
     def _remember(self, what: str, result: Any) -> None:
         if what == "blame":
@@ -55,7 +58,8 @@ class Commands:
                 check_cancelled()
                 if method not in (*_QUEUED, "select", "cancel", "retry"):
                     raise UsageError(f'The kernel knows no request "{method}". Reload the page.')
-                reply["result"] = plain(getattr(self, str(method))(**arguments))
+                with between_cells() if self._touches_torch(method, arguments) else nullcontext():
+                    reply["result"] = plain(getattr(self, str(method))(**arguments))
             except Cancelled:
                 reply["cancelled"] = True
             except Exception as error:
@@ -69,6 +73,11 @@ class Commands:
             self._page.jobs.cancel()
         label, yields = _QUEUED[method]
         self._page.submit(answer, label, yields=yields)
+
+    def _touches_torch(self, method: Any, arguments: Mapping[str, Any]) -> bool:
+        """Another target means an export; a run draws from the random generators."""
+        works = method in _QUEUED and method != "switch"
+        return works and ("target" in arguments or self._session._backend.runs_in_kernel)
 
     def select(self, side: str | None = None, name: str | None = None) -> None:
         self._session._select((side, name) if side and name else None)

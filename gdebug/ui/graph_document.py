@@ -8,7 +8,7 @@ from gdebug.graph.model import Graph, Node, Source, Trait, Value
 from gdebug.graph.outline import Box, Paths, outline
 from gdebug.tables import plain
 
-_LONGEST_ATTRIBUTE = 120
+_LONGEST_ATTRIBUTE = 240
 
 
 def graph_document(graph: Graph, paths: Paths) -> dict[str, Any]:
@@ -49,6 +49,7 @@ def _value(value: Value) -> dict[str, Any]:
         "literal": value.literal,
         "aliasOf": value.alias_of,
         "layout": value.layout,
+        "strides": value.strides,
         "shapeFrom": value.shape_from != "model" and value.shape_from,
         "origin": value.origin != value.name and value.origin,
     }

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError as MagicError
 
 from gdebug.errors import GdebugError, UsageError, suggestion
-from gdebug.session import Session, debug
+from gdebug.opening import debug
+from gdebug.session import Session
 from gdebug.ui.status import status_line
 
 
@@ -31,8 +32,9 @@ def _parser() -> _Parser:
     parser.add_argument("--dims", action="append", default=[], help="sizes, as batch=8,seq=128")
     parser.add_argument("--runtime", help="a name from `gdebug runtimes`, or a folder")
     parser.add_argument("--against", help="a second ONNX model to put on the right")
-    for later in ("--target", "--precision", "--loss"):
-        parser.add_argument(later, help=argparse.SUPPRESS)
+    parser.add_argument("--target", help="onnx (the default), or torch for PyTorch's own graph")
+    parser.add_argument("--precision", help="fp16 or bf16: mixed precision, with --target torch")
+    parser.add_argument("--loss", help=argparse.SUPPRESS)
     parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
     return parser
 

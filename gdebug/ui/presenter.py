@@ -195,7 +195,7 @@ class Presenter:
             "title": backend.title,
             "isPair": self.session._is_pair,
             "settings": self.session.settings,
-            "choices": backend.choices() if spec else {},
+            "choices": {**backend.choices(), "target": self.session._targets} if spec else {},
             "notices": backend.notices(),
             "passes": passes,
             "busy": busy,

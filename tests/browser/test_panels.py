@@ -106,3 +106,19 @@ def test_memory_follows_the_switches_and_the_cursor_and_profile_heats_the_graph(
     with book.page.expect_download() as download:
         button(debugger, "Chrome trace: optimized").click()
     assert len(json.loads(Path(download.value.path()).read_text())["traceEvents"]) == 35
+
+
+def test_the_header_switches_to_pytorchs_graph_and_its_precision(notebook):
+    book = notebook(
+        "from gdebug.examples.transformer import *\ns = gdebug.debug(*small_transformer(1)); s",
+        "s.settings['target'], s.settings['precision']",
+    )
+    book.run(1)
+    debugger = book.debugger()
+    debugger.get_by_role("combobox", name="Target").select_option("torch")
+    debugger.get_by_role("combobox", name="Precision").select_option("bf16")
+    expect(switch(debugger, "MixedPrecisionO1")).to_be_visible()
+    find(book.debugger(), "linear_gelu")
+    button(debugger, "Run to here").click()
+    expect(inspector(debugger)).to_contain_text("bf16[2, 16, 256] on cpu")
+    expect(book.run(2)).to_contain_text("('torch', 'bf16')")

@@ -17,6 +17,7 @@ export interface ValueDoc {
   literal?: string;
   aliasOf?: string;
   layout?: string;
+  strides?: number[];
   shapeFrom?: string;
 }
 
@@ -77,11 +78,13 @@ export interface PassDoc {
   enabled: boolean;
 }
 
+export type Setting = "target" | "device" | "precision" | "level" | "order";
+
 export interface StateDoc {
   title: string;
   isPair: boolean;
-  settings: { device: string; level: string; order: string; dims: Record<string, number> };
-  choices: Partial<Record<"device" | "level" | "order", string[]>>;
+  settings: Record<Setting, string | null> & { dims: Record<string, number> };
+  choices: Partial<Record<Setting, string[]>>;
   notices: string[];
   passes: PassDoc[];
   busy: boolean;

@@ -3,7 +3,7 @@
 import hashlib
 import platform
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -22,7 +22,7 @@ from gdebug.backends.onnx.saving import save_model
 from gdebug.backends.onnx.sources import ModelFile, Opened, open_model
 from gdebug.backends.onnx.worker.settings import Settings
 from gdebug.cache import Cache
-from gdebug.errors import RunError
+from gdebug.errors import RunError, UsageError
 from gdebug.graph.lineage import Evidence, is_same_work, link
 from gdebug.graph.model import Graph, Node, Provenance
 from gdebug.graph.protocols import (
@@ -32,6 +32,7 @@ from gdebug.graph.protocols import (
     Measurement,
     Optimized,
     PassInfo,
+    PlacedRun,
     Sample,
     Spec,
 )
@@ -42,6 +43,8 @@ _HEAVY_BYTES = 16 << 20
 
 
 class OnnxBackend:
+    runs_in_kernel = False
+
     def __init__(self, opened: Opened, runtime: OnnxRuntime) -> None:
         self._opened, self._runtime = opened, runtime
         self._workspace, self._weights = opened.file.workspace, opened.file.weights
@@ -65,6 +68,11 @@ class OnnxBackend:
 
     def resolve(self, spec: Spec) -> Spec:
         self._workspace.check_open()
+        if spec.precision or spec.allow or spec.block:
+            raise UsageError(
+                'Mixed precision needs target="torch". For ONNX, convert the model and '
+                "pass it as against=."
+            )
         spec = replace(
             spec,
             device=self._runtime.device(spec.device),
@@ -78,6 +86,15 @@ class OnnxBackend:
         if dims:
             self._opened.inputs(dims)
         return spec
+
+    def specialize(self, spec: Spec) -> Spec:
+        return spec
+
+    def register(self, function: Callable[..., Any], name: str, description: str) -> None:
+        raise UsageError('A pass of your own is an FX pass, and needs target="torch".')
+
+    def run_in_arena(self, graph: Graph, offsets: Mapping[str, int], size: int) -> PlacedRun:
+        raise UsageError('ONNX Runtime places its own results; a checked run needs target="torch".')
 
     def export(self, spec: Spec) -> Graph:
         opened = self._opened

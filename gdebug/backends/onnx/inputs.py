@@ -1,15 +1,13 @@
 """The inputs of a run: taking the user's, making some up, and changing their sizes."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TypeProto
 
+from gdebug.backends.arrays import read_file, to_array
 from gdebug.backends.onnx import protos
 from gdebug.errors import InputError, suggestion
 from gdebug.graph.sizes import UNKNOWN, Dim, evaluate, is_float, nbytes_of
@@ -31,21 +29,6 @@ def _signature(model: ModelProto) -> str:
         return f"{name} ({dtype}{'' if shape is None else f'''[{', '.join(map(str, shape))}]'''})"
 
     return ", ".join(one(*pair) for pair in required(model).items()) or "no inputs"
-
-
-def read_file(path: str | os.PathLike[str]) -> Any:
-    try:
-        loaded = np.load(Path(path).expanduser(), allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            return dict(loaded)
-    except OSError as error:
-        raise InputError(f"Cannot read the inputs {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InputError(
-            f"{path} is not an .npz or .npy file of plain arrays. Write it with numpy.savez."
-        ) from None
 
 
 def bind(model: ModelProto, given: Any) -> Inputs:
@@ -73,17 +56,6 @@ def bind(model: ModelProto, given: Any) -> Inputs:
         )
     bound = {name: _convert(name, data, known[name]) for name, data in given.items()}
     return dict.fromkeys(wanted) | bound
-
-
-def to_array(data: Any) -> Array:
-    """A copy of an array, a torch tensor or nested lists."""
-    if hasattr(data, "detach"):
-        data = data.detach().cpu()
-        name = str(data.dtype).removeprefix("torch.")
-        if name.startswith(("bfloat", "float8")):
-            return np.array(data.float().numpy(), numpy_dtype(name))
-        data = data.numpy()
-    return np.array(data, order="C")
 
 
 def _convert(name: str, data: Any, proto: TypeProto) -> Any:

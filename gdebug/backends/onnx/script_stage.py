@@ -13,8 +13,8 @@ from gdebug.backends.onnx import script_passes as passes
 from gdebug.backends.onnx.ir_bridge import from_ir, to_ir
 from gdebug.backends.onnx.loading import name_nodes
 from gdebug.backends.onnx.program import Staged
-from gdebug.backends.onnx.shapes import quiet
 from gdebug.backends.onnx.sources import ModelFile
+from gdebug.backends.quiet import quiet
 from gdebug.errors import GdebugError, OptimizerError
 from gdebug.graph.protocols import Effect
 from gdebug.progress import check_cancelled, holding, report

@@ -1,39 +1,18 @@
 """Filling in the types and shapes that a model does not state."""
 
 import contextlib
-import logging
-import threading
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import onnx
 from onnx import ModelProto
 
 from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.convert import Type, declared_types
+from gdebug.backends.quiet import quiet
 from gdebug.graph.model import ShapeOrigin
 from gdebug.graph.sizes import UNKNOWN, concrete, evaluate
 
-_LOGGERS = ("onnx_ir", "onnxscript", "onnx_shape_inference")
 Found = dict[str, tuple[Type, ShapeOrigin]]
-
-
-@contextlib.contextmanager
-def quiet(*names: str) -> Iterator[None]:
-    """Keep a library's advice out of the user's notebook."""
-    loggers = [logging.getLogger(name) for name in (*_LOGGERS, *names)]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL + 1)
-    try:
-        # Warning filters are global: restoring them from a job would undo a cell's own changes.
-        in_cell = threading.current_thread() is threading.main_thread()
-        with warnings.catch_warnings(action="ignore") if in_cell else contextlib.nullcontext():
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            if level <= logging.CRITICAL:  # else another thread's silence was recorded
-                logger.setLevel(level)
 
 
 def infer_types(
@@ -65,9 +44,17 @@ def infer_types(
         take(hints, "lineage")
         if gaps():
             take(_by_onnx(_stating(model, found, dims)), "inference")
+    if not dims and gaps() and all(map(_is_short, found.values())):
+        take(_by_onnx(_stating(model, found, dims), follow_data=True), "inference")
     if gaps():
         take(_symbolically(_stating(model, found, dims)), "inference")
     return found
+
+
+def _is_short(entry: tuple[Type, ShapeOrigin]) -> bool:
+    """Following data keeps a record for each element of each vector."""
+    shape = entry[0][1]
+    return shape is None or len(shape) != 1 or not isinstance(shape[0], int) or shape[0] <= 1 << 15
 
 
 def _is_settled(kind: Type, dims: Mapping[str, int]) -> bool:
@@ -114,9 +101,9 @@ def _all_types(model: ModelProto) -> dict[str, Type]:
     return types | declared_types(model.graph)
 
 
-def _by_onnx(model: ModelProto) -> dict[str, Type]:
+def _by_onnx(model: ModelProto, follow_data: bool = False) -> dict[str, Type]:
     try:
-        return _all_types(onnx.shape_inference.infer_shapes(model, data_prop=False))
+        return _all_types(onnx.shape_inference.infer_shapes(model, data_prop=follow_data))
     except Exception:  # a model that inference rejects can still be drawn, and may even run
         return {}
 

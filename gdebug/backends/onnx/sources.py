@@ -9,6 +9,7 @@ from typing import Any
 
 from onnx import ModelProto
 
+from gdebug.backends.arrays import read_file
 from gdebug.backends.onnx import inputs as feeds
 from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.loading import normalize, read_model
@@ -101,12 +102,12 @@ def _open_torch(
     try:
         import torch
 
-        from gdebug.backends import torch_modules
         from gdebug.backends.onnx import torch_export
+        from gdebug.backends.torch import modules as torch_modules
     except ImportError as error:
         raise SetupError(f"A function needs PyTorch ({error}): `pip install torch`.") from None
     if isinstance(inputs, str | os.PathLike):
-        inputs = feeds.read_file(inputs)
+        inputs = read_file(inputs)
     title, kept = getattr(model, "__name__", type(model).__name__), None
     if isinstance(model, torch.onnx.ONNXProgram):
         proto, given, eager = torch_export.adopt_onnx_program(model, inputs, weights)

@@ -3,25 +3,24 @@
 import contextlib
 import io
 import re
-import traceback
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from onnx import ModelProto
 
-from gdebug.backends import torch_modules
+from gdebug.backends.arrays import to_array
+from gdebug.backends.frames import source_from
 from gdebug.backends.onnx import inputs as onnx_inputs
-from gdebug.backends.onnx.inputs import to_array
 from gdebug.backends.onnx.ir_bridge import from_ir
-from gdebug.backends.onnx.shapes import quiet
 from gdebug.backends.onnx.weights import Weights
-from gdebug.backends.torch_modules import Call, borrowed, tensors_in
+from gdebug.backends.quiet import quiet
+from gdebug.backends.torch import modules as torch_modules
+from gdebug.backends.torch.capture import export_program as aten_program
+from gdebug.backends.torch.modules import Call, borrowed, cause_of, run_eagerly, tensors_in
 from gdebug.errors import ModelError
 from gdebug.graph.protocols import EagerRecord, ModuleOutput
 
-_SAMPLED = 256
 Exported = tuple[ModelProto, Any, EagerRecord | None]
 """The model, its inputs as `inputs.bind` takes them, and the eager record."""
 
@@ -35,7 +34,7 @@ def export_module(
     for tensor, named in zip(example.tensors(), axes, strict=True):
         shapes[tensor] = dict.fromkeys(named, torch.export.Dim.DYNAMIC)
     with borrowed(module):
-        outputs, modules = _run_eagerly(module, call.copy())
+        outputs, modules = run_eagerly(module, call.copy())
     with borrowed(module):
         module.register_forward_hook(torch_modules.keep_tensor_outputs)
         program = _export(module, example, shapes if dims else None)
@@ -53,7 +52,7 @@ def export_program(program: Any, inputs: Any, weights: Weights) -> Exported:
     call = Call(*program.example_inputs).copy()
     module = program.module()
     with borrowed(module):
-        outputs, _ = _run_eagerly(module, call.copy())
+        outputs, _ = run_eagerly(module, call.copy())
     return model, _inputs_of(model, call), _record(model, outputs, [])
 
 
@@ -90,23 +89,31 @@ def _export(model: Any, call: Call, shapes: Any) -> Any:
                 dynamic_shapes=shapes and shapes.dynamic_shapes(model, call.args, call.kwargs),
             )
     except Exception as error:
-        raise ModelError(f"PyTorch cannot export this model to ONNX. {_cause(error)}") from None
+        cause = cause_of(error)
+        raise ModelError(
+            f"PyTorch cannot export this model to ONNX. {cause}{_ops_at_fault(model, call, cause)}"
+            '\ntarget="torch" shows its ATen graph instead, or a trace of one run.'
+        ) from None
 
 
-def _cause(error: BaseException) -> str:
-    """The innermost error, in short, and the user's line that led to it."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    lines = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines() or [""]
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not re.search(
-            r"[/\\](torch|onnxscript|onnx_ir|gdebug[/\\]backends)[/\\]", frame.filename
-        )
-    ]
-    where = "".join(f"\n  at {f.filename}:{f.lineno}: {f.line}" for f in frames[-1:])
-    return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}{where}"
+def _ops_at_fault(model: Any, call: Call, cause: str) -> str:
+    """The op that the exporter stopped at, and the custom ones that it would stop at next."""
+    named = re.search(r"op='(\w+\.\w+)'", cause)
+    if named is None:
+        return ""
+    try:
+        program = model if not isinstance(model, torch.nn.Module) else aten_program(model, call)
+    except Exception:
+        return ""
+    lines = {
+        f"\n  {node.target} at {source}: {source.code}": None
+        for node in program.graph.nodes
+        if f"{node.target}".startswith(f"{named[1]}.")
+        or getattr(node.target, "namespace", "aten")
+        not in ("aten", "prims", "higher_order", "onnx")
+        if (source := source_from(node.meta.get("stack_trace") or ""))
+    }
+    return "\nOps with no ONNX form:" + "".join(list(lines)[:10]) if lines else ""
 
 
 def _name_axes(model: Any, axes: list[dict[int, str]]) -> None:
@@ -125,27 +132,6 @@ def _name_axes(model: Any, axes: list[dict[int, str]]) -> None:
                     else re.sub(r"\bs\d+\b", lambda m: names.get(m[0], m[0]), str(dim))
                     for dim in value.shape
                 )
-
-
-def _run_eagerly(module: torch.nn.Module, call: Call) -> tuple[list[Any], list[ModuleOutput]]:
-    """Done up front, so that no later work touches the module, which may have trained on."""
-    seen: list[ModuleOutput] = []
-
-    def sample(scope: str, _module: Any, _inputs: Any, output: Any) -> None:
-        for tensor in tensors_in(output)[:1]:
-            if tensor.layout == torch.strided and not tensor.is_nested:
-                stride = tensor.numel() // _SAMPLED + 1 | 1
-                part = to_array(tensor.reshape(-1)[::stride])
-                seen.append(ModuleOutput(scope, tuple(tensor.shape), stride, part))
-
-    for name, part in module.named_modules():
-        if name and not isinstance(part, torch.jit.ScriptModule):
-            part.register_forward_hook(partial(sample, name))
-    try:
-        with torch.no_grad(), quiet():
-            return [to_array(t) for t in tensors_in(module(*call.args, **call.kwargs))], seen
-    except Exception as error:
-        raise ModelError(f"The model fails on these inputs in PyTorch. {_cause(error)}") from None
 
 
 def _record(model: ModelProto, outputs: list[Any], seen: list[ModuleOutput]) -> EagerRecord | None:

@@ -1,16 +1,20 @@
-/** Op families, for colour. The first pattern that matches wins. */
+/** Op families, for colour, by ONNX's names and ATen's. The first pattern that matches wins. */
 
 const FAMILIES: [string, RegExp][] = [
-  ["control", /^(If|Loop|Scan)$/],
-  ["quantize", /^(Dynamic)?(De)?quantizeLinear$|^Cast|^Memcpy/i],
-  ["attention", /Attention|Rotary/],
-  ["layer", /Conv(?!ert)|Gemm|MatMul|Einsum|LSTM|GRU|RNN/],
-  ["norm", /Norm|LRN/],
-  ["activation", /[Ee]lu|Sigmoid|Tanh|Soft|Clip|Swish|Mish|Glu/],
-  ["pool", /Pool|^Reduce|^Arg|TopK/],
+  ["control", /^(if|loop|scan|cond|while_loop|wrap_with.*)$/i],
+  ["quantize", /^(dynamic)?(de)?quantizeLinear$|^cast|^memcpy|^_?to(_copy)?$|^type_as/i],
+  ["attention", /attention|rotary/i],
+  ["layer", /conv(?!ert)|gemm|matmul|einsum|lstm|gru|rnn|^linear|^(add|b)?mm/i],
+  ["norm", /norm|lrn/i],
+  ["activation", /elu|silu|sigmoid|tanh|soft|clip|clamp|swish|mish|glu/i],
+  ["pool", /pool|^reduce|^arg|topk|^(mean|sum)$/i],
   [
     "shape",
-    /Reshape|[Ss]queeze|Flatten|Transpose|Shape|Size|Concat|Split|Slice|Gather|Scatter|Expand|Tile|Pad|Reorder|Identity|Range|Sequence/,
+    /shape|squeeze|flatten|transpose|permute|view|size|concat|split|slice|select|^(cat|t)$/i,
+  ],
+  [
+    "shape",
+    /gather|scatter|embedding|index|expand|tile|pad|reorder|identity|contiguous|range|sequence/i,
   ],
 ];
 

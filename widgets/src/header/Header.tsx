@@ -3,7 +3,13 @@ import { IconButton } from "../controls/IconButton";
 import type { Props } from "../store";
 import { Search } from "./Search";
 
-const SETTINGS = { device: "Device", level: "Level", order: "Order" } as const;
+const SETTINGS = {
+  target: "Target",
+  device: "Device",
+  precision: "Precision",
+  level: "Level",
+  order: "Order",
+} as const;
 
 function Settings({ store }: Props) {
   const state = store.docs.state.value;
@@ -23,8 +29,8 @@ function Settings({ store }: Props) {
   return (
     <div class="gd-settings">
       {(Object.keys(SETTINGS) as (keyof typeof SETTINGS)[]).map((name) => {
-        const now = state.settings[name];
-        const choices = state.choices[name];
+        const now = state.settings[name] ?? "fp32";
+        const choices = state.choices[name]?.length ? state.choices[name] : undefined;
         return (
           choices && (
             <label key={name}>

@@ -55,6 +55,7 @@ function remarks(value: ValueDoc): string {
     value.kind !== "activation" && value.kind,
     value.aliasOf && `stored in ${value.aliasOf}`,
     value.layout && `${value.layout} layout`,
+    value.strides && `strides ${value.strides.join(", ")}`,
     origins[value.shapeFrom ?? ""],
   ]
     .filter(Boolean)

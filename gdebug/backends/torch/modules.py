@@ -2,17 +2,24 @@
 
 import contextlib
 import inspect
+import re
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
-from gdebug.errors import InputError, suggestion
+from gdebug.backends.arrays import to_array
+from gdebug.backends.quiet import quiet
+from gdebug.backends.torch.private import pytree
+from gdebug.errors import InputError, ModelError, suggestion
+from gdebug.graph.protocols import ModuleOutput
 
+_SAMPLED = 256
 _USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
 
 
@@ -61,19 +68,24 @@ def as_module(model: Callable[..., Any]) -> torch.nn.Module:
     return module
 
 
-def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
-    """A tensor, a tuple (positional) or a mapping (by name) as a call that fits `forward`."""
+def as_call(inputs: Any) -> Call:
+    """A tensor, a tuple (positional) or a mapping (by name) as a call, with its own tensors."""
     if inputs is None:
         call = Call((), {})
     elif isinstance(inputs, Mapping):
         call = Call((), dict(inputs))
     else:
         call = Call(inputs if isinstance(inputs, tuple) else (inputs,), {})
-    call = Call(*pytree.tree_map_only(np.ndarray, torch.tensor, (call.args, call.kwargs)))
+    return Call(*pytree.tree_map_only(np.ndarray, torch.tensor, (call.args, call.kwargs))).copy()
+
+
+def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
+    """The inputs as a call that fits `forward`."""
+    call = as_call(inputs)
     try:
         signature = inspect.signature(module.forward)
     except ValueError:  # a builtin has none
-        return call.copy()
+        return call
     if inputs is None and signature.parameters:
         raise InputError(
             f"A PyTorch model needs example inputs: it takes ({', '.join(signature.parameters)}). "
@@ -89,7 +101,7 @@ def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
             f"The inputs do not fit: {error}. The model takes "
             f"({', '.join(signature.parameters)}); you gave {gave}.{near}"
         ) from None
-    return call.copy()
+    return call
 
 
 def dynamic_axes(call: Call, dims: Mapping[str, int]) -> list[dict[int, str]]:
@@ -139,6 +151,7 @@ def widened(call: Call, axes: list[dict[int, str]]) -> Call:
 def borrowed(module: torch.nn.Module) -> Iterator[None]:
     """The module in eval mode. Attributes, buffers, hooks and the random state are put back."""
     states = [(part, dict(vars(part))) for part in module.modules()]
+    modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
     containers = [
         (value, value.copy())
         for _, state in states
@@ -148,14 +161,17 @@ def borrowed(module: torch.nn.Module) -> Iterator[None]:
     buffers = [(b, b.detach().clone()) for b in module.buffers() if b.layout == torch.strided]
     cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     try:
-        with torch.random.fork_rng(devices=sorted(cuda)):
-            for part, _ in states:
+        plain = torch.autocast("cuda" if cuda else "cpu", enabled=False)
+        with torch.random.fork_rng(devices=sorted(cuda)), plain:
+            for part, _ in modes:
                 part.training = False
             yield
     finally:
         for part, state in states:
             vars(part).clear()
             vars(part).update(state)
+        for part, mode in modes:  # a ScriptModule keeps it outside its __dict__
+            part.training = mode
         for container, content in containers:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)
@@ -171,3 +187,53 @@ def keep_tensor_outputs(_module: Any, _inputs: Any, output: Any) -> Any:
     if all(isinstance(leaf, simple) for leaf in pytree.tree_leaves(output)):
         return output
     return tuple(tensors_in(output))
+
+
+def cause_of(error: BaseException) -> str:
+    """The innermost error, in short, and the user's line that led to it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines() or [""]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not re.search(
+            r"[/\\](torch|onnxscript|onnx_ir|gdebug[/\\]backends)[/\\]", frame.filename
+        )
+    ]
+    where = "".join(f"\n  at {f.filename}:{f.lineno}: {f.line}" for f in frames[-1:])
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}{where}"
+
+
+def run_eagerly(module: torch.nn.Module, call: Call) -> tuple[list[Any], list[ModuleOutput]]:
+    """Done up front, so that no later work touches the module, which may have trained on."""
+    seen: list[ModuleOutput] = []
+
+    def sample(scope: str, _module: Any, _inputs: Any, output: Any) -> None:
+        for tensor in tensors_in(output)[:1]:
+            if tensor.layout == torch.strided and not tensor.is_nested:
+                stride = tensor.numel() // _SAMPLED + 1 | 1
+                part = to_array(tensor.reshape(-1)[::stride])
+                seen.append(ModuleOutput(scope, tuple(tensor.shape), stride, part))
+
+    for name, part in module.named_modules():
+        if name and not isinstance(part, torch.jit.ScriptModule):
+            part.register_forward_hook(partial(sample, name))
+    try:
+        with torch.no_grad(), quiet():
+            return [to_array(t) for t in tensors_in(module(*call.args, **call.kwargs))], seen
+    except Exception as error:
+        raise ModelError(f"The model fails on these inputs in PyTorch. {cause_of(error)}") from None
+
+
+def resized(call: Call, dims: Mapping[str, int]) -> Call:
+    """The call, with its tensors repeated or cut along the axes that `dims` names."""
+    remaining = iter(dynamic_axes(call, dims))
+
+    def resize(tensor: torch.Tensor) -> torch.Tensor:
+        for axis, name in next(remaining).items():
+            rows = torch.arange(dims[name], device=tensor.device) % tensor.shape[axis]
+            tensor = tensor.index_select(axis, rows)
+        return tensor
+
+    return call.map(resize)

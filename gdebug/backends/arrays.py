@@ -1,0 +1,38 @@
+"""The user's data as numpy arrays."""
+
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gdebug.errors import InputError
+from gdebug.tensors.arrays import Array, numpy_dtype
+
+
+def read_file(path: str | os.PathLike[str]) -> Any:
+    try:
+        loaded = np.load(Path(path).expanduser(), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except OSError as error:
+        raise InputError(f"Cannot read the inputs {path}: {error.strerror or error}.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{path} is not an .npz or .npy file of plain arrays. Write it with numpy.savez."
+        ) from None
+
+
+def to_array(data: Any) -> Array:
+    """A copy of an array, a torch tensor or nested lists."""
+    if hasattr(data, "detach"):
+        data = data.detach().cpu().resolve_conj()
+        name = str(data.dtype).removeprefix("torch.")
+        if name.startswith(("bfloat", "float8")):
+            return np.array(data.float().numpy(), numpy_dtype(name))
+        data = data.numpy()
+    return np.array(data, order="C")

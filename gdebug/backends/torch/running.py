@@ -1,0 +1,137 @@
+"""Whole runs of an ATen graph: plain, timed, and watched by torch's allocator."""
+
+import contextlib
+import os
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from gdebug.backends.quiet import quiet
+from gdebug.backends.torch.private import profiler_events
+from gdebug.backends.torch.program import Program, Step, bound
+from gdebug.errors import RunError
+from gdebug.graph.model import Graph, Node
+from gdebug.graph.protocols import Measurement, Sample
+from gdebug.progress import check_cancelled
+
+Runner = Callable[[Node, Step, Mapping[str, Any]], list[Any]]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()
+
+
+@contextlib.contextmanager
+def own_randomness(
+    device: torch.device, is_needed: bool = True, seed: int | None = 0
+) -> Iterator[None]:
+    """Draw numbers without moving the user's generators. A seed of None is a new one each time."""
+    if not is_needed:
+        yield
+        return
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        seed = time.time_ns() if seed is None else seed
+        torch.default_generator.manual_seed(seed)
+        for other in others:
+            torch.get_device_module(other).manual_seed(seed)
+        yield
+
+
+def invoke(step: Step, values: Mapping[str, Any]) -> list[Any]:
+    """The step's results. The graph states every cast, so the caller's autocast must add none."""
+    args, kwargs = bound(step, values)
+    try:
+        with contextlib.ExitStack() as stack:
+            for kind in ("cpu", "cuda"):
+                if torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            result = step.target(*args, **kwargs)
+    except Exception as error:
+        raise RunError(f"{type(error).__name__}: {str(error)[:800]}") from None
+    return list(result[: len(step.results)]) if step.is_tuple else [result] * len(step.results)
+
+
+def run_whole(graph: Graph, runner: Runner | None = None) -> dict[str, Any]:
+    """The outputs. Each value is dropped after its last use, and writes are made in place."""
+    program: Program = graph.program
+    values = {**program.stored, **program.inputs}
+    values |= {name: values[name].clone() for name in program.mutated}
+    last = {name: node for node in graph.nodes for name in node.writes + node.reads}
+    with torch.no_grad(), own_randomness(program.device):
+        for node in graph.nodes:
+            check_cancelled()
+            step = program.steps[node.name]
+            try:
+                values.update(
+                    zip(
+                        step.results,
+                        runner(node, step, values) if runner else invoke(step, values),
+                        strict=True,
+                    )
+                )
+            except RunError as error:
+                raise RunError(f'The {node.op} node "{node.name}" failed: {error}') from None
+            values.update({after: values[before] for before, after in step.renewed})
+            for name in node.writes + node.reads:
+                if last[name] is node and name not in graph.outputs:
+                    values.pop(name, None)
+    synchronize(program.device)
+    return {name: values[name] for name in graph.outputs}
+
+
+def time_runs(graph: Graph, warmup: int, repeats: int) -> Measurement:
+    device, samples = graph.program.device, []
+
+    def timed(node: Node, step: Step, values: Mapping[str, Any]) -> list[Any]:
+        started = time.perf_counter()
+        results = invoke(step, values)
+        synchronize(device)
+        samples.append(
+            Sample(node.name, node.op, started, time.perf_counter() - started, str(device))
+        )
+        return results
+
+    seconds, runs = [], []
+    for _ in range(1 + warmup + repeats):
+        started = time.perf_counter()
+        run_whole(graph)
+        seconds.append(time.perf_counter() - started)
+    for _ in range(repeats):
+        run_whole(graph, timed)
+        runs.append(tuple(samples))
+        samples.clear()
+    return Measurement(0.0, seconds[0], tuple(seconds[1 + warmup :]), tuple(runs))
+
+
+def watch_allocator(graph: Graph) -> Sequence[Sample]:
+    """The running sum of the profiler's memory events, as each node ends."""
+
+    def marked(node: Node, step: Step, values: Mapping[str, Any]) -> list[Any]:
+        with torch.profiler.record_function(f"node {node.name}"):
+            return invoke(step, values)
+
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print at each start and stop
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with quiet(), torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        run_whole(graph, marked)
+    events, kind = profiler_events(profiler), graph.program.device.type
+    spans = {
+        name[5:]: (start, end) for name, start, end, _, _ in events if name.startswith("node ")
+    }
+    begin = min((start for start, _ in spans.values()), default=0)
+    changes = sorted(
+        (at, size)
+        for name, at, _, size, where in events
+        if name == "[memory]" and where == kind and at >= begin
+    )
+    times, held = [at for at, _ in changes], [0, *accumulate(size for _, size in changes)]
+    return [
+        Sample(n.name, n.op, 0.0, 0.0, kind, held[bisect_right(times, spans[n.name][1])])
+        for n in graph.nodes
+    ]

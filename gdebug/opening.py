@@ -1,0 +1,71 @@
+"""`gdebug.debug`: choosing the backend for a model, and opening a session on it."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gdebug.errors import SetupError, UsageError
+from gdebug.graph.protocols import Backend, Spec
+from gdebug.session import Session
+from gdebug.settings import TARGETS, changed
+
+
+def debug(
+    model: Any,
+    inputs: Any = None,
+    *,
+    target: str | None = None,
+    train: bool = False,
+    loss: Callable[[Any], Any] | None = None,
+    device: str = "cpu",
+    dims: Mapping[str, int] | None = None,
+    precision: str | None = None,
+    runtime: str | os.PathLike[str] | None = None,
+    against: Any = None,
+) -> Session:
+    """Open a model in the debugger. The model is never changed.
+
+    Args:
+        model: A `torch.nn.Module`, a function, an `ExportedProgram`, an `ONNXProgram`, an
+            `onnx.ModelProto` or the path of an ONNX file.
+        inputs: A tensor or array, a tuple (positional), a dict (by name) or an `.npz` path.
+            For an ONNX model, seeded ones are made up if none are given.
+        target: `"onnx"` (the default), or `"torch"` for PyTorch's own ATen graph.
+        train, loss: For training graphs, which this release lacks.
+        device: `"cpu"`, `"cuda"` or `"cuda:1"`; `"webgpu"` for ONNX; any torch device for torch.
+        precision: `"fp16"` or `"bf16"`: mixed precision, for `target="torch"`.
+        dims: Sizes of symbolic dimensions, as `{"batch": 8}`. For a module, the axes that it
+            names are exported as dynamic.
+        runtime: Another ONNX Runtime build: a name from `gdebug runtimes`, or a folder made by
+            `pip install --target`.
+        against: A second ONNX model to stand on the right, in place of the optimizer's result.
+    """
+    if loss is not None:
+        raise UsageError("loss= is for training graphs, which this release does not build.")
+
+    def open_backend(spec: Spec) -> Backend:
+        if spec.target == "onnx":
+            from gdebug.backends.onnx.opening import open_backend as open_onnx
+
+            return open_onnx(model, inputs, spec, runtime, against)
+        if against is not None:
+            raise UsageError('against= compares ONNX models, and needs target="onnx".')
+        try:
+            from gdebug.backends.torch.backend import open_backend as open_torch
+        except ImportError as error:
+            raise SetupError(
+                f'target="torch" needs PyTorch: `pip install torch`. {error}'
+            ) from None
+        return open_torch(model, inputs)
+
+    choices = {"target": target, "train": train, "device": device, "dims": dims}
+    spec = changed(Spec(), choices | {"precision": precision})
+    source = Path(model).expanduser().absolute() if isinstance(model, str | os.PathLike) else None
+    is_torch = callable(model) or hasattr(model, "graph_signature")
+    targets = TARGETS if is_torch and against is None else ()
+    session = Session(open_backend, spec, targets, against is not None, source)
+    for notice in session._backend.notices():
+        warnings.warn(notice, stacklevel=2)
+    return session
