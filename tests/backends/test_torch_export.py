@@ -136,3 +136,14 @@ def test_a_wrong_export_names_the_first_module_that_differs(debug):
         True,
         "Mul",
     )
+
+
+def test_a_model_that_returns_its_input_runs(debug):
+    s = debug(nn.Identity(), X)
+    np.testing.assert_array_equal(only_output(s), X)
+    assert (s.compare().ok, s.blame().symptom) == (True, "none")
+
+
+def test_a_torchscript_module_is_pointed_to_the_torch_target():
+    with pytest.raises(gdebug.ModelError, match='target="torch"'):
+        gdebug.debug(torch.jit.script(nn.Linear(4, 4)), X)

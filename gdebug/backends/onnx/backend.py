@@ -24,6 +24,7 @@ from gdebug.backends.onnx.worker.settings import Settings
 from gdebug.cache import Cache
 from gdebug.errors import RunError, UsageError
 from gdebug.graph.lineage import Evidence, is_same_work, link
+from gdebug.graph.matching import pair_ends
 from gdebug.graph.model import Graph, Node, Provenance
 from gdebug.graph.protocols import (
     Backend,
@@ -151,7 +152,9 @@ class OnnxBackend:
         exported, staged = self.export(spec), self._stage(spec)
         before = self._staged_graph(exported, staged)
         settings, provenance = self._settings(spec), Provenance()
-        program = Program(staged.file, settings, exported.program.inputs)
+        program = Program(
+            staged.file, settings, self._renamed(exported.program.inputs, staged.file)
+        )
         if self._runtime.is_installed:
             report("Running ONNX Runtime's passes")
             model, log = self._rewrite(staged.file, settings, None)
@@ -249,7 +252,16 @@ class OnnxBackend:
         elif last:
             file = self._with_weights(file, settings)
             settings = self._settings(replace(spec, disabled=frozenset(others)))
-        return self._run_whole(file, settings, inputs)
+        results = self._run_whole(file, settings, self._renamed(inputs, file))
+        pairs = pair_ends(self.export(spec).outputs, list(results))
+        return {pairs.get(name, name): data for name, data in results.items()}
+
+    def _renamed(self, inputs: feeds.Inputs, file: ModelFile) -> feeds.Inputs:
+        """onnxscript renames an input that is also an output."""
+        ends = (model.graph.input for model in (self._opened.file.model, file.model))
+        names = {old.name: new.name for old, new in zip(*ends, strict=False)}
+        present = {value.name for value in file.model.graph.input}
+        return {name if name in present else names.get(name, name): d for name, d in inputs.items()}
 
     def _run_whole(
         self, file: ModelFile, settings: Settings, inputs: feeds.Inputs

@@ -45,9 +45,13 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def as_module(model: Callable[..., Any]) -> torch.nn.Module:
     """A module for any callable. Modules that a function uses become its children."""
+    module = torch.nn.Module()
+    if isinstance(model, torch.jit.ScriptModule):  # it takes no hooks
+        module.add_module("script", model)
+        module.forward = lambda *args, **kwargs: model(*args, **kwargs)  # noqa: PLW0108
+        return module
     if isinstance(model, torch.nn.Module):
         return model
-    module = torch.nn.Module()
     function = getattr(model, "__func__", model)
     if isinstance(function, types.FunctionType):
         seen = inspect.getclosurevars(function)

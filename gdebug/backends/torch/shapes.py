@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from gdebug.backends.quiet import quiet
 from gdebug.backends.torch import ops
 from gdebug.backends.torch.private import FakeTensorMode, pytree, storage_id
 
@@ -101,7 +102,8 @@ class Shapes:
         call = fx.map_arg((node.args, node.kwargs), lambda given: f"%{places[given]}")
         key = node.target, repr(call), tuple(held), autocast
         if key not in self._known:
-            self._known[key] = self._try(node, held, autocast)
+            with quiet("torch._subclasses.fake_tensor"):
+                self._known[key] = self._try(node, held, autocast)
         return self._known[key]
 
     def _try(self, node: fx.Node, held: list[Any], autocast: torch.dtype | None) -> Any:

@@ -40,7 +40,7 @@ def fold(module: fx.GraphModule, context: Context, with_weights: bool) -> bool:
         args, kwargs = fx.map_arg((node.args, node.kwargs), partial(stored, module))
         call = node.target, repr(fx.map_arg((node.args, node.kwargs), inputs.index))
         try:
-            result = context.compute(call, tensors, partial(node.target, *args, **kwargs))  # type: ignore[arg-type,operator]
+            result = context.compute(call, tensors, partial(node.target, *args, **kwargs))  # type: ignore[arg-type,misc]
         except (RuntimeError, IndexError):  # it fails when the graph runs too, at its own node
             continue
         assert isinstance(result, torch.Tensor)

@@ -27,7 +27,12 @@ def lower_all(module: fx.GraphModule, context: Context) -> bool:
         overflows = any(torch.finfo(low).max < number < float("inf") for number in numbers)
         if ops.may_alias(node.target):
             return None
-        return torch.float32 if overflows else _autocast_choice(module, context, node, low) or low
+        has_no_kernel = ops.name_of(node.target).startswith(("fft_", "linalg_"))
+        return (
+            torch.float32
+            if overflows or has_no_kernel
+            else _autocast_choice(module, context, node, low) or low
+        )
 
     return _cast(module, context, choose)
 
