@@ -8,8 +8,7 @@ from gdebug.memory.buffers import Buffer, checked
 from gdebug.memory.skyline import Span, fill_lowest
 from gdebug.progress import check_cancelled
 
-_EFFORT = 500_000  # placements in one search: a count, not a time, so the result never varies
-_MOST_FOR_SKYLINE = 24_000  # its bit masks grow with the square of the number
+_EFFORT = 440_000  # placements in one search: a count, not a time, so the result never varies
 _ORDERS: tuple[Callable[[Span], tuple[int, int]], ...] = (
     lambda span: (span[0] - span[1], -span[2]),
     lambda span: (-span[2], span[0] - span[1]),
@@ -50,15 +49,12 @@ def _height(spans: Sequence[Span], offsets: Sequence[int]) -> int:
 
 
 def _attempts(spans: Sequence[Span], steps: int) -> Iterator[list[int]]:
-    orders = [sorted(range(len(spans)), key=lambda at: key(spans[at])) for key in _ORDERS]
-    if len(spans) > _MOST_FOR_SKYLINE:
-        yield from (_lowest_gap(spans, order, steps) for order in reversed(orders))
-        return
     plans = []
-    for order in orders:
+    for key in _ORDERS:
+        order = sorted(range(len(spans)), key=list(map(key, spans)).__getitem__)
         plans.append((fill_lowest(spans, order, steps), order))
         yield plans[-1][0]
-    yield _lowest_gap(spans, orders[1], steps)
+    yield _lowest_gap(spans, plans[1][1], steps)
     offsets, order = min(plans, key=lambda plan: _height(spans, plan[0]))
     yield from _search(spans, steps, order, offsets)
 

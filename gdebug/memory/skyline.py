@@ -1,6 +1,7 @@
 """Packing by always filling the lowest free offset."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import or_
@@ -9,19 +10,53 @@ Span = tuple[int, int, int]
 """start, end and size, with the steps renumbered from 0 without gaps"""
 
 
+class _Waiting:
+    """The spans that are not yet placed. A set of them is a bit mask by rank.
+
+    A mask for each step would grow with the square of their number, so a long schedule has one
+    for each block of steps, and the ends of a stretch are looked through one by one.
+    """
+
+    def __init__(self, spans: Sequence[Span], steps: int) -> None:
+        self.spans, self.block = spans, 1 + len(spans) // 1500
+        self.mask = (1 << len(spans)) - 1
+        self.starting: dict[int, set[int]] = defaultdict(set)
+        self.ending: dict[int, set[int]] = defaultdict(set)
+        starts, ends = [0] * (steps // self.block + 2), [0] * (steps // self.block + 2)
+        for rank, (start, end, _) in enumerate(spans):
+            starts[start // self.block] |= 1 << rank
+            ends[-(-end // self.block)] |= 1 << rank
+            if self.block > 1:
+                self.starting[start // self.block].add(rank)
+                self.ending[-(-end // self.block)].add(rank)
+        self.from_here = list(accumulate(reversed(starts), or_))[::-1]
+        self.until_here = list(accumulate(ends, or_))
+
+    def take(self, left: int, right: int) -> int | None:
+        """Remove the span of lowest rank that lies within a stretch."""
+        block = self.block
+        first, last = -(-left // block), right // block
+        inside = first < last and self.mask & self.from_here[first] & self.until_here[last]
+        best = (inside & -inside).bit_length() - 1 if inside else None
+        if block > 1:
+            for rank in (*self.starting[left // block], *self.ending[-(-right // block)]):
+                start, end, _ = self.spans[rank]
+                if left <= start and end <= right and (best is None or rank < best):
+                    best = rank
+            if best is not None:
+                self.starting[self.spans[best][0] // block].remove(best)
+                self.ending[-(-self.spans[best][1] // block)].remove(best)
+        if best is not None:
+            self.mask ^= 1 << best
+        return best
+
+
 def fill_lowest(spans: Sequence[Span], order: Sequence[int], steps: int) -> list[int]:
     """Offsets. The lowest stretch of the skyline takes the first span in `order` that fits in it.
 
     A stretch that nothing fits is given up, and raised to its lower neighbour.
     """
-    # Sets of spans are bit masks by rank, so the best one that fits is the lowest set bit.
-    starting, ending = [0] * (steps + 1), [0] * (steps + 1)
-    for rank, at in enumerate(order):
-        starting[spans[at][0]] |= 1 << rank
-        ending[spans[at][1]] |= 1 << rank
-    from_here = list(accumulate(reversed(starting), or_))[::-1]
-    until_here = list(accumulate(ending, or_))
-    waiting = (1 << len(order)) - 1
+    waiting = _Waiting([spans[at] for at in order], steps)
     offsets = [0] * len(spans)
     # A stretch is known by its left edge, and `left_of` by its right edge.
     height, right_of, left_of = {0: 0}, {0: steps}, {steps: 0}
@@ -37,19 +72,17 @@ def fill_lowest(spans: Sequence[Span], order: Sequence[int], steps: int) -> list
         height[left], right_of[left], left_of[right] = level, right, left
         heapq.heappush(lowest, (level, left))
 
-    while waiting:
+    while waiting.mask:
         level, left = heapq.heappop(lowest)
         if height.get(left) != level:
             continue
         right = right_of[left]
-        fitting = waiting & from_here[left] & until_here[right]
-        if not fitting:
+        rank = waiting.take(left, right)
+        if rank is None:
             sides = [height[edge] for edge in (left_of.get(left), right) if edge in height]
             lay(left, right, min(sides))
             continue
-        best = fitting & -fitting
-        waiting ^= best
-        at = order[best.bit_length() - 1]
+        at = order[rank]
         start, end, size = spans[at]
         offsets[at] = level
         for begin, stop in ((left, start), (end, right)):

@@ -17,6 +17,7 @@ from gdebug.backends.onnx.weights import Weights
 from gdebug.backends.quiet import quiet
 from gdebug.backends.torch import modules as torch_modules
 from gdebug.backends.torch.capture import export_program as aten_program
+from gdebug.backends.torch.capture import refuse_torchscript
 from gdebug.backends.torch.modules import Call, borrowed, cause_of, run_eagerly, tensors_in
 from gdebug.errors import ModelError
 from gdebug.graph.protocols import EagerRecord, ModuleOutput
@@ -28,6 +29,7 @@ Exported = tuple[ModelProto, Any, EagerRecord | None]
 def export_module(
     module: torch.nn.Module, call: Call, dims: Mapping[str, int], weights: Weights
 ) -> Exported:
+    refuse_torchscript(module)
     axes = torch_modules.dynamic_axes(call, dims)
     example = torch_modules.widened(call, axes)
     shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]

@@ -12,6 +12,7 @@ from gdebug.backends.quiet import quiet
 from gdebug.backends.torch.modules import Call, borrowed, keep_tensor_outputs
 from gdebug.backends.torch.private import pytree
 from gdebug.backends.torch.shapes import FORM, forms_of
+from gdebug.errors import ModelError
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,13 @@ class Captured:
     """By the name of their placeholder."""
 
 
+def refuse_torchscript(module: torch.nn.Module) -> None:
+    if type(module) is torch.nn.Module and hasattr(module, "script"):  # as `as_module` wraps it
+        raise ModelError('No exporter takes a TorchScript module. target="torch" traces one run.')
+
+
 def export_program(module: torch.nn.Module, call: Call) -> Any:
+    refuse_torchscript(module)
     with borrowed(module), quiet("torch"), contextlib.redirect_stderr(io.StringIO()):
         module.register_forward_hook(keep_tensor_outputs)
         example = call.copy()

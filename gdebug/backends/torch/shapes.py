@@ -10,9 +10,10 @@ from torch import fx
 
 from gdebug.backends.quiet import quiet
 from gdebug.backends.torch import ops
-from gdebug.backends.torch.private import FakeTensorMode, pytree, storage_id
+from gdebug.backends.torch.private import FakeTensorMode, storage_id
 
 FORM = "gdebug_form"
+_BASIS = "gdebug_basis"  # what the form was worked out from
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,19 @@ class Shapes:
 
     def update(self, module: fx.GraphModule, node: fx.Node) -> None:
         if node.op == "get_attr":
-            node.meta[FORM] = forms_of(attribute(module, node), [])
+            if (stored := attribute(module, node)) is not node.meta.get(_BASIS):
+                node.meta[FORM], node.meta[_BASIS] = forms_of(stored, []), stored
         elif node.target is operator.getitem:
             whole = node.all_input_nodes[0].meta.get(FORM)
             item = whole[node.args[1]] if isinstance(whole, tuple) else None  # type: ignore[index]
             node.meta[FORM] = replace(item, shares=0) if isinstance(item, Form) else None
         elif node.op == "call_function":
-            # What fake tensors cannot tell, a trace has seen.
-            node.meta[FORM] = self.infer(module, node) or node.meta.get("gdebug_seen")
+            fed = (given.meta.get(FORM) for given in node.all_input_nodes)
+            basis, last = (node.target, node.args, node.kwargs, *fed), node.meta.get(_BASIS, ())
+            if len(basis) != len(last) or not all(map(operator.is_, basis, last)):
+                # What fake tensors cannot tell, a trace has seen.
+                node.meta[FORM] = self.infer(module, node) or node.meta.get("gdebug_seen")
+                node.meta[_BASIS] = basis
 
     def infer(
         self, module: fx.GraphModule, node: fx.Node, autocast: torch.dtype | None = None
@@ -133,7 +139,8 @@ def storage_groups(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     """node → the node that owns its storage. Where a form is unknown, sharing is assumed."""
     owners: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        forms = [f for f in pytree.tree_leaves(node.meta.get(FORM)) if isinstance(f, Form)]
+        found = node.meta.get(FORM)
+        forms = [f for f in (found if isinstance(found, tuple) else [found]) if isinstance(f, Form)]
         shared = next((form.shares for form in forms if form.shares is not None), None)
         targets = ops.written(node.target, node.args, node.kwargs)
         if node.op != "call_function" or not node.all_input_nodes:

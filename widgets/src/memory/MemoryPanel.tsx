@@ -7,7 +7,7 @@ import { bytes, count, counted } from "../format";
 import type { Tree } from "../graph/tree";
 import type { Point, Size } from "../panes/camera";
 import type { Props } from "../store";
-import { barAt, barsOf, hueOf, paintBars, paintCurve, type View } from "./charts";
+import { barAt, barsOf, byHue, hueOf, paintBars, paintCurve, type View } from "./charts";
 import { Plans } from "./Plans";
 
 interface Looks {
@@ -43,18 +43,18 @@ function Timeline({
     (context: CanvasRenderingContext2D, size: Size) => paintCurve(context, size, memory, isDark),
     [memory, isDark],
   );
+  const groups = useMemo(() => {
+    const scopes = new Map<string, number>();
+    return byHue(bars, (buffer) => {
+      // The scope up to its first index, such as `encoder.layer.3`.
+      const scope = schedule[buffer.start]?.scope?.match(/^\D*\d*/)?.[0] ?? "";
+      if (!scopes.has(scope)) scopes.set(scope, scopes.size);
+      return colour === "scope" ? (scopes.get(scope) ?? 0) : buffer.cluster;
+    });
+  }, [bars, schedule, colour]);
   const blocks = useCallback(
-    (context: CanvasRenderingContext2D, size: Size) => {
-      const scopes = new Map<string, number>();
-      paintBars(context, size, bars, (buffer) => {
-        // The scope up to its first index, such as `encoder.layer.3`.
-        const scope = schedule[buffer.start]?.scope?.match(/^\D*\d*/)?.[0] ?? "";
-        if (!scopes.has(scope)) scopes.set(scope, scopes.size);
-        const hue = hueOf(colour === "scope" ? (scopes.get(scope) ?? 0) : buffer.cluster);
-        return `hsl(${hue} 58% ${isDark ? 58 : 56}% / ${cluster === null || cluster === buffer.cluster ? 1 : 0.2})`;
-      });
-    },
-    [bars, schedule, colour, cluster, isDark],
+    (context: CanvasRenderingContext2D, size: Size) => paintBars(context, size, groups, cluster),
+    [groups, cluster],
   );
 
   function moveTo(step: number) {

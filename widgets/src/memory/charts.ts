@@ -51,22 +51,43 @@ export function barAt(bars: Bar[], { x, y }: Point): Bar | undefined {
 
 export const hueOf = (group: number): number => (218 + group * 137.5) % 360;
 
+/** Bars by hue, so that thousands of them need only a few changes of colour. */
+export function byHue(bars: Bar[], groupOf: (buffer: BufferDoc) => number): Map<number, Bar[]> {
+  const groups = new Map<number, Bar[]>();
+  for (const bar of bars) {
+    const hue = Math.round(hueOf(groupOf(bar.buffer)));
+    if (!groups.get(hue)?.push(bar)) groups.set(hue, [bar]);
+  }
+  return groups;
+}
+
+/** With a cluster chosen, the others fade. Of bars narrower than a pixel, repeats are skipped. */
 export function paintBars(
   context: CanvasRenderingContext2D,
   { width, height }: Size,
-  bars: Bar[],
-  colourOf: (buffer: BufferDoc) => string,
+  groups: Map<number, Bar[]>,
+  cluster: number | null,
 ) {
-  let colour = "";
-  for (const { buffer, left, right, low, high } of bars) {
-    const [wide, tall, next] = [(right - left) * width, (high - low) * height, colourOf(buffer)];
-    if (next !== colour) context.fillStyle = colour = next;
-    context.fillRect(
-      left * width,
-      (1 - high) * height,
-      wide > 3 ? wide - 1 : Math.max(wide, 0.6),
-      tall > 3 ? tall - 1 : Math.max(tall, 0.6),
-    );
+  for (const [hue, bars] of groups) {
+    context.fillStyle = `hsl(${hue} 58% 57%)`;
+    const drawn = new Set<number>();
+    for (const { buffer, left, right, low, high } of bars) {
+      const [wide, tall, column] = [
+        (right - left) * width,
+        (high - low) * height,
+        Math.floor(left * width),
+      ];
+      const place = (column * 1e3 + Math.round(high * height)) * 1e3 + Math.round(tall);
+      if (wide < 1 && drawn.has(place)) continue;
+      drawn.add(place);
+      context.globalAlpha = cluster === null || cluster === buffer.cluster ? 1 : 0.2;
+      context.fillRect(
+        left * width,
+        (1 - high) * height,
+        wide > 3 ? wide - 1 : Math.max(wide, 0.6),
+        tall > 3 ? tall - 1 : Math.max(tall, 0.6),
+      );
+    }
   }
 }
 

@@ -10,6 +10,9 @@ def merge_common_subexpressions(module: fx.GraphModule, context: Context) -> boo
     effects = (ops.written, ops.is_random)
     if any(has(node.target, node.args, node.kwargs) for node in calls(module) for has in effects):
         return False
+    kinds = [(node.target, *node.all_input_nodes, str(node.args)) for node in calls(module)]
+    if len(set(kinds)) == len(kinds):  # torch's pass copies the graph even then
+        return False
     merged = fx_graph_cse(module.graph)
     if len(merged.nodes) == len(module.graph.nodes):
         return False
