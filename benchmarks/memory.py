@@ -17,7 +17,7 @@ from onnx import helper
 
 import gdebug
 from benchmarks.measure import seconds, show
-from benchmarks.models import REPOSITORIES, example_inputs, exported
+from benchmarks.models import REPOSITORIES, example_inputs, exported, pretrained
 from gdebug.memory.buffers import arena_size
 from gdebug.memory.validation import find_overlap
 
@@ -57,6 +57,16 @@ def real_models() -> None:
             show(f"{name}: arena against floor", memory.arena_bytes / 1e6, peak, 1.02, "MB")
 
 
+def aten_graphs() -> None:
+    for name in REPOSITORIES:
+        with gdebug.debug(pretrained(name), example_inputs(name), target="torch") as session:
+            memory = session.memory()
+            measured = memory.measured()
+            assert measured is not None
+            sizes = memory.peak_bytes / 1e6, measured.peak_bytes / 1e6
+            show(f"{name} in ATen: predicted against measured peak", *sizes, 1.05, "MB")
+
+
 def growth() -> None:
     times = []
     for length in (2_000, 20_000):
@@ -94,4 +104,5 @@ if __name__ == "__main__":
         hard_sets(Path(sys.argv[1]))
     else:
         real_models()
+        aten_graphs()
         growth()

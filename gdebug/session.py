@@ -68,8 +68,13 @@ class Session:
             self.close()
             raise
 
+    def _check_open(self) -> None:
+        if self.closed:
+            raise UsageError("This session is closed. Call gdebug.debug again to open a new one.")
+
     def _settle(self, spec: Spec) -> Spec:
         """Open what a setting needs, so that it fails before it takes effect."""
+        self._check_open()
         if spec.target not in self._opened:
             backend = self._open_backend(spec)
             self._opened[spec.target] = backend, Optimizer(backend)
@@ -314,10 +319,7 @@ class Session:
         from gdebug.ui.widget import Debugger
 
         with self._lock:
-            if self.closed:
-                raise UsageError(
-                    "This session is closed. Call gdebug.debug again to open a new one."
-                )
+            self._check_open()
             self._widget = self._widget or Debugger(self)
         return self._widget
 

@@ -117,6 +117,8 @@ class Node:
     signature: Hashable = None
     """Equal for two nodes that have the same op and settings."""
     provenance: Provenance | None = None
+    scratch_bytes: int = 0
+    """What its kernel is predicted to allocate only while it runs."""
 
     @property
     def created_by(self) -> str | None:

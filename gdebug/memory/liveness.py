@@ -7,6 +7,8 @@ from gdebug.graph.model import Graph, Value
 from gdebug.graph.sizes import UNKNOWN, bits_of
 from gdebug.memory.buffers import Buffer
 
+SCRATCH = " (scratch)"
+
 
 @dataclass(frozen=True)
 class Liveness:
@@ -35,8 +37,14 @@ def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
         if life := lives.get(bases.get(name, name)):
             life[1] = len(graph.nodes)
     buffers = [Buffer(name, start, end, sizes[name] or 0) for name, (start, end) in lives.items()]
+    known = [buffer for buffer in buffers if sizes[buffer.name] is not None]
+    known += [
+        Buffer(node.name + SCRATCH, step, step + 1, node.scratch_bytes)
+        for step, node in enumerate(graph.nodes)
+        if node.scratch_bytes
+    ]
     return Liveness(
-        tuple(buffer for buffer in buffers if sizes[buffer.name] is not None),
+        tuple(known),
         tuple(buffer for buffer in buffers if sizes[buffer.name] is None),
         bases,
     )

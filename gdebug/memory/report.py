@@ -12,7 +12,7 @@ from gdebug.graph.protocols import Sample
 from gdebug.memory.buffers import Buffer, arena_size, live_bytes
 from gdebug.memory.checked import CheckedRun, Place, check
 from gdebug.memory.clusters import first_fit
-from gdebug.memory.liveness import formula, liveness
+from gdebug.memory.liveness import SCRATCH, formula, liveness
 from gdebug.memory.packing import pack
 from gdebug.memory.validation import find_overlap
 from gdebug.tables import Result, Row, Table, counted, format_bytes
@@ -22,7 +22,7 @@ _GOOD_ENOUGH = 0.005
 
 @dataclass(frozen=True)
 class Measured:
-    """What the runtime's allocator held after each node of one run."""
+    """What the runtime's allocator held at each node of one run."""
 
     peak_bytes: int
     curve: tuple[int | None, ...]
@@ -158,6 +158,8 @@ class Memory(Result):
 
     def formula(self, name: str) -> str:
         """A value's size in terms of the symbolic dimensions: `batch × seq × 3072 × 4`."""
+        if name.removesuffix(SCRATCH) in self.graph.by_name and name.endswith(SCRATCH):
+            return "the kernel's scratch space"
         self._check(name)
         return formula(self.graph.values[name])
 
@@ -203,7 +205,7 @@ class Memory(Result):
 
     def table(self) -> Table:
         def buffer_row(buffer: Buffer) -> Row:
-            source = self.graph.producers[buffer.name].source
+            source = self.graph.nodes[buffer.start].source
             return Row((buffer.name, buffer.nbytes, f"{self.formula(buffer.name)}  {source or ''}"))
 
         off, on = self._measured_peaks()

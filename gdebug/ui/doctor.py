@@ -34,7 +34,7 @@ def _try_runtime(runtime: runtimes.Runtime) -> tuple[Row, bool]:
                     session.configure(device=device)
                     devices.append(Row((device, "ok", "")))
                 except GdebugError as error:
-                    devices.append(Row((device, "missing", str(error)[:200])))
+                    devices.append(Row((device, "missing", str(error)[:300])))
             note = f"{runtime.package} {runtime.version}, {len(session.passes)} passes"
             return Row((f"runtime {runtime.name}", "ok", note), devices), True
     except GdebugError as error:

@@ -41,3 +41,20 @@ def profiler_events(profiler: Any) -> list[tuple[str, int, int, int, str]]:
         (e.name(), e.start_ns(), e.end_ns(), e.nbytes(), e.device_type().name.lower())
         for e in profiler.profiler.kineto_results.events()
     ]
+
+
+def uses_onednn(
+    shape: tuple[int, ...],
+    weight: tuple[int, ...],
+    dtype: torch.dtype,
+    stride: tuple[int, ...],
+    groups: int,
+) -> bool:
+    """Whether PyTorch gives this CPU convolution to oneDNN."""
+    axes = len(weight) - 2
+    try:
+        tensors = torch.empty(shape, dtype=dtype), torch.empty(weight, dtype=dtype), None
+        settings = list(stride), list(weight[2:]), [1] * axes, False, [0] * axes, groups
+        return "Mkldnn" in str(torch._C._select_conv_backend(*tensors, *settings))
+    except RuntimeError:
+        return False

@@ -15,6 +15,7 @@ from torch import fx
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.torch import ops
 from gdebug.backends.torch.private import schema_of
+from gdebug.backends.torch.scratch import scratch_bytes
 from gdebug.backends.torch.shapes import (
     FORM,
     Form,
@@ -205,6 +206,7 @@ class _Converter:
             | (Trait.RANDOM if is_random else Trait.NONE)
             | (Trait.FILLS if fills else Trait.NONE),
             (str(target) if schema_of(target) else ops.name_of(target), repr(settings)),
+            scratch_bytes=scratch_bytes(node),
         )
 
     def _renew(

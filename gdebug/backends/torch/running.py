@@ -110,7 +110,7 @@ def time_runs(graph: Graph, warmup: int, repeats: int) -> Measurement:
 
 
 def watch_allocator(graph: Graph) -> Sequence[Sample]:
-    """The running sum of the profiler's memory events, as each node ends."""
+    """The running sum of the profiler's memory events, at its highest during each node."""
 
     def marked(node: Node, step: Step, values: Mapping[str, Any]) -> list[Any]:
         with torch.profiler.record_function(f"node {node.name}"):
@@ -131,7 +131,8 @@ def watch_allocator(graph: Graph) -> Sequence[Sample]:
         if name == "[memory]" and where == kind and at >= begin
     )
     times, held = [at for at, _ in changes], [0, *accumulate(size for _, size in changes)]
-    return [
-        Sample(n.name, n.op, 0.0, 0.0, kind, held[bisect_right(times, spans[n.name][1])])
-        for n in graph.nodes
-    ]
+    samples = []
+    for node in graph.nodes:
+        first, last = (bisect_right(times, at) for at in spans[node.name])
+        samples.append(Sample(node.name, node.op, 0.0, 0.0, kind, max(held[first : last + 1])))
+    return samples

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -104,9 +105,15 @@ def build(model: str | bytes, settings: Settings, options: Any, providers: Any) 
     if settings.device not in (device_of(p, settings.device) for p in session.get_providers()):
         raise SetupError(
             f'ONNX Runtime could not start on "{settings.device}" and would run on the CPU. Check '
-            f"the driver and that the device exists. It said: {read_log()[-600:].strip()}"
+            f"the driver and that the device exists. It said: {_last_complaint()}"
         )
     return session
+
+
+def _last_complaint() -> str:
+    lines = re.sub(r"\x1b\[[\d;]*m", "", read_log()).strip().splitlines()
+    errors = [line for line in lines if "[E:" in line] or lines or [""]
+    return errors[-1].rpartition(" with error: ")[2][-400:]
 
 
 def check_device(model: bytes, device: str) -> None:

@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import fx
@@ -38,9 +39,10 @@ def fold(module: fx.GraphModule, context: Context, with_weights: bool) -> bool:
         ):
             continue
         args, kwargs = fx.map_arg((node.args, node.kwargs), partial(stored, module))
-        call = node.target, repr(fx.map_arg((node.args, node.kwargs), inputs.index))
+        target: Any = node.target
+        call = target, repr(fx.map_arg((node.args, node.kwargs), inputs.index))
         try:
-            result = context.compute(call, tensors, partial(node.target, *args, **kwargs))  # type: ignore[arg-type,misc]
+            result = context.compute(call, tensors, partial(target, *args, **kwargs))
         except (RuntimeError, IndexError):  # it fails when the graph runs too, at its own node
             continue
         assert isinstance(result, torch.Tensor)
