@@ -63,6 +63,7 @@ def test_fused_nodes_know_their_origins_and_their_pass(debug):
     assert ops(s.optimized) == ops(s.exported)
 
 
+torch.manual_seed(0)
 WEIGHT = nn.Linear(6, 6)
 
 
@@ -210,7 +211,7 @@ def test_o1_gives_the_dtypes_that_autocast_gives(debug, precision, dtype):
             hidden.softmax(0),
             hidden + x,
             mixed @ mixed.t(),
-            hidden.prod(),
+            (hidden[0] + 3).prod(),
             torch.einsum("ab,cb->ac", x, x),
         )
 

@@ -1,7 +1,8 @@
-"""The memory that a convolution takes while it runs, beyond its inputs and its result."""
+"""The memory that a kernel takes while it runs, beyond its inputs and its result."""
 
 import math
 from functools import lru_cache
+from itertools import pairwise
 
 import torch
 from torch import fx
@@ -12,11 +13,12 @@ from gdebug.backends.torch.shapes import Form, form_of
 
 
 def scratch_bytes(node: fx.Node) -> int:
-    """oneDNN reorders the input and the weight into a blocked layout, and the result out of it."""
     target, args = node.target, node.args
     if steps := getattr(target, "steps", None):  # a fused chain, which begins with its layer
         target = steps[0].target
         args = tuple(args[int(a.name)] if hasattr(a, "name") else a for a in steps[0].args)
+    if ops.name_of(target) == "matmul":
+        return sum(_bytes(form) for form in map(form_of, args) if form and not _has_one_batch(form))
     if ops.name_of(target) not in ("conv1d", "conv2d", "conv3d", "convolution"):
         return 0
     given = ops.by_name(target, args, node.kwargs)
@@ -30,8 +32,15 @@ def _bytes(form: Form) -> int:
     return math.prod(form.shape) * form.dtype.itemsize
 
 
+def _has_one_batch(form: Form) -> bool:
+    """Whether the batch axes can be viewed as one. If not, a batched product copies the operand."""
+    axes = [pair for pair in zip(form.shape[:-2], form.stride, strict=False) if pair[0] > 1]
+    return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
+
+
 @lru_cache(maxsize=1024)
 def _predicted(x: Form, weight: Form, result: Form, stride: tuple[int, ...], groups: int) -> int:
+    """oneDNN reorders the input and the weight into a blocked layout, and the result out of it."""
     if x.device.type != "cpu" or not uses_onednn(x.shape, weight.shape, x.dtype, stride, groups):
         return 0
     if not result.is_contiguous():  # channels-last is read and written as it is
