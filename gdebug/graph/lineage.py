@@ -193,9 +193,9 @@ class _Tracer:
             if not fed.isdisjoint(node.reads):
                 fed.update(node.writes)
                 region.append(node)
-        whole = ends <= fed and not any(
-            name not in self.anchors and name not in self.after.constants and name not in made
-            for made in [{name for node in group for name in node.writes}]
+        made = {name for node in group for name in node.writes}
+        whole = ends <= fed and all(
+            name in self.anchors or name in self.after.constants or name in made
             for node in group
             for name in node.reads
         )

@@ -147,3 +147,17 @@ def test_a_model_that_returns_its_input_runs(debug):
 def test_a_torchscript_module_is_pointed_to_the_torch_target():
     with pytest.raises(gdebug.ModelError, match='target="torch"'):
         gdebug.debug(torch.jit.script(nn.Linear(4, 4)), X)
+
+
+@pytest.mark.parametrize("target", ["onnx", "torch"])
+def test_a_module_that_a_function_reaches_indirectly_is_untouched_too(debug, target):
+    zoo = {"net": Net()}
+
+    @torch.no_grad()
+    def predict(x):
+        return zoo["net"](x, SHIFT)
+
+    s = debug(predict, X, target=target)
+    assert zoo["net"].training
+    assert zoo["net"].norm.num_batches_tracked == 0
+    np.testing.assert_allclose(only_output(s), zoo["net"].eval()(X, SHIFT).detach(), 1e-5, 1e-6)

@@ -75,6 +75,7 @@ def test_a_killed_kernel_takes_its_busy_worker_and_files_along(tmp_path):
 def test_a_crash_becomes_an_error_and_the_next_call_works(debug):
     s = debug(parse(ENDLESS))
     run = s.run()
+    run.value("x")  # the worker is up
     threading.Timer(1, lambda: [w.send_signal(signal.SIGSEGV) for w in workers()]).start()
     with pytest.raises(gdebug.CrashError, match=r"SIGSEGV.*running"):
         run.step()
@@ -96,6 +97,7 @@ def test_a_run_says_when_its_worker_was_restarted(debug):
 def test_endless_work_can_be_stopped(debug, how):
     s, task = debug(parse(ENDLESS)), Task()
     run = s.run()
+    run.value("x")  # the worker is up
     stop = {
         "interrupt": lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT),
         "cancel": task.cancel,

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import re
+import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -55,8 +56,8 @@ def as_module(model: Callable[..., Any]) -> torch.nn.Module:
     function = getattr(model, "__func__", model)
     if isinstance(function, types.FunctionType):
         seen = inspect.getclosurevars(function)
-        used = {**seen.globals, **seen.nonlocals, "model": getattr(model, "__self__", None)}
-        used["model"] = used["model"] or {**seen.globals, **seen.nonlocals}.get("model")
+        used = {**seen.globals, **seen.nonlocals}
+        used |= {"model": model.__self__} if inspect.ismethod(model) else {}
         for name, value in used.items():
             if isinstance(value, torch.nn.Module) and not hasattr(module, name):
                 module.add_module(name, value)
@@ -86,6 +87,8 @@ def as_call(inputs: Any) -> Call:
 def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
     """The inputs as a call that fits `forward`."""
     call = as_call(inputs)
+    if type(module) is torch.nn.Module:
+        _adopt_called_modules(module, call)
     try:
         signature = inspect.signature(module.forward)
     except ValueError:  # a builtin has none
@@ -106,6 +109,28 @@ def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
             f"({', '.join(signature.parameters)}); you gave {gave}.{near}"
         ) from None
     return call
+
+
+def _adopt_called_modules(wrapper: torch.nn.Module, call: Call) -> None:
+    """A function may reach modules through a dict, an object or a decorator. One guarded run
+    finds them, so that they too are put into eval mode and restored."""
+    known, found = set(wrapper.modules()), []
+    thread = threading.current_thread()
+    with contextlib.ExitStack() as guards:
+
+        def guard(module: torch.nn.Module, _inputs: Any) -> None:
+            if module not in known and threading.current_thread() is thread:
+                known.update(module.modules())
+                found.append(module)
+                guards.enter_context(borrowed(module))
+
+        guards.enter_context(borrowed(wrapper))
+        hook = torch.nn.modules.module.register_module_forward_pre_hook(guard)
+        trial = call.copy()
+        with hook, torch.no_grad(), contextlib.suppress(Exception):  # the next run reports it
+            wrapper(*trial.args, **trial.kwargs)
+    for at, module in enumerate(found):
+        wrapper.add_module(f"{type(module).__name__.lower()}_{at}", module)
 
 
 def dynamic_axes(call: Call, dims: Mapping[str, int]) -> list[dict[int, str]]:
