@@ -216,3 +216,19 @@ def test_every_result_has_a_text_a_notebook_and_a_json_form(debug):
         assert json.loads(json.dumps(result.to_dict(), allow_nan=False)) == result.to_dict()
         assert str(result).splitlines()[0] == result.table().title
         assert result._repr_html_().startswith("<div><strong>")
+
+
+def test_nodes_that_the_runtime_numbers_at_random_disturb_nothing(debug):
+    convs = " ".join(f"c{i} = Conv(a, w{i}) y{i} = Sin(c{i})" for i in range(6))
+    model = parse(
+        f"""g (float[1,3,8,8] x) => (float[1,16,6,6] y) {{
+            n = Neg(x) a = Identity(n) {convs} y = Sum(y0, y1, y2, y3, y4, y5)
+        }}""",
+        **{f"w{i}": normal(16, 3, 3, 3, seed=i) for i in range(6)},
+    )
+    s = debug(model)
+    expected = plain_run(model, inputs_of(s))["y"]
+    for _ in range(4):
+        s.clear_cache()
+        np.testing.assert_allclose(s.run().resume().outputs["y"], expected, 1e-4, 1e-4)
+        assert [p.name for p in s.passes if p.inside and p.fired] == ["EliminateIdentity"]

@@ -1,6 +1,5 @@
 """The ONNX backend: export, then onnxscript, then ONNX Runtime."""
 
-import hashlib
 import platform
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 from onnx import ModelProto
 
 from gdebug.backends.onnx import inputs as feeds
-from gdebug.backends.onnx import measuring, repro, runtime_passes, runtimes
+from gdebug.backends.onnx import measuring, protos, repro, runtime_passes, runtimes
 from gdebug.backends.onnx.executor import OnnxExecutor
 from gdebug.backends.onnx.loading import name_nodes
 from gdebug.backends.onnx.program import Program, Staged, describe, describe_rewritten
@@ -175,7 +174,7 @@ class OnnxBackend:
         return Optimized(
             graph,
             provenance,
-            hashlib.sha1(model.SerializeToString(), usedforsecurity=False).hexdigest(),
+            protos.fingerprint(model),
             tuple(dict.fromkeys([*staged.effects, *(name for name, fired in log if fired)])),
             staged.effects,
             makers,

@@ -63,7 +63,7 @@ class OnnxExecutor:
             name: Placement(where, "" if where == device else _PLACED.format(device))
             for name, where in assigned.items()
         }
-        self._protos = {n.name: n for g in protos.graphs(file.model.graph) for n in g.node}
+        self._protos: dict[str, NodeProto] = {}
         self._stored: dict[Graph, dict[str, Any]] = {}
         self._owners: dict[str, Graph] = {}
         self._index(graph, file.model.graph)
@@ -74,14 +74,16 @@ class OnnxExecutor:
     def _index(self, graph: Graph, proto: onnx.GraphProto) -> None:
         sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
         self._stored[graph] = {tensor.name: tensor for tensor in proto.initializer} | sparse
+        # By results: ONNX Runtime numbers the nodes that it adds differently from build to build.
+        by_results = {tuple(node.output): node for node in proto.node}
         for node in graph.nodes:
-            found = self._protos.get(node.name)
+            found = by_results.get(node.outputs)
             if found is None or tuple(found.input) != node.inputs:
                 raise OptimizerError(
                     f'ONNX Runtime built another graph this time: "{node.name}" differs. '
                     "Call clear_cache() and try again."
                 )
-            self._owners[node.name] = graph
+            self._protos[node.name], self._owners[node.name] = found, graph
             for key, body in protos.bodies(found) if node.subgraphs else ():
                 self._index(node.subgraphs[key], body)
 

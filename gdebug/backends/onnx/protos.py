@@ -1,5 +1,6 @@
 """Walking ONNX protos."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
@@ -119,3 +120,14 @@ def copy_of(model: ModelProto) -> ModelProto:
     copy = ModelProto()
     copy.CopyFrom(model)
     return copy
+
+
+def fingerprint(model: ModelProto) -> str:
+    """Equal for models that differ only in the names and order of nodes, as two builds may."""
+    parts = []
+    for graph in graphs(model.graph):
+        for node in graph.node:
+            settings = sorted(a.SerializeToString() for a in node.attribute if not a.HasField("g"))
+            parts.append(repr((node.op_type, node.domain, [*node.input], [*node.output], settings)))
+        parts += [repr((t.name, [*t.dims], t.raw_data)) for t in graph.initializer]
+    return hashlib.sha1("".join(sorted(parts)).encode(), usedforsecurity=False).hexdigest()
