@@ -20,6 +20,14 @@ class UsageError(GdebugError):
     """An argument, a name or a call is not valid here."""
 
 
+class BudgetError(UsageError):
+    """No recompute plan fits. `lowest_bytes` is the lowest peak that one reaches."""
+
+    def __init__(self, message: str, lowest_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.lowest_bytes = lowest_bytes
+
+
 class SetupError(GdebugError):
     """A runtime, a device or a program is not installed."""
 
@@ -42,6 +50,9 @@ class CrashError(GdebugError):
 
 class Cancelled(GdebugError):
     """The work was stopped before it finished."""
+
+
+CLOSED = "This session is closed. Call gdebug.debug again to open a new one."
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -9,9 +9,9 @@ from functools import partial
 from numbers import Integral
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
-from gdebug.errors import GdebugError, InputError, UsageError, suggestion
+from gdebug.errors import CLOSED, GdebugError, InputError, UsageError, suggestion
 from gdebug.execution.blame import Blame, blame
 from gdebug.execution.compare import compare
 from gdebug.execution.comparison import Comparison
@@ -22,8 +22,9 @@ from gdebug.execution.tolerances import Overrides
 from gdebug.execution.trials import Trials
 from gdebug.graph.diff import Diff
 from gdebug.graph.model import Graph, Node
-from gdebug.graph.protocols import Backend, Spec
+from gdebug.graph.protocols import Backend, Spec, TrainingBackend
 from gdebug.graph.sizes import concrete, nbytes_of
+from gdebug.memory.recompute.choices import Recompute, Step
 from gdebug.memory.report import Memory
 from gdebug.passes.optimizer import Optimizer, Specialization
 from gdebug.passes.switches import PassList
@@ -48,7 +49,7 @@ class Session:
     ) -> None:
         self._open_backend, self._targets = open_backend, targets
         self._is_pair, self._source = is_pair, source
-        self._opened: dict[str, tuple[Backend, Optimizer]] = {}
+        self._opened: dict[tuple[str, bool], tuple[Backend, Optimizer]] = {}
         self._lock = threading.RLock()
         self._listeners: list[Listener] = []
         self._selected: tuple[str, str] | None = None
@@ -62,6 +63,7 @@ class Session:
             self._register,
         )
         """The optimizer's passes, each with a switch."""
+        self._recompute = Recompute(self._training_step, self._set_plan)
         try:
             self._base = self._settle(spec)
         except BaseException:
@@ -70,26 +72,27 @@ class Session:
 
     def _check_open(self) -> None:
         if self.closed:
-            raise UsageError("This session is closed. Call gdebug.debug again to open a new one.")
+            raise UsageError(CLOSED)
 
     def _settle(self, spec: Spec) -> Spec:
         """Open what a setting needs, so that it fails before it takes effect."""
         self._check_open()
-        if spec.target not in self._opened:
+        key = spec.target, spec.train
+        if key not in self._opened:
             backend = self._open_backend(spec)
-            self._opened[spec.target] = backend, Optimizer(backend)
-        backend = self._opened[spec.target][0]
+            self._opened[key] = backend, Optimizer(backend)
+        backend = self._opened[key][0]
         spec = backend.resolve(spec)
         backend.export(spec)
         return spec
 
     @property
     def _backend(self) -> Backend:
-        return self._opened[self._base.target][0]
+        return self._opened[self._base.target, self._base.train][0]
 
     @property
     def _optimizer(self) -> Optimizer:
-        return self._opened[self._base.target][1]
+        return self._opened[self._base.target, self._base.train][1]
 
     @property
     def _spec(self) -> Spec:
@@ -293,6 +296,26 @@ class Session:
             chosen,
             {n: nbytes_of(v.dtype, concrete(v.shape, asked)) for n, v in chosen.values.items()},
         )
+
+    @property
+    def recompute(self) -> Recompute:
+        """What a training step computes again instead of keeping. It needs `train=True`."""
+        return self._recompute
+
+    def _training_step(self) -> Step:
+        backend, optimizer = self._backend, self._optimizer
+        if not self._base.train:
+            raise UsageError(
+                "Recompute is for a training step: pass train=True to debug() or configure()."
+            )
+        return Step(
+            cast(TrainingBackend, backend), self._spec, lambda s: optimizer.get(s).result.graph
+        )
+
+    def _set_plan(self, plan: frozenset[str]) -> None:
+        with self._lock:
+            self._base = replace(self._base, recompute=plan)
+        self._tell("setting")
 
     def to_dot(self, graph: str = "optimized", *, scope: str | None = None) -> str:
         """A graph, or one scope of it, in Graphviz's language, with the diff marked."""

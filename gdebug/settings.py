@@ -18,13 +18,14 @@ _PRECISIONS = {
 
 def changed(spec: Spec, changes: dict[str, Any]) -> Spec:
     changes = dict(changes)
-    if changes.pop("train", False):
-        raise UsageError("This release does not build training graphs: leave train= off.")
+    train = bool(changes.pop("train", spec.train))
     target = changes.pop("target", None) or spec.target
     if target not in TARGETS:
         raise UsageError(f'target= is "onnx" or "torch", not {target!r}.')
     if target != spec.target:  # the other settings are the old target's own
         spec = Spec(target=target, device=spec.device, dims=spec.dims)
+    if train != spec.train:
+        spec = replace(spec, train=train, recompute=frozenset())
     if "precision" in changes:
         text = str(changes["precision"]).removeprefix("torch.")
         if text not in _PRECISIONS:

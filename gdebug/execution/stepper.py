@@ -296,6 +296,21 @@ class Run(Result):
         ready = (n for n in self.graph.outputs if n in live or n not in self.graph.producers)
         return {name: self.value(name) for name in ready}
 
+    @property
+    def gradients(self) -> Mapping[str, Any]:
+        """In a training step: the gradients that exist so far, by parameter name."""
+        if self.graph.training is None:
+            raise UsageError(
+                "This graph has no backward pass. Open the model with train=True, and run the "
+                "optimized graph."
+            )
+        live = self._state.frames[0].values
+        return {
+            parameter: self.value(name)
+            for parameter, name in self.graph.training.gradients.items()
+            if name in live or name not in self.graph.producers
+        }
+
     def replace(self, name: str, data: Any) -> "Run":
         """Give a value another content from here on. A scalar fills the whole tensor."""
         with self._moving():

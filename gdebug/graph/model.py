@@ -11,6 +11,7 @@ from gdebug.graph.sizes import Dim, nbytes_of
 from gdebug.tables import Result, Row, Table, counted, format_bytes, plain
 
 Kind = Literal["input", "weight", "constant", "activation", "output"]
+Phase = Literal["forward", "backward", "recompute"]
 ShapeOrigin = Literal["model", "inference", "lineage", "measured"]
 
 
@@ -119,6 +120,11 @@ class Node:
     provenance: Provenance | None = None
     scratch_bytes: int = 0
     """What its kernel is predicted to allocate only while it runs."""
+    phase: Phase = "forward"
+    forward: str | None = None
+    """In a training graph: the forward node that this one differentiates, or repeats."""
+    flops: int = 0
+    """In a training graph: two for each multiply-add of a product, else one for each element."""
 
     @property
     def created_by(self) -> str | None:
@@ -138,11 +144,29 @@ class Node:
         return f"<Node {self.name}: {', '.join(self.writes)} = {self.op}({', '.join(self.inputs)})>"
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("name", "op", "domain", "inputs", "outputs", "attributes", "scope", "origins")
+        names = ["name", "op", "domain", "inputs", "outputs", "attributes", "scope", "origins"]
+        names += ["phase", "forward"]
         return {name: plain(getattr(self, name)) for name in names} | {
             "source": self.source and self.source.to_dict(),
             "subgraphs": {key: body.to_dict() for key, body in self.subgraphs.items()},
         }
+
+
+@dataclass(frozen=True)
+class Training:
+    """What makes a graph one training step."""
+
+    loss: str
+    gradients: Mapping[str, str]
+    """parameter → the output that holds its gradient"""
+    without_gradient: Mapping[str, str] = field(default_factory=dict)
+    """parameter → why it has none"""
+    stops: Mapping[str, str] = field(default_factory=dict)
+    """forward node → why no gradient flows back through it"""
+    pinned: frozenset[str] = frozenset()
+    """Forward values that cannot be computed a second time."""
+    weight_bytes: int = 0
+    """Of every parameter and buffer, used or not."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -158,6 +182,7 @@ class Graph(Result):
     """The sizes of the symbolic dimensions, for the session's inputs."""
     program: Any = None
     """What the backend needs to run this graph. Opaque to all other code."""
+    training: Training | None = None
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs too."""
@@ -186,6 +211,15 @@ class Graph(Result):
         for node in self.nodes:
             for name in dict.fromkeys(node.reads):
                 found.setdefault(name, []).append(node)
+        return found
+
+    @cached_property
+    def bases(self) -> Mapping[str, str]:
+        """result → the value that owns its storage"""
+        found: dict[str, str] = {}
+        for name in self.producers:
+            alias = self.values[name].alias_of
+            found[name] = found.get(alias, alias) if alias else name
         return found
 
     @cached_property

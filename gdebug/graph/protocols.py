@@ -25,6 +25,8 @@ class Spec:
     order: str = "default"
     allow: frozenset[str] = frozenset()
     block: frozenset[str] = frozenset()
+    recompute: frozenset[str] = frozenset()
+    """What a training step computes again instead of keeping."""
     revision: int = 0
     """Goes up when weights that are only borrowed are written to."""
 
@@ -277,3 +279,30 @@ class Backend(Protocol):
     def versions(self) -> Mapping[str, str]: ...
     def clear_cache(self) -> None: ...
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A pattern that a runtime's own memory optimizer offers to recompute."""
+
+    id: str
+    strategy: int
+    count: int
+    saved_bytes: int
+    formula: str
+
+
+class TrainingBackend(Backend, Protocol):
+    """A backend whose optimized graph is one training step under `spec.recompute`."""
+
+    def clusters(self, spec: Spec, within_layers: bool) -> Sequence[Cluster] | None:
+        """None where gdebug plans by itself: `spec.recompute` then names values to drop."""
+
+    def formulas(self, spec: Spec) -> Mapping[str, str]:
+        """The bytes of forward values in terms of the input sizes, where those are known."""
+
+    def apply(self, spec: Spec) -> Any:
+        """A module that trains with the plan."""
+
+    def checkpoint_code(self, layers: Sequence[str]) -> str:
+        """Code that checkpoints these scopes in the framework's own way."""

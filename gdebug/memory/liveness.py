@@ -22,13 +22,11 @@ class Liveness:
 
 
 def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
-    bases: dict[str, str] = {}
+    bases = graph.bases
     lives: dict[str, list[int]] = {}
     for step, node in enumerate(graph.nodes):
         for name in node.writes:
-            value = graph.values[name]
-            bases[name] = bases.get(value.alias_of, value.alias_of) if value.alias_of else name
-            if bases[name] == name and not value.is_constant:
+            if bases[name] == name and not graph.values[name].is_constant:
                 lives[name] = [step, step + 1]
         for name in node.reads + node.writes:
             if life := lives.get(bases.get(name, name)):

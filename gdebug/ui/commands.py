@@ -14,6 +14,7 @@ from gdebug.tables import plain
 from gdebug.ui.cells import between_cells, watch_cells
 from gdebug.ui.memory_document import memory_document
 from gdebug.ui.presenter import Presenter, message_of
+from gdebug.ui.recompute_document import frontier_document
 
 _MOVES = ("step", "back", "step_into", "step_over", "step_out", "resume", "restart")
 # command → what the page shows while it runs, and whether a change of setting cancels it
@@ -30,6 +31,8 @@ _QUEUED: dict[str, tuple[str | None, bool]] = {
     "memory": ("Planning memory", True),
     "profile": ("Profiling", True),
     "trace": (None, False),
+    "plan": ("Planning", False),
+    "frontier": ("Searching for plans", False),
 }
 
 
@@ -69,15 +72,17 @@ class Commands:
         if method not in _QUEUED:
             answer()
             return
-        if method in ("switch", "configure"):
+        if method in ("switch", "configure", "plan"):
             self._page.jobs.cancel()
         label, yields = _QUEUED[method]
         self._page.submit(answer, label, yields=yields)
 
     def _touches_torch(self, method: Any, arguments: Mapping[str, Any]) -> bool:
         """Another target means an export; a run draws from the random generators."""
-        works = method in _QUEUED and method != "switch"
-        return works and ("target" in arguments or self._session._backend.runs_in_kernel)
+        works = method in _QUEUED and method not in ("switch", "plan")
+        return works and (
+            "target" in arguments or "train" in arguments or self._session._backend.runs_in_kernel
+        )
 
     def select(self, side: str | None = None, name: str | None = None) -> None:
         self._session._select((side, name) if side and name else None)
@@ -185,6 +190,17 @@ class Commands:
                 for reuse in (False, True):
                     plan.measured(reuse)
             self._page.show_result("memory", spec, side, memory_document(plan))
+
+    def plan(self, how: str, **given: Any) -> None:
+        recompute = self._session.recompute
+        if how == "take":  # by its peak, since a fit may have added points since the drawing
+            recompute.plan = next(p for p in recompute.frontier() if p.peak_bytes <= given["peak"])
+        elif how in ("enable", "disable", "reset", "configure", "fit"):
+            getattr(recompute, how)(**given)
+
+    def frontier(self) -> None:
+        document = frontier_document(self._session.recompute)
+        self._page.show_result("frontier", self._session._spec, "optimized", document)
 
     def profile(self) -> None:
         self._page.background.wait()  # its work would show in the timings

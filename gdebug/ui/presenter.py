@@ -10,16 +10,17 @@ from typing import Any
 
 from gdebug.errors import Cancelled, GdebugError
 from gdebug.graph.model import Graph
-from gdebug.graph.outline import Paths, inherit_outline, outline
+from gdebug.graph.outline import Paths
 from gdebug.graph.protocols import Spec
 from gdebug.passes.optimizer import Specialization
 from gdebug.progress import Task, check_cancelled
 from gdebug.session import Session
 from gdebug.tables import plain
-from gdebug.ui.graph_document import graph_document
 from gdebug.ui.jobs import Job, JobThread
+from gdebug.ui.recompute_document import recompute_document
+from gdebug.ui.sides import exported_document, optimized_document
 
-RESULTS = ("compare", "blame", "memory", "profile")
+RESULTS = ("compare", "blame", "memory", "profile", "frontier")
 DOCUMENTS = (
     "exported",
     "optimized",
@@ -28,6 +29,7 @@ DOCUMENTS = (
     "activity",
     "selection",
     "run",
+    "recompute",
     *RESULTS,
 )
 _STATUS_SECONDS = 0.1
@@ -145,6 +147,8 @@ class Presenter:
             self._show_exported()
             self.publish(generation, state=self._state(busy=True, spec=spec))
             self._forget_results(spec)
+            plan = recompute_document(self.session.recompute) if spec.train else None
+            self.publish(generation, recompute=plan)  # first, so that its curve moves at once
             now = self.session._optimizer.get(spec)
             optimized = self._optimized(now, spec)
             state = self._state(spec=spec)
@@ -157,22 +161,20 @@ class Presenter:
                 "stopped": isinstance(error, Cancelled),
             }
             state = json.loads(self.documents["state"]) | failure
-            self.publish(generation, optimized=None, attribution=None, state=state)
+            self.publish(generation, optimized=None, attribution=None, recompute=None, state=state)
         if generation == self._generation:
             self.show_run()
 
     def _show_exported(self) -> None:
         graph = self.session.exported
         if graph is not self._exported:
-            self._paths = outline(graph)
-            self.publish(exported=graph_document(graph, self._paths))
+            document, self._paths = exported_document(graph, self.session._base.train)
+            self.publish(exported=document)
             self._exported = graph
 
     def _optimized(self, now: Specialization, spec: Spec) -> dict[str, Any]:
         graph = now.result.graph
-        document = graph_document(graph, inherit_outline(graph, now.exported, self._paths))
-        for side, states in (("exported", now.diff.left), ("optimized", now.diff.right)):
-            document[f"{side}States"] = {name: s for name, s in states.items() if s != "kept"}
+        document = optimized_document(now, self._paths)
         if spec.device != "cpu":
             placement = self.session._backend.executor(graph).placement
             document["offDevice"] = {
@@ -234,15 +236,17 @@ class Presenter:
         self.publish(generation, attribution=document | {"done": True})
 
     def _forget_results(self, spec: Spec) -> None:
-        """What was measured of the exported graph outlasts a pass switch."""
+        """Figures of the exported graph outlast a pass switch, and the frontier a plan."""
         with self._lock:
             if spec != self._spec:
-                same = self._spec and replace(self._spec, disabled=spec.disabled) == spec
+                old = self._spec and replace(self._spec, recompute=spec.recompute)
+                same = old and replace(old, disabled=spec.disabled) == spec
+                frontier = self._results.get("frontier") if old == spec else None
                 self._results = {
                     name: {"exported": sides["exported"]}
                     for name, sides in self._results.items()
                     if same and "exported" in sides
-                }
+                } | ({"frontier": frontier} if frontier else {})
                 self._spec = spec
                 self.publish(None, **{name: self._results.get(name) for name in RESULTS})
 

@@ -36,6 +36,7 @@ class Debugger(anywidget.AnyWidget):
     exported, optimized, state, attribution = (_document() for _ in range(4))
     activity, selection, run = (_document() for _ in range(3))
     compare, blame, memory, profile = (_document() for _ in range(4))
+    recompute, frontier = (_document() for _ in range(2))
 
     def __init__(self, session: Session) -> None:
         self._presenter = presenter = Presenter(session)

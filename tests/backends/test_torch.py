@@ -359,3 +359,28 @@ def test_the_target_can_be_switched_and_the_result_saved(debug, tmp_path):
     assert "Conv" in ops(s.exported)
     with pytest.raises(gdebug.UsageError, match='needs target="torch"'):
         s.configure(precision="fp16")
+
+
+class Namesakes(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.ones(3))
+        self.register_buffer("calls", torch.zeros(()))
+        self.x = torch.nn.Parameter(torch.full((3,), 2.0))
+
+    def forward(self, x):
+        self.calls.add_(1)
+        return x.mean(0) * self.x - self.mean
+
+
+def test_a_weight_may_be_named_like_an_op_or_an_input(debug):
+    x = torch.arange(6.0).reshape(2, 3)
+    (output,) = debug(Namesakes(), x).run().resume().outputs.values()
+    assert output.tolist() == [2.0, 4.0, 6.0]
+
+
+def test_saving_leaves_a_buffer_that_the_model_writes_to_alone(debug, tmp_path):
+    model, x = Namesakes(), torch.ones(2, 3)
+    debug(model, x).save_model(tmp_path / "model.pt2")
+    assert model.calls == 0
+    assert torch.export.load(tmp_path / "model.pt2").module()(x)[0].tolist() == [1.0] * 3

@@ -1,10 +1,17 @@
 import { ComparePanel } from "./compare/ComparePanel";
 import { MemoryPanel } from "./memory/MemoryPanel";
 import { ProfilePanel } from "./profile/ProfilePanel";
+import { RecomputePanel } from "./recompute/RecomputePanel";
 import { RunPanel } from "./run/RunPanel";
 import { type Props, TABS } from "./store";
 
-const PANELS = { Run: RunPanel, Compare: ComparePanel, Memory: MemoryPanel, Profile: ProfilePanel };
+const PANELS = {
+  Run: RunPanel,
+  Compare: ComparePanel,
+  Memory: MemoryPanel,
+  Recompute: RecomputePanel,
+  Profile: ProfilePanel,
+};
 
 function Activity({ store }: Props) {
   const activity = store.docs.activity.value;

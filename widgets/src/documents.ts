@@ -19,6 +19,8 @@ export interface ValueDoc {
   layout?: string;
   strides?: number[];
   shapeFrom?: string;
+  /** The backward pass's view of a forward value. No edge leads to it. */
+  saved?: boolean;
 }
 
 export interface NodeDoc {
@@ -56,6 +58,20 @@ export interface Frame {
   code: string;
 }
 
+/** By node name. */
+export interface TrainingDoc {
+  /** The bytes of its results that wait for the backward pass. */
+  kept: Record<string, number>;
+  /** Why no gradient flows back through it. */
+  stops: Record<string, string>;
+  /** The parameters that it reads and that get no gradient. */
+  frozen: Record<string, string>;
+  /** The forward node that it differentiates. */
+  differentiates: Record<string, string>;
+  /** The forward node that it repeats. */
+  repeats: Record<string, string>;
+}
+
 export interface GraphDoc {
   count: number;
   nodes: NodeDoc[];
@@ -67,6 +83,7 @@ export interface GraphDoc {
   exportedStates?: Record<string, NodeState>;
   optimizedStates?: Record<string, NodeState>;
   offDevice?: Record<string, string>;
+  training?: TrainingDoc;
 }
 
 export interface PassDoc {
@@ -83,7 +100,7 @@ export type Setting = "target" | "device" | "precision" | "level" | "order";
 export interface StateDoc {
   title: string;
   isPair: boolean;
-  settings: Record<Setting, string | null> & { dims: Record<string, number> };
+  settings: Record<Setting, string | null> & { dims: Record<string, number>; train: boolean };
   choices: Partial<Record<Setting, string[]>>;
   notices: string[];
   passes: PassDoc[];
@@ -225,6 +242,62 @@ export interface ProfileDoc {
   allocation_seconds: number | null;
 }
 
+export interface OptionDoc {
+  id: string;
+  strategy: number;
+  count: number;
+  chosen: number;
+  saved_bytes: number;
+  flops: number;
+  peak_change: number;
+  occurrences: {
+    name: string;
+    node: string | null;
+    scope: string;
+    saved_bytes: number;
+    flops: number;
+    enabled: boolean;
+  }[];
+}
+
+export interface CurveDoc {
+  held: number[];
+  nodes: string[];
+  backward_from: number;
+}
+
+export interface RecomputeDoc {
+  options: OptionDoc[];
+  level: number;
+  levels: number[];
+  canPick: boolean;
+  config: string;
+  isPlanned: boolean;
+  peak_bytes: number;
+  unplanned_peak_bytes: number;
+  extra_flops: number;
+  step_flops: number;
+  footprint: { weight_bytes: number; input_bytes: number; gradient_bytes: number };
+  /** By optimizer: the tensors that it keeps for each trained parameter. */
+  states: Record<string, number>;
+  curve: CurveDoc;
+  ghost: CurveDoc;
+  /** What takes the plan out of the notebook, by title. */
+  code: Record<string, string>;
+}
+
+export interface PriceDoc {
+  peak_bytes: number;
+  extra_flops: number;
+}
+
+export interface FrontierDoc {
+  points: PriceDoc[];
+  checkpointing: PriceDoc | null;
+  /** By option id. */
+  formulas: Record<string, string>;
+}
+
 export interface Documents {
   exported: GraphDoc;
   optimized: GraphDoc;
@@ -237,6 +310,8 @@ export interface Documents {
   blame: BySide<BlameDoc>;
   memory: BySide<MemoryDoc>;
   profile: BySide<ProfileDoc>;
+  recompute: RecomputeDoc;
+  frontier: BySide<FrontierDoc>;
 }
 
 /** An entry of a record whose keys come from a model, where "constructor" is a name like any other. */

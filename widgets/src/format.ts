@@ -14,6 +14,17 @@ export function bytes(n: number): string {
   return `${(n / 1024 ** power).toFixed(power ? 1 : 0)} ${unit}`;
 }
 
+export const signedBytes = (n: number): string =>
+  n ? (n < 0 ? "−" : "+") + bytes(Math.abs(n)) : "±0";
+
+export function flops(n: number): string {
+  const power = Math.min(4, Math.floor(Math.log10(Math.max(n, 1)) / 3));
+  return `${(n / 1000 ** power).toFixed(power ? 1 : 0)} ${["", "k", "M", "G", "T"][power]}FLOP`;
+}
+
+export const percent = (share: number): string =>
+  share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
+
 export function seconds(n: number): string {
   if (n >= 1) return `${n.toFixed(2)} s`;
   return n >= 1e-3 ? `${(n * 1e3).toFixed(n >= 0.1 ? 0 : 1)} ms` : `${Math.round(n * 1e6)} µs`;

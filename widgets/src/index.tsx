@@ -10,6 +10,7 @@ import "./controls/controls.css";
 import "./panes/panes.css";
 import "./inspector/inspector.css";
 import "./panels.css";
+import "./recompute/recompute.css";
 
 function render({ model, el }: RenderProps) {
   const engine = new Engine();

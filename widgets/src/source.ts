@@ -19,7 +19,7 @@ interface Reply {
 
 const NAMES = [
   ...["exported", "optimized", "state", "attribution", "activity", "selection", "run"],
-  ...["compare", "blame", "memory", "profile"],
+  ...["compare", "blame", "memory", "profile", "recompute", "frontier"],
 ];
 
 export function connect(model: AnyModel): Source & { dispose(): void } {

@@ -8,7 +8,7 @@ import type { Level, LevelLayout } from "./layout/level";
 import { Stage } from "./panes/stage";
 import type { Source } from "./source";
 
-export const TABS = ["Run", "Compare", "Memory", "Profile"] as const;
+export const TABS = ["Run", "Compare", "Memory", "Recompute", "Profile"] as const;
 export type Tab = (typeof TABS)[number];
 
 export function createStore(source: Source, layOut: (level: Level) => Promise<LevelLayout>) {
@@ -88,7 +88,7 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     problem,
     /** The graph that the Run and Memory panels work on. */
     side,
-    tab: signal<Tab>("Run"),
+    tab: signal<Tab>(docs.state.value?.settings.train ? "Recompute" : "Run"),
     /** Nodes that a panel points at, such as those of a storage cluster. */
     lit: signal<{ side: Side; names: string[] } | null>(null),
     isDark: signal(false),

@@ -19,7 +19,7 @@ from gdebug.backends.torch.program import Program, to_graph
 from gdebug.backends.torch.shapes import Shapes
 from gdebug.backends.torch.tensors import to_python
 from gdebug.cache import Cache
-from gdebug.errors import StorageError, UsageError, suggestion
+from gdebug.errors import CLOSED, StorageError, UsageError, suggestion
 from gdebug.graph.lineage import Evidence, link
 from gdebug.graph.model import Graph, Node, Provenance
 from gdebug.graph.protocols import (
@@ -54,10 +54,11 @@ class TorchBackend:
         self._shapes = Shapes()
         self._folded: dict[Hashable, Any] = {}
         self._exports: Cache[Hashable, tuple[Opened, Graph, list[int]]] = Cache(4)
-        self._notice, self._is_closed, self._revision = "", False, 0
+        self._notices: Sequence[str] = ()
+        self._is_closed, self._revision = False, 0
 
     def notices(self) -> Sequence[str]:
-        return [self._notice] if self._notice else []
+        return self._notices
 
     def choices(self) -> Mapping[str, Sequence[str]]:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -67,20 +68,28 @@ class TorchBackend:
         }
 
     def resolve(self, spec: Spec) -> Spec:
-        find_device(spec.device)
-        if (spec.level, spec.order) != (Spec.level, Spec.order):
-            raise UsageError('level= and order= are ONNX Runtime\'s, and need target="onnx".')
+        self._check_settings(spec)
         present = {node.op for node in self.export(spec).walk()}
         for name in (spec.allow | spec.block) - present:
             if not hasattr(torch.ops.aten, name):
                 raise UsageError(f'There is no op "{name}".' + suggestion(name, present))
+        self._notices = list(filter(None, [self._opened(spec)[0].notice]))
         return spec
+
+    @staticmethod
+    def _check_settings(spec: Spec) -> None:
+        if (spec.level, spec.order) != (Spec.level, Spec.order):
+            raise UsageError('level= and order= are ONNX Runtime\'s, and need target="onnx".')
 
     def specialize(self, spec: Spec) -> Spec:
         """Inside the caller's `torch.autocast`, its dtype is the precision unless one was set."""
         spec = replace(spec, revision=sum(_versions(self.export(spec))))
         if spec.revision != self._revision:
             self._folded, self._revision = {}, spec.revision
+        return self._with_autocast(spec)
+
+    @staticmethod
+    def _with_autocast(spec: Spec) -> Spec:
         kind = spec.device.partition(":")[0]
         if spec.precision is not None or not torch.is_autocast_enabled(kind):
             return spec
@@ -91,7 +100,6 @@ class TorchBackend:
         def make() -> tuple[Opened, Graph, list[int]]:
             device = find_device(spec.device)
             opened = self._open_at(device, dict(spec.dims))
-            self._notice = opened.notice
             if not opened.notice:  # a trace has seen its shapes
                 self._shapes.refresh(opened.captured.module)
             graph = to_graph(
@@ -100,7 +108,7 @@ class TorchBackend:
             return opened, graph, _versions(graph)
 
         if self._is_closed:
-            raise UsageError("This session is closed. Call gdebug.debug again to open a new one.")
+            raise UsageError(CLOSED)
         return self._exports.get((spec.device, spec.dims), make)
 
     def export(self, spec: Spec) -> Graph:
@@ -131,7 +139,7 @@ class TorchBackend:
         record = pipeline.run_passes(
             module, enabled, context, [info.name for info, _ in self._users]
         )
-        graph = to_graph(Program(module, source.inputs, source.device), self.title)
+        graph = self._graph_of(Program(module, source.inputs, source.device), spec)
         origins = {
             node.name: tuple(
                 name for name in record.origins.get(node.name, ()) if name in exported.by_name
@@ -150,6 +158,9 @@ class TorchBackend:
             record.makers,
             record.removers,
         )
+
+    def _graph_of(self, program: Program, spec: Spec) -> Graph:
+        return to_graph(program, self.title)
 
     def save(self, spec: Spec, path: Path) -> None:
         """An ExportedProgram with flat inputs and outputs, as `torch.export.load` reads it."""
@@ -238,9 +249,6 @@ class _Runner(torch.nn.Module):
         self.graph = graph
 
     def forward(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
-        program = self.graph.program
-        values = {**program.stored, **dict(zip(self.graph.inputs, inputs, strict=True))}
-        for step in (program.steps[node.name] for node in self.graph.nodes):
-            values.update(zip(step.results, running.invoke(step, values), strict=True))
-            values.update({after: values[before] for before, after in step.renewed})
-        return tuple(values[name] for name in self.graph.outputs)
+        given = dict(zip(self.graph.inputs, inputs, strict=True))
+        outputs = running.run_whole(self.graph, inputs=given)
+        return tuple(outputs[name] for name in self.graph.outputs)

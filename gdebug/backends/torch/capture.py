@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from gdebug.backends.quiet import quiet
-from gdebug.backends.torch.modules import Call, borrowed, keep_tensor_outputs
+from gdebug.backends.torch.modules import Call, Scripted, borrowed, keep_tensor_outputs
 from gdebug.backends.torch.private import pytree
 from gdebug.backends.torch.shapes import FORM, forms_of
 from gdebug.errors import ModelError
@@ -23,7 +23,7 @@ class Captured:
 
 
 def refuse_torchscript(module: torch.nn.Module) -> None:
-    if type(module) is torch.nn.Module and hasattr(module, "script"):  # as `as_module` wraps it
+    if isinstance(module, Scripted):
         raise ModelError('No exporter takes a TorchScript module. target="torch" traces one run.')
 
 
@@ -48,7 +48,7 @@ def from_program(program: Any, call: Call, device: torch.device) -> Captured:
         elif node.op == "placeholder":
             data = copies[node] = next(given)
             if isinstance(data, torch.Tensor):
-                copies[node] = graph.placeholder(node.name)
+                copies[node] = graph.placeholder(node.name + "_" * (node.name in stored))
                 inputs[copies[node].name] = data.to(device)  # FX renames `input`
                 copies[node].meta[FORM] = forms_of(inputs[copies[node].name], [])
         elif node.op == "output":

@@ -8,7 +8,8 @@ import torch
 from gdebug.backends.torch import tensors
 from gdebug.backends.torch.private import storage_id
 from gdebug.backends.torch.program import Program, Step, bound, dtype_name
-from gdebug.backends.torch.running import invoke, own_randomness, synchronize
+from gdebug.backends.torch.randomness import own_randomness
+from gdebug.backends.torch.running import invoke, synchronize
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.protocols import BodyCall, Handle, Placement
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
@@ -53,6 +54,7 @@ def _data(handle: Handle) -> Any:
 class TorchExecutor:
     def __init__(self, graph: Graph) -> None:
         self._program: Program = graph.program
+        self._given = self._program.given()
         self._bytes = [0]
 
     @property
@@ -60,8 +62,7 @@ class TorchExecutor:
         return self._bytes[0]
 
     def given(self, graph: Graph, name: str) -> Handle:
-        inputs = self._program.inputs
-        return Held(inputs[name] if name in inputs else self._program.stored[name])
+        return Held(self._given[name])
 
     def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
         step = self._program.steps[node.name]

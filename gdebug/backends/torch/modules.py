@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import re
 import threading
 import traceback
@@ -14,9 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gdebug.backends.arrays import to_array
+from gdebug.backends.arrays import read_file, to_array
 from gdebug.backends.quiet import quiet
-from gdebug.backends.torch.private import pytree
+from gdebug.backends.torch.private import has_elements, pytree
 from gdebug.errors import InputError, ModelError, suggestion
 from gdebug.graph.protocols import ModuleOutput
 
@@ -35,6 +36,9 @@ class Call:
     def map(self, change: Callable[[torch.Tensor], Any]) -> "Call":
         return Call(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
 
+    def sorted(self) -> "Call":
+        return Call(self.args, dict(sorted(self.kwargs.items())))
+
     def copy(self) -> "Call":
         """With tensors of its own, since a model may write to its inputs."""
         return self.map(lambda tensor: tensor.detach().clone())
@@ -44,15 +48,25 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+class Scripted(torch.nn.Module):
+    """A TorchScript module, which takes no hooks, inside one that does."""
+
+    def __init__(self, script: torch.nn.Module) -> None:
+        super().__init__()
+        self.script = script
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.script(*args, **kwargs)
+
+
 def as_module(model: Callable[..., Any]) -> torch.nn.Module:
     """A module for any callable. Modules that a function uses become its children."""
-    module = torch.nn.Module()
-    if isinstance(model, torch.jit.ScriptModule):  # it takes no hooks
-        module.add_module("script", model)
-        module.forward = lambda *args, **kwargs: model(*args, **kwargs)  # noqa: PLW0108
-        return module
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    if isinstance(model, torch.jit.ScriptModule):
+        return Scripted(model)
     if isinstance(model, torch.nn.Module):
         return model
+    module = torch.nn.Module()
     function = getattr(model, "__func__", model)
     if isinstance(function, types.FunctionType):
         seen = inspect.getclosurevars(function)
@@ -74,7 +88,9 @@ def as_module(model: Callable[..., Any]) -> torch.nn.Module:
 
 
 def as_call(inputs: Any) -> Call:
-    """A tensor, a tuple (positional) or a mapping (by name) as a call, with its own tensors."""
+    """A tensor, a tuple (positional), a mapping (by name) or a file, with tensors of its own."""
+    if isinstance(inputs, str | os.PathLike):
+        inputs = read_file(inputs)
     if inputs is None:
         call = Call((), {})
     elif isinstance(inputs, Mapping):
@@ -176,9 +192,15 @@ def widened(call: Call, axes: list[dict[int, str]]) -> Call:
     return call.map(widen)
 
 
+def trains_already(module: torch.nn.Module) -> bool:
+    is_wrapper = type(module) in (torch.nn.Module, Scripted)
+    return any(part.training for part in (module.children() if is_wrapper else [module]))
+
+
 @contextlib.contextmanager
-def borrowed(module: torch.nn.Module) -> Iterator[None]:
-    """The module in eval mode. Attributes, buffers, hooks and the random state are put back."""
+def borrowed(module: torch.nn.Module, train: bool = False) -> Iterator[None]:
+    """The module in eval or training mode. Attributes, buffers, hooks and the random state are
+    put back. One that trains already keeps its parts as they are, a frozen batch norm too."""
     states = [(part, dict(vars(part))) for part in module.modules()]
     modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
     containers = [
@@ -187,13 +209,18 @@ def borrowed(module: torch.nn.Module) -> Iterator[None]:
         for value in state.values()
         if isinstance(value, dict | list | set)
     ]
-    buffers = [(b, b.detach().clone()) for b in module.buffers() if b.layout == torch.strided]
+    buffers = [
+        (buffer, buffer.detach().clone())
+        for buffer in module.buffers()
+        if buffer.layout == torch.strided and has_elements(buffer)
+    ]
+    trains = trains_already(module)
     cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     try:
         plain = torch.autocast("cuda" if cuda else "cpu", enabled=False)
         with torch.random.fork_rng(devices=sorted(cuda)), plain:
-            for part, _ in modes:
-                part.training = False
+            for part, mode in modes:
+                part.training = train and (mode or not trains)
             yield
     finally:
         for part, state in states:
@@ -206,7 +233,7 @@ def borrowed(module: torch.nn.Module) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(content)
         with torch.no_grad():
             for buffer, saved in buffers:
-                if not buffer.is_meta and not torch.equal(buffer, saved):
+                if not torch.equal(buffer, saved):
                     buffer.copy_(saved)
 
 
@@ -255,9 +282,12 @@ def run_eagerly(module: torch.nn.Module, call: Call) -> tuple[list[Any], list[Mo
         raise ModelError(f"The model fails on these inputs in PyTorch. {cause_of(error)}") from None
 
 
-def resized(call: Call, dims: Mapping[str, int]) -> Call:
-    """The call, with its tensors repeated or cut along the axes that `dims` names."""
-    remaining = iter(dynamic_axes(call, dims))
+def resized(call: Call, dims: Mapping[str, int], like: Mapping[str, int] | None = None) -> Call:
+    """The call, with its tensors repeated or cut along the axes that `dims` names.
+
+    `like` has the sizes that those axes have now, where they are known.
+    """
+    remaining = iter(dynamic_axes(call, like or dims))
 
     def resize(tensor: torch.Tensor) -> torch.Tensor:
         for axis, name in next(remaining).items():

@@ -1,14 +1,12 @@
 """Capturing whatever the user passed: by torch.export or, failing that, by tracing one run."""
 
 import copy
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gdebug.backends.arrays import read_file
 from gdebug.backends.torch import modules
 from gdebug.backends.torch.capture import Captured, export_program, from_program
 from gdebug.backends.torch.modules import Call, borrowed, cause_of, run_eagerly
@@ -50,13 +48,12 @@ def check_model(model: Any) -> None:
 
 
 def capture(model: Any, inputs: Any, device: torch.device, dims: Mapping[str, int]) -> Opened:
-    inputs = read_file(inputs) if isinstance(inputs, str | os.PathLike) else inputs
     if isinstance(model, torch.export.ExportedProgram):
         if dims:
             raise InputError("An ExportedProgram takes its sizes from its inputs, not from dims.")
         call = Call(*model.example_inputs).copy() if inputs is None else modules.as_call(inputs)
         return Opened(from_program(model, call, device))
-    module = modules.as_module(getattr(model, "_orig_mod", model))
+    module = modules.as_module(model)
     call = modules.resized(modules.bind_call(module, inputs), dims)
     with borrowed(module):
         eager = run_eagerly(module, call.copy())

@@ -23,6 +23,7 @@ from gdebug.backends.torch.passes.mixed_precision import O2, lower_all, mix_by_l
 from gdebug.backends.torch.passes.reinplace import reinplace
 from gdebug.backends.torch.passes.remove_mutation import remove_mutation
 from gdebug.backends.torch.passes.remove_no_ops import remove_no_ops
+from gdebug.backends.torch.private import uncompiled
 from gdebug.errors import GdebugError, OptimizerError
 from gdebug.graph.protocols import Effect, PassInfo
 from gdebug.progress import check_cancelled
@@ -79,17 +80,10 @@ def _wiring(module: fx.GraphModule) -> dict[str, tuple[Any, str]]:
     return {node.name: (node.target, repr((node.args, node.kwargs))) for node in module.graph.nodes}
 
 
-class _Copy(fx.GraphModule):
-    """gdebug runs the graph itself, so the Python code that FX writes for it is only a delay."""
-
-    def recompile(self) -> Any:
-        return None
-
-
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    return _Copy(module, graph)
+    return uncompiled(module, graph)
 
 
 @dataclass

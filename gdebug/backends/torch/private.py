@@ -1,13 +1,20 @@
 """The one file that touches PyTorch's private names."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.utils.checkpoint
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.compile_utils import fx_graph_cse
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "fx_graph_cse", "pytree"]
 
@@ -19,6 +26,84 @@ def schema_of(target: Any) -> Any:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+def has_elements(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own tables of parameters and of buffers."""
+    return module._parameters, module._buffers
+
+
+def share_contents(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Give `target` the very parameters, buffers and children of `source`, under their names."""
+    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+        vars(target)[table] = getattr(source, table)
+
+
+def autograd_count() -> int:
+    """How many autograd nodes this thread has made."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_autograd_node() -> int | None:
+    """In a backward pass: what `autograd_count` was when the running node was made."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def is_in_autograd_function() -> bool:
+    """The forward of an `autograd.Function` differs from `no_grad` only in this flag."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def plain_dispatch() -> Any:
+    """A context in which tensors are real again, and nothing is recorded."""
+    return _disable_current_modes()
+
+
+class _Uncompiled(fx.GraphModule):
+    def recompile(self) -> Any:
+        return None
+
+
+def uncompiled(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """gdebug runs a graph itself, so the Python code that FX writes for it is only a delay."""
+    return _Uncompiled(root, graph)
+
+
+def is_profiling() -> bool:
+    return bool(torch._C._autograd._profiler_enabled())
+
+
+@contextlib.contextmanager
+def as_when_compiling() -> Iterator[None]:
+    """Dropout keeps a boolean mask, batch norm states its writes, and libraries avoid branches
+    that depend on data."""
+    with enable_python_dispatcher(), mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+        yield
+
+
+@contextlib.contextmanager
+def without_checkpoints(on_met: Callable[[], None]) -> Iterator[None]:
+    """`checkpoint` just calls its function. It restores random states, which no graph records."""
+
+    def call(function: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
+        on_met()
+        return function(*args)
+
+    def around(*_args: Any, **_kwargs: Any) -> Iterator[None]:
+        on_met()
+        yield
+
+    with mock.patch.multiple(
+        torch.utils.checkpoint,
+        CheckpointFunction=SimpleNamespace(apply=call),
+        _checkpoint_without_reentrant_generator=around,
+    ):
+        yield
 
 
 def version_of(tensor: torch.Tensor) -> int:

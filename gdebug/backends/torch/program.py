@@ -14,7 +14,8 @@ from torch import fx
 
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.torch import ops
-from gdebug.backends.torch.private import schema_of
+from gdebug.backends.torch.private import has_elements, schema_of
+from gdebug.backends.torch.randomness import random_state
 from gdebug.backends.torch.scratch import scratch_bytes
 from gdebug.backends.torch.shapes import (
     FORM,
@@ -25,6 +26,7 @@ from gdebug.backends.torch.shapes import (
     mutated_groups,
     storage_groups,
 )
+from gdebug.errors import SetupError
 from gdebug.graph.model import Graph, Kind, Node, Trait, Value
 
 
@@ -58,6 +60,18 @@ class Program:
     forms: dict[str, Form] = field(default_factory=dict)
     mutated: set[str] = field(default_factory=set)
     """The inputs and weights that a run writes to."""
+    generators: dict[str, torch.device] = field(default_factory=dict)
+    """The inputs that are the state of a device's random generator."""
+
+    def given(self) -> dict[str, Any]:
+        """What a run that begins now starts from."""
+        if not all(map(has_elements, (*self.stored.values(), *self.inputs.values()))):
+            raise SetupError(
+                "This model or its inputs were built without data, so it can be planned but "
+                "not run. Load its weights, and open it again."
+            )
+        states = {name: random_state(device) for name, device in self.generators.items()}
+        return {**self.stored, **self.inputs, **states}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -77,6 +91,7 @@ class _Converter:
         self.names: dict[fx.Node, Any] = {}
         self.values: dict[str, Value] = {}
         self.needs_grad: set[str] = set()
+        self.paths = {node.meta.get("gdebug_path") for node in self.owners}
 
     def graph(self, title: str) -> Graph:
         program, nodes, inputs = self.program, [], []
@@ -108,6 +123,11 @@ class _Converter:
     def _label(self, node: fx.Node) -> str:
         return str(node.meta.get("gdebug_path") or self.prefix + node.name)
 
+    def _result_name(self, node: fx.Node) -> str:
+        """A weight keeps its name, though an op such as `mean` has it too."""
+        name = self.prefix + node.name
+        return f"{name}.out" if name in self.paths else name
+
     def _value(self, name: str, form: Any, kind: Kind, alias_of: str | None = None) -> None:
         if not isinstance(form, Form):
             self.values[name] = Value(name, None, None, kind, alias_of=alias_of, origin=name)
@@ -134,7 +154,7 @@ class _Converter:
         )
         if node.op == "get_attr":
             self.program.stored[name] = tensor = attribute(self.program.module, node)
-            if tensor.numel() == 1 and not tensor.is_meta:
+            if tensor.numel() == 1 and has_elements(tensor):
                 self.values[name] = replace(self.values[name], literal=f"{tensor.item():.6g}")
         if node.meta.get("gdebug_grad"):
             self.needs_grad.add(name)
@@ -152,7 +172,7 @@ class _Converter:
         }
         if not isinstance(forms, tuple) and not (items and len(items) == len(node.users)):
             schema = schema_of(node.target)
-            return () if schema and not schema.returns else (self.prefix + node.name,), False
+            return () if schema and not schema.returns else (self._result_name(node),), False
         count = len(forms) if isinstance(forms, tuple) else max(items) + 1
         return tuple(self.prefix + items.get(at, f"{node.name}.{at}") for at in range(count)), True
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from gdebug.backends.quiet import quiet
 from gdebug.backends.torch.private import profiler_events
 from gdebug.backends.torch.program import Program, Step, bound
+from gdebug.backends.torch.randomness import own_randomness
 from gdebug.errors import RunError
 from gdebug.graph.model import Graph, Node
 from gdebug.graph.protocols import Measurement, Sample
@@ -24,23 +25,6 @@ Runner = Callable[[Node, Step, Mapping[str, Any]], list[Any]]
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()
-
-
-@contextlib.contextmanager
-def own_randomness(
-    device: torch.device, is_needed: bool = True, seed: int | None = 0
-) -> Iterator[None]:
-    """Draw numbers without moving the user's generators. A seed of None is a new one each time."""
-    if not is_needed:
-        yield
-        return
-    others = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
-        seed = time.time_ns() if seed is None else seed
-        torch.default_generator.manual_seed(seed)
-        for other in others:
-            torch.get_device_module(other).manual_seed(seed)
-        yield
 
 
 def invoke(step: Step, values: Mapping[str, Any]) -> list[Any]:
@@ -57,12 +41,15 @@ def invoke(step: Step, values: Mapping[str, Any]) -> list[Any]:
     return list(result[: len(step.results)]) if step.is_tuple else [result] * len(step.results)
 
 
-def run_whole(graph: Graph, runner: Runner | None = None) -> dict[str, Any]:
+def run_whole(
+    graph: Graph, runner: Runner | None = None, inputs: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """The outputs. Each value is dropped after its last use, and writes are made in place."""
     program: Program = graph.program
-    values = {**program.stored, **program.inputs}
+    values = {**program.given(), **(inputs or {})}
     values |= {name: values[name].clone() for name in program.mutated}
     last = {name: node for node in graph.nodes for name in node.writes + node.reads}
+    outputs = set(graph.outputs)
     with torch.no_grad(), own_randomness(program.device):
         for node in graph.nodes:
             check_cancelled()
@@ -79,7 +66,7 @@ def run_whole(graph: Graph, runner: Runner | None = None) -> dict[str, Any]:
                 raise RunError(f'The {node.op} node "{node.name}" failed: {error}') from None
             values.update({after: values[before] for before, after in step.renewed})
             for name in node.writes + node.reads:
-                if last[name] is node and name not in graph.outputs:
+                if last[name] is node and name not in outputs:
                     values.pop(name, None)
     synchronize(program.device)
     return {name: values[name] for name in graph.outputs}
@@ -116,11 +103,18 @@ def watch_allocator(graph: Graph) -> Sequence[Sample]:
         with torch.profiler.record_function(f"node {node.name}"):
             return invoke(step, values)
 
+    kind = graph.program.device.type
+    held = bytes_held(lambda: run_whole(graph, marked), kind)
+    return [Sample(node.name, node.op, 0.0, 0.0, kind, held[node.name][1]) for node in graph.nodes]
+
+
+def bytes_held(work: Callable[[], object], kind: str) -> dict[str, tuple[int, int, int]]:
+    """For each range "node <name>" of `work`: the bytes held before it, at most, and after it."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print at each start and stop
     activities = [torch.profiler.ProfilerActivity.CPU]
     with quiet(), torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
-        run_whole(graph, marked)
-    events, kind = profiler_events(profiler), graph.program.device.type
+        work()
+    events = profiler_events(profiler)
     spans = {
         name[5:]: (start, end) for name, start, end, _, _ in events if name.startswith("node ")
     }
@@ -131,8 +125,8 @@ def watch_allocator(graph: Graph) -> Sequence[Sample]:
         if name == "[memory]" and where == kind and at >= begin
     )
     times, held = [at for at, _ in changes], [0, *accumulate(size for _, size in changes)]
-    samples = []
-    for node in graph.nodes:
-        first, last = (bisect_right(times, at) for at in spans[node.name])
-        samples.append(Sample(node.name, node.op, 0.0, 0.0, kind, max(held[first : last + 1])))
-    return samples
+    found = {}
+    for name, span in spans.items():
+        first, last = (bisect_right(times, at) for at in span)
+        found[name] = held[first], max(held[first : last + 1]), held[last]
+    return found

@@ -145,6 +145,8 @@ def storage_groups(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         targets = ops.written(node.target, node.args, node.kwargs)
         if node.op != "call_function" or not node.all_input_nodes:
             owners[node] = node
+        elif (twin := _first_pick_of_own_storage(node)) is not None:
+            owners[node] = twin
         elif targets:
             owners[node] = owners[targets[0]]
         elif shared is not None or (not forms and ops.may_alias(node.target)):
@@ -152,6 +154,22 @@ def storage_groups(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         else:
             owners[node] = node
     return owners
+
+
+def _first_pick_of_own_storage(node: fx.Node) -> fx.Node | None:
+    """The results of one op, such as a batch norm's, each have a storage of their own."""
+    if node.target is not operator.getitem:
+        return None
+    whole = node.all_input_nodes[0]
+    forms = whole.meta.get(FORM)
+    if (
+        not isinstance(forms, tuple)
+        or ops.may_alias(whole.target)
+        or any(form and getattr(form, "shares", 0) is not None for form in forms)
+        or any(user.target is not operator.getitem for user in whole.users)
+    ):
+        return None
+    return min(user for user in whole.users if user.args[1] == node.args[1])
 
 
 def mutated_groups(owners: dict[fx.Node, fx.Node]) -> set[fx.Node]:

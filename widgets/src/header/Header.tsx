@@ -26,6 +26,7 @@ function Settings({ store }: Props) {
     if (store.problem.peek()) control.value = before;
   }
 
+  const mode = state.settings.train ? "train" : "eval";
   return (
     <div class="gd-settings">
       {(Object.keys(SETTINGS) as (keyof typeof SETTINGS)[]).map((name) => {
@@ -50,6 +51,21 @@ function Settings({ store }: Props) {
           )
         );
       })}
+      {!state.isPair && (
+        <label>
+          Mode
+          <select
+            aria-label="Mode"
+            value={mode}
+            onChange={({ currentTarget }) =>
+              set(currentTarget, { train: currentTarget.value === "train" }, mode)
+            }
+          >
+            <option>eval</option>
+            <option>train</option>
+          </select>
+        </label>
+      )}
       {Object.entries(state.settings.dims).map(([name, size]) => (
         <label key={name}>
           {name}

@@ -12,6 +12,7 @@ import { bytes, typeText } from "../format";
 import type { Props } from "../store";
 import { Lineage } from "./Lineage";
 import { Tensor } from "./Tensor";
+import { Training } from "./Training";
 
 interface NodeProps extends Props {
   selection: Selection;
@@ -53,6 +54,7 @@ function remarks(value: ValueDoc): string {
   return [
     value.bytes !== undefined && bytes(value.bytes),
     value.kind !== "activation" && value.kind,
+    value.saved && "kept from the forward pass",
     value.aliasOf && `stored in ${value.aliasOf}`,
     value.layout && `${value.layout} layout`,
     value.strides && `strides ${value.strides.join(", ")}`,
@@ -187,6 +189,7 @@ export function Inspector({ store }: Props) {
             <p class="gd-muted">{[node.scope, node.domain].filter(Boolean).join(" · ")}</p>
           )}
           <Lineage store={store} selection={selection} />
+          <Training store={store} selection={selection} />
           <SourceLines frames={graph.sources[node.source ?? -1] ?? []} />
           <Device {...props} />
           <div class="gd-row">

@@ -1,9 +1,7 @@
 import { entry, otherSide, type Selection } from "../documents";
 import { counted } from "../format";
-import { familyOf } from "../graph/ops";
 import type { Props } from "../store";
-
-const MOST_LISTED = 24;
+import { Chips } from "./Chips";
 
 /** Where a node came from or went, and through which pass. */
 export function Lineage({ store, selection }: Props & { selection: Selection }) {
@@ -40,26 +38,7 @@ export function Lineage({ store, selection }: Props & { selection: Selection }) 
   return (
     <section>
       <p>{story()}</p>
-      <div class="gd-chips">
-        {related.slice(0, MOST_LISTED).map((other) => {
-          const at = { side: otherSide(side), name: other };
-          const op = store.nodeOf(at)?.op ?? "";
-          return (
-            <button
-              key={other}
-              type="button"
-              class={`gd-chip ${familyOf(op)}`}
-              title={other}
-              onClick={() => store.select(at)}
-            >
-              <strong>{op}</strong> <span>{other}</span>
-            </button>
-          );
-        })}
-        {related.length > MOST_LISTED && (
-          <span class="gd-muted">and {related.length - MOST_LISTED} more</span>
-        )}
-      </div>
+      <Chips store={store} side={otherSide(side)} names={related} />
       {described && side === "optimized" && <p class="gd-muted">{described.description}</p>}
     </section>
   );

@@ -2,7 +2,8 @@ import { useSignal } from "@preact/signals";
 import { useCallback, useEffect, useMemo } from "preact/hooks";
 import { Canvas } from "../controls/Canvas";
 import { Choice } from "../controls/Choice";
-import { type BufferDoc, type MemoryDoc, SIDES } from "../documents";
+import { SideChoice } from "../controls/SideChoice";
+import type { BufferDoc, MemoryDoc } from "../documents";
 import { bytes, count, counted } from "../format";
 import type { Tree } from "../graph/tree";
 import type { Point, Size } from "../panes/camera";
@@ -171,15 +172,7 @@ export function MemoryPanel({ store }: Props) {
   return (
     <div class="gd-memory">
       <div class="gd-row">
-        <Choice
-          label="Graph"
-          options={SIDES}
-          value={side}
-          text={store.sideName}
-          onChoose={(chosen) => {
-            store.side.value = chosen;
-          }}
-        />
+        <SideChoice store={store} label="Graph" />
         <Choice
           label="View"
           options={["buffers", "arena"]}

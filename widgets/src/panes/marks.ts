@@ -1,13 +1,13 @@
 /** What is painted onto the items of a pane: the diff, and the open panel's overlay. */
 
 import { entry, type NodeState, type Side } from "../documents";
-import { figure, seconds } from "../format";
+import { bytes, figure, seconds } from "../format";
 import type { Lineage } from "../graph/lineage";
 import type { Item, Tree } from "../graph/tree";
 import type { Store } from "../store";
 
 export interface Mark {
-  tone: "heat" | "wrong" | "lit";
+  tone: "heat" | "wrong" | "lit" | "stop";
   /** From 0 to 1. */
   strength: number;
   text: string;
@@ -49,6 +49,31 @@ export function tallies(tree: Tree, side: Side, lineage: Lineage): Map<Item, Tal
   return found;
 }
 
+/** What waits for the backward pass, what is made again, and where gradients stop. */
+function trainingMarks(tree: Tree): Map<Item, Mark> {
+  const { kept = {}, stops = {}, frozen = {}, repeats = {} } = tree.doc.training ?? {};
+  const sum = (figures: [string, number][]) => gather(tree, figures, (a, b) => a + b);
+  const tally = (record: object) => sum(Object.keys(record).map((name) => [name, 1]));
+  const held = sum(Object.entries(kept));
+  const largest = Object.values(kept).reduce((a, b) => Math.max(a, b), 1);
+  const marks = new Map<Item, Mark>();
+  for (const [item] of tally(frozen))
+    if (item.node) marks.set(item, { tone: "stop", strength: 0, text: "frozen" });
+  for (const [item, total] of tally(repeats)) {
+    const text = item.node ? "recomputed" : `${total} recomputed`;
+    marks.set(item, { tone: "lit", strength: 0.3, text });
+  }
+  for (const [item, total] of held) {
+    const strength = 0.7 * Math.sqrt(total / (item.node ? largest : (held.get(tree.root) ?? 1)));
+    marks.set(item, { tone: "heat", strength, text: `keeps ${bytes(total)}` });
+  }
+  for (const [item] of tally(stops)) {
+    const text = [marks.get(item)?.text, "⊘ gradient stops"].filter(Boolean).join(" · ");
+    marks.set(item, { tone: "stop", strength: item.node ? 0.3 : 0, text });
+  }
+  return marks;
+}
+
 export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
   const marks = (totals: Map<Item, number>, mark: (total: number, item: Item) => Mark) =>
     new Map([...totals].map(([item, total]) => [item, mark(total, item)]));
@@ -84,6 +109,7 @@ export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
           },
     );
   }
+  if (tab === "Recompute") return trainingMarks(tree);
   const lit = store.lit.value;
   if (tab !== "Memory" || lit?.side !== side) return new Map();
   const counts = gather(

@@ -1,7 +1,6 @@
 import { useSignal } from "@preact/signals";
-import { Choice } from "../controls/Choice";
 import { IconButton } from "../controls/IconButton";
-import { SIDES } from "../documents";
+import { SideChoice } from "../controls/SideChoice";
 import { count } from "../format";
 import type { Props } from "../store";
 
@@ -66,15 +65,7 @@ export function RunPanel({ store }: Props) {
   return (
     <div class="gd-run">
       <div class="gd-row">
-        <Choice
-          label="Graph to run"
-          options={SIDES}
-          value={side}
-          text={store.sideName}
-          onChoose={(chosen) => {
-            store.side.value = chosen;
-          }}
-        />
+        <SideChoice store={store} label="Graph to run" />
         <div class="gd-transport">
           <IconButton
             icon="start"

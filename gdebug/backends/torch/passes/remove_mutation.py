@@ -24,6 +24,7 @@ def remove_mutation(module: fx.GraphModule, context: Context) -> bool:
         if was is None or now is None or not was.is_laid_out_as(now):  # types would be promoted
             module.graph.erase_node(plain)
             continue
+        plain.meta = node.meta | {"gdebug_seen": None} | plain.meta
         position[plain] = position[node]
         members[owners[node]] = [
             plain if alias is node else alias for alias in members[owners[node]]

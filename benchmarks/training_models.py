@@ -1,0 +1,95 @@
+"""Training steps of real architectures, and torch's own measure of a step."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+
+@dataclass
+class Task:
+    model: Any
+    inputs: dict[str, torch.Tensor]
+    loss: Callable[[Any], Any] | None = None
+
+    def step(self, module: Any = None, seed: int = 1) -> torch.Tensor:
+        """One forward and backward pass. The outputs are dropped before the backward pass."""
+        torch.manual_seed(seed)
+        loss = (self.loss or (lambda output: output.loss))((module or self.model)(**self.inputs))
+        loss.backward()
+        return torch.as_tensor(loss.detach())
+
+
+def bert(layers: int = 4, width: int = 256, batch: int = 8, length: int = 128, **more: Any) -> Task:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.BertConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        num_attention_heads=max(width // 64, 2),
+        intermediate_size=4 * width,
+        **{"vocab_size": 1000} | more,
+    )
+    inputs = {
+        "input_ids": torch.randint(0, 1000, (batch, length)),
+        "attention_mask": (torch.arange(length) < length - torch.arange(batch)[:, None]).long(),
+        "labels": torch.randint(0, 2, (batch,)),
+    }
+    return Task(transformers.BertForSequenceClassification(config), inputs)
+
+
+def gpt2(layers: int = 4, width: int = 256, batch: int = 8, length: int = 128, **more: Any) -> Task:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        n_layer=layers,
+        n_embd=width,
+        n_head=max(width // 64, 2),
+        n_positions=2 * length,
+        vocab_size=1000,
+        bos_token_id=0,
+        eos_token_id=0,
+        **more,
+    )
+    tokens = torch.randint(0, 1000, (batch, length))
+    return Task(transformers.GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens})
+
+
+def resnet(blocks: int = 3, width: int = 64, batch: int = 16, side: int = 96) -> Task:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(
+        embedding_size=width // 2,
+        hidden_sizes=[width, 2 * width, 4 * width],
+        depths=[blocks] * 3,
+        num_labels=10,
+    )
+    model = transformers.ResNetForImageClassification(config)
+    pixels, labels = torch.randn(batch, 3, side, side), torch.randint(0, 10, (batch,))
+    return Task(
+        model,
+        {"pixel_values": pixels},
+        lambda out: functional.cross_entropy(out.logits, labels.to(out.logits.device)),
+    )
+
+
+def measured_peak(work: Callable[[], object], device: str = "cpu") -> int:
+    """The most that the allocator holds, by the running sum of the profiler's memory events."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        work()
+    recorded: Any = profiler.profiler
+    events = (
+        event
+        for event in recorded.kineto_results.events()
+        if event.name() == "[memory]" and event.device_type().name.lower() == device
+    )
+    return int(max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))))

@@ -1,0 +1,244 @@
+"""The torch backend for a training step."""
+
+import threading
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gdebug.backends.arrays import to_array
+from gdebug.backends.torch import modules, pipeline
+from gdebug.backends.torch.backend import TorchBackend
+from gdebug.backends.torch.modules import Call, borrowed
+from gdebug.backends.torch.opening import Opened, find_device
+from gdebug.backends.torch.passes.mixed_precision import LOW
+from gdebug.backends.torch.program import Program
+from gdebug.backends.torch.training import markers
+from gdebug.backends.torch.training.applied import Applied
+from gdebug.backends.torch.training.costs import Costs
+from gdebug.backends.torch.training.formulas import formulas
+from gdebug.backends.torch.training.joint import Joint, Setup, record_step
+from gdebug.backends.torch.training.outputs import Loss, loss_of, sum_of
+from gdebug.backends.torch.training.step import step_graph, with_plan
+from gdebug.cache import Cache
+from gdebug.errors import CLOSED, ModelError, UsageError
+from gdebug.graph.model import Graph, Node, Training
+from gdebug.graph.protocols import Backend, Cluster, EagerRecord, Optimized, Spec
+
+_PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
+"""The others take weights as constants, or write over what a repeat would read."""
+RECOMPUTE = "Recompute"
+
+
+def open_backend(model: Any, inputs: Any, loss: Loss | None) -> Backend:
+    if not callable(model) or isinstance(
+        model, type | torch.export.ExportedProgram | torch.onnx.ONNXProgram
+    ):
+        raise ModelError(
+            f'train=True with target="torch" takes a torch.nn.Module or a function, not '
+            f"{type(model).__name__}. An ExportedProgram has one as .module()."
+        )
+    module = modules.as_module(model)
+    title = getattr(model, "__name__", type(model).__name__)
+    return TrainingBackend(title, module, modules.bind_call(module, inputs), loss)
+
+
+@dataclass(eq=False)
+class _Recorded:
+    call: Call
+    setup: Setup
+    joint: Joint
+    graph: Graph
+    formulas: Mapping[str, str] | None = None
+    unplanned: Cache[Hashable, Optimized] = field(default_factory=lambda: Cache(4))
+
+
+class TrainingBackend(TorchBackend):
+    def __init__(
+        self, title: str, module: torch.nn.Module, call: Call, loss: Loss | None, tries: bool = True
+    ) -> None:
+        super().__init__(title, _never_opened, [])
+        self._module, self._call, self._loss, self._tries = module, call, loss, tries
+        self._parameters = list(module.parameters())
+        self._trainable = self._flags()
+        self._costs = Costs()
+        self._steps: Cache[Hashable, _Recorded] = Cache(4)
+
+    def _flags(self) -> tuple[bool, ...]:
+        return tuple(parameter.requires_grad for parameter in self._parameters)
+
+    def resolve(self, spec: Spec) -> Spec:
+        """Inside the caller's `torch.autocast`, its dtype is the precision unless one was set."""
+        self._check_settings(spec)
+        if spec.allow or spec.block:
+            raise UsageError(
+                "A training step casts as autocast does: it takes no allow= or block=."
+            )
+        self._trainable = self._flags()
+        spec = self._with_autocast(spec)
+        self._notices = self._recorded(spec).joint.notices
+        return spec
+
+    def specialize(self, spec: Spec) -> Spec:
+        return spec
+
+    def _recorded(self, spec: Spec) -> _Recorded:
+        def make() -> _Recorded:
+            setup = Setup(find_device(spec.device), LOW.get(spec.precision or ""), self._loss)
+            call = modules.resized(self._call, dict(spec.dims))
+            joint = record_step(self._module, call, setup)
+            program = Program(joint.captured.module, joint.captured.inputs, setup.device)
+            facts = self._facts(joint)
+            graph = step_graph(program, self.title, facts, self._costs, self._tries)
+            return _Recorded(call, setup, joint, graph)
+
+        if self._is_closed:
+            raise UsageError(CLOSED)
+        if threading.current_thread() is threading.main_thread():  # else a cell may be training it
+            self._trainable = self._flags()
+        return self._steps.get((spec.device, spec.dims, spec.precision, self._trainable), make)
+
+    def _facts(self, joint: Joint) -> Training:
+        without = {
+            name: "no gradient reaches it" if parameter.requires_grad else "frozen"
+            for name, parameter in self._module.named_parameters()
+            if name not in joint.gradients
+        }
+        held = (*self._parameters, *self._module.buffers())
+        weight_bytes = sum(tensor.numel() * tensor.element_size() for tensor in held)
+        return Training("", dict.fromkeys(joint.gradients, ""), without, weight_bytes=weight_bytes)
+
+    def export(self, spec: Spec) -> Graph:
+        return self._recorded(spec).graph
+
+    def _listed(self) -> list[pipeline.Listed]:
+        return [
+            listed
+            for listed in super()._listed()
+            if listed[0].name in _PASSES or listed in self._users
+        ]
+
+    def _graph_of(self, program: Program, spec: Spec) -> Graph:
+        facts = self.export(spec).training
+        assert facts is not None
+        # This may run beside a cell, where the profiler and the generators are not ours to use.
+        return step_graph(program, self.title, facts, self._costs, try_kernels=False)
+
+    def optimize(self, spec: Spec, last: Collection[str] = ()) -> Optimized:
+        def make() -> Optimized:
+            result = TorchBackend.optimize(self, spec, last)
+            return replace(result, graph=_relinked(result.graph))
+
+        key = spec.disabled, frozenset(last), tuple(self._users)
+        unplanned = self._recorded(spec).unplanned.get(key, make)
+        if not spec.recompute:
+            return unplanned
+        graph = with_plan(unplanned.graph, spec.recompute)
+        repeats = {node.name: RECOMPUTE for node in graph.nodes if node.phase == "recompute"}
+        return replace(unplanned, graph=graph, makers={**unplanned.makers, **repeats})
+
+    def eager(self, spec: Spec) -> EagerRecord | None:
+        """The loss and gradients of plain autograd, from the random state of this moment."""
+        recorded = self._recorded(spec)
+        setup, call, graph = recorded.setup, recorded.call.copy(), recorded.graph
+        parameters = dict(self._module.named_parameters())
+        assert graph.training is not None
+        if any(t.device != setup.device for t in (*parameters.values(), *call.tensors())):
+            return None
+        names = [name for name in graph.training.gradients if name in parameters]
+        with borrowed(self._module, train=True), torch.enable_grad():
+            with torch.autocast(setup.device.type, setup.autocast, setup.autocast is not None):
+                loss = loss_of(self._module(*call.args, **call.kwargs), setup.loss)
+            try:
+                found = torch.autograd.grad(loss, [parameters[name] for name in names])
+            except (
+                RuntimeError
+            ):  # a reentrant checkpoint allows only backward(), which writes .grad
+                return None
+        outputs = [graph.training.loss, *(graph.training.gradients[name] for name in names)]
+        return EagerRecord(dict(zip(outputs, map(to_array, (loss, *found)), strict=True)), [])
+
+    def save(self, spec: Spec, path: Path) -> None:
+        raise UsageError("A training step is no model to save. Use session.recompute.apply().")
+
+    def extract(self, nodes: Sequence[Node], values: Mapping[str, Any], spec: Spec) -> Backend:
+        raise UsageError("A training step cannot be reduced. Try the model with train=False.")
+
+    def clusters(self, spec: Spec, within_layers: bool) -> Sequence[Cluster] | None:
+        return None
+
+    def formulas(self, spec: Spec) -> Mapping[str, str]:
+        recorded = self._recorded(spec)
+        if recorded.formulas is None:
+            recorded.formulas = formulas(
+                self._module, recorded.call, recorded.setup, dict(spec.dims), recorded.graph
+            )
+        graph = self.optimize(replace(spec, recompute=frozenset())).graph
+        known = recorded.formulas
+        return {n: known[v.origin] for n, v in graph.values.items() if v.origin and v.origin in known}
+
+    def apply(self, spec: Spec) -> Any:
+        recorded, users = self._recorded(spec), list(self._users)
+        module, title = self._module, self.title
+        steps, graph = recorded.graph.program.steps.values(), self.optimize(spec).graph
+        used = [step.meta[markers.ROLE] for step in steps if step.target is markers.output_gradient]
+
+        def prepare(call: Call, device: torch.device, precision: str | None) -> tuple[Joint, Graph]:
+            """The loss may hold labels of the old size. What counts is the outputs it uses."""
+            other = TrainingBackend(title, module, call, sum_of(used), tries=False)
+            other._users = users
+            wanted = replace(spec, device=str(device), dims=(), precision=precision)
+            return other._recorded(wanted).joint, other.optimize(wanted).graph
+
+        return Applied(module, recorded.call, spec.precision, (recorded.joint, graph), prepare)
+
+    def checkpoint_code(self, layers: Sequence[str]) -> str:
+        parts = [self._module.get_submodule(name) for name in layers]
+        keeps_statistics = any(
+            getattr(inner, "track_running_stats", False)
+            for part in parts
+            for inner in part.modules()
+        )
+        caches = getattr(getattr(self._module, "config", None), "use_cache", False)
+        lines = [
+            "from functools import partial",
+            "from torch.utils.checkpoint import checkpoint",
+            "",
+            *["# Unlike apply(), this updates batch-norm statistics twice a step."]
+            * keeps_statistics,
+            *["model.config.use_cache = False  # a repeat would add to the cache again"]
+            * bool(caches),
+            f"for name in {_listing(layers)}:",
+            "    layer = model.get_submodule(name)",
+            "    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)",
+        ]
+        return "\n".join(lines)
+
+    def close(self) -> None:
+        super().close()
+        self._steps.clear()
+
+
+def _never_opened(_device: torch.device, _dims: Mapping[str, int]) -> Opened:
+    raise AssertionError("a training step is recorded, not exported")
+
+
+def _relinked(graph: Graph) -> Graph:
+    """Backward nodes name their forward node as the passes left it."""
+    heirs = {o: node.name for node in graph.nodes if node.phase == "forward" for o in node.origins}
+    nodes = (
+        node
+        if node.forward is None or node.forward in graph.by_name
+        else replace(node, forward=heirs.get(node.forward))
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _listing(names: Sequence[str]) -> str:
+    stem = names[0].removesuffix("0")
+    if len(names) > 2 and list(names) == [f"{stem}{at}" for at in range(len(names))]:
+        return f'[f"{stem}{{at}}" for at in range({len(names)})]'
+    return repr(list(names)).replace("'", '"')

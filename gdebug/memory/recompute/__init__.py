@@ -1,0 +1,1 @@
+"""Choosing what a training step computes again instead of keeping."""

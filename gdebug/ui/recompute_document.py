@@ -1,0 +1,47 @@
+"""The recompute plan, and the search's results, as the page reads them."""
+
+from typing import Any
+
+from gdebug.memory.recompute.choices import Recompute
+from gdebug.memory.recompute.footprint import STATES
+from gdebug.memory.recompute.plans import Checkpointing, Plan, Point
+
+
+def recompute_document(recompute: Recompute) -> dict[str, Any]:
+    document, planner = recompute._figures(), recompute._planner()
+    makers = recompute._step().under(Plan()).producers
+    for occurrence in (o for option in document["options"] for o in option["occurrences"]):
+        occurrence["node"] = maker.name if (maker := makers.get(occurrence["name"])) else None
+    document["isPlanned"] = bool(document.pop("plan"))
+    return document | {
+        "levels": list(planner.strategies),
+        "canPick": planner.can_pick,
+        "states": {name: count for name, count in STATES.items() if name != "adamw"},
+        "curve": vars(planner.curve(recompute.plan)),
+        "ghost": vars(planner.curve(Plan())),
+        "code": _code(recompute),
+    }
+
+
+def _code(recompute: Recompute) -> dict[str, str]:
+    return {
+        "Train with this plan": (
+            "# The session is this cell's result: Out[n].\n"
+            "trained = session.recompute.apply()\n"
+            "# Call it in your loop in place of the model.\n"
+            "# It has the model's own parameters."
+        ),
+        "Without gdebug": recompute.checkpoint_code(),
+    }
+
+
+def frontier_document(recompute: Recompute) -> dict[str, Any]:
+    def price(of: Point | Checkpointing) -> dict[str, int]:
+        return {"peak_bytes": of.peak_bytes, "extra_flops": of.extra_flops}
+
+    checkpointing = recompute._planner().checkpointing()
+    return {
+        "points": list(map(price, recompute.frontier())),
+        "checkpointing": checkpointing and price(checkpointing),
+        "formulas": {option.id: option.formula for option in recompute},
+    }

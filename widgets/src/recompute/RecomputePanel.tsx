@@ -1,0 +1,126 @@
+import { useSignal } from "@preact/signals";
+import { useEffect } from "preact/hooks";
+import { Choice } from "../controls/Choice";
+import type { RecomputeDoc } from "../documents";
+import { bytes, percent } from "../format";
+import type { Props } from "../store";
+import { Code } from "./Code";
+import { Curve } from "./Curve";
+import { Footprint } from "./Footprint";
+import { Frontier } from "./Frontier";
+import { Options } from "./Options";
+
+export interface PlanProps extends Props {
+  plan: RecomputeDoc;
+}
+
+function Levels({ store, plan }: PlanProps) {
+  const set = (level: number) => store.ask("plan", { how: "configure", level });
+  if (plan.levels.length > 2) {
+    const names = ["My list", "Each layer", "… compromised too"];
+    return (
+      <Choice
+        label="Level"
+        options={names}
+        value={names[plan.level] ?? ""}
+        onChoose={(name) => set(names.indexOf(name))}
+      />
+    );
+  }
+  return (
+    <button type="button" aria-pressed={plan.level > 0} onClick={() => set(plan.level ? 0 : 1)}>
+      Recompute each layer
+    </button>
+  );
+}
+
+function Fit({ store, optimizer }: Props & { optimizer: string }) {
+  function fit(event: SubmitEvent) {
+    event.preventDefault();
+    const form = new FormData(event.currentTarget as HTMLFormElement);
+    store.ask("plan", { how: "fit", [String(form.get("what"))]: form.get("size"), optimizer });
+  }
+  return (
+    <form class="gd-row gd-fit" onSubmit={fit}>
+      <select name="what" aria-label="What must fit">
+        <option value="budget">Peak of</option>
+        <option value="total">Card of</option>
+      </select>
+      <input type="text" name="size" aria-label="Budget" placeholder="24 GiB" required />
+      <button type="submit" class="primary">
+        Fit
+      </button>
+    </form>
+  );
+}
+
+function Planning({ store, plan }: PlanProps) {
+  const optimizer = useSignal("adam");
+  const showsCode = useSignal(false);
+  const state = store.docs.state.value;
+  const isMissing = !!state && !state.busy && !state.closed && !store.docs.frontier.value;
+  useEffect(() => {
+    if (isMissing) store.ask("frontier");
+  }, [store, isMissing]);
+  return (
+    <div class="gd-recompute">
+      <div class="gd-row">
+        <Fit store={store} optimizer={optimizer.value} />
+        <Levels store={store} plan={plan} />
+        <button
+          type="button"
+          disabled={!plan.isPlanned}
+          onClick={() => store.ask("plan", { how: "reset" })}
+        >
+          Keep all
+        </button>
+        <output class="gd-outcome" aria-label="Predicted peak">
+          <span class="gd-muted">Predicted peak</span> <strong>{bytes(plan.peak_bytes)}</strong>
+          {plan.isPlanned && (
+            <span class="gd-muted">
+              {` from ${bytes(plan.unplanned_peak_bytes)}, for `}
+              {percent(plan.extra_flops / plan.step_flops)} more FLOPs
+            </span>
+          )}
+        </output>
+        <button
+          type="button"
+          aria-pressed={showsCode.value}
+          onClick={() => {
+            showsCode.value = !showsCode.value;
+          }}
+        >
+          Take it to training
+        </button>
+      </div>
+      {showsCode.value && <Code pieces={plan.code} />}
+      <div class="gd-columns">
+        <Options store={store} plan={plan} />
+        <Curve store={store} plan={plan} />
+        <Frontier store={store} plan={plan} />
+      </div>
+      <Footprint plan={plan} optimizer={optimizer} />
+    </div>
+  );
+}
+
+export function RecomputePanel({ store }: Props) {
+  const [plan, state] = [store.docs.recompute.value, store.docs.state.value];
+  if (plan) return <Planning store={store} plan={plan} />;
+  return (
+    <div>
+      <div class="gd-row">
+        {!state?.settings.train && !state?.isPair && (
+          <button type="button" onClick={() => store.ask("configure", { train: true })}>
+            Show a training step
+          </button>
+        )}
+        <span class="gd-muted">
+          {state?.settings.train && state.busy
+            ? "Finding what can be recomputed …"
+            : "Training keeps activations for the backward pass. Here you choose which to compute again instead."}
+        </span>
+      </div>
+    </div>
+  );
+}
