@@ -119,7 +119,7 @@ def against_exhaustive_search() -> None:
     ratios, missed = [], 0
     for seed in range(8):
         torch.manual_seed(seed)
-        widths = (8 * torch.randint(1, 17, (9,))).tolist()
+        widths = (8 * torch.randint(1, 17, (8,))).tolist()
         pairs = itertools.pairwise(widths)
         model = nn.Sequential(*(m for pair in pairs for m in (nn.Linear(*pair), nn.GELU())))
         graph = gdebug.debug(

@@ -19,7 +19,8 @@ class Task:
     def step(self, module: Any = None, seed: int = 1) -> torch.Tensor:
         """One forward and backward pass. The outputs are dropped before the backward pass."""
         torch.manual_seed(seed)
-        loss = (self.loss or (lambda output: output.loss))((module or self.model)(**self.inputs))
+        module = self.model if module is None else module
+        loss = (self.loss or (lambda output: output.loss))(module(**self.inputs))
         loss.backward()
         return torch.as_tensor(loss.detach())
 

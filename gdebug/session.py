@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,7 +30,7 @@ from gdebug.memory.report import Memory
 from gdebug.passes.optimizer import Optimizer, Specialization
 from gdebug.passes.switches import PassList
 from gdebug.progress import Task, current_task
-from gdebug.settings import changed, checked_dims
+from gdebug.settings import changed, checked_dims, shown
 
 Listener = Callable[[str, Any], None]
 """Called with what changed (`setting`, `selection`, `run`, `closed`) or with a new result."""
@@ -64,8 +65,9 @@ class Session:
         )
         """The optimizer's passes, each with a switch."""
         self._recompute = Recompute(self._training_step, self._set_plan)
+        self._base = Spec()
         try:
-            self._base = self._settle(spec)
+            self._adopt(spec)
         except BaseException:
             self.close()
             raise
@@ -73,6 +75,16 @@ class Session:
     def _check_open(self) -> None:
         if self.closed:
             raise UsageError(CLOSED)
+
+    def _adopt(self, spec: Spec) -> None:
+        old = self._base
+        self._base = spec = self._settle(spec)
+        if spec.train and (spec.target, True) != (old.target, old.train):
+            try:
+                self._base = replace(spec, recompute=self._recompute._default())
+            except BaseException:
+                self._base = old
+                raise
 
     def _settle(self, spec: Spec) -> Spec:
         """Open what a setting needs, so that it fails before it takes effect."""
@@ -131,10 +143,7 @@ class Session:
     @property
     def settings(self) -> dict[str, Any]:
         """What `configure` sets."""
-        names = ("target", "device", "train", "precision", "level", "order")
-        return {name: getattr(self._base, name) for name in names} | {
-            "dims": dict(self.exported.dims)
-        }
+        return shown(self._base) | {"dims": dict(self.exported.dims)}
 
     def configure(
         self,
@@ -148,6 +157,11 @@ class Session:
         order: str = _KEEP,
         allow: Collection[str] = _KEEP,
         block: Collection[str] = _KEEP,
+        cast_strategy: str = _KEEP,
+        cast_level: int = _KEEP,
+        layer_norm_fp32: bool = _KEEP,
+        shapes: str = _KEEP,
+        trainable: Collection[str] | None = _KEEP,
     ) -> None:
         """Change settings. If one of them is refused, none changes.
 
@@ -155,13 +169,23 @@ class Session:
         `dims` adds to the sizes given before; inputs are repeated or cut to fit.
         Under mixed precision, the ops in `allow` run in low precision and those in `block` in
         float32, whatever autocast would do.
+
+        The rest are onnxruntime-training's: `cast_strategy` (NONE, INSERT_AND_REDUCE, FLOOD_FILL),
+        `cast_level` (0 takes `allow` as its list; 1 or 2), `layer_norm_fp32`, `shapes` (static or
+        dynamic), and `trainable` (parameter names; None leaves it to the model).
         """
         given = {"target": target, "device": device, "train": train, "precision": precision}
         given |= {"dims": dims, "level": level, "order": order, "allow": allow, "block": block}
+        given |= {"cast_strategy": cast_strategy, "cast_level": cast_level, "shapes": shapes}
+        given |= {"layer_norm_fp32": layer_norm_fp32, "trainable": trainable}
         with self._lock:
+            known = self._backend.notices()
             changes = {name: value for name, value in given.items() if value is not _KEEP}
-            self._base = self._settle(changed(self._base, changes))
+            self._adopt(changed(self._base, changes))
         self._tell("setting")
+        if current_task() is None:  # the page shows them itself
+            for notice in (notice for notice in self._backend.notices() if notice not in known):
+                warnings.warn(notice, stacklevel=2)
 
     @property
     def selection(self) -> Node | None:

@@ -1,4 +1,5 @@
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -70,6 +71,15 @@ def old_runtime(gdebug_home):
         pytest.skip("onnxruntime 1.19.2 has no wheel for this Python")
     subprocess.run([sys.executable, "-m", "gdebug", "runtimes", "add", "cpu==1.19.2"], check=True)
     return "cpu-1.19.2"
+
+
+@pytest.fixture(scope="session")
+def training_runtime(gdebug_home):
+    """The folder of onnxruntime-training, added as a user would."""
+    if sys.version_info >= (3, 13) or platform.machine() not in ("x86_64", "AMD64"):
+        pytest.skip("onnxruntime-training has no wheel for this Python or machine")
+    subprocess.run([sys.executable, "-m", "gdebug", "runtimes", "add", "training"], check=True)
+    return next(Path(os.environ["GDEBUG_HOME"]).glob("runtimes/*/training"))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from gdebug.execution.comparison import ComparedValue, Comparison, Status
-from gdebug.execution.eager import check_export
+from gdebug.execution.eager import check_export, check_gradients
 from gdebug.execution.evaluation import Evaluation, ancestors
 from gdebug.execution.tolerances import Grain, Overrides, grains, tolerance_for
 from gdebug.graph.model import Graph, Node, Trait
@@ -69,16 +69,28 @@ def compare(
         alone = _Walk(backend, left, right, overrides, is_pair, levels=True)
         alone.run()
         walk.rows = {n: replace(row, added=alone.rows[n].added) for n, row in walk.rows.items()}
-    if not random_values(left) and not random_values(right):
+    is_random = bool(random_values(left) or random_values(right))
+    if not is_random:
         # One session for the whole graph packs weights and reuses memory, as production does.
         report("Running the whole model")
-        walk.check_whole_run(whole_run or backend.trial(spec))
+        whole_run = whole_run or backend.trial(spec)
+        walk.check_whole_run(whole_run)
     record, export = backend.eager(spec), None
     if record is not None:
         report("Checking the export against PyTorch")
         tolerances = default_tolerances(left, overrides)
         tolerances |= {name: t for name, t in walk.allowed.items() if name in tolerances}
         export = check_export(backend, left, record, walk.outputs, tolerances)
+        if (
+            record.gradients
+            and right.training
+            and whole_run
+            and not is_random
+            and export
+            and export.ok
+        ):
+            actual = {name: whole_run[value] for name, value in right.training.gradients.items()}
+            export = check_gradients(record.gradients, actual, spec.precision is not None) or export
     rows, first_bad = walk.judge()
     return Comparison(rows, first_bad, export, {name: walk.allowed[name] for name in walk.outputs})
 

@@ -21,14 +21,21 @@ class ExportCheck:
     deviation: Deviation
     module: str | None = None
     """The first module whose result differs; '' for the model's own `forward`."""
+    is_gradient: bool = False
+    """`output` is a parameter, and its gradient was compared with autograd's."""
 
     @property
     def ok(self) -> bool:
         return self.deviation.verdict == "none"
 
     def __str__(self) -> str:
+        error = self.deviation.absolute or 0
+        if self.is_gradient:
+            verdict = (
+                "The gradients agree with" if self.ok else f'The gradient of "{self.output}" is not'
+            )
+            return f"{verdict} autograd's (largest error {error:.2g})."
         if self.ok:
-            error = self.deviation.absolute or 0
             return f"The export agrees with eager PyTorch (largest error {error:.2g})."
         where = f'the module "{self.module}"' if self.module else "the model's own forward"
         return f'The export differs from eager PyTorch at "{self.output}", first in {where}.'
@@ -47,14 +54,34 @@ def check_export(
         for name, data in record.outputs.items()
         if name in tolerances
     ]
-    worst = max(
+    worst = _worst(checks)
+    if worst is None or worst.ok:
+        return worst
+    return replace(worst, module=_first_module(backend, graph, record, tolerances))
+
+
+def check_gradients(
+    expected: Mapping[str, Any], actual: Mapping[str, Any], is_low_precision: bool
+) -> ExportCheck | None:
+    """A gradient that should be zero holds only noise, so the largest one sets the scale."""
+    share = 2e-2 if is_low_precision else 1e-4
+    scale = max(float(np.abs(data).max(initial=0)) for data in expected.values())
+    tolerance = Tolerance(atol=share * scale, rtol=10 * share)
+    return _worst(
+        [
+            ExportCheck(name, deviation(expected[name], data, tolerance), is_gradient=True)
+            for name, data in actual.items()
+            if name in expected
+        ]
+    )
+
+
+def _worst(checks: list[ExportCheck]) -> ExportCheck | None:
+    return max(
         checks,
         key=lambda check: (SEVERITY.index(check.deviation.verdict), check.deviation.absolute or 0),
         default=None,
     )
-    if worst is None or worst.ok:
-        return worst
-    return replace(worst, module=_first_module(backend, graph, record, tolerances))
 
 
 def _first_module(

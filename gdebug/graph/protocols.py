@@ -27,6 +27,12 @@ class Spec:
     block: frozenset[str] = frozenset()
     recompute: frozenset[str] = frozenset()
     """What a training step computes again instead of keeping."""
+    cast_strategy: str = "FLOOD_FILL"
+    cast_level: int = 1
+    layer_norm_fp32: bool = True
+    shapes: str = "static"
+    trainable: frozenset[str] | None = None
+    """None leaves it to the model."""
     revision: int = 0
     """Goes up when weights that are only borrowed are written to."""
 
@@ -211,6 +217,8 @@ class EagerRecord:
 
     outputs: Mapping[str, Any]
     modules: Sequence[ModuleOutput]
+    gradients: Mapping[str, Any] = field(default_factory=dict)
+    """By parameter, where the exported graph is only the forward pass."""
 
 
 class Backend(Protocol):
@@ -281,6 +289,10 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
+WITHIN_LAYERS = "within layers"
+"""In a runtime's plan: its clusters end at the bounds of each layer."""
+
+
 @dataclass(frozen=True)
 class Cluster:
     """A pattern that a runtime's own memory optimizer offers to recompute."""
@@ -288,7 +300,7 @@ class Cluster:
     id: str
     strategy: int
     count: int
-    saved_bytes: int
+    saved_bytes: int | None
     formula: str
 
 
@@ -300,6 +312,12 @@ class TrainingBackend(Backend, Protocol):
 
     def formulas(self, spec: Spec) -> Mapping[str, str]:
         """The bytes of forward values in terms of the input sizes, where those are known."""
+
+    def default_plan(self) -> tuple[str, int, str]:
+        """A configuration and a level to begin with, and where they come from."""
+
+    def environment(self, level: int, path: str) -> Mapping[str, str]:
+        """The variables that give the runtime a level, or the configuration at `path`."""
 
     def apply(self, spec: Spec) -> Any:
         """A module that trains with the plan."""

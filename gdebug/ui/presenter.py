@@ -147,10 +147,13 @@ class Presenter:
             self._show_exported()
             self.publish(generation, state=self._state(busy=True, spec=spec))
             self._forget_results(spec)
-            plan = recompute_document(self.session.recompute) if spec.train else None
-            self.publish(generation, recompute=plan)  # first, so that its curve moves at once
+            if not spec.train or spec.target == "torch":  # first, so that the curve moves at once
+                self._show_plan(spec, generation)
             now = self.session._optimizer.get(spec)
             optimized = self._optimized(now, spec)
+            if spec.train and spec.target != "torch":  # a runtime builds each option to price it
+                self.publish(generation, optimized=optimized)
+                self._show_plan(spec, generation)
             state = self._state(spec=spec)
             self.publish(generation, optimized=optimized, state=state, attribution=self._early(now))
             self.background.submit(Job(lambda: self._attribute(now, generation), "attribute", True))
@@ -164,6 +167,10 @@ class Presenter:
             self.publish(generation, optimized=None, attribution=None, recompute=None, state=state)
         if generation == self._generation:
             self.show_run()
+
+    def _show_plan(self, spec: Spec, generation: int) -> None:
+        document = recompute_document(self.session.recompute) if spec.train else None
+        self.publish(generation, recompute=document)
 
     def _show_exported(self) -> None:
         graph = self.session.exported

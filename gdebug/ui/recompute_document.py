@@ -1,5 +1,6 @@
 """The recompute plan, and the search's results, as the page reads them."""
 
+import json
 from typing import Any
 
 from gdebug.memory.recompute.choices import Recompute
@@ -24,6 +25,12 @@ def recompute_document(recompute: Recompute) -> dict[str, Any]:
 
 
 def _code(recompute: Recompute) -> dict[str, str]:
+    if not recompute._planner().can_pick:
+        variables = recompute.environment().items()
+        return {
+            "For ORTModule": "\n".join(f"export {name}={text}" for name, text in variables),
+            "recompute.json": json.dumps(list(filter(None, recompute.config.split(",")))),
+        }
     return {
         "Train with this plan": (
             "# The session is this cell's result: Out[n].\n"

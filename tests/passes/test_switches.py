@@ -160,7 +160,7 @@ def test_a_refused_setting_changes_no_setting(debug):
         ({"device": "tpu"}, 'no device "tpu"'),
         ({"dims": {"bach": 2}}, "Did you mean batch"),
         ({"dims": {"batch": -1}}, "whole number"),
-        ({"train": True}, "training"),
+        ({"cast_level": 2}, "train=True"),
     ]:
         with pytest.raises(gdebug.GdebugError, match=message):
             s.configure(level="basic", **change)

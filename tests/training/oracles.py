@@ -6,7 +6,8 @@ import torch
 
 def autograd(model, inputs, loss=lambda output: output, seed=1):
     """The gradients of plain PyTorch, on a copy of the model."""
-    model = copy.deepcopy(model).train()
+    model = copy.deepcopy(model)
+    model = model if model.training else model.train()
     torch.manual_seed(seed)
     output = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
     loss(output).backward()

@@ -97,11 +97,20 @@ export interface PassDoc {
 
 export type Setting = "target" | "device" | "precision" | "level" | "order";
 
+/** Set only for onnxruntime-training. */
+export interface BuilderSettings {
+  cast_strategy?: string;
+  cast_level?: number;
+  layer_norm_fp32?: boolean;
+  shapes?: string;
+  allow?: string[];
+}
+
 export interface StateDoc {
   title: string;
   isPair: boolean;
-  settings: Record<Setting, string | null> & { dims: Record<string, number>; train: boolean };
-  choices: Partial<Record<Setting, string[]>>;
+  settings: Record<Setting, string | null> & { dims: Record<string, number>; train: boolean } & BuilderSettings;
+  choices: Partial<Record<Setting | keyof BuilderSettings, string[]>>;
   notices: string[];
   passes: PassDoc[];
   busy: boolean;
@@ -248,6 +257,8 @@ export interface OptionDoc {
   count: number;
   chosen: number;
   saved_bytes: number;
+  /** What the runtime's own memory optimizer says that it saves. */
+  stated_bytes: number | null;
   flops: number;
   peak_change: number;
   occurrences: {

@@ -25,8 +25,15 @@ _BUILDS = {
     "cpu": ("onnxruntime",),
     "cuda": ("onnxruntime-gpu[cuda,cudnn]",),
     "webgpu": ("onnxruntime", "onnxruntime-ep-webgpu"),
+    "training": ("onnxruntime-training-cpu",),
 }
+_LAST_TRAINING = "1.19.2"
+_NO_WHEEL = (
+    f"onnxruntime-training ended at {_LAST_TRAINING}, which has wheels only for Python up to 3.12 "
+    'on x86-64 Linux and Windows. target="torch" shows training graphs on any Python.'
+)
 _ALIASES = {"onnxruntime": "cpu", "onnxruntime-gpu": "cuda", "gpu": "cuda"}
+_ALIASES |= dict.fromkeys(("onnxruntime-training", "onnxruntime-training-cpu"), "training")
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,10 @@ class Runtime:
     version: str
     folder: Path | None
     """None for the build in the user's own environment."""
+
+    @property
+    def trains(self) -> bool:
+        return "training" in self.package
 
 
 def home() -> Path:
@@ -80,7 +91,7 @@ def choose(wanted: str | os.PathLike[str] | None, device: str = "cpu") -> Runtim
     if wanted is None:
         kind = device.partition(":")[0]
         added = [r for r in runtimes if kind != "cpu" and r.name.partition("-")[0] == kind]
-        return next(iter(added + runtimes), None)
+        return next(iter(added + sorted(runtimes, key=lambda r: bool(r.folder and r.trains))), None)
     if not isinstance(wanted, str | os.PathLike):
         raise UsageError(f"runtime= takes a name or a folder, not {type(wanted).__name__}.")
     if found := _named(str(wanted), runtimes):
@@ -101,8 +112,25 @@ def choose(wanted: str | os.PathLike[str] | None, device: str = "cpu") -> Runtim
     )
 
 
+def choose_training(wanted: str | os.PathLike[str] | None) -> Runtime:
+    """The runtime that was asked for if it is a training build, else the one that is there."""
+    asked = None if wanted in (None, "training") else choose(wanted)
+    found = next(
+        (runtime for runtime in ([asked] if asked else available()) if runtime.trains), None
+    )
+    if found is None and sys.version_info >= (3, 13):
+        raise SetupError(_NO_WHEEL)
+    if found is None:
+        what = f"{wanted} is not one" if asked else "none is installed"
+        raise SetupError(
+            f"A training graph for ONNX needs ONNX Runtime's training build, and {what}. Add it "
+            'with `gdebug runtimes add training`, or use target="torch", which needs nothing more.'
+        )
+    return found
+
+
 def add(request: str) -> Runtime:
-    """Install `cpu`, `cuda` or `webgpu`, with `==VERSION` or the newest."""
+    """Install `cpu`, `cuda`, `webgpu` or `training`, with `==VERSION` or the newest."""
     build, _, version = request.partition("==")
     build = _ALIASES.get(build, build)
     if build not in _BUILDS or not re.fullmatch(r"(\d[\w.]*)?", version):
@@ -113,6 +141,9 @@ def add(request: str) -> Runtime:
     target = home() / (f"{build}-{version}" if version else build)
     if not (target / "onnxruntime").is_dir():
         main, *others = _BUILDS[build]
+        if build == "training" and sys.version_info >= (3, 13):
+            raise SetupError(_NO_WHEEL)
+        version = version or (_LAST_TRAINING if build == "training" else "")
         packages = [f"{main}=={version}" if version else main, *others]
         with writing(home()):
             home().mkdir(parents=True, exist_ok=True)
@@ -133,7 +164,8 @@ def _install(packages: list[str], target: Path, with_libraries: bool) -> None:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         reason = "\n".join(done.stderr.strip().splitlines()[-2:])
-        raise SetupError(f"Could not install {' and '.join(packages)}:\n{reason}")
+        hint = f"\n{_NO_WHEEL}" if "training" in packages[0] and "No matching" in reason else ""
+        raise SetupError(f"Could not install {' and '.join(packages)}:\n{reason}{hint}")
 
 
 def remove(name: str) -> Runtime:

@@ -30,19 +30,27 @@ def export_module(
     module: torch.nn.Module, call: Call, dims: Mapping[str, int], weights: Weights
 ) -> Exported:
     refuse_torchscript(module)
+    with borrowed(module):
+        outputs, modules = run_eagerly(module, call.copy())
+    with borrowed(module):
+        module.register_forward_hook(torch_modules.keep_tensor_outputs)
+        model, given = export_as_it_is(module, call, dims, weights)
+    return model, given, _record(model, outputs, modules)
+
+
+def export_as_it_is(
+    module: torch.nn.Module, call: Call, dims: Mapping[str, int], weights: Weights
+) -> tuple[ModelProto, Any]:
+    """In the mode that the module is in."""
     axes = torch_modules.dynamic_axes(call, dims)
     example = torch_modules.widened(call, axes)
     shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor, named in zip(example.tensors(), axes, strict=True):
         shapes[tensor] = dict.fromkeys(named, torch.export.Dim.DYNAMIC)
-    with borrowed(module):
-        outputs, modules = run_eagerly(module, call.copy())
-    with borrowed(module):
-        module.register_forward_hook(torch_modules.keep_tensor_outputs)
-        program = _export(module, example, shapes if dims else None)
+    program = _export(module, example, shapes if dims else None)
     _name_axes(program.model, axes)
     model = from_ir(weights, program.model, None)
-    return model, _inputs_of(model, call), _record(model, outputs, modules)
+    return model, _inputs_of(model, call)
 
 
 def export_program(program: Any, inputs: Any, weights: Weights) -> Exported:

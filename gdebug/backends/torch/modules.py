@@ -179,6 +179,15 @@ def dynamic_axes(call: Call, dims: Mapping[str, int]) -> list[dict[int, str]]:
     return axes
 
 
+def usual_dims(call: Call) -> dict[str, int]:
+    """The batch, and the sequence if the first input looks like one."""
+    first = next((tensor for tensor in call.tensors() if tensor.ndim), None)
+    if first is None or not first.numel():
+        return {}
+    is_sequence = first.ndim == (3 if first.is_floating_point() else 2)
+    return {"batch": first.shape[0]} | ({"seq": first.shape[1]} if is_sequence else {})
+
+
 def widened(call: Call, axes: list[dict[int, str]]) -> Call:
     """The call with 2 for each dynamic size of 1, which the exporter would take as fixed."""
     remaining = iter(axes)

@@ -15,7 +15,7 @@ from gdebug.graph.model import Graph
 from gdebug.graph.protocols import Spec, TrainingBackend
 from gdebug.memory.recompute.footprint import Footprint, footprint
 from gdebug.memory.recompute.graph_planner import GraphPlanner
-from gdebug.memory.recompute.plans import Occurrence, Pattern, Plan, Planner, Point
+from gdebug.memory.recompute.plans import Occurrence, Pattern, Plan, Planner, Point, switched
 from gdebug.memory.recompute.runtime_planner import RuntimePlanner
 from gdebug.memory.recompute.texts import parse_config, parse_size
 from gdebug.tables import Result, Row, Table, format_bytes, format_flops
@@ -51,7 +51,7 @@ class RecomputeOption:
     def chosen(self) -> int:
         """How many of its occurrences are recomputed."""
         plan = self._owner._step().spec.recompute
-        return sum(_is_chosen(occurrence, plan) for occurrence in self.occurrences)
+        return sum(occurrence.name in plan for occurrence in self.occurrences)
 
     @property
     def enabled(self) -> bool:
@@ -65,21 +65,14 @@ class RecomputeOption:
 
     @property
     def peak_change(self) -> int:
-        """The peak with it on less the peak with it off, with the rest of the plan as it is."""
-        planner, plan = self._owner._planner(), self._owner.plan
-        on, off = (_switched(plan, self.occurrences, count) for count in (-1, 0))
-        return planner.price(on).peak_bytes - planner.price(off).peak_bytes
+        """The peak with it on less the peak with it off. For torch the rest of the plan stays as
+        it is; for ONNX Runtime it is judged alone."""
+        return self._owner._planner().peak_change(self._owner.plan, self._pattern)
 
-
-def _is_chosen(occurrence: Occurrence, plan: Plan) -> bool:
-    return occurrence.name in plan
-
-
-def _switched(plan: Plan, occurrences: Sequence[Occurrence], count: int) -> Plan:
-    """With the first `count` on, which lower the peak most, and the others off."""
-    count = len(occurrences) if count == -1 else count
-    plan = plan.difference(*(occurrence.owns for occurrence in occurrences[count:]))
-    return plan.union(*(occurrence.needs for occurrence in occurrences[:count]))
+    @property
+    def stated_bytes(self) -> int | None:
+        """The saving that ONNX Runtime's memory optimizer itself states; `formula` is its too."""
+        return self._pattern.stated_bytes
 
 
 class Recompute(Result):
@@ -88,6 +81,8 @@ class Recompute(Result):
     def __init__(self, step: Callable[[], Step], set_plan: Callable[[Plan], None]) -> None:
         self._step, self._set_plan = step, set_plan
         self._planners: Cache[Graph, Planner] = Cache(4)
+        self._level = 0
+        """The last one asked for. Two levels can come to the same plan."""
 
     def _planner(self) -> Planner:
         step = self._step()
@@ -103,7 +98,7 @@ class Recompute(Result):
         return self._planners.get(graph, make)
 
     def _adopt(self, plan: Plan) -> "Recompute":
-        self._set_plan(self._planner().price(plan).plan)
+        self._set_plan(self._planner().settled(plan))
         return self
 
     def __iter__(self) -> Iterator[RecomputeOption]:
@@ -155,11 +150,11 @@ class Recompute(Result):
         """Recompute the first `count` occurrences of an option (-1: all), or one activation."""
         if not isinstance(count, Integral) or count < -1:
             raise UsageError(f"count is a whole number, or -1 for all, not {count!r}.")
-        return self._adopt(_switched(self.plan, self._occurrences(id, count), count))
+        return self._adopt(switched(self.plan, self._occurrences(id, count), count))
 
     def disable(self, id: str) -> "Recompute":
         """Keep the activations of an option, or one activation."""
-        return self._adopt(_switched(self.plan, self._occurrences(id), 0))
+        return self._adopt(switched(self.plan, self._occurrences(id), 0))
 
     def reset(self) -> "Recompute":
         """Recompute nothing."""
@@ -172,6 +167,18 @@ class Recompute(Result):
         for all. Level 1 begins with every option within each layer. ONNX Runtime also has
         strategy 2 and level 2: its compromised recompute.
         """
+        plan, self._level = self._configured(text, level), level
+        return self._adopt(plan)
+
+    def _default(self) -> Plan:
+        text, level, where = self._step().backend.default_plan()
+        self._level = level
+        try:
+            return self._configured(text, level) if text or level else Plan()
+        except UsageError as error:
+            raise UsageError(f"In {where}: {error}") from None
+
+    def _configured(self, text: str, level: int) -> Plan:
         planner = self._planner()
         if level not in planner.strategies:
             raise UsageError(f"level is one of {list(planner.strategies)} here, not {level!r}.")
@@ -183,15 +190,20 @@ class Recompute(Result):
                 )
             except UsageError as error:
                 raise UsageError(f'The entry "{entry.text}" cannot be used. {error}') from None
-            plan = _switched(plan, found, entry.count if entry.strategy else 0)
-        return self._adopt(plan)
+            plan = switched(plan, found, entry.count if entry.strategy else 0)
+        return plan
 
     @property
     def level(self) -> int:
-        """1 while every option within each layer is on, else 0. It can be set."""
+        """1 while every option within each layer is on, 2 with the compromised ones too, else 0.
+
+        It can be set.
+        """
         planner, plan = self._planner(), self.plan
-        levels = (n for n in planner.strategies if n and plan)
-        return next((n for n in levels if planner.price(planner.level(n)).plan == plan), 0)
+        levels = sorted(planner.strategies, key=lambda level: level != self._level)
+        return next(
+            (n for n in levels if n and plan and planner.settled(planner.level(n)) == plan), 0
+        )
 
     @level.setter
     def level(self, level: int) -> None:
@@ -214,6 +226,10 @@ class Recompute(Result):
             for option in self
             if (chosen := option.chosen)
         )
+
+    def environment(self, path: str | os.PathLike[str] = "recompute.json") -> dict[str, str]:
+        """The variables that give ORTModule this plan. `save_config` writes the file at `path`."""
+        return dict(self._step().backend.environment(self.level, os.fspath(path)))
 
     def save_config(self, path: str | os.PathLike[str]) -> None:
         """Write `config` as the JSON list that ONNX Runtime's memory optimizer reads."""
@@ -277,6 +293,8 @@ class Recompute(Result):
     def checkpoint_code(self) -> str:
         """The nearest plain `torch.utils.checkpoint` code, with its predicted cost."""
         planner = self._planner()
+        if not planner.can_pick:
+            raise UsageError('Checkpoint code needs target="torch".')
         now = planner.price(self.plan)
         nearest = planner.checkpointing(now.peak_bytes if self.plan else 0)
         if nearest is None:
@@ -303,6 +321,7 @@ class Recompute(Result):
             "enabled",
             "strategy",
             "saved_bytes",
+            "stated_bytes",
             "flops",
             "peak_change",
         )
@@ -311,7 +330,7 @@ class Recompute(Result):
             | {
                 "occurrences": [
                     {name: getattr(o, name) for name in ("name", "scope", "saved_bytes", "flops")}
-                    | {"enabled": _is_chosen(o, plan)}
+                    | {"enabled": o.name in plan}
                     for o in option.occurrences
                 ]
             }

@@ -16,6 +16,7 @@ from gdebug.memory.recompute.plans import (
     Pattern,
     Plan,
     Point,
+    switched,
     undominated,
 )
 from gdebug.memory.recompute.problem import NEVER, problem_of
@@ -107,10 +108,17 @@ class GraphPlanner:
             sums[symbols] = sums.get(symbols, Fraction()) + Fraction(factor)
         return " + ".join(f"{symbols} × {n}".removeprefix(" × ") for symbols, n in sums.items())
 
+    def settled(self, plan: Plan) -> Plan:
+        return self.price(plan).plan
+
     def price(self, plan: Plan) -> Point:
         with self._pricing:
             self._line.move_to(self._numbered(plan))
             return Point(self._line.peak, self._line.flops, self._named(self._line.plan()))
+
+    def peak_change(self, plan: Plan, pattern: Pattern) -> int:
+        on, off = (self.price(switched(plan, pattern.occurrences, count)) for count in (-1, 0))
+        return on.peak_bytes - off.peak_bytes
 
     def curve(self, plan: Plan) -> Curve:
         nodes = self._problem.nodes

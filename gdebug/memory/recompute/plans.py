@@ -26,6 +26,7 @@ class Pattern:
     id: str
     occurrences: tuple[Occurrence, ...]
     strategy: int = 1
+    stated_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,11 @@ class Planner(Protocol):
 
     def formula(self, pattern: Pattern) -> str: ...
 
-    def price(self, plan: Plan) -> Point:
-        """Its plan is `plan` without what has no effect."""
+    def settled(self, plan: Plan) -> Plan:
+        """Without what has no effect."""
 
+    def price(self, plan: Plan) -> Point: ...
+    def peak_change(self, plan: Plan, pattern: Pattern) -> int: ...
     def curve(self, plan: Plan) -> Curve: ...
     def level(self, level: int) -> Plan: ...
 
@@ -83,6 +86,13 @@ class Planner(Protocol):
 
     def checkpointing(self, peak: int = 0) -> Checkpointing | None:
         """Of the fewest first layers that reach `peak`, else of all. None without layers."""
+
+
+def switched(plan: Plan, occurrences: Sequence[Occurrence], count: int) -> Plan:
+    """With the first `count` on (-1: all), which lower the peak most, and the others off."""
+    count = len(occurrences) if count == -1 else count
+    plan = plan.difference(*(occurrence.owns for occurrence in occurrences[count:]))
+    return plan.union(*(occurrence.needs for occurrence in occurrences[:count]))
 
 
 def undominated(points: Sequence[Point]) -> list[Point]:

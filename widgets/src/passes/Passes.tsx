@@ -3,6 +3,7 @@ import { useRef } from "preact/hooks";
 import { entry, type PassDoc } from "../documents";
 import { signed } from "../format";
 import type { Props } from "../store";
+import { Builder } from "./Builder";
 
 /** Lets a long name wrap between its words. */
 const breakable = (name: string) =>
@@ -106,6 +107,7 @@ export function Passes({ store }: Props) {
         </button>
       </h3>
       <div class="gd-scroll">
+        <Builder store={store} />
         <input
           type="text"
           aria-label="Filter passes"

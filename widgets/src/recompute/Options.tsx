@@ -70,7 +70,7 @@ export function Options({ store, plan }: PlanProps) {
             const times = chosen && chosen < count ? `${chosen} of ${count}` : `${count}`;
             const formula = entry(formulas, id);
             return (
-              <Fragment key={id}>
+              <Fragment key={`${id}:${option.strategy}`}>
                 <tr>
                   <td title={id}>
                     {/* biome-ignore lint/a11y/noLabelWithoutControl: `box` makes the input */}
@@ -94,7 +94,7 @@ export function Options({ store, plan }: PlanProps) {
                       {times} {isOpen ? "▾" : "▸"}
                     </button>
                   </td>
-                  <td title={formula}>{bytes(option.saved_bytes)}</td>
+                  <td title={formula}>{(option.saved_bytes < 0 ? signedBytes : bytes)(option.saved_bytes)}</td>
                   {cost(option.flops)}
                   <td class={option.peak_change < 0 ? "" : "gd-muted"}>
                     {signedBytes(option.peak_change)}
@@ -103,7 +103,7 @@ export function Options({ store, plan }: PlanProps) {
                 {isOpen && (
                   <tr class="gd-occurrence">
                     <td colSpan={5} class="gd-muted" title={formula}>
-                      Saves {formula ?? "…"} bytes, for {flops(option.flops)}
+                      {plan.canPick ? "Saves" : "The runtime states"} {formula ?? "…"} bytes, for {flops(option.flops)}
                     </td>
                   </tr>
                 )}

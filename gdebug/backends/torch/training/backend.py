@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from gdebug.backends.arrays import to_array
 from gdebug.backends.torch import modules, pipeline
 from gdebug.backends.torch.backend import TorchBackend
-from gdebug.backends.torch.modules import Call, borrowed
+from gdebug.backends.torch.modules import Call
 from gdebug.backends.torch.opening import Opened, find_device
 from gdebug.backends.torch.passes.mixed_precision import LOW
 from gdebug.backends.torch.program import Program
@@ -20,7 +19,8 @@ from gdebug.backends.torch.training.applied import Applied
 from gdebug.backends.torch.training.costs import Costs
 from gdebug.backends.torch.training.formulas import formulas
 from gdebug.backends.torch.training.joint import Joint, Setup, record_step
-from gdebug.backends.torch.training.outputs import Loss, loss_of, sum_of
+from gdebug.backends.torch.training.outputs import Loss, sum_of
+from gdebug.backends.torch.training.reference import autograd_step
 from gdebug.backends.torch.training.step import step_graph, with_plan
 from gdebug.cache import Cache
 from gdebug.errors import CLOSED, ModelError, UsageError
@@ -140,25 +140,15 @@ class TrainingBackend(TorchBackend):
         return replace(unplanned, graph=graph, makers={**unplanned.makers, **repeats})
 
     def eager(self, spec: Spec) -> EagerRecord | None:
-        """The loss and gradients of plain autograd, from the random state of this moment."""
         recorded = self._recorded(spec)
-        setup, call, graph = recorded.setup, recorded.call.copy(), recorded.graph
-        parameters = dict(self._module.named_parameters())
-        assert graph.training is not None
-        if any(t.device != setup.device for t in (*parameters.values(), *call.tensors())):
+        setup, training = recorded.setup, recorded.graph.training
+        found = autograd_step(self._module, recorded.call, setup.loss, setup.device, setup.autocast)
+        if found is None or training is None:
             return None
-        names = [name for name in graph.training.gradients if name in parameters]
-        with borrowed(self._module, train=True), torch.enable_grad():
-            with torch.autocast(setup.device.type, setup.autocast, setup.autocast is not None):
-                loss = loss_of(self._module(*call.args, **call.kwargs), setup.loss)
-            try:
-                found = torch.autograd.grad(loss, [parameters[name] for name in names])
-            except (
-                RuntimeError
-            ):  # a reentrant checkpoint allows only backward(), which writes .grad
-                return None
-        outputs = [graph.training.loss, *(graph.training.gradients[name] for name in names)]
-        return EagerRecord(dict(zip(outputs, map(to_array, (loss, *found)), strict=True)), [])
+        gradients = {
+            training.gradients[n]: g for n, g in found[1].items() if n in training.gradients
+        }
+        return EagerRecord({training.loss: found[0], **gradients}, [])
 
     def save(self, spec: Spec, path: Path) -> None:
         raise UsageError("A training step is no model to save. Use session.recompute.apply().")
@@ -177,7 +167,15 @@ class TrainingBackend(TorchBackend):
             )
         graph = self.optimize(replace(spec, recompute=frozenset())).graph
         known = recorded.formulas
-        return {n: known[v.origin] for n, v in graph.values.items() if v.origin and v.origin in known}
+        return {
+            n: known[v.origin] for n, v in graph.values.items() if v.origin and v.origin in known
+        }
+
+    def default_plan(self) -> tuple[str, int, str]:
+        return "", 0, ""
+
+    def environment(self, level: int, path: str) -> Mapping[str, str]:
+        raise UsageError('These variables are ORTModule\'s, and need target="onnx".')
 
     def apply(self, spec: Spec) -> Any:
         recorded, users = self._recorded(spec), list(self._users)

@@ -7,7 +7,7 @@ from itertools import product
 
 import torch
 
-from gdebug.backends.torch.modules import Call, resized
+from gdebug.backends.torch.modules import Call, resized, usual_dims
 from gdebug.backends.torch.shapes import form_of
 from gdebug.backends.torch.training.joint import Setup, record
 from gdebug.errors import Cancelled
@@ -21,7 +21,7 @@ def formulas(
     module: torch.nn.Module, call: Call, setup: Setup, dims: Mapping[str, int], graph: Graph
 ) -> dict[str, str]:
     """Such as `batch × seq² × 48`. A size that is no such product is left out."""
-    sizes = _usual_dims(call) if not dims else dict(dims)
+    sizes = usual_dims(call) if not dims else dict(dims)
     while sizes:
         primes = (p for p in _PRIMES if all(size % p for size in sizes.values()))
         other = dict(zip(sizes, primes, strict=False))
@@ -41,14 +41,6 @@ def formulas(
                 found[node.name] = _solve(value.nbytes, nbytes, sizes, other)
         return {name: text for name, text in found.items() if text}
     return {}
-
-
-def _usual_dims(call: Call) -> dict[str, int]:
-    first = next((tensor for tensor in call.tensors() if tensor.ndim), None)
-    if first is None or not first.numel():
-        return {}
-    is_sequence = first.ndim == (3 if first.is_floating_point() else 2)
-    return {"batch": first.shape[0]} | ({"seq": first.shape[1]} if is_sequence else {})
 
 
 def _solve(now: int, then: int, sizes: Mapping[str, int], other: Mapping[str, int]) -> str:

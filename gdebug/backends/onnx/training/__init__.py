@@ -1,0 +1,1 @@
+"""The gradient graph that onnxruntime-training builds, and its memory optimizer."""

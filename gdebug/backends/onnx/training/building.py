@@ -1,0 +1,122 @@
+"""From an exported model to the builder's gradient graph."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from onnx import ModelProto, TensorProto
+
+from gdebug.backends.onnx import protos
+from gdebug.backends.onnx.loading import name_nodes
+from gdebug.backends.onnx.process import Worker
+from gdebug.backends.onnx.program import Staged, describe
+from gdebug.backends.onnx.sources import ModelFile
+from gdebug.backends.onnx.training import preparing
+from gdebug.backends.onnx.training.step_graph import built_graph, tidy
+from gdebug.backends.onnx.weights import extent_of
+from gdebug.backends.onnx.worker.settings import Building
+from gdebug.errors import OptimizerError, UsageError
+from gdebug.graph.lineage import Evidence, link
+from gdebug.graph.model import Graph, Training
+from gdebug.progress import report
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """What the builder is given. All its parameters and large constants are inputs."""
+
+    model: ModelProto
+    weights: Mapping[str, TensorProto]
+    graph: Graph
+    staged: Staged
+    stops: frozenset[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Built:
+    prepared: Prepared
+    model: bytes
+    graph: Graph
+    log: list[tuple[str, bool]]
+    training: Training
+
+
+def prepare(
+    exported: Graph, parameters: Mapping[str, bool], off: tuple[str, ...] | None
+) -> Prepared:
+    """`off` lists onnxscript's passes that are off; None if all are."""
+    from gdebug.backends.onnx.script_stage import run_stage  # slow to import
+
+    file: ModelFile = exported.program.file
+    model = protos.copy_of(file.model)
+    stops = frozenset(preparing.stopping_nodes(model))
+    preparing.hide_stops(model)
+    weights = preparing.as_inputs(model, parameters)
+    staged = Staged(replace(file, model=model))
+    staged = staged if off is None else run_stage(staged.file, off)
+    model = protos.copy_of(staged.file.model)
+    weights |= preparing.as_inputs(model, {t.name for t in model.graph.initializer if extent_of(t)})
+    preparing.complete_outputs(model, exported)
+    shown = protos.copy_of(model)
+    preparing.as_initializers(shown, weights)
+    graph = link(
+        exported, describe(shown, exported.dims, exported.name), Evidence(origins=staged.origins)
+    )
+    preparing.for_builder(model, graph)
+    return Prepared(model, weights, graph, staged, stops)
+
+
+def build(
+    worker: Worker, prepared: Prepared, parameters: Mapping[str, bool], options: Building
+) -> Built:
+    """`options` has all but the names of the weights."""
+    report("Building the gradient graph")
+    reached = preparing.reached(prepared.graph)
+    trained = [name for name, is_on in parameters.items() if is_on and name in reached]
+    if not trained:
+        raise UsageError("No gradient reaches a parameter: all that the loss depends on is frozen.")
+    options = replace(options, weights=list(prepared.weights), trained=trained)
+    try:
+        data, log = worker.call(
+            "building the gradient graph",
+            "differentiate",
+            prepared.model.SerializeToString(),
+            options,
+        )
+    except OptimizerError as error:
+        raise _explained(error, prepared.graph) from None
+    model, loss = ModelProto.FromString(data), prepared.graph.outputs[0]
+    preparing.show_stops(model)
+    name_nodes(model)
+    data = model.SerializeToString()
+    gradients = dict(zip(trained, (value.name for value in model.graph.output), strict=True))
+    tidy(model, prepared.model.graph.output[0])
+    preparing.as_initializers(model, prepared.weights)
+    without = {
+        name: "no gradient reaches it" if is_on else "frozen"
+        for name, is_on in parameters.items()
+        if name not in gradients
+    }
+    stops = dict.fromkeys(prepared.stops, "the model detaches it, or computes it under no_grad")
+    weight_bytes = sum(map(protos.size_of, prepared.weights.values()))
+    training = Training(loss, gradients, without, stops, weight_bytes=weight_bytes)
+    return Built(prepared, data, built_graph(prepared.graph, model), log, training)
+
+
+def _explained(error: OptimizerError, graph: Graph) -> OptimizerError:
+    """With the node that the builder names, and its source line."""
+    text = str(error)
+    node = next(
+        (graph.by_name[w] for w in re.findall(r"[^\s\"'(),]+", text) if w in graph.by_name), None
+    )
+    missing = re.search(r"gradient builder has not been registered:? (\w+)", text, re.IGNORECASE)
+    if node is None and missing:
+        node = next((node for node in graph.walk() if node.op == missing[1]), None)
+    if node is None:
+        return OptimizerError(f"The gradient builder failed: {text}")
+    where = f"\n  at {node.source}: {node.source.code}" if node.source else ""
+    what = "has no gradient for" if missing else f"failed ({text}) at"
+    return OptimizerError(
+        f'onnxruntime-training {what} the {node.op} node "{node.name}".{where}\n'
+        'target="torch" differentiates whatever PyTorch does.'
+    )
