@@ -4,16 +4,17 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
 from types import TracebackType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
-from gdebug.errors import CLOSED, GdebugError, InputError, UsageError, suggestion
+from gdebug.errors import CLOSED, GdebugError, InputError, SetupError, UsageError, suggestion
 from gdebug.execution.blame import Blame, blame
+from gdebug.execution.breakpoints import Breakpoint
 from gdebug.execution.compare import compare
 from gdebug.execution.comparison import Comparison
 from gdebug.execution.profile import Profile, profile
@@ -21,6 +22,7 @@ from gdebug.execution.shapes import measure_sizes
 from gdebug.execution.stepper import HISTORY_BYTES, Run
 from gdebug.execution.tolerances import Overrides
 from gdebug.execution.trials import Trials
+from gdebug.files import write_whole
 from gdebug.graph.diff import Diff
 from gdebug.graph.model import Graph, Node
 from gdebug.graph.protocols import Backend, Spec, TrainingBackend
@@ -30,11 +32,14 @@ from gdebug.memory.report import Memory
 from gdebug.passes.optimizer import Optimizer, Specialization
 from gdebug.passes.switches import PassList
 from gdebug.progress import Task, current_task
+from gdebug.results import Results
 from gdebug.settings import changed, checked_dims, shown
 
 Listener = Callable[[str, Any], None]
 """Called with what changed (`setting`, `selection`, `run`, `closed`) or with a new result."""
+Found = TypeVar("Found")
 _KEEP: Any = object()
+_MOST_SEEN = 32
 
 
 class Session:
@@ -47,6 +52,8 @@ class Session:
         targets: Sequence[str],
         is_pair: bool,
         source: Path | None,
+        inputs: Any = None,
+        live: bool = True,
     ) -> None:
         self._open_backend, self._targets = open_backend, targets
         self._is_pair, self._source = is_pair, source
@@ -56,7 +63,13 @@ class Session:
         self._selected: tuple[str, str] | None = None
         self._run: Run | None = None
         self._widget: Any = None
+        self._inputs, self._results = inputs, Results()
+        self._inherited: Sequence[Breakpoint] = ()
+        self._seen: dict[Spec, None] = {}
+        """The latest settings that were looked at."""
         self.closed = False
+        self.live = live
+        """False if it was loaded without its model. It then shows what was saved, and runs nothing."""
         self.passes = PassList(
             lambda: self._backend.passes(),  # noqa: PLW0108 (the backend follows the target)
             lambda: self._current().attribution,
@@ -112,10 +125,28 @@ class Session:
 
     def _register(self, function: Callable[..., Any], name: str, description: str) -> None:
         self._backend.register(function, name, description)
+        self._results.clear()
         self._optimizer.clear()
 
     def _current(self) -> Specialization:
-        return self._optimizer.get(self._spec)
+        return self._at(self._spec)
+
+    def _at(self, spec: Spec) -> Specialization:
+        self._seen = dict.fromkeys([*self._seen, spec][-_MOST_SEEN:])
+        return self._optimizer.get(spec)
+
+    def _found(self, name: str, spec: Spec, side: str, result: Found) -> Found:
+        self._results.keep(name, spec, side, result)
+        self._tell(name, (spec, side, result))
+        return result
+
+    def _saved(self, name: str, side: str = "optimized") -> Any:
+        if (found := self._results.under(self._spec).get((name, side))) is None:
+            raise SetupError(
+                f"The file holds no result of {name}() for this setting, and computing one needs "
+                "the model. Give it to gdebug.load(path, model)."
+            )
+        return found
 
     def _tell(self, what: str, result: Any = None) -> None:
         for listener in list(self._listeners):
@@ -217,6 +248,30 @@ class Session:
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Write the optimized model, as it is now. For torch, an ExportedProgram (`.pt2`)."""
+        self._backend.save(self._spec, self._writable(path))
+
+    def save(self, path: str | os.PathLike[str], *, inputs: bool = True) -> None:
+        """Write the graphs, choices, breakpoints and results to a file for `gdebug.load`.
+
+        It holds the inputs unless `inputs` is false, and no weights beyond the smallest constants.
+        """
+        from gdebug.saved.saving import save
+
+        with _followed(None):
+            save(self, self._writable(path), inputs)
+
+    def to_html(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
+        """Write the debugger, with the results so far, as one page that works offline.
+
+        It holds no weights, input data or absolute paths; with `source=False`, no source lines.
+        """
+        from gdebug.ui.page import page_html
+
+        with _followed(None):
+            write_whole(self._writable(path), page_html(self, source).encode())
+
+    def _writable(self, path: str | os.PathLike[str]) -> Path:
+        self._check_open()
         target = Path(path).expanduser()
         if (
             self._source
@@ -225,7 +280,7 @@ class Session:
             and target.samefile(self._source)
         ):
             raise UsageError(f"{path} is the model that is being debugged. Choose another path.")
-        self._backend.save(self._spec, target)
+        return target
 
     def run(self, graph: str = "optimized", *, history_bytes: int = HISTORY_BYTES) -> Run:
         """Start a run that is paused before the first node. The page follows the latest run.
@@ -238,15 +293,25 @@ class Session:
         self._run = Run(
             chosen, self._backend.executor(chosen), history_bytes, lambda: self._tell("run")
         )
+        for point in self._inherited:
+            with suppress(UsageError):  # this graph has no such node
+                self._run.break_on(**vars(point))
+        self._inherited = ()
         self._tell("run")
         return self._run
 
+    @property
+    def breakpoints(self) -> Sequence[Breakpoint]:
+        """Those of the latest run. After `gdebug.load`, the saved ones, which the next run takes."""
+        return tuple(self._run.breakpoints) if self._run else self._inherited
+
     def profile(self, graph: str = "optimized", *, warmup: int = 2, repeats: int = 10) -> Profile:
         """Time each node, op type and scope over `repeats` whole runs."""
-        spec = self._spec
-        found = profile(self._backend, self._graph(graph), spec.device, warmup, repeats)
-        self._tell("profile", (spec, graph, found))
-        return found
+        spec, chosen = self._spec, self._graph(graph)
+        if not self.live:
+            return cast(Profile, self._saved("profile", graph))
+        found = profile(self._backend, chosen, spec.device, warmup, repeats)
+        return self._found("profile", spec, graph, found)
 
     def choose_faster(self, name: str, *, repeats: int = 10) -> dict[bool, float]:
         """Time whole runs with a pass off and on, such as `ChannelsLast`, and keep the faster.
@@ -267,15 +332,16 @@ class Session:
         With `atol` or `rtol`, an element may be off by `atol + rtol·|expected|`. Without them,
         the tolerance follows each value's dtype, magnitude and quantization step.
         """
+        if not self.live:
+            return cast(Comparison, self._saved("compare"))
         return self._compare(self._spec, Overrides(atol, rtol))
 
     def _compare(self, spec: Spec, overrides: Overrides, whole_run: Any = None) -> Comparison:
-        now = self._optimizer.get(spec)
+        now = self._at(spec)
         found = compare(
             self._backend, spec, now.exported, now.result.graph, overrides, self._is_pair, whole_run
         )
-        self._tell("compare", (spec, "optimized", found))
-        return found
+        return self._found("compare", spec, "optimized", found)
 
     def blame(
         self,
@@ -289,7 +355,10 @@ class Session:
         `progress` is called with a line of text at each stage; without it, a search that takes
         a while shows a status line. Interrupting the kernel cancels it.
         """
+        if not self.live:
+            return cast(Blame, self._saved("blame"))
         spec, overrides = self._spec, Overrides(atol, rtol)
+        self._seen = {**self._seen, spec: None}
         with _followed(progress):
             trials = Trials(self._backend, spec, overrides, self._is_pair)
             found = blame(
@@ -298,20 +367,23 @@ class Session:
                 lambda: self._compare(spec, overrides, trials.actual),
                 self._is_pair,
             )
-        self._tell("blame", (spec, "optimized", found))
-        return found
+        return self._found("blame", spec, "optimized", found)
 
     def memory(self, graph: str = "optimized", *, dims: Mapping[str, int] | None = None) -> Memory:
         """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes."""
-        chosen = self._graph(graph)
+        spec, chosen = self._spec, self._graph(graph)
+        if not dims and not self.live and ("memory", graph) in self._results.under(spec):
+            return cast(Memory, self._saved("memory", graph))
         if not dims:
             measured, sizes = measure_sizes(self._backend, chosen)
-            return Memory(
+            found = Memory(
                 measured,
                 sizes,
                 lambda reuse: self._backend.measure_memory(chosen, reuse),
                 partial(self._backend.run_in_arena, chosen),
             )
+            self._results.keep("memory", spec, graph, found)
+            return found
         for name in dims.keys() - chosen.dims.keys():
             known = ", ".join(chosen.dims) or "none: name some with debug(..., dims=)"
             raise InputError(f'There is no dimension "{name}". The model has {known}.')
@@ -371,7 +443,7 @@ class Session:
         return self._widget
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        return None if self.closed else self.widget._repr_mimebundle_(**options)
+        return None if self.closed else self.widget.with_still(**options)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"{len(self.exported.nodes):,} nodes exported"
@@ -387,7 +459,8 @@ class Session:
             self.closed = True
             self._tell("closed")
             self._listeners.clear()
-            self._run = self._widget = None
+            self._run = self._widget = self._inputs = None
+            self._results.clear()
             for backend, optimizer in self._opened.values():
                 optimizer.clear()
                 backend.close()

@@ -10,8 +10,8 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,8 +99,9 @@ class Lab:
 
     @contextmanager
     def notebook(
-        self, *cells: str, width: int = 1700, height: int = 1200, scale: float = 1
+        self, *cells: str, width: int = 1700, height: int = 1200, scale: float = 1, app: str = "lab"
     ) -> Iterator[Notebook]:
+        """`app` is "lab", or "notebook" for Jupyter Notebook 7."""
         name = f"notebook{next(_numbers)}"
         v4: Any = nbformat.v4
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
@@ -117,7 +118,8 @@ class Lab:
             lambda r: None if r.url.startswith(local) else notebook.problems.append(r.url),
         )
         try:
-            page.goto(f"{self.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={TOKEN}")
+            route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
+            page.goto(f"{self.url}/{route}/{name}.ipynb?token={TOKEN}")
             page.wait_for_function(
                 "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
                 " === 'idle' && !document.querySelector('#jupyterlab-splash')",
@@ -131,8 +133,34 @@ class Lab:
 
 
 @contextmanager
-def jupyter_lab() -> Iterator[Lab]:
-    with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
+def chromium() -> Iterator[Browser]:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium_path(), args=_QUIET)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def serving(module: str, options: list[str], url: str, **place: Any) -> Iterator[None]:
+    command = [sys.executable, "-m", module, *options]
+    server = subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **place
+    )
+    try:
+        wait_for(url, server)
+        yield
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+@contextmanager
+def jupyter_lab(browser: Browser | None = None, more: Sequence[str] = ()) -> Iterator[Lab]:
+    """`more` are options for the server."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        nullcontext(browser) if browser else chromium() as opened,
+    ):
         home, port = Path(scratch), free_port()
         for name, settings in _SETTINGS.items():
             file = home / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
@@ -151,19 +179,11 @@ def jupyter_lab() -> Iterator[Lab]:
             *("--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1"),
             *(f"--port={port}", f"--IdentityProvider.token={TOKEN}"),
             *("--LabApp.extension_manager=readonly", "--LabApp.news_url=None"),
+            *("--JupyterNotebookApp.expose_app_in_browser=True", *more),
         ]
-        server = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *options],
-            cwd=home / "work",
-            env=os.environ | environment,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+        url, place = (
+            f"http://127.0.0.1:{port}",
+            {"cwd": home / "work", "env": os.environ | environment},
         )
-        try:
-            browser = playwright.chromium.launch(executable_path=chromium_path(), args=_QUIET)
-            wait_for(f"http://127.0.0.1:{port}/api", server)
-            yield Lab(f"http://127.0.0.1:{port}", home / "work", browser)
-            browser.close()
-        finally:
-            server.terminate()
-            server.wait(60)
+        with serving("jupyterlab", options, f"{url}/api", **place):
+            yield Lab(url, home / "work", opened)

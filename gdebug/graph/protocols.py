@@ -90,6 +90,8 @@ class Optimized:
     """The nodes that passes made or changed unwatched."""
     pairs: Mapping[str, str] | None = None
     """right node → left node, where names do not tell which are the same"""
+    rules: tuple[str, ...] | None = None
+    """The hidden rules that fired, where that is known already."""
 
 
 @dataclass(frozen=True)
@@ -161,9 +163,6 @@ class Executor(Protocol):
 
     def wait(self) -> None:
         """Return once the device has finished all that it was given."""
-
-    def free(self) -> None:
-        """Release now what is no longer referenced."""
 
 
 @dataclass(frozen=True)
@@ -284,11 +283,15 @@ class Backend(Protocol):
     ) -> None:
         """Write the model, its inputs and a script that shows the fault without gdebug."""
 
+    def digest(self, spec: Spec) -> str:
+        """A hash of the model's ops and weights."""
+
     def versions(self) -> Mapping[str, str]: ...
     def clear_cache(self) -> None: ...
     def close(self) -> None: ...
 
 
+LEVEL_VARIABLE, CONFIG_VARIABLE = "ORTMODULE_MEMORY_OPT_LEVEL", "ORTMODULE_MEMORY_OPT_CONFIG"
 WITHIN_LAYERS = "within layers"
 """In a runtime's plan: its clusters end at the bounds of each layer."""
 
@@ -316,11 +319,8 @@ class TrainingBackend(Backend, Protocol):
     def default_plan(self) -> tuple[str, int, str]:
         """A configuration and a level to begin with, and where they come from."""
 
-    def environment(self, level: int, path: str) -> Mapping[str, str]:
-        """The variables that give the runtime a level, or the configuration at `path`."""
-
     def apply(self, spec: Spec) -> Any:
         """A module that trains with the plan."""
 
-    def checkpoint_code(self, layers: Sequence[str]) -> str:
-        """Code that checkpoints these scopes in the framework's own way."""
+    def checkpoint_caveats(self) -> Sequence[str]:
+        """Lines that `torch.utils.checkpoint` code for this model must begin with."""

@@ -6,6 +6,8 @@ from dataclasses import replace
 from gdebug.graph.model import Graph, Node
 
 SUFFIX = "_recompute"
+MAKER = "Recompute"
+"""What a repeated node's `created_by` says."""
 Renames = Mapping[str, Mapping[str, str]]
 """node → value → the copy that the node reads or writes in its place"""
 
@@ -16,6 +18,7 @@ def recomputed(graph: Graph, plan: Collection[str]) -> tuple[Graph, Renames]:
     Each node is repeated at most once, just before the first backward node that needs it. The
     repeats before one backward node keep their forward order.
     """
+    plan = set(plan) - (graph.training.pinned if graph.training else set())
     order = {node.name: at for at, node in enumerate(graph.nodes)}
     dropped = {
         name

@@ -62,7 +62,7 @@ class Memory(Result):
         watch: Callable[[bool], Sequence[Sample]] | None = None,
         place: Place | None = None,
     ) -> None:
-        self.graph, self._watch, self._place = graph, watch, place
+        self.graph, self._sizes, self._watch, self._place = graph, sizes, watch, place
         self._lives = liveness(graph, sizes)
         self._measured: dict[bool, Measured | None] = {}
         self.buffers: tuple[Buffer, ...] = self._lives.buffers

@@ -1,18 +1,20 @@
 """What the page can ask of the kernel."""
 
+import base64
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from gdebug.errors import Cancelled, CrashError, OptimizerError, RunError, SetupError, UsageError
-from gdebug.execution.blame import Blame
-from gdebug.execution.profile import Profile
 from gdebug.execution.stepper import Run
 from gdebug.progress import check_cancelled
 from gdebug.tables import plain
 from gdebug.ui.cells import between_cells, watch_cells
-from gdebug.ui.memory_document import memory_document
+from gdebug.ui.documents import result_document
+from gdebug.ui.page import page_html
 from gdebug.ui.presenter import Presenter, message_of
 from gdebug.ui.recompute_document import frontier_document
 
@@ -31,6 +33,8 @@ _QUEUED: dict[str, tuple[str | None, bool]] = {
     "memory": ("Planning memory", True),
     "profile": ("Profiling", True),
     "trace": (None, False),
+    "page": ("Making the page", False),
+    "archive": ("Saving the session", False),
     "plan": ("Planning", False),
     "frontier": ("Searching for plans", False),
 }
@@ -39,17 +43,14 @@ _QUEUED: dict[str, tuple[str | None, bool]] = {
 class Commands:
     def __init__(self, presenter: Presenter) -> None:
         self._page, self._session = presenter, presenter.session
-        self._blame: Blame | None = None
-        self._profiles: dict[str, Profile] = {}
-        self._session._listeners.append(self._remember)
         if self._session._targets:
             watch_cells()
 
-    def _remember(self, what: str, result: Any) -> None:
-        if what == "blame":
-            self._blame = result[2]
-        elif what == "profile":
-            self._profiles[result[1]] = result[2]
+    def _result(self, name: str, side: str) -> Any:
+        found = self._session._results.under(self._session._spec).get((name, side))
+        if found is None:
+            raise UsageError(f"There is no {name} result for this setting yet.")
+        return found
 
     def handle(self, message: Mapping[str, Any], send: Callable[[Any], None]) -> None:
         """Queue a request, and return at once."""
@@ -172,9 +173,7 @@ class Commands:
         self._session.blame()
 
     def repro(self, folder: str) -> str:
-        if self._blame is None:
-            raise UsageError("Find the cause first.")
-        saved = self._blame.save_repro(folder)
+        saved = self._result("blame", "optimized").save_repro(folder)
         return f"Saved {len(saved.nodes)} nodes to {saved.folder.absolute()}. {saved.privacy}"
 
     def memory(self) -> None:
@@ -184,12 +183,12 @@ class Commands:
         for side in sides:
             with suppress(OptimizerError, CrashError):  # the right pane shows that
                 plans[side] = self._session.memory(side)
-                self._page.show_result("memory", spec, side, memory_document(plans[side]))
+                self._page.show_result("memory", spec, side, result_document(plans[side]))
         for side, plan in plans.items():
             with suppress(OptimizerError, RunError, CrashError, SetupError):
                 for reuse in (False, True):
                     plan.measured(reuse)
-            self._page.show_result("memory", spec, side, memory_document(plan))
+            self._page.show_result("memory", spec, side, result_document(plan))
 
     def plan(self, how: str, **given: Any) -> None:
         recompute = self._session.recompute
@@ -197,6 +196,7 @@ class Commands:
             recompute.plan = next(p for p in recompute.frontier() if p.peak_bytes <= given["peak"])
         elif how in ("enable", "disable", "reset", "configure", "fit"):
             getattr(recompute, how)(**given)
+        self._page.show_plan(self._session._spec)  # with the reply, so that no tick springs back
 
     def frontier(self) -> None:
         document = frontier_document(self._session.recompute)
@@ -208,4 +208,12 @@ class Commands:
         self._session.profile("exported")
 
     def trace(self, side: str) -> Any:
-        return self._profiles[side].trace()
+        return self._result("profile", side).trace()
+
+    def page(self, source: bool) -> str:
+        return page_html(self._session, source)
+
+    def archive(self, inputs: bool) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            self._session.save(path := Path(folder, "session"), inputs=inputs)
+            return base64.b64encode(path.read_bytes()).decode()

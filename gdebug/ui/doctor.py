@@ -29,7 +29,7 @@ def _try_runtime(runtime: runtimes.Runtime) -> tuple[Row, bool]:
         with gdebug.debug(small_cnn(), runtime=runtime.name) as session:
             session.run().resume()
             devices = []
-            for device in ("cuda", "webgpu"):
+            for device in () if runtime.trains else ("cuda", "webgpu"):
                 try:
                     session.configure(device=device)
                     devices.append(Row((device, "ok", "")))
@@ -67,6 +67,8 @@ def examine() -> tuple[Table, bool]:
     )
     tried = [_try_runtime(runtime) for runtime in runtimes.available()]
     rows += [row for row, _ in tried] or [Row(("onnxruntime", "missing", runtimes.NO_RUNTIME))]
+    if not any(runtime.trains for runtime in runtimes.available()):
+        rows.append(Row(("training build", "missing", "optional: gdebug runtimes add training")))
     clashes = _version("onnxruntime") and _version("onnxruntime-gpu")
     notes = [
         "onnxruntime and onnxruntime-gpu overwrite each other. Uninstall both, then install one."

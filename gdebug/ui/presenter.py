@@ -15,7 +15,13 @@ from gdebug.graph.protocols import Spec
 from gdebug.passes.optimizer import Specialization
 from gdebug.progress import Task, check_cancelled
 from gdebug.session import Session
-from gdebug.tables import plain
+from gdebug.ui.documents import (
+    attribute,
+    early_attribution,
+    result_document,
+    selection_document,
+    state_document,
+)
 from gdebug.ui.jobs import Job, JobThread
 from gdebug.ui.recompute_document import recompute_document
 from gdebug.ui.sides import exported_document, optimized_document
@@ -59,7 +65,10 @@ class Presenter:
         self._paths: Paths = {}
         self._results: dict[str, dict[str, Any]] = {}
         self._show_exported()
-        self.publish(state=self._state(busy=True), selection=self._selection())
+        self.publish(
+            state=state_document(session, None, busy=True),
+            selection=selection_document(self.session),
+        )
 
     def start(self) -> None:
         self.session._listeners.append(self._on_change)
@@ -118,7 +127,7 @@ class Presenter:
         if what == "setting":
             self.refresh()
         elif what == "selection":
-            self.publish(selection=self._selection())
+            self.publish(selection=selection_document(self.session))
         elif what == "run":
             self.jobs.submit(Job(self.show_run, "run"))
         elif what == "closed":
@@ -129,7 +138,7 @@ class Presenter:
             )
         else:
             spec, side, found = result
-            self.show_result(what, spec, side, found.to_dict())
+            self.show_result(what, spec, side, result_document(found))
 
     def refresh(self) -> None:
         with self._lock:
@@ -145,17 +154,19 @@ class Presenter:
             check_cancelled()
             spec = self.session._spec
             self._show_exported()
-            self.publish(generation, state=self._state(busy=True, spec=spec))
+            self.publish(generation, state=state_document(self.session, spec, busy=True))
             self._forget_results(spec)
             if not spec.train or spec.target == "torch":  # first, so that the curve moves at once
-                self._show_plan(spec, generation)
-            now = self.session._optimizer.get(spec)
+                self.show_plan(spec, generation)
+            now = self.session._at(spec)
             optimized = self._optimized(now, spec)
             if spec.train and spec.target != "torch":  # a runtime builds each option to price it
                 self.publish(generation, optimized=optimized)
-                self._show_plan(spec, generation)
-            state = self._state(spec=spec)
-            self.publish(generation, optimized=optimized, state=state, attribution=self._early(now))
+                self.show_plan(spec, generation)
+            state = state_document(self.session, spec)
+            self.publish(
+                generation, optimized=optimized, state=state, attribution=early_attribution(now)
+            )
             self.background.submit(Job(lambda: self._attribute(now, generation), "attribute", True))
         except Exception as error:
             failure = {
@@ -167,8 +178,16 @@ class Presenter:
             self.publish(generation, optimized=None, attribution=None, recompute=None, state=state)
         if generation == self._generation:
             self.show_run()
+            self._show_known_results()
 
-    def _show_plan(self, spec: Spec, generation: int) -> None:
+    def _show_known_results(self) -> None:
+        """Those from before the page was shown, or from an earlier visit to this setting."""
+        if self._spec is not None:
+            for (name, side), found in self.session._results.under(self._spec).items():
+                if not self.has_result(name, side):
+                    self.show_result(name, self._spec, side, result_document(found))
+
+    def show_plan(self, spec: Spec, generation: int | None = None) -> None:
         document = recompute_document(self.session.recompute) if spec.train else None
         self.publish(generation, recompute=document)
 
@@ -182,62 +201,18 @@ class Presenter:
     def _optimized(self, now: Specialization, spec: Spec) -> dict[str, Any]:
         graph = now.result.graph
         document = optimized_document(now, self._paths)
-        if spec.device != "cpu":
+        if spec.device != "cpu" and self.session.live:
             placement = self.session._backend.executor(graph).placement
             document["offDevice"] = {
                 n.name: why for n in graph.walk() if (why := placement(n).reason)
             }
         return document
 
-    def _state(self, busy: bool = False, spec: Spec | None = None) -> dict[str, Any]:
-        """Without `spec`, only what is known without waiting for the runtime to start."""
-        backend = self.session._backend
-        passes = [
-            {
-                key: getattr(info, key)
-                for key in ("name", "stage", "description", "inside", "required")
-            }
-            | {"enabled": spec is not None and info.name not in spec.disabled}
-            for info in (backend.passes() if spec else ())
-        ]
-        return {
-            "title": backend.title,
-            "isPair": self.session._is_pair,
-            "settings": self.session.settings,
-            "choices": {**backend.choices(), "target": self.session._targets} if spec else {},
-            "notices": backend.notices(),
-            "passes": passes,
-            "busy": busy,
-        }
-
-    @staticmethod
-    def _early(now: Specialization) -> dict[str, Any]:
-        result = now.result
-        effects = {
-            name: (effect := result.effects.get(name))
-            and {"nodes": effect.nodes, "text": str(effect)}
-            for name in result.fired
-        }
-        return {
-            "effects": effects,
-            "makers": dict(result.makers),
-            "removers": dict(result.removers),
-            "done": False,
-        }
-
     def _attribute(self, now: Specialization, generation: int) -> None:
-        document, attribution = self._early(now), now.attribution
+        document = early_attribution(now)
         try:
-            for name in attribution.all_fired():
-                effect = attribution.effect(name)
-                document["effects"][name] = effect and {"nodes": effect.nodes, "text": str(effect)}
+            for _ in attribute(now, document):
                 self.publish(generation, attribution=document)
-            removed = (name for name, state in now.diff.left.items() if state == "removed")
-            for key, find, names in (
-                ("makers", attribution.maker, now.result.rewritten),
-                ("removers", attribution.remover, removed),
-            ):
-                document[key] |= {name: found for name in names if (found := find(name))}
         except Exception as error:
             document["error"] = message_of(error)
         self.publish(generation, attribution=document | {"done": True})
@@ -264,12 +239,8 @@ class Presenter:
         with self._lock:
             if spec == self.session._spec:
                 self._forget_results(spec)
-                self._results.setdefault(name, {})[side] = plain(document)
+                self._results.setdefault(name, {})[side] = document
                 self.publish(None, **{name: self._results[name]})
-
-    def _selection(self) -> dict[str, str] | None:
-        selected = self.session._selected
-        return selected and {"side": selected[0], "name": selected[1]}
 
     def side_of(self, graph: Graph) -> str | None:
         """None for the graph of an earlier setting."""
@@ -293,4 +264,4 @@ class Presenter:
         node = run.error.node if run.error else run.node
         if moved and side and node:
             self.session._selected = side, node.name
-        self.publish(run=document, selection=self._selection())
+        self.publish(run=document, selection=selection_document(self.session))

@@ -165,6 +165,37 @@ class Wrapped(nn.Module):
         return self.then(self, x, self.linear(x).sin()).sum()
 
 
+def test_a_generator_of_the_models_own_is_never_drawn_from_twice(debug):
+    generator = torch.Generator()
+    model = Wrapped(lambda _, x, h: (h * torch.rand(2, 3, generator=generator)).exp())
+    session, found = debug(model, torch.ones(2, 3), train=True), []
+    session.recompute.plan = session.optimized.values
+    for module in (session.recompute.apply(), model):
+        generator.manual_seed(0)
+        found.append(torch.autograd.grad(module(torch.ones(2, 3)), model.linear.weight))
+    torch.testing.assert_close(*found)
+
+
+class Contrastive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.embed = nn.Parameter(torch.ones(())), nn.Embedding(9, 3, sparse=True)
+
+    def forward(self, x):
+        return self.scale, self.embed(x).sin()
+
+
+@pytest.mark.filterwarnings("ignore:This is a trace")
+def test_a_parameter_as_an_output_and_a_sparse_gradient(debug):
+    def loss(outputs):
+        return (outputs[0] * outputs[1]).square().sum()
+
+    model, x = Contrastive(), torch.tensor([1, 2, 2])
+    modules = planned(debug(model, x, train=True, loss=loss)), model
+    found = [torch.autograd.grad(loss(m(x)), list(model.parameters())) for m in modules]
+    torch.testing.assert_close(*found)
+
+
 def test_a_branch_on_data_is_checked_in_every_step(debug):
     model, x = Wrapped(lambda _, x, h: h.exp() if x.sum() > 0 else h), torch.ones(2, 3)
     with pytest.warns(UserWarning, match="trace of one step"):

@@ -123,7 +123,13 @@ def test_the_predicted_saving_is_within_five_percent_of_the_heaps(
 def wiring(nodes):
     """The builder numbers the parts of a gradient differently in each process."""
     return sorted(
-        (op, *(sorted(re.sub(r"(_grad|_token)_\d+", r"\1", name) for name in names) for names in ends))
+        (
+            op,
+            *(
+                sorted(re.sub(r"(_grad|_token)_\d+", r"\1", name) for name in names)
+                for names in ends
+            ),
+        )
         for op, *ends in nodes
     )
 

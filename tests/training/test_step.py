@@ -5,11 +5,12 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gdebug
-from gdebug.examples.training import small_language_model
+from gdebug.examples.training import LanguageModel, small_language_model
 from tests.training.oracles import assert_same, autograd, gradients_of
 
 
@@ -213,6 +214,16 @@ def test_training_results_need_train(debug):
     for ask in (lambda: list(session.recompute), lambda: session.run().gradients):
         with pytest.raises(gdebug.UsageError, match="train=True"):
             ask()
+
+
+@pytest.mark.parametrize("mode", [lambda: torch.device("meta"), FakeTensorMode])
+def test_a_model_without_data_gets_the_same_peak(debug, mode):
+    def build():
+        return LanguageModel(2, 0.1), (torch.zeros(4, 8, dtype=torch.long),) * 2
+
+    with mode():
+        weightless = debug(*build(), train=True)
+    assert weightless.memory().peak_bytes == debug(*build(), train=True).memory().peak_bytes
 
 
 def test_a_model_of_seven_billion_parameters_is_planned_without_its_weights():

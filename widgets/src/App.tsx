@@ -7,6 +7,7 @@ import { Header } from "./header/Header";
 import { Inspector } from "./inspector/Inspector";
 import { Graphs } from "./panes/Graphs";
 import { Passes } from "./passes/Passes";
+import { KERNEL_GONE } from "./source";
 import type { Props } from "./store";
 
 /** Widths from which there is room beside the two graphs. */
@@ -14,7 +15,11 @@ const ROOM = { passes: 920, inspector: 1360 };
 
 function Messages({ store }: Props) {
   const state = store.docs.state.value;
-  const closed = state?.closed ? ["This session is closed. Run its cell again to go on."] : [];
+  const closed = state?.closed
+    ? ["This session is closed. Run its cell again to go on."]
+    : store.isGone.value
+      ? [KERNEL_GONE]
+      : [];
   return (
     <div class="gd-messages">
       {[...closed, ...(state?.notices ?? [])].map((notice) => (

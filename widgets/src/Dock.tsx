@@ -13,9 +13,18 @@ const PANELS = {
   Profile: ProfilePanel,
 };
 
+const NOTES = {
+  kernel: "A saved page: faded controls need a running kernel",
+  model: "From a file: faded controls need the model",
+};
+
 function Activity({ store }: Props) {
   const activity = store.docs.activity.value;
-  if (!activity && !store.isWaiting.value) return null;
+  const needs = store.docs.state.value?.needs;
+  if (store.isGone.value) return null;
+  if (!activity && !store.isWaiting.value) {
+    return needs ? <span class="gd-activity">{NOTES[needs]}</span> : null;
+  }
   return (
     <div class="gd-activity" role="status">
       <span class="gd-spinner" />

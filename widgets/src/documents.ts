@@ -93,6 +93,8 @@ export interface PassDoc {
   inside: string | null;
   required: boolean;
   enabled: boolean;
+  /** On a saved page: the setting that its switch leads to is not stored. */
+  needsKernel?: boolean;
 }
 
 export type Setting = "target" | "device" | "precision" | "level" | "order";
@@ -109,7 +111,10 @@ export interface BuilderSettings {
 export interface StateDoc {
   title: string;
   isPair: boolean;
-  settings: Record<Setting, string | null> & { dims: Record<string, number>; train: boolean } & BuilderSettings;
+  settings: Record<Setting, string | null> & {
+    dims: Record<string, number>;
+    train: boolean;
+  } & BuilderSettings;
   choices: Partial<Record<Setting | keyof BuilderSettings, string[]>>;
   notices: string[];
   passes: PassDoc[];
@@ -117,6 +122,8 @@ export interface StateDoc {
   error?: string;
   stopped?: boolean;
   closed?: boolean;
+  /** What a saved page, or a session from a file, lacks. */
+  needs?: "kernel" | "model" | null;
 }
 
 export interface AttributionDoc {

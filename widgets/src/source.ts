@@ -6,6 +6,8 @@ import type { Documents } from "./documents";
 
 export interface Source {
   documents: { [Name in keyof Documents]: ReadonlySignal<Documents[Name] | null> };
+  /** Whether the kernel that made the documents is gone. */
+  isGone?: ReadonlySignal<boolean>;
   /** Resolves once the documents that it changed have arrived; with undefined if cancelled. */
   request<Result>(method: string, args: object): Promise<Result | undefined>;
 }
@@ -17,10 +19,22 @@ interface Reply {
   error?: string;
 }
 
-const NAMES = [
-  ...["exported", "optimized", "state", "attribution", "activity", "selection", "run"],
-  ...["compare", "blame", "memory", "profile", "recompute", "frontier"],
+export const NAMES: readonly (keyof Documents)[] = [
+  "exported",
+  "optimized",
+  "state",
+  "attribution",
+  "activity",
+  "selection",
+  "run",
+  "compare",
+  "blame",
+  "memory",
+  "profile",
+  "recompute",
+  "frontier",
 ];
+export const KERNEL_GONE = "The kernel was restarted or stopped. Run the cell again to go on.";
 
 export function connect(model: AnyModel): Source & { dispose(): void } {
   const texts = new Map<string, string>();
@@ -55,13 +69,32 @@ export function connect(model: AnyModel): Source & { dispose(): void } {
     update();
   }
 
+  const isGone = signal(false);
+  function lose(is = true) {
+    isGone.value = is;
+    for (const [id, answer] of is ? waiting : []) answer({ id, revision: 0 });
+    if (is) waiting.clear();
+  }
+  const onClose = () => lose();
+  /** The event comes for a reconnection too, and only the host's own model tells which it is. */
+  async function checkKernel() {
+    const own = await model.widget_manager?.get_model?.(model.get("name"));
+    if (own && "comm_live" in own) lose(!own.comm_live);
+  }
+  const onLiveness = () => void checkKernel().catch(onClose);
+
   update();
+  checkKernel().catch(() => "this host does not tell");
+  model.on("comm_live_update", onLiveness);
+  model.on("comm:close", onClose);
   model.on("change:revision", update);
   model.on("msg:custom", hear);
   return {
     documents: documents as unknown as Source["documents"],
+    isGone,
     request: <Result>(method: string, args: object) =>
       new Promise<Result | undefined>((resolve, reject) => {
+        if (isGone.peek()) return resolve(undefined);
         const id = `${view}-${count++}`;
         waiting.set(id, (reply) =>
           reply.error ? reject(new Error(reply.error)) : resolve(reply.result as Result),
@@ -69,6 +102,8 @@ export function connect(model: AnyModel): Source & { dispose(): void } {
         model.send({ id, method, arguments: args });
       }),
     dispose() {
+      model.off("comm_live_update", onLiveness);
+      model.off("comm:close", onClose);
       model.off("change:revision", update);
       model.off("msg:custom", hear);
     },

@@ -11,6 +11,13 @@ import type { Source } from "./source";
 export const TABS = ["Run", "Compare", "Memory", "Recompute", "Profile"] as const;
 export type Tab = (typeof TABS)[number];
 
+/** A saved page opens on its most telling result. */
+function firstTab(docs: Source["documents"]): Tab {
+  if (docs.state.value?.settings.train) return "Recompute";
+  if (docs.compare.value || docs.blame.value) return "Compare";
+  return docs.memory.value ? "Memory" : docs.profile.value ? "Profile" : "Run";
+}
+
 export function createStore(source: Source, layOut: (level: Level) => Promise<LevelLayout>) {
   const docs = source.documents;
   const treeOf = (side: Side) => computed(() => docs[side].value && buildTree(docs[side].value));
@@ -27,6 +34,7 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
   const side = signal<Side>("optimized");
   const pending = signal(0);
   const problem = signal("");
+  const isGone = computed(() => !!source.isGone?.value);
 
   function show(next: Selection | null, inPassing = false) {
     const origin = next?.side === "optimized" ? nodeOf(next)?.origins?.at(-1) : undefined;
@@ -86,14 +94,18 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     ask,
     request: source.request,
     problem,
+    isGone,
+    /** What is missing for the controls that compute. */
+    needs: computed(() => (isGone.value ? "kernel" : docs.state.value?.needs)),
     /** The graph that the Run and Memory panels work on. */
     side,
-    tab: signal<Tab>(docs.state.value?.settings.train ? "Recompute" : "Run"),
+    tab: signal(firstTab(docs)),
     /** Nodes that a panel points at, such as those of a storage cluster. */
     lit: signal<{ side: Side; names: string[] } | null>(null),
     isDark: signal(false),
     isBusy: computed(
-      () => pending.value > 0 || stage.isLayingOut.value || !!docs.state.value?.busy,
+      () =>
+        pending.value > 0 || stage.isLayingOut.value || (!!docs.state.value?.busy && !isGone.value),
     ),
     isWaiting: computed(() => pending.value > 0),
     sideName: (which: Side) =>

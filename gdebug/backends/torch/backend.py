@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
+from gdebug.backends.arrays import to_array
+from gdebug.backends.digest import model_digest, wiring
 from gdebug.backends.torch import pipeline, repro, running
 from gdebug.backends.torch.arena import run_in_arena
 from gdebug.backends.torch.executor import TorchExecutor
 from gdebug.backends.torch.opening import Opened, capture, check_model, find_device
 from gdebug.backends.torch.passes.context import Context
 from gdebug.backends.torch.passes.mixed_precision import LOW
-from gdebug.backends.torch.private import version_of
+from gdebug.backends.torch.private import has_elements, version_of
 from gdebug.backends.torch.program import Program, to_graph
 from gdebug.backends.torch.shapes import Shapes
 from gdebug.backends.torch.tensors import to_python
@@ -224,6 +226,14 @@ class TorchBackend:
         tolerances: Mapping[str, tuple[float, float]],
     ) -> None:
         repro.write_script(folder, self.export(spec), self.optimize(spec).graph, tolerances)
+
+    def digest(self, spec: Spec) -> str:
+        graph = self.export(spec)
+        named = {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
+        weights = (
+            t for name, t in graph.program.stored.items() if name in named and has_elements(t)
+        )
+        return model_digest(wiring(graph), ([to_array(tensor).tobytes()] for tensor in weights))
 
     def versions(self) -> Mapping[str, str]:
         return {"torch": torch.__version__, "python": platform.python_version()}

@@ -139,9 +139,6 @@ class TorchExecutor:
     def wait(self) -> None:
         synchronize(self._program.device)
 
-    def free(self) -> None:
-        """Tensors go with their last reference."""
-
 
 def _with_own_storage(step: Step, fed: dict[str, Any]) -> dict[str, Any]:
     """The same views, over copies of the storages that the step writes to."""

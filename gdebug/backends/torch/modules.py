@@ -17,6 +17,7 @@ import torch
 
 from gdebug.backends.arrays import read_file, to_array
 from gdebug.backends.quiet import quiet
+from gdebug.backends.torch.arrays import from_array
 from gdebug.backends.torch.private import has_elements, pytree
 from gdebug.errors import InputError, ModelError, suggestion
 from gdebug.graph.protocols import ModuleOutput
@@ -97,7 +98,7 @@ def as_call(inputs: Any) -> Call:
         call = Call((), dict(inputs))
     else:
         call = Call(inputs if isinstance(inputs, tuple) else (inputs,), {})
-    return Call(*pytree.tree_map_only(np.ndarray, torch.tensor, (call.args, call.kwargs))).copy()
+    return Call(*pytree.tree_map_only(np.ndarray, from_array, (call.args, call.kwargs))).copy()
 
 
 def bind_call(module: torch.nn.Module, inputs: Any) -> Call:

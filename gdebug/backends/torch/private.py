@@ -64,6 +64,14 @@ def plain_dispatch() -> Any:
     return _disable_current_modes()
 
 
+@contextlib.contextmanager
+def outside_stand_in_modes() -> Iterator[None]:
+    """The caller may still be inside the fake mode, or on the meta device, that built the model."""
+    is_meta = torch.get_default_device().type == "meta"
+    with plain_dispatch(), torch.device("cpu") if is_meta else contextlib.nullcontext():
+        yield
+
+
 class _Uncompiled(fx.GraphModule):
     def recompile(self) -> Any:
         return None

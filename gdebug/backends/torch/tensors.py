@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from gdebug.backends.arrays import to_array
+from gdebug.backends.torch.arrays import from_array
 from gdebug.backends.torch.program import dtype_name
 from gdebug.tensors.summary import BINS, Nonfinite, Summary, summarize
 
@@ -19,11 +19,7 @@ def to_python(data: Any) -> Any:
 def to_tensor(data: Any, device: torch.device) -> Any:
     if isinstance(data, list):
         return [to_tensor(item, device) for item in data]
-    if isinstance(data, np.ndarray) and data.dtype.name.startswith(("bfloat", "float8")):
-        return torch.tensor(data.astype(np.float32), device=device).to(
-            getattr(torch, data.dtype.name)
-        )
-    return torch.tensor(data, device=device)
+    return from_array(data, device)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

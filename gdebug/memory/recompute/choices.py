@@ -12,7 +12,8 @@ from gdebug.cache import Cache
 from gdebug.errors import BudgetError, UsageError, suggestion
 from gdebug.files import write_whole
 from gdebug.graph.model import Graph
-from gdebug.graph.protocols import Spec, TrainingBackend
+from gdebug.graph.protocols import CONFIG_VARIABLE, LEVEL_VARIABLE, Spec, TrainingBackend
+from gdebug.memory.recompute.checkpoint_code import checkpoint_code
 from gdebug.memory.recompute.footprint import Footprint, footprint
 from gdebug.memory.recompute.graph_planner import GraphPlanner
 from gdebug.memory.recompute.plans import Occurrence, Pattern, Plan, Planner, Point, switched
@@ -229,7 +230,10 @@ class Recompute(Result):
 
     def environment(self, path: str | os.PathLike[str] = "recompute.json") -> dict[str, str]:
         """The variables that give ORTModule this plan. `save_config` writes the file at `path`."""
-        return dict(self._step().backend.environment(self.level, os.fspath(path)))
+        if self._planner().can_pick:
+            raise UsageError('These variables are ORTModule\'s, and need target="onnx".')
+        level = self.level
+        return {LEVEL_VARIABLE: str(level)} | ({} if level else {CONFIG_VARIABLE: os.fspath(path)})
 
     def save_config(self, path: str | os.PathLike[str]) -> None:
         """Write `config` as the JSON list that ONNX Runtime's memory optimizer reads."""
@@ -299,11 +303,7 @@ class Recompute(Result):
         nearest = planner.checkpointing(now.peak_bytes if self.plan else 0)
         if nearest is None:
             return "# This model has no layers to checkpoint."
-        costs = [
-            f"# {who}: peak {format_bytes(it.peak_bytes)}, {format_flops(it.extra_flops)} extra"
-            for who, it in (("Predicted", nearest), ("The plan", now))
-        ]
-        return "\n".join([*costs, self._step().backend.checkpoint_code(nearest.layers)])
+        return checkpoint_code(nearest, now, self._step().backend.checkpoint_caveats())
 
     def to_dict(self) -> dict[str, Any]:
         found = self._figures()

@@ -147,6 +147,9 @@ class GraphPlanner:
     def _point(self, found: Found) -> Point:
         return Point(found.peak, found.flops, self._named(found.plan))
 
+    def built_plans(self) -> Sequence[Plan]:
+        return [Plan()]
+
     def frontier(self) -> Sequence[Point]:
         with holding(self._searching):
             return undominated([self._point(found) for found in self._search.found])

@@ -78,6 +78,9 @@ class Planner(Protocol):
     def curve(self, plan: Plan) -> Curve: ...
     def level(self, level: int) -> Plan: ...
 
+    def built_plans(self) -> Sequence[Plan]:
+        """Those whose graphs the options and the frontier are read from."""
+
     def frontier(self) -> Sequence[Point]:
         """Plans of which none is better than another in both respects, cheapest first."""
 

@@ -120,6 +120,10 @@ class RuntimePlanner:
             self.price(self.level(level))
         return undominated([point for point, _, _ in self._known.values()])
 
+    def built_plans(self) -> Sequence[Plan]:
+        self.frontier()
+        return list(self._known)
+
     def frontier(self) -> Sequence[Point]:
         return self._frontier
 

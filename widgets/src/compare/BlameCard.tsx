@@ -39,7 +39,7 @@ export function BlameCard({ store, blame }: Props & { blame: BlameDoc }) {
             Switch {blame.passes.length > 1 ? "them" : "it"} off
           </button>
         )}
-        {blame.reproducible && (
+        {blame.reproducible && !store.needs.value && (
           <>
             <input
               type="text"

@@ -1,3 +1,4 @@
+import { Live } from "../controls/Live";
 import { figure } from "../format";
 import type { Props } from "../store";
 import { BlameCard } from "./BlameCard";
@@ -17,24 +18,26 @@ export function ComparePanel({ store }: Props) {
   return (
     <div class="gd-compare">
       <div class="gd-row">
-        <button
-          type="button"
-          class={comparison ? "" : "primary"}
-          disabled={isWaiting}
-          onClick={() => store.ask("compare")}
-        >
-          Compare values
-        </button>
-        {!store.docs.state.value?.isPair && (
+        <Live store={store}>
           <button
             type="button"
-            class={comparison?.ok === false && !blame ? "primary" : ""}
+            class={comparison ? "" : "primary"}
             disabled={isWaiting}
-            onClick={() => store.ask("blame")}
+            onClick={() => store.ask("compare")}
           >
-            Blame a pass
+            Compare values
           </button>
-        )}
+          {!store.docs.state.value?.isPair && (
+            <button
+              type="button"
+              class={comparison?.ok === false && !blame ? "primary" : ""}
+              disabled={isWaiting}
+              onClick={() => store.ask("blame")}
+            >
+              Blame a pass
+            </button>
+          )}
+        </Live>
         {comparison && (
           <span class={`gd-verdict ${comparison.first_bad ? "bad" : "good"}`}>
             {comparison.headline}

@@ -1,7 +1,9 @@
 import type { Signal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
+import { Live } from "../controls/Live";
 import type { Props } from "../store";
 import { Search } from "./Search";
+import { Share } from "./Share";
 
 const SETTINGS = {
   target: "Target",
@@ -106,9 +108,12 @@ export function Header({ store, showsPasses, passesWanted, onFullScreen }: Heade
         </button>
       )}
       <h2 title={state?.title}>{state?.title}</h2>
-      <Settings store={store} />
+      <Live store={store}>
+        <Settings store={store} />
+      </Live>
       <Search store={store} />
       <IconButton icon="expand" label="Full screen" onClick={onFullScreen} />
+      {store.needs.value !== "kernel" && <Share store={store} />}
     </header>
   );
 }

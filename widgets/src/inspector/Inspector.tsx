@@ -1,5 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
+import { Live } from "../controls/Live";
 import {
   entry,
   type Frame,
@@ -193,18 +194,20 @@ export function Inspector({ store }: Props) {
           <SourceLines frames={graph.sources[node.source ?? -1] ?? []} />
           <Device {...props} />
           <div class="gd-row">
-            <button
-              type="button"
-              onClick={() => store.ask("move", { side, how: "goto", node: node.name })}
-            >
-              Run to here
-            </button>
-            <button
-              type="button"
-              onClick={() => store.ask("breakpoint", { side, node: node.name })}
-            >
-              Break here
-            </button>
+            <Live store={store}>
+              <button
+                type="button"
+                onClick={() => store.ask("move", { side, how: "goto", node: node.name })}
+              >
+                Run to here
+              </button>
+              <button
+                type="button"
+                onClick={() => store.ask("breakpoint", { side, node: node.name })}
+              >
+                Break here
+              </button>
+            </Live>
           </div>
         </div>
         <Values {...props} />

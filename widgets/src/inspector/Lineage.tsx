@@ -18,7 +18,8 @@ export function Lineage({ store, selection }: Props & { selection: Selection }) 
     if (!state) return isPair ? "The same in both models." : "Kept as it was.";
     if (isPair)
       return related.length ? "It corresponds to:" : "The other model has nothing like it.";
-    const by = pass ? <strong>{pass}</strong> : attribution?.done ? "no single pass" : "…";
+    const unknown = attribution?.done ? "no single pass" : store.needs.value ? "a pass" : "…";
+    const by = pass ? <strong>{pass}</strong> : unknown;
     const from = counted(related.length, "node");
     if (side === "optimized") {
       const verb = state === "added" ? "Made" : "Changed";

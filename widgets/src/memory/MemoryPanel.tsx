@@ -2,6 +2,7 @@ import { useSignal } from "@preact/signals";
 import { useCallback, useEffect, useMemo } from "preact/hooks";
 import { Canvas } from "../controls/Canvas";
 import { Choice } from "../controls/Choice";
+import { Live } from "../controls/Live";
 import { SideChoice } from "../controls/SideChoice";
 import type { BufferDoc, MemoryDoc } from "../documents";
 import { bytes, count, counted } from "../format";
@@ -162,6 +163,7 @@ export function MemoryPanel({ store }: Props) {
     !!state &&
     !state.busy &&
     !state.closed &&
+    store.needs.value !== "kernel" &&
     !store.docs.memory.value?.[state.error ? "exported" : "optimized"];
   useEffect(() => {
     if (isMissing) store.ask("memory");
@@ -195,9 +197,11 @@ export function MemoryPanel({ store }: Props) {
             {store.isBusy.value ? (
               "Working out what is alive …"
             ) : (
-              <button type="button" onClick={() => store.ask("memory")}>
-                Plan memory
-              </button>
+              <Live store={store} withoutModel>
+                <button type="button" onClick={() => store.ask("memory")}>
+                  Plan memory
+                </button>
+              </Live>
             )}
           </p>
         )}

@@ -1,5 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { useRef } from "preact/hooks";
+import { Live } from "../controls/Live";
 import { entry, type PassDoc } from "../documents";
 import { signed } from "../format";
 import type { Props } from "../store";
@@ -33,11 +34,12 @@ export function Passes({ store }: Props) {
       pass.description,
       effect?.text,
       pass.required && "The runtime runs it even when it is off.",
+      pass.needsKernel && "Switching it from here needs a running kernel.",
     ];
     return (
       <label
         key={pass.name}
-        class={`gd-pass ${isOn(pass) ? "" : "off"}`}
+        class={`gd-pass ${isOn(pass) ? "" : "off"} ${pass.needsKernel ? "unstored" : ""}`}
         title={said.filter(Boolean).join("\n")}
       >
         <input
@@ -48,7 +50,11 @@ export function Passes({ store }: Props) {
         />
         <span>{breakable(pass.name)}</span>
         <small class={effect?.nodes ? "" : "gd-muted"}>
-          {effect ? signed(effect.nodes) : effect === null ? "…" : ""}
+          {effect
+            ? signed(effect.nodes)
+            : effect === null && store.needs.value !== "kernel"
+              ? "…"
+              : ""}
         </small>
       </label>
     );
@@ -107,7 +113,9 @@ export function Passes({ store }: Props) {
         </button>
       </h3>
       <div class="gd-scroll">
-        <Builder store={store} />
+        <Live store={store}>
+          <Builder store={store} />
+        </Live>
         <input
           type="text"
           aria-label="Filter passes"

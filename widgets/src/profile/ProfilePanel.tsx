@@ -1,6 +1,8 @@
 import { useSignal } from "@preact/signals";
 import { Choice } from "../controls/Choice";
+import { Live } from "../controls/Live";
 import { type ProfileDoc, SIDES, type Side, type TimingDoc } from "../documents";
+import { download } from "../download";
 import { count, seconds } from "../format";
 import type { Props } from "../store";
 import { type Grouping, joinedRows, type Order, type Row } from "./rows";
@@ -33,16 +35,9 @@ export function ProfilePanel({ store }: Props) {
   const order = useSignal<Order>({ by: "optimized", descending: true });
   const profiles = store.docs.profile.value;
 
-  async function download(side: Side) {
+  async function saveTrace(side: Side) {
     const trace = await store.ask("trace", { side });
-    if (!trace) return;
-    const link = document.createElement("a");
-    link.href = URL.createObjectURL(
-      new Blob([JSON.stringify(trace)], { type: "application/json" }),
-    );
-    link.download = `${side}.trace.json`;
-    link.click();
-    URL.revokeObjectURL(link.href);
+    if (trace) download(`${side}.trace.json`, JSON.stringify(trace), "application/json");
   }
 
   function show(row: Row) {
@@ -75,14 +70,16 @@ export function ProfilePanel({ store }: Props) {
   return (
     <div class="gd-profile">
       <div class="gd-row">
-        <button
-          type="button"
-          class={profiles?.optimized ? "" : "primary"}
-          disabled={store.isWaiting.value}
-          onClick={() => store.ask("profile")}
-        >
-          Time both graphs
-        </button>
+        <Live store={store}>
+          <button
+            type="button"
+            class={profiles?.optimized ? "" : "primary"}
+            disabled={store.isWaiting.value}
+            onClick={() => store.ask("profile")}
+          >
+            Time both graphs
+          </button>
+        </Live>
         {profiles ? (
           <Choice
             label="Group by"
@@ -95,11 +92,13 @@ export function ProfilePanel({ store }: Props) {
         ) : (
           <span class="gd-muted">Times every node over ten whole runs, after a warm-up.</span>
         )}
-        {SIDES.filter((side) => profiles?.[side]).map((side) => (
-          <button key={side} type="button" class="gd-link" onClick={() => download(side)}>
-            Chrome trace: {store.sideName(side).toLowerCase()}
-          </button>
-        ))}
+        <Live store={store}>
+          {SIDES.filter((side) => profiles?.[side]).map((side) => (
+            <button key={side} type="button" class="gd-link" onClick={() => saveTrace(side)}>
+              Chrome trace: {store.sideName(side).toLowerCase()}
+            </button>
+          ))}
+        </Live>
       </div>
       {profiles && (
         <div class="gd-columns">

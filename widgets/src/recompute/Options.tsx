@@ -94,7 +94,9 @@ export function Options({ store, plan }: PlanProps) {
                       {times} {isOpen ? "▾" : "▸"}
                     </button>
                   </td>
-                  <td title={formula}>{(option.saved_bytes < 0 ? signedBytes : bytes)(option.saved_bytes)}</td>
+                  <td title={formula}>
+                    {(option.saved_bytes < 0 ? signedBytes : bytes)(option.saved_bytes)}
+                  </td>
                   {cost(option.flops)}
                   <td class={option.peak_change < 0 ? "" : "gd-muted"}>
                     {signedBytes(option.peak_change)}
@@ -103,7 +105,8 @@ export function Options({ store, plan }: PlanProps) {
                 {isOpen && (
                   <tr class="gd-occurrence">
                     <td colSpan={5} class="gd-muted" title={formula}>
-                      {plan.canPick ? "Saves" : "The runtime states"} {formula ?? "…"} bytes, for {flops(option.flops)}
+                      {plan.canPick ? "Saves" : "The runtime states"} {formula ?? "…"} bytes, for{" "}
+                      {flops(option.flops)}
                     </td>
                   </tr>
                 )}

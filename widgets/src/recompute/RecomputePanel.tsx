@@ -1,6 +1,7 @@
 import { useSignal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
 import { Choice } from "../controls/Choice";
+import { Live } from "../controls/Live";
 import type { RecomputeDoc } from "../documents";
 import { bytes, percent } from "../format";
 import type { Props } from "../store";
@@ -58,22 +59,29 @@ function Planning({ store, plan }: PlanProps) {
   const optimizer = useSignal("adam");
   const showsCode = useSignal(false);
   const state = store.docs.state.value;
-  const isMissing = !!state && !state.busy && !state.closed && !store.docs.frontier.value;
+  const isMissing =
+    !!state &&
+    !state.busy &&
+    !state.closed &&
+    store.needs.value !== "kernel" &&
+    !store.docs.frontier.value;
   useEffect(() => {
     if (isMissing) store.ask("frontier");
   }, [store, isMissing]);
   return (
     <div class="gd-recompute">
       <div class="gd-row">
-        <Fit store={store} optimizer={optimizer.value} />
-        <Levels store={store} plan={plan} />
-        <button
-          type="button"
-          disabled={!plan.isPlanned}
-          onClick={() => store.ask("plan", { how: "reset" })}
-        >
-          Keep all
-        </button>
+        <Live store={store} withoutModel>
+          <Fit store={store} optimizer={optimizer.value} />
+          <Levels store={store} plan={plan} />
+          <button
+            type="button"
+            disabled={!plan.isPlanned}
+            onClick={() => store.ask("plan", { how: "reset" })}
+          >
+            Keep all
+          </button>
+        </Live>
         <output class="gd-outcome" aria-label="Predicted peak">
           <span class="gd-muted">Predicted peak</span> <strong>{bytes(plan.peak_bytes)}</strong>
           {plan.isPlanned && (
@@ -111,9 +119,11 @@ export function RecomputePanel({ store }: Props) {
     <div>
       <div class="gd-row">
         {!state?.settings.train && !state?.isPair && (
-          <button type="button" onClick={() => store.ask("configure", { train: true })}>
-            Show a training step
-          </button>
+          <Live store={store}>
+            <button type="button" onClick={() => store.ask("configure", { train: true })}>
+              Show a training step
+            </button>
+          </Live>
         )}
         <span class="gd-muted">
           {state?.settings.train && state.busy

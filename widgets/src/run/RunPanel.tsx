@@ -1,5 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
+import { Live } from "../controls/Live";
 import { SideChoice } from "../controls/SideChoice";
 import { count } from "../format";
 import type { Props } from "../store";
@@ -66,67 +67,69 @@ export function RunPanel({ store }: Props) {
     <div class="gd-run">
       <div class="gd-row">
         <SideChoice store={store} label="Graph to run" />
-        <div class="gd-transport">
-          <IconButton
-            icon="start"
-            label="Restart"
-            disabled={!run}
-            onClick={() => move("restart")}
+        <Live store={store}>
+          <div class="gd-transport">
+            <IconButton
+              icon="start"
+              label="Restart"
+              disabled={!run}
+              onClick={() => move("restart")}
+            />
+            <IconButton
+              icon="back"
+              label="Step back"
+              hint=","
+              disabled={atStart}
+              onClick={() => move("back")}
+            />
+            <IconButton
+              icon="step"
+              label="Step"
+              hint="."
+              disabled={atEnd}
+              onClick={() => move("step")}
+            />
+            <IconButton
+              icon="over"
+              label="Step over the scope"
+              disabled={atEnd}
+              onClick={() => move("step_over")}
+            />
+            <IconButton
+              icon="into"
+              label="Step into a body"
+              disabled={atEnd}
+              onClick={() => move("step_into")}
+            />
+            <IconButton
+              icon="out"
+              label="Step out"
+              disabled={atStart || atEnd}
+              onClick={() => move("step_out")}
+            />
+            <IconButton
+              icon="resume"
+              label="Resume"
+              disabled={atEnd}
+              onClick={() => move("resume")}
+            />
+          </div>
+          <input
+            type="range"
+            aria-label="Position"
+            min={0}
+            max={graph?.count ?? 0}
+            value={progress}
+            onInput={(event) => {
+              dragged.value = Number(event.currentTarget.value);
+            }}
+            onChange={(event) => seek(Number(event.currentTarget.value))}
           />
-          <IconButton
-            icon="back"
-            label="Step back"
-            hint=","
-            disabled={atStart}
-            onClick={() => move("back")}
-          />
-          <IconButton
-            icon="step"
-            label="Step"
-            hint="."
-            disabled={atEnd}
-            onClick={() => move("step")}
-          />
-          <IconButton
-            icon="over"
-            label="Step over the scope"
-            disabled={atEnd}
-            onClick={() => move("step_over")}
-          />
-          <IconButton
-            icon="into"
-            label="Step into a body"
-            disabled={atEnd}
-            onClick={() => move("step_into")}
-          />
-          <IconButton
-            icon="out"
-            label="Step out"
-            disabled={atStart || atEnd}
-            onClick={() => move("step_out")}
-          />
-          <IconButton
-            icon="resume"
-            label="Resume"
-            disabled={atEnd}
-            onClick={() => move("resume")}
-          />
-        </div>
-        <input
-          type="range"
-          aria-label="Position"
-          min={0}
-          max={graph?.count ?? 0}
-          value={progress}
-          onInput={(event) => {
-            dragged.value = Number(event.currentTarget.value);
-          }}
-          onChange={(event) => seek(Number(event.currentTarget.value))}
-        />
-        <output class="gd-position">
-          step {count(progress)} of {count(graph?.count ?? 0)}
-        </output>
-        <Breakpoints store={store} />
+          <output class="gd-position">
+            step {count(progress)} of {count(graph?.count ?? 0)}
+          </output>
+          <Breakpoints store={store} />
+        </Live>
       </div>
       {where && where.length > 0 && <p>Inside {where.join(" › ")}</p>}
       {run?.reason && (

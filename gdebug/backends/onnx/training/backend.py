@@ -28,6 +28,8 @@ from gdebug.errors import RunError, UsageError
 from gdebug.graph.lineage import is_same_work
 from gdebug.graph.model import Graph, Node, Provenance
 from gdebug.graph.protocols import (
+    CONFIG_VARIABLE,
+    LEVEL_VARIABLE,
     WITHIN_LAYERS,
     Backend,
     Cluster,
@@ -246,13 +248,10 @@ class OnnxTrainingBackend:
         return clusters.read_clusters(found, self.export(spec).dims)
 
     def default_plan(self) -> tuple[str, int, str]:
-        return *clusters.plan_from_environment(), f"{clusters.LEVEL} or {clusters.CONFIG}"
+        return *clusters.plan_from_environment(), f"{LEVEL_VARIABLE} or {CONFIG_VARIABLE}"
 
     def formulas(self, spec: Spec) -> Mapping[str, str]:
         return {}
-
-    def environment(self, level: int, path: str) -> Mapping[str, str]:
-        return {clusters.LEVEL: str(level)} | ({} if level else {clusters.CONFIG: path})
 
     def apply(self, spec: Spec) -> Any:
         raise UsageError(
@@ -260,8 +259,11 @@ class OnnxTrainingBackend:
             "recompute.environment() and recompute.save_config()."
         )
 
-    def checkpoint_code(self, layers: Sequence[str]) -> str:
-        raise UsageError(f"Checkpoint code {_ELSEWHERE}")
+    def checkpoint_caveats(self) -> Sequence[str]:
+        return []
+
+    def digest(self, spec: Spec) -> str:
+        return self._forward(Spec()).digest(Spec())
 
     def register(self, function: Callable[..., Any], name: str, description: str) -> None:
         raise UsageError(f"A pass of your own is an FX pass, and {_ELSEWHERE}")

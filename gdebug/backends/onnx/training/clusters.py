@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gdebug.errors import UsageError
+from gdebug.graph.protocols import CONFIG_VARIABLE as CONFIG
+from gdebug.graph.protocols import LEVEL_VARIABLE as LEVEL
 from gdebug.graph.protocols import Cluster
 from gdebug.graph.sizes import evaluate
-
-LEVEL, CONFIG = "ORTMODULE_MEMORY_OPT_LEVEL", "ORTMODULE_MEMORY_OPT_CONFIG"
 
 
 def read_clusters(found: Mapping[str, tuple[str, int]], dims: Mapping[str, int]) -> list[Cluster]:

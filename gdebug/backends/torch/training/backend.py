@@ -13,6 +13,7 @@ from gdebug.backends.torch.backend import TorchBackend
 from gdebug.backends.torch.modules import Call
 from gdebug.backends.torch.opening import Opened, find_device
 from gdebug.backends.torch.passes.mixed_precision import LOW
+from gdebug.backends.torch.private import outside_stand_in_modes
 from gdebug.backends.torch.program import Program
 from gdebug.backends.torch.training import markers
 from gdebug.backends.torch.training.applied import Applied
@@ -26,10 +27,10 @@ from gdebug.cache import Cache
 from gdebug.errors import CLOSED, ModelError, UsageError
 from gdebug.graph.model import Graph, Node, Training
 from gdebug.graph.protocols import Backend, Cluster, EagerRecord, Optimized, Spec
+from gdebug.graph.recompute import MAKER
 
 _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
 """The others take weights as constants, or write over what a repeat would read."""
-RECOMPUTE = "Recompute"
 
 
 def open_backend(model: Any, inputs: Any, loss: Loss | None) -> Backend:
@@ -85,6 +86,7 @@ class TrainingBackend(TorchBackend):
         return spec
 
     def _recorded(self, spec: Spec) -> _Recorded:
+        @outside_stand_in_modes()
         def make() -> _Recorded:
             setup = Setup(find_device(spec.device), LOW.get(spec.precision or ""), self._loss)
             call = modules.resized(self._call, dict(spec.dims))
@@ -136,7 +138,7 @@ class TrainingBackend(TorchBackend):
         if not spec.recompute:
             return unplanned
         graph = with_plan(unplanned.graph, spec.recompute)
-        repeats = {node.name: RECOMPUTE for node in graph.nodes if node.phase == "recompute"}
+        repeats = {node.name: MAKER for node in graph.nodes if node.phase == "recompute"}
         return replace(unplanned, graph=graph, makers={**unplanned.makers, **repeats})
 
     def eager(self, spec: Spec) -> EagerRecord | None:
@@ -174,9 +176,6 @@ class TrainingBackend(TorchBackend):
     def default_plan(self) -> tuple[str, int, str]:
         return "", 0, ""
 
-    def environment(self, level: int, path: str) -> Mapping[str, str]:
-        raise UsageError('These variables are ORTModule\'s, and need target="onnx".')
-
     def apply(self, spec: Spec) -> Any:
         recorded, users = self._recorded(spec), list(self._users)
         module, title = self._module, self.title
@@ -192,27 +191,17 @@ class TrainingBackend(TorchBackend):
 
         return Applied(module, recorded.call, spec.precision, (recorded.joint, graph), prepare)
 
-    def checkpoint_code(self, layers: Sequence[str]) -> str:
-        parts = [self._module.get_submodule(name) for name in layers]
-        keeps_statistics = any(
-            getattr(inner, "track_running_stats", False)
-            for part in parts
-            for inner in part.modules()
-        )
-        caches = getattr(getattr(self._module, "config", None), "use_cache", False)
-        lines = [
-            "from functools import partial",
-            "from torch.utils.checkpoint import checkpoint",
-            "",
-            *["# Unlike apply(), this updates batch-norm statistics twice a step."]
-            * keeps_statistics,
-            *["model.config.use_cache = False  # a repeat would add to the cache again"]
-            * bool(caches),
-            f"for name in {_listing(layers)}:",
-            "    layer = model.get_submodule(name)",
-            "    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)",
-        ]
-        return "\n".join(lines)
+    def checkpoint_caveats(self) -> Sequence[str]:
+        parts, config = self._module.modules(), getattr(self._module, "config", None)
+        caveats = {
+            "# Unlike apply(), this updates batch-norm statistics twice a step.": any(
+                getattr(part, "track_running_stats", False) for part in parts
+            ),
+            "model.config.use_cache = False  # a repeat would fill it twice": getattr(
+                config, "use_cache", False
+            ),
+        }
+        return [line for line, applies in caveats.items() if applies]
 
     def close(self) -> None:
         super().close()
@@ -233,10 +222,3 @@ def _relinked(graph: Graph) -> Graph:
         for node in graph.nodes
     )
     return replace(graph, nodes=tuple(nodes))
-
-
-def _listing(names: Sequence[str]) -> str:
-    stem = names[0].removesuffix("0")
-    if len(names) > 2 and list(names) == [f"{stem}{at}" for at in range(len(names))]:
-        return f'[f"{stem}{{at}}" for at in range({len(names)})]'
-    return repr(list(names)).replace("'", '"')

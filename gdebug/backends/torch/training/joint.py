@@ -150,6 +150,7 @@ def _differentiate(
         for at, tangent in zip(smooth, found, strict=False)
         if tangent is not None
     }
+    turn = max([outputs[""], *map(recorder.node_of, tangents.values())])
     ends = [template.tensors[at] for at in tangents]
     through: Any = [None] * len(sources)
     if ends:
@@ -157,7 +158,7 @@ def _differentiate(
     for name, own, direct in zip(names, through, found[len(smooth) :], strict=True):
         if own is not None:
             own, node = recorder.through(markers.gradient, own, f"{name}_grad", name)
-            max(node.all_input_nodes[0], outputs[""]).append(node)  # handed over at once
+            max(node.all_input_nodes[0], turn).append(node)  # handed over at once
         if direct is not None:
             whole = direct if own is None else direct + own
             node = recorder.mark(markers.gradient, whole, name=f"{name}_grad")

@@ -63,9 +63,10 @@ def step_graph(
             program.steps[node.name] = replace(step, results=())
             values.pop(node.outputs[0])
             node = replace(node, outputs=())
-        if Trait.RANDOM in node.traits and (at < returned or node.op.endswith("_backward")):
+        is_ours = at < returned and step.kwargs.get("generator") is None
+        if Trait.RANDOM in node.traits and (is_ours or node.op.endswith("_backward")):
             node = replace(node, traits=node.traits & ~Trait.RANDOM)
-            node = _seeded(program, node, values, states) if at < returned else node
+            node = _seeded(program, node, values, states) if is_ours else node
         flops, scratch = cost.get(node.name, (0, 0))
         nodes.append(
             replace(
@@ -136,7 +137,8 @@ def _pinned(graph: Graph, returned: int) -> frozenset[str]:
         reads = {bases.get(name, name) for name in node.inputs}
         # In training, a batch norm's result does not depend on its running statistics.
         is_steady = written.isdisjoint(reads) or node.op == "_native_batch_norm_legit_functional"
-        if at > returned or node.domain != "aten" or not is_steady or node.subgraphs:
+        is_pure = node.domain == "aten" and Trait.RANDOM not in node.traits
+        if at > returned or not is_pure or not is_steady:
             pinned.update(node.writes)
         if isinstance(step.target, Seeded):
             pinned.add(step.results[-1])
@@ -146,8 +148,7 @@ def _pinned(graph: Graph, returned: int) -> frozenset[str]:
 
 
 def with_plan(graph: Graph, plan: frozenset[str]) -> Graph:
-    assert graph.training is not None
-    planned, renames = recomputed(graph, plan - graph.training.pinned)
+    planned, renames = recomputed(graph, plan)
     source: Program = graph.program
     program = replace(source, steps=dict(source.steps), forms=dict(source.forms))
     for name, names in renames.items():

@@ -1,0 +1,1 @@
+"""Sessions in files. docs/sharing.md describes the format."""
