@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gdebug.execution.stepper import Run
     from gdebug.graph.diff import Diff
     from gdebug.graph.model import Graph, Node, Value
+    from gdebug.limits import Limits
     from gdebug.memory.buffers import Buffer
     from gdebug.memory.packing import pack
     from gdebug.memory.report import Memory
@@ -46,6 +47,7 @@ __all__ = [
     "GdebugError",
     "Graph",
     "InputError",
+    "Limits",
     "Memory",
     "ModelError",
     "Node",
@@ -73,6 +75,7 @@ _HOMES = {
     "execution.stepper": ("Run",),
     "graph.diff": ("Diff",),
     "graph.model": ("Graph", "Node", "Value"),
+    "limits": ("Limits",),
     "memory.buffers": ("Buffer",),
     "memory.packing": ("pack",),
     "memory.report": ("Memory",),

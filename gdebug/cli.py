@@ -16,6 +16,11 @@ from gdebug.tables import Row, Table
 from gdebug.ui import lab
 
 AGREES, DIFFERS, COULD_NOT_RUN = 0, 1, 2
+_EXPECTED = (GdebugError, OSError, MemoryError)
+
+
+def _message(error: BaseException) -> str:
+    return "Memory ran out." if isinstance(error, MemoryError) else str(error)
 
 
 class _Main(click.Group):
@@ -50,10 +55,12 @@ def open_(arguments: tuple[str, ...]) -> None:
 
 @command.command()
 @click.argument("model")
-@click.option("--inputs", help="An .npz file of inputs. Without it, seeded ones are made up.")
+@click.option("--inputs", help="An .npz or .npy file, or a folder of .pb files. Else made up.")
 @click.option("--against", help="A second ONNX model to compare with, in place of optimizing.")
 @click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or webgpu.")
 @click.option("--runtime", help="A name from `gdebug runtimes`, or a folder.")
+@click.option("--custom-ops", multiple=True, help="An ONNX Runtime custom-op library.")
+@click.option("--limits", multiple=True, help="Other limits, as nodes=900000,depth=40.")
 @click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128.")
 @click.option(
     "--level", default="all", show_default=True, help="ONNX Runtime's optimization level."
@@ -71,10 +78,10 @@ def check(model: str, as_json: bool, **options: Any) -> int:
     """
     try:
         found = _blame(model, options)
-    except GdebugError as error:
+    except _EXPECTED as error:
         if not as_json:
             raise
-        click.echo(json.dumps({"ok": False, "error": str(error)}, indent=2))
+        click.echo(json.dumps({"ok": False, "error": _message(error)}, indent=2))
         return COULD_NOT_RUN
     is_fine = found.symptom == "none"
     click.echo(json.dumps({"ok": is_fine, **found.to_dict()}, indent=2) if as_json else str(found))
@@ -82,9 +89,10 @@ def check(model: str, as_json: bool, **options: Any) -> int:
 
 
 def _blame(model: str, options: dict[str, Any]) -> "gdebug.Blame":
-    from gdebug.ui.magic import parse_dims
+    from gdebug.ui.magic import parse_dims, parse_limits
 
     opening = {name: options[name] for name in ("inputs", "against", "device", "runtime")}
+    opening |= {"custom_ops": options["custom_ops"], "limits": parse_limits(options["limits"])}
     with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error just below
         session = gdebug.debug(model, dims=parse_dims(options["dims"]), **opening)
     with session:
@@ -146,8 +154,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except click.ClickException as error:
         error.show()
         code = COULD_NOT_RUN
-    except GdebugError as error:
-        click.echo(f"gdebug: {error}", err=True)
+    except _EXPECTED as error:
+        click.echo(f"gdebug: {_message(error)}", err=True)
         code = COULD_NOT_RUN
     except click.Abort:
         code = 130

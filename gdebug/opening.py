@@ -2,12 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gdebug.errors import SetupError, UsageError
 from gdebug.graph.protocols import Backend, Spec
+from gdebug.limits import Limits, limits_from
 from gdebug.session import Session
 from gdebug.settings import TARGETS, changed
 
@@ -24,14 +25,17 @@ def debug(
     precision: str | None = None,
     runtime: str | os.PathLike[str] | None = None,
     against: Any = None,
+    custom_ops: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    limits: Limits | Mapping[str, int] | None = None,
 ) -> Session:
     """Open a model in the debugger. The model is never changed.
 
     Args:
         model: A `torch.nn.Module`, a function, an `ExportedProgram`, an `ONNXProgram`, an
             `onnx.ModelProto` or the path of an ONNX file.
-        inputs: A tensor or array, a tuple (positional), a dict (by name) or an `.npz` path.
-            For an ONNX model, seeded ones are made up if none are given.
+        inputs: A tensor or array, a tuple (positional), a dict (by name), a tokenizer's output,
+            or an `.npz` or `.npy` path. An ONNX model also takes a folder of `input_N.pb` files,
+            and seeded inputs are made up for it if none are given.
         target: `"onnx"` (the default), or `"torch"` for PyTorch's own ATen graph.
         train, loss: For training graphs, which this release lacks.
         device: `"cpu"`, `"cuda"` or `"cuda:1"`; `"webgpu"` for ONNX; any torch device for torch.
@@ -41,15 +45,19 @@ def debug(
         runtime: Another ONNX Runtime build: a name from `gdebug runtimes`, or a folder made by
             `pip install --target`.
         against: A second ONNX model to stand on the right, in place of the optimizer's result.
+        custom_ops: The path of an ONNX Runtime custom-op library, or a list of them.
+        limits: Other bounds than the default `Limits` on the size of an ONNX model.
     """
     if loss is not None:
         raise UsageError("loss= is for training graphs, which this release does not build.")
+
+    bounds = limits_from(limits)
 
     def open_backend(spec: Spec) -> Backend:
         if spec.target == "onnx":
             from gdebug.backends.onnx.opening import open_backend as open_onnx
 
-            return open_onnx(model, inputs, spec, runtime, against)
+            return open_onnx(model, inputs, spec, runtime, against, custom_ops, bounds)
         if against is not None:
             raise UsageError('against= compares ONNX models, and needs target="onnx".')
         try:
@@ -62,7 +70,9 @@ def debug(
 
     choices = {"target": target, "train": train, "device": device, "dims": dims}
     spec = changed(Spec(), choices | {"precision": precision})
-    source = Path(model).expanduser().absolute() if isinstance(model, str | os.PathLike) else None
+    source = (
+        Path(os.path.expanduser(model)).absolute() if isinstance(model, str | os.PathLike) else None
+    )
     is_torch = callable(model) or hasattr(model, "graph_signature")
     targets = TARGETS if is_torch and against is None else ()
     session = Session(open_backend, spec, targets, against is not None, source)

@@ -3,7 +3,7 @@
 import os
 import zipfile
 import zlib
-from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,16 @@ from gdebug.tensors.arrays import Array, numpy_dtype
 
 def read_file(path: str | os.PathLike[str]) -> Any:
     try:
-        loaded = np.load(Path(path).expanduser(), allow_pickle=False)
+        loaded = np.load(os.path.expanduser(path), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
             return dict(loaded)
     except OSError as error:
         raise InputError(f"Cannot read the inputs {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+    except MemoryError:
+        raise InputError(f"{path} declares arrays that do not fit in memory.") from None
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, TokenError):
         raise InputError(
             f"{path} is not an .npz or .npy file of plain arrays. Write it with numpy.savez."
         ) from None

@@ -7,6 +7,7 @@ graph between the anchors around it. A node with no such region gets no origins.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gdebug.collector import collector_paused
 from gdebug.graph.model import Graph, Node, Provenance, Trait, Value
 
 _LARGEST_GROUP = 24
@@ -26,6 +27,7 @@ class Evidence:
     trust_names: bool = True
 
 
+@collector_paused()
 def link(
     before: Graph, after: Graph, evidence: Evidence, provenance: Provenance | None = None
 ) -> Graph:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from gdebug.collector import collector_paused
 from gdebug.graph.model import Graph, Node, Source, Trait, Value
 from gdebug.graph.outline import Box, Paths, outline
 from gdebug.tables import plain
@@ -11,6 +12,7 @@ from gdebug.tables import plain
 _LONGEST_ATTRIBUTE = 240
 
 
+@collector_paused()
 def graph_document(graph: Graph, paths: Paths) -> dict[str, Any]:
     writer = _Writer()
     inputs, outputs = writer.graph(graph, paths, {}, None)
@@ -40,20 +42,26 @@ def _source(source: Source) -> list[dict[str, Any]]:
     return [frame.to_dict() | {"short": short(frame.file)} for frame in frames]
 
 
+def _shown(attribute: Any) -> str:
+    """A tree ensemble keeps millions of numbers in one attribute."""
+    start = attribute[:_LONGEST_ATTRIBUTE] if isinstance(attribute, list) else attribute
+    return str(plain(start))[:_LONGEST_ATTRIBUTE]
+
+
 def _value(value: Value) -> dict[str, Any]:
-    fields = {
-        "name": value.name,
-        "dtype": value.dtype,
-        "kind": value.kind,
-        "bytes": value.nbytes,
-        "literal": value.literal,
-        "aliasOf": value.alias_of,
-        "layout": value.layout,
-        "strides": value.strides,
-        "shapeFrom": value.shape_from != "model" and value.shape_from,
-        "origin": value.origin != value.name and value.origin,
-    }
-    return _without_blanks(fields) | {"shape": value.shape}
+    fields: dict[str, Any] = {"name": value.name, "kind": value.kind, "shape": value.shape}
+    if value.dtype:
+        fields["dtype"] = value.dtype
+    if (nbytes := value.nbytes) is not None:
+        fields["bytes"] = nbytes
+    if value.shape_from not in ("model", None):
+        fields["shapeFrom"] = value.shape_from
+    if value.origin not in (value.name, None):
+        fields["origin"] = value.origin
+    if value.literal or value.alias_of or value.layout or value.strides:
+        rare = {"literal": value.literal, "aliasOf": value.alias_of, "layout": value.layout}
+        fields |= _without_blanks(rare | {"strides": value.strides})
+    return fields
 
 
 class _Writer:
@@ -85,6 +93,8 @@ class _Writer:
         return inputs, outputs
 
     def _box(self, path: tuple[Box, ...], parent: int | None) -> int | None:
+        if path and path[-1].id in self._boxes:
+            return self._boxes[path[-1].id]
         for box in path:
             if box.id not in self._boxes:
                 self._boxes[box.id] = len(self.boxes)
@@ -95,28 +105,30 @@ class _Writer:
     def _node(
         self, node: Node, box: int | None, numbers: Mapping[str, int], step: int | None
     ) -> None:
-        attributes = {
-            key: str(plain(item))[:_LONGEST_ATTRIBUTE] for key, item in node.attributes.items()
+        fields: dict[str, Any] = {
+            "name": node.name,
+            "op": node.op,
+            "inputs": [numbers[name] for name in node.inputs if name in numbers],
+            "outputs": [numbers[name] for name in node.outputs if name in numbers],
         }
-        fields = {
-            "domain": node.domain,
-            "box": box,
-            "step": step,
-            "scope": ".".join(node.scope),
-            "source": node.source and self.sources.setdefault(node.source, len(self.sources)),
-            "attributes": attributes,
-            "origins": node.origins,
-            "constant": Trait.CONSTANT in node.traits,
-        }
+        if node.domain:
+            fields["domain"] = node.domain
+        if box is not None:
+            fields["box"] = box
+        if step is not None:
+            fields["step"] = step
+        if node.scope:
+            fields["scope"] = ".".join(node.scope)
+        if node.source:
+            fields["source"] = self.sources.setdefault(node.source, len(self.sources))
+        if node.attributes:
+            fields["attributes"] = {k: _shown(item) for k, item in node.attributes.items()}
+        if node.origins:
+            fields["origins"] = node.origins
+        if Trait.CONSTANT in node.traits:
+            fields["constant"] = True
         number = len(self.nodes)
-        self.nodes.append(
-            {"name": node.name, "op": node.op}
-            | {
-                key: [numbers[n] for n in getattr(node, key) if n in numbers]
-                for key in ("inputs", "outputs")
-            }
-            | _without_blanks(fields)
-        )
+        self.nodes.append(fields)
         for key, body in node.subgraphs.items():
             name = f"{node.origins[-1] if node.origins else node.name}/{key}"
             entry: dict[str, Any] = {"id": name, "label": key, "kind": "body", "owner": number}

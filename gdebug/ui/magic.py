@@ -2,17 +2,23 @@
 
 import argparse
 import ast
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError as MagicError
 
 from gdebug.errors import GdebugError, UsageError, suggestion
+from gdebug.limits import Limits, limits_from
 from gdebug.opening import debug
 from gdebug.session import Session
 from gdebug.ui.status import status_line
+
+_LONGEST_PATH = 4096
+_SINGLE = ("model", "device", "runtime", "against", "target", "precision", "loss")
+_REPEATED = ("dims", "limits", "custom_ops")
+_SUFFIXES = (".onnx", ".npz", ".npy", ".pb", ".onnxtxt", ".textproto", ".so", ".dll", ".dylib")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,11 +33,15 @@ def _parser() -> _Parser:
         description="Open a model in the debugger. Returns the session: s = %gdebug model x",
     )
     parser.add_argument("model", help="a name or expression from the notebook, or an ONNX file")
-    parser.add_argument("inputs", nargs="*", help="names, expressions, name=expression, or an .npz")
+    parser.add_argument("inputs", nargs="*", help="names, expressions, name=expression, or files")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:N or webgpu")
     parser.add_argument("--dims", action="append", default=[], help="sizes, as batch=8,seq=128")
     parser.add_argument("--runtime", help="a name from `gdebug runtimes`, or a folder")
     parser.add_argument("--against", help="a second ONNX model to put on the right")
+    parser.add_argument(
+        "--custom-ops", action="append", default=[], help="an ONNX Runtime custom-op library"
+    )
+    parser.add_argument("--limits", action="append", default=[], help="as nodes=900000,depth=40")
     parser.add_argument("--target", help="onnx (the default), or torch for PyTorch's own graph")
     parser.add_argument("--precision", help="fp16 or bf16: mixed precision, with --target torch")
     parser.add_argument("--loss", help=argparse.SUPPRESS)
@@ -71,40 +81,58 @@ def _resolve(word: str, namespace: Mapping[str, Any]) -> Any:
     text = _unquoted(word)
     if word in namespace:
         return namespace[word]
-    if text != word or text.lower().endswith((".onnx", ".npz", ".npy")) or _is_file(text):
+    if text != word or text.lower().endswith(_SUFFIXES) or _is_file(text):
         return text
     try:
         return eval(compile(ast.parse(word, mode="eval"), "<%gdebug>", "eval"), dict(namespace))
     except NameError as error:
+        if os.path.isdir(os.path.expanduser(text)):
+            return text
         names = [name for name in namespace if not name.startswith("_")]
         raise UsageError(
             f'"{error.name}" is not a name in this notebook, and there is no file {word}.'
             + suggestion(error.name, names)
         ) from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if os.path.isdir(os.path.expanduser(text)):
+            return text
         raise UsageError(f"Cannot evaluate {word}: {type(error).__name__}: {error}") from None
 
 
 def _is_file(text: str) -> bool:
-    try:
-        return Path(text).expanduser().is_file()
-    except (OSError, RuntimeError, ValueError):
-        return False
+    return os.path.isfile(os.path.expanduser(text))
 
 
-def parse_dims(texts: list[str]) -> dict[str, int]:
+def _with_paths_quoted(line: str) -> str:
+    """A file may be named without quotes, though its path has spaces, brackets or apostrophes."""
+    line = line.strip()
+    ends = [at for at, character in enumerate(line[:_LONGEST_PATH] + " ") if character.isspace()]
+    for path in (line[:end] for end in reversed(ends)):
+        if '"' not in path and _is_file(path) and not path.isidentifier():
+            return f'"{path}"{line[len(path) :]}'
+    return line
+
+
+def parse_dims(texts: Sequence[str], example: str = "batch=8") -> dict[str, int]:
     dims = {}
     for entry in (entry for text in texts for entry in _unquoted(text).split(",") if entry):
         name, _, size = entry.rpartition("=")
-        if not name.strip() or not size.strip().isdecimal():
-            raise UsageError(f'"{entry}" is not a size. Write it as batch=8.')
+        if not name.strip() or not size.strip().isdecimal() or len(size) > 30:
+            raise UsageError(f'"{entry}" is not a size. Write it as {example}.')
         dims[name.strip()] = int(size)
     return dims
 
 
+def parse_limits(texts: Sequence[str]) -> Limits:
+    return limits_from(parse_dims(texts, "nodes=900000"))
+
+
 def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for `debug` that a magic line stands for."""
-    options = vars(_parser().parse_intermixed_args(split_words(line)))
+    options = vars(_parser().parse_intermixed_args(split_words(_with_paths_quoted(line))))
+    # argparse makes an empty list of a value that is "--".
+    if any(options[name] == [] for name in _SINGLE) or any([] in options[n] for n in _REPEATED):
+        raise UsageError('"--" is not a value. `%gdebug?` lists the arguments.')
     positional, named = [], {}
     for word in options["inputs"]:
         name, equals, rest = word.partition("=")
@@ -123,6 +151,8 @@ def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
         options
         | evaluated
         | {"inputs": inputs, "runtime": runtime, "dims": parse_dims(options["dims"])}
+        | {"limits": parse_limits(options["limits"])}
+        | {"custom_ops": [_resolve(word, namespace) for word in options["custom_ops"]]}
     )
 
 

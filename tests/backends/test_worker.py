@@ -8,11 +8,13 @@ import time
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gdebug
 from gdebug.backends.onnx.worker.optimizing import passes_in
 from gdebug.progress import Task
-from tests.models import chain, conv_bn_relu, ops, parse
+from tests.models import chain, conv_bn_relu, normal, ops, parse
 
 ENDLESS = """g (float[2] x) => (float[2] y) {
     y = Loop<body = b (int64 i, bool go, float[2] s) => (bool on, float[2] t) {
@@ -129,6 +131,44 @@ assert not {"torch", "onnxruntime"} & set(sys.modules)
 def test_the_log_reader_skips_what_is_not_a_pass():
     log = "noise\n[I] GraphTransformer A_b modified: 1 with status: OK\nGraphTransformer cut modi"
     assert passes_in(log) == [("A_b", True)]
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.from_regex(r"\w+", fullmatch=True),
+            st.booleans(),
+            st.text().filter(lambda noise: "modified" not in noise),
+        )
+    )
+)
+def test_the_log_reader_finds_each_pass_in_any_noise(entries):
+    log = "".join(
+        f"\x1b[0;93m[I] GraphTransformer {name} modified: {fired:d} with status: OK\n{noise}"
+        for name, fired, noise in entries
+    )
+    assert passes_in(log) == [(name, fired) for name, fired, _ in entries]
+
+
+@pytest.mark.parametrize("room", [0, 100_000])
+def test_a_full_disk_is_named_and_the_session_goes_on_after_it(debug, tmp_path, room):
+    text = "g (float[1,512] x) => (float[1,512] y) { u = Neg(w) y = MatMul(x, u) }"
+    s, saved = debug(parse(text, w=normal(512, 512))), tmp_path / "kept.onnx"
+    saved.write_text("an earlier result")
+    s.diff()  # the worker is up
+    s.clear_cache()
+    for worker in workers():
+        worker.rlimit(psutil.RLIMIT_FSIZE, (room, psutil.RLIM_INFINITY))
+    for call in (s.diff, lambda: s.save_model(saved)):
+        with pytest.raises(gdebug.StorageError, match="TMPDIR"):
+            call()
+    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [
+        (saved, "an earlier result")
+    ]
+    for worker in workers():
+        worker.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
+    assert s.passes["ConstantFolding"].fired
+    assert s.compare().ok
 
 
 def test_another_build_runs_beside_the_installed_one(debug, old_runtime):

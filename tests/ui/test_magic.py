@@ -1,7 +1,8 @@
 import contextlib
+import inspect
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
@@ -32,10 +33,31 @@ def test_a_line_stands_for_a_call(line, expected):
     assert expected.items() <= debug_arguments(line, NAMES).items()
 
 
-@given(st.text(alphabet="mx =,-'\"([)]#.d1 "))
-def test_any_line_gives_arguments_or_a_clear_error(line):
+FRAGMENTS = [
+    *("--dims", "--limits", "--custom-ops", "--device", "--against", "--runtime", "--", "-h"),
+    *("nodes=", "a=", "**", "a.onnx", "exit()", "~", "\0", "\\", "²", "9" * 5000, "é", "/"),
+    *"mx =,-'\"([)]#.d1 ",
+]
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(["", "m "]), st.lists(st.sampled_from([*FRAGMENTS, *" " * 12])))
+def test_any_line_gives_arguments_or_a_clear_error(start, fragments):
     with contextlib.suppress(gdebug.UsageError):
-        assert "model" in debug_arguments(line, NAMES)
+        arguments = debug_arguments(start + "".join(fragments), NAMES)
+        assert inspect.signature(gdebug.debug).bind(**arguments)
+        assert all(type(size) is int for size in arguments["dims"].values())
+
+
+@pytest.mark.parametrize("name", ["my models/l'été (2).ONNX", "a#b.onnx", "plain.model"])
+def test_a_path_needs_no_quotes(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("my models", "test_data_set_0"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / name).touch()
+    found = debug_arguments(f"{name} test_data_set_0 --limits depth=3 --custom-ops o.so", NAMES)
+    assert (found["model"], found["inputs"]) == (name, "test_data_set_0")
+    assert (found["limits"].depth, found["custom_ops"]) == (3, ["o.so"])
 
 
 def test_the_magic_returns_a_session_shows_no_traceback_and_unloads():

@@ -48,14 +48,15 @@ def with_aliases(graph: Graph) -> Graph:
             if aliases and bits_of(result.dtype or "bool"):
                 bases[result.name] = base
                 uses[base] += uses[result.name]
-            values[result.name] = replace(result, alias_of=bases.get(result.name) and source)
+            if (alias := bases.get(result.name) and source) != result.alias_of:
+                values[result.name] = replace(result, alias_of=alias)
         for name in node.reads:
             uses[bases.get(name, name)] -= 1
     return replace(graph, values=values)
 
 
 def _offered(node: Node) -> str:
-    if node.subgraphs:
+    if node.subgraphs or not node.inputs:
         return ""
     if node.op in VIEWS or (node.op in _IN_PLACE and not node.domain):
         return node.inputs[0]

@@ -14,7 +14,7 @@ from onnx import ModelProto
 from gdebug.backends.onnx import inputs as feeds
 from gdebug.backends.onnx import measuring, protos, repro, runtime_passes, runtimes
 from gdebug.backends.onnx.executor import OnnxExecutor
-from gdebug.backends.onnx.loading import name_nodes
+from gdebug.backends.onnx.loading import blaming_the_model, name_nodes
 from gdebug.backends.onnx.program import Program, Staged, describe, describe_rewritten
 from gdebug.backends.onnx.runtime import OnnxRuntime
 from gdebug.backends.onnx.saving import save_model
@@ -82,7 +82,9 @@ class OnnxBackend:
         opened, dims = self._opened, dict(spec.dims)
         if opened.module and dims.keys() - feeds.sizes_of(opened.named, opened.given or {}).keys():
             report("Exporting with dynamic shapes")
-            self._opened = open_model(*opened.module, dims, self._workspace, self._weights)
+            self._opened = open_model(
+                *opened.module, dims, self._workspace, self._weights, opened.limits
+            )
         if dims:
             self._opened.inputs(dims)
         return spec
@@ -103,7 +105,8 @@ class OnnxBackend:
 
     def _as_it_is(self, opened: Opened, spec: Spec) -> Graph:
         inputs = opened.inputs(dict(spec.dims))
-        graph = describe(opened.file.model, feeds.sizes_of(opened.named, inputs), opened.title)
+        with blaming_the_model(opened.title):
+            graph = describe(opened.file.model, feeds.sizes_of(opened.named, inputs), opened.title)
         return replace(graph, program=Program(opened.file, Settings(spec.device), inputs))
 
     @cached_property
@@ -190,7 +193,11 @@ class OnnxBackend:
         report("Building the weights")
         built = ModelFile(ModelProto(), self._workspace, self._weights)
         weights = self._workspace.new_path(".bin", owner=built)
-        built.model = self._rewrite(file, settings, weights.name)[0]
+        try:
+            built.model = self._rewrite(file, settings, weights.name)[0]
+        except BaseException:
+            weights.unlink(missing_ok=True)  # the traceback would keep its owner alive
+            raise
         return built
 
     def _measurable(self, graph: Graph) -> Graph:
@@ -292,7 +299,14 @@ class OnnxBackend:
         model = self._weights.embedded(self._opened.file.model)
         inputs, settings = self._opened.inputs({}), self._settings(spec)
         repro.write_repro(
-            folder, model, inputs, settings, self._script_off(spec), guilty, tolerances
+            folder,
+            model,
+            inputs,
+            settings,
+            self._script_off(spec),
+            guilty,
+            tolerances,
+            self._runtime.libraries,
         )
 
     def versions(self) -> Mapping[str, str]:

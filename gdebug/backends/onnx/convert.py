@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from gdebug.graph.sizes import Dim, concrete
 Type = tuple[str | None, tuple[Dim, ...] | None]
 Types = Mapping[str, tuple[Type, ShapeOrigin]]
 _LITERAL_ELEMENTS = 8
-_DEEPEST_CALL = 32
 
 
 def to_graph(model: ModelProto, dims: Mapping[str, int], types: Types, name: str) -> Graph:
@@ -63,6 +63,7 @@ class _Converter:
         self.dims, self.types = dims, types
         self.opsets = {opset.domain: opset.version for opset in model.opset_import}
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._concrete = cache(partial(concrete, dims=dims))
         self.calls: list[Hashable] = []
 
     def graph(
@@ -75,6 +76,7 @@ class _Converter:
     ) -> Graph:
         declared = declared_types(proto)
         outputs = tuple(value.name for value in proto.output)
+        ends = set(outputs)
         values = {t.name: self._stored(t.name, t, "weight") for t in proto.initializer}
         for sparse in proto.sparse_initializer:
             shell = TensorProto(dims=sparse.dims, data_type=sparse.values.data_type)
@@ -86,7 +88,7 @@ class _Converter:
         for at, node in enumerate(proto.node):
             tensor = constant_tensor(node) if node.op_type == "Constant" else None
             for result in filter(None, node.output):
-                kind: Kind = "output" if result in outputs else "activation"
+                kind: Kind = "output" if result in ends else "activation"
                 values[result] = (
                     self._computed(result, kind, declared)
                     if tensor is None
@@ -102,12 +104,12 @@ class _Converter:
 
     def _computed(self, name: str, kind: Kind, declared: Mapping[str, Type]) -> Value:
         (dtype, shape), origin = declared.get(name, (None, None)), "model"
-        if name in self.types and not self.calls and concrete(shape, self.dims) is None:
+        if name in self.types and not self.calls and self._concrete(shape) is None:
             (better_dtype, better), better_origin = self.types[name]
             dtype = dtype or better_dtype
             if better is not None and better != shape:
                 shape, origin = better, better_origin
-        sizes = concrete(shape, self.dims)
+        sizes = self._concrete(shape)
         return Value(name, dtype, shape, kind, sizes, None if shape is None else origin, None, name)  # type: ignore[arg-type]
 
     def _node(
@@ -121,13 +123,20 @@ class _Converter:
         op, domain = proto.op_type, "" if proto.domain == "ai.onnx" else proto.domain
         inputs = tuple(proto.input)
         scope, source = scope_and_source(proto)
-        attributes, signature = self._attributes(proto.attribute, op, domain)
-        captures = tuple(protos.captures(proto))
-        seen = {name: values[name] for name in captures if name in values}
-        subgraphs = {
-            key: self.graph(body, key, (key,), seen, f"{name}/{key}/" if in_function else "")
-            for key, body in protos.bodies(proto)
-        } or self._function_body(proto, name)
+        attributes: dict[str, Any] = {}
+        signature: Hashable = ()
+        captures: tuple[str, ...] = ()
+        subgraphs: dict[str, Graph] = {}
+        if proto.attribute:
+            attributes, signature = self._attributes(proto.attribute, op, domain)
+            captures = tuple(protos.captures(proto))
+            seen = {name: values[name] for name in captures if name in values}
+            subgraphs = {
+                key: self.graph(body, key, (key,), seen, f"{name}/{key}/" if in_function else "")
+                for key, body in protos.bodies(proto)
+            }
+        if self.functions and not subgraphs:
+            subgraphs = self._function_body(proto, name)
         traits = traits_of(op)
         if _drops_out(op, inputs, values) or any(
             Trait.RANDOM in inner.traits for body in subgraphs.values() for inner in body.nodes
@@ -151,7 +160,7 @@ class _Converter:
 
     def _function_body(self, call: NodeProto, name: str) -> dict[str, Graph]:
         key = (call.domain, call.op_type, call.overload)
-        if key not in self.functions or key in self.calls or len(self.calls) >= _DEEPEST_CALL:
+        if key not in self.functions:
             return {}
         function = self.functions[key]
         body = GraphProto(node=function.node, value_info=function.value_info)

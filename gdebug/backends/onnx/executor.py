@@ -15,7 +15,7 @@ from gdebug.backends.onnx.inputs import Inputs
 from gdebug.backends.onnx.layouts import NCHWC
 from gdebug.backends.onnx.process import Worker
 from gdebug.backends.onnx.sources import ModelFile
-from gdebug.backends.onnx.weights import dense, extent_of, size_of
+from gdebug.backends.onnx.weights import dense, extent_of
 from gdebug.errors import CrashError, OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.protocols import BodyCall, Handle, Placement
@@ -120,7 +120,7 @@ class OnnxExecutor:
             key = self._worker.defer("load", extent.file, extent.offset, dtype, shape)
         else:
             key = self._worker.defer("put", onnx.numpy_helper.to_array(data))
-        return Remote(self._worker, (key, dtype, shape, "cpu", size_of(data)), None)
+        return Remote(self._worker, (key, dtype, shape, "cpu", protos.size_of(data)), None)
 
     def placement(self, node: Node) -> Placement:
         return self._placements.get(node.name) or Placement(self._device)
@@ -198,8 +198,8 @@ class OnnxExecutor:
             stated = owner.values[name].dtype if name in owner.values else None
             if exact and name in owner.constants:
                 graph.initializer.append(onnx.numpy_helper.from_array(self.fetch(handle), port))
-            elif handle.dtype == "map":
-                raise RunError("A node that reads a map cannot be stepped.")
+            elif handle.dtype == "map" or "map" in (stated or ""):
+                graph.input.add(name=port, type=self._declared(name))
             elif (stated or "").startswith("optional") or handle.dtype in ("sequence", "optional"):
                 kind = stated or f"{handle.dtype}<float32>"
                 graph.input.add(name=port, type=protos.make_type(kind, None))
@@ -212,6 +212,15 @@ class OnnxExecutor:
                 output.type.CopyFrom(protos.make_type(dtype, None))
         data = model.SerializeToString()
         return device + hashlib.sha1(data, usedforsecurity=False).hexdigest(), data
+
+    def _declared(self, name: str) -> onnx.TypeProto:
+        """A map's handle does not tell the types of its keys and values."""
+        graph = self._file.model.graph
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            if info.name == name:
+                stated: onnx.TypeProto = info.type
+                return stated
+        raise RunError(f'"{name}" is a map whose type the model does not state.')
 
     def next_body(
         self,

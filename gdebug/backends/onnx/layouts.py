@@ -87,8 +87,9 @@ def _replaced(node: NodeProto, before: Graph) -> Node | None:
         stem = node.name.removeprefix(WIDENED)
         names = (re.sub(rf"{mark}_nchwc(_token_\d+)?$", "", stem) for mark in ("", "_[a-z]+"))
         return next((before.producers[name] for name in names if name in before.producers), None)
-    stem = re.sub(r"(_token_\d+)+$", "", node.name)
-    old = before.by_name.get(node.name) or before.by_name.get(stem)
+    old = before.by_name.get(node.name) or before.by_name.get(
+        re.sub(r"(_token_\d+)+$", "", node.name)
+    )
     return old if old is not None and old.op in node.op_type else None
 
 

@@ -1,54 +1,51 @@
-"""Reading an ONNX file, and putting a model into the shape that the rest relies on."""
+"""Putting a model into the shape that the rest relies on."""
 
 import heapq
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import onnx
 from onnx import GraphProto, ModelProto
 
-from gdebug.backends.onnx import protos
-from gdebug.errors import ModelError, suggestion
-
-_NOT_ONNX = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`",
-    b"<!doctype": "is a web page, not a model. Download the raw file",
-    b"<html": "is a web page, not a model. Download the raw file",
-    b"pk\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Load it and pass the module",
-    b"\x80": "is a pickle, such as a PyTorch checkpoint. Load it and pass the module",
-    b"gguf": "is a GGUF file, not ONNX",
-}
+from gdebug.backends.onnx import protos, reading
+from gdebug.backends.onnx.bounds import check_bounds
+from gdebug.collector import collector_paused
+from gdebug.errors import GdebugError, ModelError, suggestion
+from gdebug.limits import Limits
 
 
 def read_model(path: Path) -> ModelProto:
-    """The model in a file, without the tensors that it keeps in other files."""
+    """The model in a file, checked, and without its weights."""
+    with reading.opened(path) as file, blaming_the_model(path.name):
+        model = reading.read(path, file, Limits())[0]
+        check_bounds(model, Limits())
+        normalize(model)
+    return model
+
+
+@contextmanager
+def blaming_the_model(title: str) -> Iterator[None]:
+    """A damaged message can hold anything in any field, so no list of checks is complete."""
     try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except FileNotFoundError:
-        near = suggestion(path.name, (other.name for other in path.parent.glob("*.onnx")))
-        raise ModelError(f"There is no file {path}.{near}") from None
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    if not start:
-        raise ModelError(f"{path} is empty.")
-    for mark, what in _NOT_ONNX.items():
-        if start.lstrip().lower().startswith(mark):
-            raise ModelError(f"{path} {what}.")
-    form = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
-    try:
-        return onnx.load(path, format=form or "protobuf", load_external_data=False)
+        yield
+    except (GdebugError, OSError, MemoryError):
+        raise
+    except RecursionError:
+        raise ModelError(f"{title} nests its graphs too deeply for Python's stack.") from None
     except Exception as error:
         raise ModelError(
-            f"{path} is not an ONNX model, or is cut short ({str(error)[:200]})."
-        ) from None
+            f"{title} is damaged, or is not valid ONNX: {type(error).__name__}: {str(error)[:200]}"
+        ) from error
 
 
+@collector_paused()
 def normalize(model: ModelProto) -> None:
     """Give every node a name of its own, and put the nodes in an order that can run."""
     if not model.graph.output:
         raise ModelError("The model has no graph, or its graph has no outputs.")
     name_nodes(model)
-    _sort(model.graph, set())
+    _sort(model.graph, ChainMap({"": None}))
 
 
 def name_nodes(model: ModelProto) -> set[str]:
@@ -71,19 +68,30 @@ def name_nodes(model: ModelProto) -> set[str]:
     return made
 
 
-def _sort(graph: GraphProto, outer: set[str]) -> None:
-    given = outer | {value.name for value in graph.input} | protos.stored_names(graph) | {""}
-    makers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
+def _sort(graph: GraphProto, outer: ChainMap[str, None]) -> None:
+    ends = (*(value.name for value in graph.input), *protos.stored_names(graph))
+    given = outer.new_child(dict.fromkeys(ends))
+    makers: dict[str, int] = {}
+    for at, node in enumerate(graph.node):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, at) != at:
+                first = graph.node[makers[name]].name
+                raise ModelError(f'The nodes "{first}" and "{node.name}" both make "{name}".')
+    if not all(isinstance(name, str) for name in (*ends, *makers)):
+        raise ModelError("The model is damaged: the name of a value is not UTF-8 text.")
+    visible = given.new_child(dict.fromkeys(makers))
     needs: list[set[int]] = []
     for node in graph.node:
-        for _, body in protos.bodies(node):
-            _sort(body, given | makers.keys())
-        reads = [*node.input, *protos.captures(node)]
+        reads = list(node.input)
+        if bodies := list(protos.bodies(node)):
+            for _, body in bodies:
+                _sort(body, visible)
+            reads += protos.captures(node)
         for name in reads:
             if name not in makers and name not in given:
                 raise ModelError(
                     f'The node "{node.name}" reads "{name}", which nothing in the model provides.'
-                    + suggestion(name, [*makers, *given - {""}])
+                    + suggestion(name, filter(None, visible))
                 )
         needs.append({makers[name] for name in reads if name in makers})
     for value in graph.output:

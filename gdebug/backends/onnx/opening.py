@@ -1,6 +1,7 @@
 """Making the backend for what the user passed to `debug`."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
@@ -11,24 +12,45 @@ from gdebug.backends.onnx.runtime import OnnxRuntime
 from gdebug.backends.onnx.sources import open_model
 from gdebug.backends.onnx.weights import Weights
 from gdebug.backends.onnx.workspace import Workspace
-from gdebug.errors import UsageError
+from gdebug.errors import SetupError, UsageError
 from gdebug.graph.protocols import Backend, Spec
+from gdebug.limits import Limits
 
 
-def open_backend(model: Any, inputs: Any, spec: Spec, runtime: Any, against: Any) -> Backend:
+def open_backend(
+    model: Any, inputs: Any, spec: Spec, runtime: Any, against: Any, custom_ops: Any, limits: Limits
+) -> Backend:
     if against is not None and not isinstance(against, str | os.PathLike | ModelProto):
         raise UsageError(
             f"against= takes an ONNX file or ModelProto, not {type(against).__name__}."
         )
     workspace = Workspace()
     try:
-        engine = OnnxRuntime(workspace, runtime, spec.device.removesuffix(":0"))
+        engine = OnnxRuntime(
+            workspace, runtime, spec.device.removesuffix(":0"), _libraries(custom_ops)
+        )
         engine.device(spec.device)  # before an export that takes seconds
         weights = Weights(workspace)
-        opened = open_model(model, inputs, dict(spec.dims), workspace, weights)
+        opened = open_model(model, inputs, dict(spec.dims), workspace, weights, limits)
         if against is None:
             return OnnxBackend(opened, engine)
-        return PairBackend(opened, open_model(against, None, {}, workspace, weights), engine)
+        return PairBackend(
+            opened, open_model(against, None, {}, workspace, weights, limits), engine
+        )
     except BaseException:
         workspace.close()
         raise
+
+
+def _libraries(custom_ops: Any) -> tuple[str, ...]:
+    several = isinstance(custom_ops, list | tuple)
+    paths = []
+    for given in custom_ops if several else () if custom_ops is None else (custom_ops,):
+        if not isinstance(given, str | os.PathLike):
+            raise UsageError(
+                f"custom_ops= takes the path of a shared library, or a list of them, not {given!r}."
+            )
+        paths.append(Path(os.path.expanduser(given)).absolute())
+        if not os.path.isfile(paths[-1]):
+            raise SetupError(f"There is no custom-op library {given}.")
+    return tuple(dict.fromkeys(map(str, paths)))

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,15 +25,17 @@ _GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call i
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
-    "from gdebug.backends.onnx.worker.serve import serve; serve(sys.argv[2])"
+    "from gdebug.backends.onnx.worker.serve import serve; serve(*sys.argv[2:])"
 )
 
 
 class Worker:
     """ONNX Runtime in a process of its own, started on first use and again after it dies."""
 
-    def __init__(self, workspace: Workspace, runtime: Path | None) -> None:
-        self._workspace, self._runtime = workspace, runtime
+    def __init__(
+        self, workspace: Workspace, runtime: Path | None, libraries: Sequence[str] = ()
+    ) -> None:
+        self._workspace, self._runtime, self._libraries = workspace, runtime, libraries
         self._lock = threading.RLock()
         self._process: Process | None = None
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -60,7 +63,7 @@ class Worker:
             search = json.dumps([str(entry) for entry in path if entry])
             with writing(self._log), self._log.open("ab") as log:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-c", _START, search, self._log],
+                    [sys.executable, "-c", _START, search, self._log, *self._libraries],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,

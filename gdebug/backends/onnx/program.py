@@ -12,6 +12,7 @@ from gdebug.backends.onnx.layouts import follow_layouts
 from gdebug.backends.onnx.shapes import infer_types
 from gdebug.backends.onnx.sources import ModelFile
 from gdebug.backends.onnx.worker.settings import Settings
+from gdebug.collector import collector_paused
 from gdebug.graph.lineage import Evidence, link
 from gdebug.graph.model import Graph, Provenance
 from gdebug.graph.protocols import Effect
@@ -42,6 +43,7 @@ class Staged:
     """Of the passes that fired, in the order in which they first did."""
 
 
+@collector_paused()
 def describe(
     model: ModelProto, dims: Mapping[str, int], title: str, hints: Mapping[str, Type] | None = None
 ) -> Graph:
@@ -53,6 +55,7 @@ def types_of(graph: Graph) -> dict[str, Type]:
     return {name: (value.dtype, value.shape) for name, value in graph.values.items()}
 
 
+@collector_paused()
 def describe_rewritten(before: Graph, model: ModelProto, provenance: Provenance) -> Graph:
     """ONNX Runtime's result, which has lost all metadata, linked to the graph that it was given."""
     found = follow_layouts(before, model)

@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
-from gdebug.graph.sizes import UNKNOWN, Dim
+from gdebug.graph.sizes import UNKNOWN, Dim, nbytes_of
 from gdebug.tensors.arrays import numpy_dtype
 
 
@@ -23,25 +24,45 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
     """The graph and every subgraph in it."""
     yield graph
     for node in graph.node:
-        for _, body in bodies(node):
+        for _, body in bodies(node) if node.attribute else ():
             yield from graphs(body)
 
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Every dense tensor: initializers and attributes, at any depth."""
+    """Every dense tensor: the main graph's initializers first, then the rest at any depth."""
+    for holder in _holders(model):
+        if isinstance(holder, GraphProto):
+            yield from holder.initializer
+        elif holder.type == AttributeProto.TENSOR and not holder.ref_attr_name:
+            yield holder.t
 
-    def within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+
+def rare_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """The parts of sparse tensors, and lists of tensors. These always stay in the model."""
+    for holder in _holders(model):
+        if isinstance(holder, GraphProto):
+            sparse = list(holder.sparse_initializer)
+        elif holder.type >= AttributeProto.TENSORS:
+            yield from holder.tensors
+            sparse = [holder.sparse_tensor, *holder.sparse_tensors]
+        else:
+            continue
+        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+
+
+def _holders(model: ModelProto) -> Iterator[GraphProto | AttributeProto]:
+    def within(nodes: Iterable[NodeProto]) -> Iterator[GraphProto | AttributeProto]:
         for node in nodes:
-            for attribute in node.attribute:
-                if attribute.type == onnx.AttributeProto.TENSOR:
-                    yield attribute.t
-            for _, body in bodies(node):
-                yield from body.initializer
-                yield from within(body.node)
+            if node.attribute:
+                yield from node.attribute
+                for _, body in bodies(node):
+                    yield body
+                    yield from within(body.node)
 
-    yield from model.graph.initializer
+    yield model.graph
     yield from within(model.graph.node)
     for function in model.functions:
+        yield from function.attribute_proto
         yield from within(function.node)
 
 
@@ -120,6 +141,28 @@ def copy_of(model: ModelProto) -> ModelProto:
     copy = ModelProto()
     copy.CopyFrom(model)
     return copy
+
+
+def without_raw_data(model: ModelProto, least: int) -> tuple[ModelProto, list[int]]:
+    """A copy whose larger initializers lack their `raw_data`, and the positions of those."""
+
+    def fields(message: Any, but: str) -> dict[str, Any]:
+        return {field.name: item for field, item in message.ListFields() if field.name != but}
+
+    copy = ModelProto(**fields(model, "graph"))
+    copy.graph.CopyFrom(GraphProto(**fields(model.graph, "initializer")))
+    emptied = []
+    for at, tensor in enumerate(model.graph.initializer):
+        if tensor.HasField("raw_data") and size_of(tensor) >= least:
+            copy.graph.initializer.add(**fields(tensor, "raw_data"))
+            emptied.append(at)
+        else:
+            copy.graph.initializer.append(tensor)
+    return copy, emptied
+
+
+def size_of(tensor: TensorProto) -> int:
+    return nbytes_of(dtype_name(tensor.data_type), tensor.dims) or 0
 
 
 def fingerprint(model: ModelProto) -> str:

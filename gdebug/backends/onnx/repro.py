@@ -35,7 +35,7 @@ tolerances = $tolerances
 def run(model, level, disabled=()):
     options = ort.SessionOptions()
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
-$providers
+$providers$libraries
     session = ort.InferenceSession(
         model.SerializeToString(), options, providers=providers, disabled_optimizers=set(disabled)
     )
@@ -108,6 +108,7 @@ def write_repro(
     script_off: Sequence[str] | None,
     guilty: Collection[str],
     tolerances: Mapping[str, tuple[float, float]],
+    libraries: Sequence[str] = (),
 ) -> None:
     """`script_off` are onnxscript's passes to leave out; None leaves the whole stage out."""
     arrays: dict[str, Any] = {}
@@ -133,6 +134,7 @@ def write_repro(
         providers="\n".join(
             f"    {line}" for line in _PROVIDERS[settings.device.partition(":")[0]]
         ),
+        libraries="".join(f"\n    options.register_custom_ops_library({p!r})" for p in libraries),
         onnxscript="\n".join(stage),
         guilty=", ".join(guilty),
         level=LEVELS[settings.level],

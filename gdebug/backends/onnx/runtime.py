@@ -33,7 +33,11 @@ class OnnxRuntime:
     """Two workers for each build. One optimizes and runs whole models, and may be killed at any
     time. The other holds the tensors of stepped runs, which so outlive an optimizer's crash."""
 
-    def __init__(self, workspace: Workspace, wanted: Any, device: str) -> None:
+    def __init__(
+        self, workspace: Workspace, wanted: Any, device: str, libraries: Sequence[str] = ()
+    ) -> None:
+        self.libraries = libraries
+        """Of custom ops."""
         self._workspace, self._wanted, self._first_device = workspace, wanted, device
         self._builds = {device: runtimes.choose(wanted, device)}
         self._workers: dict[tuple[Any, bool], Worker] = {}
@@ -42,6 +46,8 @@ class OnnxRuntime:
         self.is_installed = self._builds[device] is not None
         if self.is_installed:
             self.worker(device).start()
+        if self.is_installed and libraries:
+            self.worker(device).call("loading the custom-op library", "check_libraries")
 
     def worker(self, device: str, stepping: bool = False) -> Worker:
         with self._lock:
@@ -51,7 +57,9 @@ class OnnxRuntime:
             if build is None:
                 raise SetupError(runtimes.NO_RUNTIME)
             if (build.folder, stepping) not in self._workers:
-                self._workers[build.folder, stepping] = Worker(self._workspace, build.folder)
+                self._workers[build.folder, stepping] = Worker(
+                    self._workspace, build.folder, self.libraries
+                )
             return self._workers[build.folder, stepping]
 
     def _ask(self, method: str, *arguments: Any) -> Any:

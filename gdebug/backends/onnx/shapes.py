@@ -2,6 +2,8 @@
 
 import contextlib
 from collections.abc import Mapping
+from functools import cache, partial
+from itertools import islice
 
 import onnx
 from onnx import ModelProto
@@ -30,13 +32,16 @@ def infer_types(
     }
     wanted = [name for node in model.graph.node for name in node.output if name]
 
+    is_settled = cache(partial(_is_settled, dims=dims))
+    worth, tidy = cache(partial(_worth, dims=dims)), cache(partial(_tidy, dims=dims))
+
     def gaps() -> bool:
-        return any(name not in found or not _is_settled(found[name][0], dims) for name in wanted)
+        return any(name not in found or not is_settled(found[name][0]) for name in wanted)
 
     def take(types: Mapping[str, Type], origin: ShapeOrigin) -> None:
         for name, kind in types.items():
-            if name not in found or _worth(kind, dims) > _worth(found[name][0], dims):
-                found[name] = (kind[0], _tidy(kind, dims)), origin
+            if name not in found or worth(kind) > worth(found[name][0]):
+                found[name] = (kind[0], tidy(kind)), origin
 
     if gaps():
         take(_by_onnx(_stating(model, found, dims)), "inference")
@@ -84,18 +89,19 @@ def _stating(model: ModelProto, found: Found, dims: Mapping[str, int]) -> ModelP
     made = {name for node in graph.node for name in node.output}
     outputs = {value.name: value for value in graph.output}
     del graph.value_info[:]
+    stated = cache(lambda kind: protos.make_type(kind[0], _tidy(kind, dims)))
     for name in made & found.keys():
         kind = found[name][0]
         if kind[0] and "map" not in kind[0] and "None" not in kind[0]:
             info = outputs.get(name) or graph.value_info.add(name=name)
-            info.type.CopyFrom(protos.make_type(kind[0], _tidy(kind, dims)))
+            info.type.CopyFrom(stated(kind))
     return copy
 
 
 def _all_types(model: ModelProto) -> dict[str, Type]:
     """A name that two sibling subgraphs use for different things is left out."""
     types: dict[str, Type] = {}
-    for graph in protos.graphs(model.graph):
+    for graph in islice(protos.graphs(model.graph), 1, None):
         for name, kind in declared_types(graph).items():
             types[name] = kind if types.get(name, kind) == kind else (None, None)
     return types | declared_types(model.graph)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,16 @@ from onnx import ModelProto
 
 from gdebug.backends.arrays import read_file
 from gdebug.backends.onnx import inputs as feeds
-from gdebug.backends.onnx import protos
-from gdebug.backends.onnx.loading import normalize, read_model
-from gdebug.backends.onnx.weights import Weights, total_bytes
+from gdebug.backends.onnx import made_up, protos, reading
+from gdebug.backends.onnx.bounds import check_bounds
+from gdebug.backends.onnx.loading import blaming_the_model, normalize
+from gdebug.backends.onnx.weights import Weights, pieces_of, total_bytes
+from gdebug.backends.onnx.worker.settings import INLINE_BYTES
 from gdebug.backends.onnx.workspace import Workspace, writing
+from gdebug.cache import Cache
 from gdebug.errors import InputError, ModelError, SetupError
 from gdebug.graph.protocols import EagerRecord
+from gdebug.limits import Limits
 
 _PROGRAMS = ("ExportedProgram", "ONNXProgram")
 
@@ -54,32 +58,46 @@ class Opened:
     eager: EagerRecord | None = None
     module: tuple[Any, Any] | None = field(default=None, repr=False)
     """The module and its call, kept to export again with other dynamic axes."""
+    limits: Limits = field(default_factory=Limits)
+    _sized: Cache[Any, feeds.Inputs] = field(default_factory=lambda: Cache(1), repr=False)
 
     @cached_property
     def named(self) -> ModelProto:
         return feeds.name_open_axes(self.file.model)
 
     def inputs(self, dims: Mapping[str, int]) -> feeds.Inputs:
-        if self.given is None:
-            return feeds.make_up(self.named, dims)
-        sizes = feeds.sizes_of(self.named, self.given)
-        feeds.check_names(dims, sizes)
-        return feeds.resize(self.named, self.given, {**sizes, **dims}) if dims else self.given
+        if self.given is not None and not dims:
+            return self.given
+        return self._sized.get(frozenset(dims.items()), lambda: self._in_sizes(dims))
+
+    def _in_sizes(self, dims: Mapping[str, int]) -> feeds.Inputs:
+        with blaming_the_model(self.title):
+            if self.given is None:
+                return made_up.make_up(self.named, dims, self.limits)
+            return made_up.resize(self.named, self.given, dims, self.limits)
 
 
 def open_model(
-    model: Any, inputs: Any, dims: Mapping[str, int], workspace: Workspace, weights: Weights
+    model: Any,
+    inputs: Any,
+    dims: Mapping[str, int],
+    workspace: Workspace,
+    weights: Weights,
+    limits: Limits,
 ) -> Opened:
     if isinstance(model, str | os.PathLike):
-        path = Path(model).expanduser()
-        title, proto = path.name, weights.take(read_model(path), path)
+        path = Path(os.path.expanduser(model))
+        title, proto = path.name, _from_file(path, weights, limits)
     elif isinstance(model, ModelProto):
-        title, proto = model.graph.name or "model", weights.take(protos.copy_of(model), None)
+        title = model.graph.name or "model"
+        with blaming_the_model(title):
+            proto = _from_memory(model, weights, limits)
     else:
-        return _open_torch(model, inputs, dims, workspace, weights)
-    normalize(proto)
+        return _open_torch(model, inputs, dims, workspace, weights, limits)
+    with blaming_the_model(title):
+        normalize(proto)
     given = None if inputs is None else feeds.bind(proto, inputs)
-    opened = Opened(title, ModelFile(proto, workspace, weights), given)
+    opened = Opened(title, ModelFile(proto, workspace, weights), given, limits=limits)
     for name, size in feeds.sizes_of(opened.named, given).items() if given else ():
         if dims.get(name, size) != size:
             raise InputError(
@@ -88,8 +106,30 @@ def open_model(
     return opened
 
 
+def _from_file(path: Path, weights: Weights, limits: Limits) -> ModelProto:
+    with reading.opened(path) as file, blaming_the_model(path.name):
+        model, places = reading.read(path, file, limits)
+        check_bounds(model, limits)
+        apart = {at: partial(pieces_of, file, place) for at, place in places.items()}
+        return weights.take(model, path, apart)
+
+
+def _from_memory(model: ModelProto, weights: Weights, limits: Limits) -> ModelProto:
+    def raw_data(at: int) -> list[bytes]:
+        return [model.graph.initializer[at].raw_data]
+
+    check_bounds(model, limits)
+    light, emptied = protos.without_raw_data(model, INLINE_BYTES)
+    return weights.take(light, None, {at: partial(raw_data, at) for at in emptied})
+
+
 def _open_torch(
-    model: Any, inputs: Any, dims: Mapping[str, int], workspace: Workspace, weights: Weights
+    model: Any,
+    inputs: Any,
+    dims: Mapping[str, int],
+    workspace: Workspace,
+    weights: Weights,
+    limits: Limits,
 ) -> Opened:
     is_program = any(kind.__name__ in _PROGRAMS for kind in type(model).__mro__)
     if not is_program and (not callable(model) or isinstance(model, type)):
@@ -118,6 +158,7 @@ def _open_torch(
         call = torch_modules.bind_call(module, inputs)
         proto, given, eager = torch_export.export_module(module, call, dims, weights)
         kept = model, call.kwargs or call.args
+    check_bounds(proto, limits)
     normalize(proto)
     return Opened(
         title,
@@ -126,4 +167,5 @@ def _open_torch(
         not isinstance(model, torch.onnx.ONNXProgram),
         eager,
         kept,
+        limits,
     )

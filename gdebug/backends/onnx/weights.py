@@ -6,9 +6,10 @@ import math
 import os
 import shutil
 import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import onnx
@@ -16,12 +17,17 @@ from onnx import ModelProto, TensorProto
 from onnx.numpy_helper import from_array, to_array
 
 from gdebug.backends.onnx import protos
+from gdebug.backends.onnx.protos import size_of
+from gdebug.backends.onnx.reading import what_else
 from gdebug.backends.onnx.worker.settings import INLINE_BYTES
 from gdebug.backends.onnx.workspace import Workspace, writing
 from gdebug.errors import GdebugError, ModelError
-from gdebug.graph.sizes import nbytes_of
 
 _MOST_COPIED_EARLY = 1 << 30
+_STAND_INS = (b"versi", b"<!doc", b"<html", b"<?xml")
+_PIECE_BYTES = 4 << 20
+Pieces = Callable[[], Iterable[bytes]]
+"""Gives the bytes of one tensor."""
 
 
 @dataclass(frozen=True)
@@ -31,18 +37,14 @@ class Extent:
     length: int
 
 
-def size_of(tensor: TensorProto) -> int:
-    return nbytes_of(protos.dtype_name(tensor.data_type), tensor.dims) or 0
-
-
 def extent_of(tensor: TensorProto) -> Extent | None:
     if tensor.data_location != TensorProto.EXTERNAL:
         return None
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    try:
-        return Extent(entries["location"], int(entries.get("offset") or 0), size_of(tensor))
-    except (KeyError, ValueError):
-        raise ModelError(f'The external data of "{tensor.name}" has no valid place.') from None
+    offset = entries.get("offset") or "0"
+    if not entries.get("location") or not offset.isdecimal():
+        raise ModelError(f'The external data of "{tensor.name}" has no valid place.')
+    return Extent(entries["location"], int(offset), size_of(tensor))
 
 
 def point_at(tensor: TensorProto, extent: Extent) -> None:
@@ -60,6 +62,12 @@ def read_extent(path: Path, extent: Extent) -> bytes:
         return file.read(extent.length)
 
 
+def pieces_of(file: IO[bytes], place: range) -> Iterator[bytes]:
+    file.seek(place.start)
+    for start in place[::_PIECE_BYTES]:
+        yield file.read(min(_PIECE_BYTES, place.stop - start))
+
+
 def embed(tensor: TensorProto, raw: bytes) -> None:
     del tensor.external_data[:]
     tensor.ClearField("data_location")
@@ -67,7 +75,7 @@ def embed(tensor: TensorProto, raw: bytes) -> None:
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+    return (path.stat().st_size, path.stat().st_mtime_ns) if os.path.isfile(path) else None
 
 
 class Weights:
@@ -85,41 +93,64 @@ class Weights:
     def store(self, raw: Any, share: bool = False) -> Extent:
         """Append bytes. With `share`, bytes that were stored that way before are not repeated."""
         digest = hashlib.sha1(raw, usedforsecurity=False).digest() if share else b""
-        with self._lock:
-            if digest in self._by_digest:
-                return self._by_digest[digest]
-            self._workspace.check_open()
-            with writing(self._pack), self._pack.open("ab") as file:
-                file.write(bytes(-file.tell() % 64))
-                extent = Extent(self._pack.name, file.tell(), file.write(raw))
-            if share:
-                self._by_digest[digest] = extent
+        if not (extent := self._by_digest.get(digest)):
+            with self._appending() as append:
+                extent = append([raw])
+        if share:
+            self._by_digest[digest] = extent
         return extent
 
-    def take(self, model: ModelProto, beside: Path | None) -> ModelProto:
-        """`model`, which this uses up, without its large tensors. `beside` is its file."""
+    @contextlib.contextmanager
+    def _appending(self) -> Iterator[Callable[[Iterable[Any]], Extent]]:
+        def append(pieces: Iterable[Any]) -> Extent:
+            file.write(bytes(-file.tell() % 64))
+            return Extent(name, file.tell(), sum(map(file.write, pieces)))
+
+        name = self._pack.name
+        with self._lock:
+            self._workspace.check_open()
+            with writing(self._pack), self._pack.open("ab", buffering=1 << 20) as file:
+                yield append
+
+    def take(
+        self, model: ModelProto, beside: Path | None, apart: Mapping[int, Pieces] | None = None
+    ) -> ModelProto:
+        """`model`, which this uses up, without its large tensors. `beside` is its file.
+
+        `apart` has the raw data that was left out of its initializers, by their position.
+        """
         names: dict[str, tuple[str, Path]] = {}
-        for tensor in protos.tensors(model):
+        model.ClearField("training_info")
+        large: list[tuple[TensorProto, Pieces | None]] = []
+        for at, tensor in enumerate(protos.tensors(model)):
+            if min(tensor.dims, default=0) < 0:
+                raise _damaged(tensor, f"has the shape {list(tensor.dims)}")
             if extent := extent_of(tensor):
                 if extent.file not in names:
                     source = _external_file(extent.file, beside, tensor.name)
                     names[extent.file] = self._workspace.new_path(".bin").name, source
                 self._borrow(tensor, extent, *names[extent.file])
-            elif size_of(tensor) >= INLINE_BYTES:
-                raw = tensor.raw_data or from_array(to_array(tensor)).raw_data
-                if len(raw) != size_of(tensor):
-                    raise ModelError(
-                        f'The tensor "{tensor.name}" holds {len(raw):,} bytes, but its shape '
-                        f"needs {size_of(tensor):,}. The model is damaged."
-                    )
-                point_at(tensor, self.store(raw))
+            elif (apart and at in apart) or size_of(tensor) >= INLINE_BYTES:
+                large.append((tensor, apart.get(at) if apart else None))
+        with self._appending() as append:
+            for tensor, pieces in large:
+                extent = append(pieces() if pieces else [_raw(tensor)])
+                if extent.length != size_of(tensor):
+                    needs = f"but its shape needs {size_of(tensor):,}"
+                    raise _damaged(tensor, f"holds {extent.length:,} bytes, {needs}")
+                point_at(tensor, extent)
+        for tensor in protos.rare_tensors(model):
+            if extent := extent_of(tensor):
+                source = _external_file(extent.file, beside, tensor.name)
+                _check_readable(source, extent.offset + extent.length)
+                embed(tensor, read_extent(source, extent))
         # Only a new message gives the memory of the cleared fields back.
         return onnx.load_from_string(model.SerializeToString())
 
     def _borrow(self, tensor: TensorProto, extent: Extent, name: str, source: Path) -> None:
         _, stamp, needed = self._uncopied.get(name) or (source, _stamp(source), 0)
         end = extent.offset + extent.length
-        if extent.length < INLINE_BYTES and stamp and 0 <= extent.offset <= end <= stamp[0]:
+        if extent.length < INLINE_BYTES and stamp and end <= stamp[0] and _is_data(source, stamp):
             embed(tensor, read_extent(source, extent))
         else:
             self._uncopied[name] = source, stamp, max(needed, end)
@@ -144,17 +175,15 @@ class Weights:
         with self._lock:
             self._workspace.check_open()
             for name, (source, stamp, needed) in list(self._uncopied.items()):
-                now = _stamp(source)
-                if now is None or not os.access(source, os.R_OK):
-                    raise ModelError(f"The model's weights are missing: cannot read {source}.")
-                if now[0] < needed:
-                    raise ModelError(
-                        f"{source} is cut short: it has {now[0]:,} of {needed:,} bytes."
-                    )
-                if stamp not in (None, now):
+                _check_readable(source, needed)
+                if stamp and stamp[0] >= needed and stamp != _stamp(source):
                     raise ModelError(f"{source} has changed since it was opened. Open it again.")
-                with writing(self.folder):
-                    shutil.copyfile(source, self.folder / name)
+                try:
+                    with writing(self.folder):
+                        shutil.copyfile(source, self.folder / name)
+                except BaseException:
+                    (self.folder / name).unlink(missing_ok=True)  # a full disk gets its room back
+                    raise
                 del self._uncopied[name]
 
     def embedded(self, model: ModelProto) -> ModelProto:
@@ -167,17 +196,51 @@ class Weights:
         return whole
 
 
+def _damaged(tensor: TensorProto, what: str) -> ModelError:
+    return ModelError(f'The tensor "{tensor.name}" {what}. The model is damaged.')
+
+
+def _raw(tensor: TensorProto) -> bytes:
+    try:
+        return bytes(tensor.raw_data or from_array(to_array(tensor)).raw_data)
+    except ValueError:
+        raise _damaged(tensor, f"does not hold the data of its shape {list(tensor.dims)}") from None
+
+
+def _stand_in(source: Path) -> str | None:
+    """What a download left in place of the weights. Weights may begin with any other bytes."""
+    with source.open("rb") as file:
+        start = file.read(64)
+    return what_else(start) if start.lstrip()[:5].lower() in _STAND_INS else None
+
+
+def _is_data(source: Path, stamp: tuple[int, int]) -> bool:
+    return os.access(source, os.R_OK) and (stamp[0] > _PIECE_BYTES or not _stand_in(source))
+
+
+def _check_readable(source: Path, needed: int) -> None:
+    stamp = _stamp(source)
+    if stamp is None or not os.access(source, os.R_OK):
+        raise ModelError(f"The model's weights are missing: cannot read {source}.")
+    if what := _stand_in(source):
+        raise ModelError(f"The model's weights are missing: {source} {what}.")
+    if stamp[0] < needed:
+        raise ModelError(f"{source} is cut short: it has {stamp[0]:,} of {needed:,} bytes.")
+
+
 def _external_file(location: str, beside: Path | None, tensor: str) -> Path:
     if beside is None:
         raise ModelError(
             f'The tensor "{tensor}" is stored in "{location}", and a ModelProto does not say where '
             "that is. Pass the model's path, or load it with its external data."
         )
-    folder = beside.absolute().parent
-    path = Path(os.path.normpath(folder / location))
+    named = Path(os.path.normpath(location))
     # A Hugging Face cache links both the model and its data into one folder of blobs.
-    allowed = (folder.resolve(), beside.resolve().parent)
-    if "\0" in location or not any(path.resolve().is_relative_to(root) for root in allowed):
+    folders = (beside.absolute().parent.resolve(), beside.resolve().parent)
+    is_inside = "\0" not in location and not named.anchor and named.parts[:1] != ("..",)
+    present = (f / named for f in folders if is_inside and os.path.lexists(f / named))
+    path = next(present, folders[0] / named)
+    if not is_inside or not any(Path(os.path.realpath(path)).is_relative_to(f) for f in folders):
         raise ModelError(
             f'The tensor "{tensor}" names "{location}", which is outside the model\'s folder. '
             "It was not read."

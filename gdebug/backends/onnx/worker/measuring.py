@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gdebug.backends.onnx.worker.sessions import build, device_of, options_for, run_whole
+from gdebug.backends.onnx.worker.sessions import build, device_of, disk_full, options_for, run_whole
 from gdebug.backends.onnx.worker.settings import Settings
 
 
@@ -31,8 +31,11 @@ def profile(
         events = []
         if options.enable_profiling:
             file = Path(session.end_profiling())
-            events = json.loads(file.read_text(errors="replace"), strict=False)
+            text = file.read_text(errors="replace")
             file.unlink()
+            if not text.rstrip().endswith("]"):
+                raise disk_full()
+            events = json.loads(text, strict=False)
     return {"setup": setup, "seconds": seconds, "runs": _by_run(events, settings.device)}
 
 

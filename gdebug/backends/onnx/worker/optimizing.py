@@ -1,6 +1,7 @@
 """Asking ONNX Runtime for its optimized graph, and reading from its log what ran."""
 
 import contextlib
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,12 @@ def passes_in(log: str) -> list[tuple[str, bool]]:
     return [(name, modified == "1") for name, modified in found]
 
 
+def _passes_logged() -> list[tuple[str, bool]]:
+    os.write(2, bytes(4096))
+    os.write(2, b"\n")  # raises on a full disk, where the log has lost lines without a word
+    return passes_in(read_log())
+
+
 def list_passes(model: bytes, device: str) -> tuple[list[str], list[str]]:
     """The transformers in order, and those that run even when disabled.
 
@@ -32,7 +39,7 @@ def list_passes(model: bytes, device: str) -> tuple[list[str], list[str]]:
         options.log_severity_level = 1
         with fresh_log():
             build(model, settings, options, providers)
-        return list(dict.fromkeys(name for name, _ in passes_in(read_log())))
+        return list(dict.fromkeys(name for name, _ in _passes_logged()))
 
     settings = Settings(device, "all")
     names = logged(settings)
@@ -59,11 +66,11 @@ def optimize(
     """The optimized model without its large tensors; new ones go to `weights` if it is given."""
     if heavy and settings.device == "cpu":
         with contextlib.suppress(Exception):  # an old build, or a fault that `save` will name
-            return _compile(model, settings, weights), passes_in(read_log())
+            return _compile(model, settings, weights), _passes_logged()
     target = Path("optimized.onnx")
     try:
         save(model, settings, str(target.resolve()), weights or _SCRATCH)
-        return target.read_bytes(), passes_in(read_log())
+        return target.read_bytes(), _passes_logged()
     finally:
         target.unlink(missing_ok=True)
         Path(_SCRATCH).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """The worker's main loop: one request in, one reply out."""
 
+import errno
 import os
 import pickle
 import re
@@ -9,16 +10,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gdebug.errors import GdebugError, RunError, SetupError
+from gdebug.errors import GdebugError, RunError, SetupError, StorageError
 
 
-def _methods(log: Path) -> dict[str, Callable[..., Any]]:
+def _methods(log: Path, libraries: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
     from gdebug.backends.onnx.worker import kernels, measuring, optimizing, sessions
 
-    sessions.LOG = log
+    sessions.LOG, sessions.LIBRARIES = log, libraries
     store = kernels.Kernels()
     functions = (
-        *(sessions.about, sessions.check_device, sessions.trial, sessions.placements),
+        *(sessions.about, sessions.check_device, sessions.check_libraries),
+        *(sessions.trial, sessions.placements),
         *(optimizing.list_passes, optimizing.optimize, optimizing.save, measuring.profile),
         *(store.load, store.put, store.fetch, store.run, store.move, store.free),
         *(store.summary, store.nonfinite, store.window, store.deviation),
@@ -26,7 +28,7 @@ def _methods(log: Path) -> dict[str, Callable[..., Any]]:
     return {function.__name__: function for function in functions}
 
 
-def serve(log: str) -> None:
+def serve(log: str, *libraries: str) -> None:
     # Interrupting the kernel signals this process too. That ends work, but spares an idle worker.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "win32":
@@ -38,7 +40,7 @@ def serve(log: str) -> None:
     methods: dict[str, Callable[..., Any]] = {}
     broken = None
     try:
-        methods = _methods(Path(log))
+        methods = _methods(Path(log), libraries)
     except Exception as error:
         broken = SetupError(f"ONNX Runtime does not import: {error}. `gdebug doctor` tells more.")
     while True:
@@ -62,9 +64,19 @@ def _answer(methods: dict[str, Callable[..., Any]], calls: list[tuple[str, Any]]
             result = methods[method](*arguments)
         except GdebugError as error:
             failure = failure or error
+        except OSError as error:
+            failure = failure or storage_error(error)
         except Exception as error:
             failure = failure or RunError(readable(error))
     return failure or (result,)
+
+
+def storage_error(error: OSError) -> GdebugError:
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RunError(readable(error))
+    return StorageError(
+        f"Cannot write to {Path.cwd()}: {error.strerror}. TMPDIR chooses another place."
+    )
 
 
 def readable(error: BaseException) -> str:

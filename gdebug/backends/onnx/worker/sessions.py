@@ -1,6 +1,7 @@
 """Building an ONNX Runtime session from plain settings, on the device that was asked for."""
 
 import contextlib
+import errno
 import functools
 import importlib.util
 import os
@@ -17,6 +18,15 @@ from gdebug.backends.onnx.worker.values import is_plain_tensor, to_feed, to_pyth
 from gdebug.errors import GdebugError, OptimizerError, SetupError
 
 LOG = Path(os.devnull)
+LIBRARIES: tuple[str, ...] = ()
+_FAILED_WRITE = "Failed to write|Protobuf serialization failed|No space left|File too large"
+_ADVICE = {
+    "is not a registered function/op": "If it is a custom op, name its library with custom_ops= "
+    "or --custom-ops.",
+    "Current official support for domain|Unsupported model IR version": "The model is newer than "
+    f"ONNX Runtime {ort.__version__}: export it for an older opset, or add a newer build with "
+    "`gdebug runtimes add`.",
+}
 _CPU, _CUDA, _WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
 _DEVICES = {_CPU: "cpu", _CUDA: "cuda", _WEBGPU: "webgpu"}
 
@@ -67,10 +77,25 @@ def _load_cuda() -> None:
         ort.preload_dlls()
 
 
+def _register(options: Any, library: str) -> None:
+    try:
+        options.register_custom_ops_library(library)
+    except Exception as error:
+        raise SetupError(
+            f"{library} does not load as a custom-op library: {readable(error)}"
+        ) from None
+
+
+def check_libraries() -> None:
+    options_for(Settings())
+
+
 def options_for(settings: Settings) -> tuple[Any, list[Any] | None]:
     """Session options, and the providers to name beside them."""
     options = ort.SessionOptions()
     options.log_severity_level = 3
+    for library in LIBRARIES:
+        _register(options, library)
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[settings.level])
     options.execution_order = getattr(ort.ExecutionOrder, ORDERS[settings.order])
     kind, _, index = settings.device.partition(":")
@@ -100,7 +125,10 @@ def build(model: str | bytes, settings: Settings, options: Any, providers: Any) 
             enable_fallback=0,
         )
     except Exception as error:
-        raise OptimizerError(readable(error)) from None
+        if re.search(_FAILED_WRITE, str(error)):
+            raise disk_full() from None
+        advice = (text for sign, text in _ADVICE.items() if re.search(sign, str(error)))
+        raise OptimizerError(f"{readable(error).rstrip('.')}. {next(advice, '')}".strip()) from None
     session.disable_fallback()
     if settings.device not in (device_of(p, settings.device) for p in session.get_providers()):
         raise SetupError(
@@ -108,6 +136,11 @@ def build(model: str | bytes, settings: Settings, options: Any, providers: Any) 
             f"the driver and that the device exists. It said: {_last_complaint()}"
         )
     return session
+
+
+def disk_full() -> OSError:
+    """ONNX Runtime does not tell why a write failed, and often not even that it did."""
+    return OSError(errno.ENOSPC, "the disk is full, or a quota is used up")
 
 
 def _last_complaint() -> str:
