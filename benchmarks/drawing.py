@@ -12,6 +12,8 @@ from benchmarks.measure import show
 from benchmarks.models import exported
 from scripts.lab import Lab, free_port, jupyter_lab, wait_for
 
+NETRON_SECONDS = 300
+"""How long Netron is waited for."""
 # Clicks, and resolves with the milliseconds until the frame after the page has settled.
 _TIMED_CLICK = """async (target, where) => {
     const root = target.closest(".gdebug");
@@ -50,11 +52,12 @@ def netron_seconds(lab: Lab, path: Path) -> float:
                 " document.cookie = 'consent=' + Date.now()"
             )
             started = time.perf_counter()
-            page.goto(f"http://127.0.0.1:{port}")
-            page.wait_for_selector("body.default .graph-node", state="attached", timeout=300_000)
-            elapsed = time.perf_counter() - started
-            page.close()
-            return elapsed
+            with page:
+                page.goto(f"http://127.0.0.1:{port}")
+                page.wait_for_selector(
+                    "body.default .graph-node", state="attached", timeout=1000 * NETRON_SECONDS
+                )
+                return time.perf_counter() - started
         finally:
             server.kill()
 

@@ -38,6 +38,9 @@ def gdebug(tmp_path, monkeypatch, capsys):
         ("mystery.onnx", 2, "already fails to load"),
         ("absent.onnx", 2, "no file absent.onnx"),
         ("small_cnn.onnx --against faulty_fusion.onnx", 2, "does not take the same inputs"),
+        ("small_cnn.onnx --limits nodes=3", 2, "limit of 3 nodes"),
+        ("small_cnn.onnx --custom-ops ops.so", 2, "no custom-op library ops.so"),
+        ("small_cnn.onnx --inputs .", 2, "no test data"),
         ("small_cnn.onnx --bogus", 2, "No such option"),
     ],
 )

@@ -41,6 +41,7 @@ def newest_opset():
         except Exception:
             continue
         return opset
+    return 17
 
 
 @pytest.mark.parametrize("opset", [7, 11, "newest"])

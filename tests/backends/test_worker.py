@@ -150,25 +150,33 @@ def test_the_log_reader_finds_each_pass_in_any_noise(entries):
     assert passes_in(log) == [(name, fired) for name, fired, _ in entries]
 
 
-@pytest.mark.parametrize("room", [0, 100_000])
-def test_a_full_disk_is_named_and_the_session_goes_on_after_it(debug, tmp_path, room):
+@pytest.mark.parametrize(("room", "saves"), [(0, False), (100_000, True)])
+def test_a_full_disk_is_named_and_the_session_goes_on_after_it(debug, tmp_path, room, saves):
     text = "g (float[1,512] x) => (float[1,512] y) { u = Neg(w) y = MatMul(x, u) }"
     s, saved = debug(parse(text, w=normal(512, 512))), tmp_path / "kept.onnx"
-    saved.write_text("an earlier result")
+    saved.write_text("earlier")
     s.diff()  # the worker is up
     s.clear_cache()
     for worker in workers():
         worker.rlimit(psutil.RLIMIT_FSIZE, (room, psutil.RLIM_INFINITY))
-    for call in (s.diff, lambda: s.save_model(saved)):
-        with pytest.raises(gdebug.StorageError, match="TMPDIR"):
-            call()
-    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [
-        (saved, "an earlier result")
-    ]
-    for worker in workers():
-        worker.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
+    with pytest.raises(gdebug.StorageError, match="TMPDIR"):
+        s.save_model(saved) if saves else s.diff()
+    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(saved, "earlier")]
     assert s.passes["ConstantFolding"].fired
     assert s.compare().ok
+
+
+def test_a_full_disk_while_opening_leaves_nothing_behind(scratch):
+    model = parse("g (float x) => (float[512,512] y) { y = Add(x, w) }", w=normal(512, 512))
+    kernel = psutil.Process()
+    before = kernel.rlimit(psutil.RLIMIT_FSIZE)
+    kernel.rlimit(psutil.RLIMIT_FSIZE, (500_000, before[1]))
+    try:
+        with pytest.raises(gdebug.StorageError, match="TMPDIR"):
+            gdebug.debug(model)
+    finally:
+        kernel.rlimit(psutil.RLIMIT_FSIZE, before)
+    assert not list(scratch.iterdir())
 
 
 def test_another_build_runs_beside_the_installed_one(debug, old_runtime):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from gdebug.backends.onnx.workspace import Process, Workspace, writing
-from gdebug.errors import Cancelled, CrashError, GdebugError
+from gdebug.errors import Cancelled, CrashError, GdebugError, StorageError
 from gdebug.progress import check_cancelled, current_task, holding
 
 _GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call is waited for
@@ -112,6 +112,8 @@ class Worker:
                 raise
             if reply is None:
                 raise self._death(self._process, doing)
+            if isinstance(reply, StorageError) and method in ("optimize", "list_passes"):
+                self.stop()  # after one failed write, its log stream stays silent for good
         if isinstance(reply, GdebugError):
             raise reply
         return reply[0]

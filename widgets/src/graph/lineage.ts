@@ -14,8 +14,9 @@ export class Lineage {
     const right = optimized?.nodes ?? [];
     const heirs = new Map<string, string[]>();
     for (const node of right) {
-      for (const origin of node.origins ?? [])
-        heirs.set(origin, [...(heirs.get(origin) ?? []), node.name]);
+      for (const origin of node.origins ?? []) {
+        if (!heirs.get(origin)?.push(node.name)) heirs.set(origin, [node.name]);
+      }
     }
     this.related = {
       exported: heirs,

@@ -37,6 +37,8 @@ export interface Tree {
   producers: Map<number, NodeDoc>;
 }
 
+const MOST_ENDS = 16;
+
 export const isConstant = (value: ValueDoc): boolean =>
   value.kind === "weight" || value.kind === "constant";
 
@@ -56,6 +58,37 @@ function heldConstants(doc: GraphDoc, node: NodeDoc): string {
   return clip(held.map((value) => value.literal ?? `⟨${shapeText(value)}⟩`).join("  "), 28);
 }
 
+/** A decoder has dozens of inputs such as `past.7.key`. Those that differ in a number fold into one. */
+function foldEnds(ends: Item[]): Item[] {
+  if (ends.length <= MOST_ENDS) return ends;
+  const families = new Map<string, Item[]>();
+  for (const end of ends) {
+    const pattern = end.label.replace(/\d+/g, "*");
+    if (!families.get(pattern)?.push(end)) families.set(pattern, [end]);
+  }
+  const count = (item: Item): number => item.children.reduce((sum, c) => sum + count(c), 0) || 1;
+  function fold(children: Item[], what: string): Item {
+    const [{ kind, key }] = children as [Item];
+    const item = makeItem(kind, `${key}+`, "", { children });
+    item.label = `▸ ${count(item)} × ${what}`;
+    return item;
+  }
+  function few(items: Item[], what: string): Item[] {
+    if (items.length <= MOST_ENDS) return items;
+    const runs = Array.from({ length: Math.ceil(items.length / MOST_ENDS) }, (_, at) =>
+      items.slice(at * MOST_ENDS, (at + 1) * MOST_ENDS),
+    );
+    return few(
+      runs.flatMap((run) => (run.length > 1 ? fold(run, what) : run)),
+      what,
+    );
+  }
+  const folded = [...families].flatMap(([pattern, members]) =>
+    members.length < 4 ? members : fold(few(members, pattern), pattern),
+  );
+  return few(folded, ends[0]?.kind ?? "");
+}
+
 export function buildTree(doc: GraphDoc): Tree {
   const root = makeItem("box", "root", "", {});
   const boxes = doc.boxes.map((box) => makeItem("box", `box:${box.id}`, box.label, { box }));
@@ -73,14 +106,15 @@ export function buildTree(doc: GraphDoc): Tree {
   }
 
   function addEnds(kind: "input" | "output", values: number[], parent: Item) {
-    for (const [position, at] of values.entries()) {
+    const ends = values.map((at, position) => {
       const value = doc.values[at] as ValueDoc;
       const key = `${kind}:${parent.key}:${position}`;
       const item = makeItem(kind, key, value.name, { detail: value.literal ?? shapeText(value) });
-      attach(item, parent);
       if (kind === "input") makers.set(at, item);
       else reads.push([at, item]);
-    }
+      return item;
+    });
+    for (const item of foldEnds(ends)) attach(item, parent);
   }
 
   addEnds("input", doc.inputs, root);
@@ -101,10 +135,11 @@ export function buildTree(doc: GraphDoc): Tree {
   addEnds("output", doc.outputs, root);
   simplify(root, makers);
 
-  const seen = new Set<string>();
-  for (const [value, user] of reads) {
+  const users = new Map<number, Item[]>();
+  for (const [value, user] of reads) if (!users.get(value)?.push(user)) users.set(value, [user]);
+  for (const [value, readers] of users) {
     const maker = makers.get(value);
-    if (maker) addLinks(value, maker, user, seen);
+    if (maker) addLinks(value, maker, readers);
   }
   const producers = new Map(
     doc.nodes.flatMap((node) => node.outputs.map((at) => [at, node] as const)),
@@ -148,21 +183,23 @@ function simplify(item: Item, makers: Map<number, Item>) {
   item.size = item.children.reduce((sum, child) => sum + child.size, item.node ? 1 : 0);
 }
 
-function addLinks(value: number, maker: Item, user: Item, seen: Set<string>) {
-  const up = [maker, ...ancestors(maker)].reverse();
-  const down = [user, ...ancestors(user)].reverse();
-  let depth = 1;
-  while (depth < up.length && up[depth] === down[depth]) depth++;
-
-  function add(from: Item | null, to: Item | null) {
-    const key = `${value}\n${from?.key}\n${to?.key}`;
-    if (!seen.has(key)) (from ?? to)?.parent?.links.push({ value, from, to });
-    seen.add(key);
+function addLinks(value: number, maker: Item, users: Item[]) {
+  const up = [maker, ...ancestors(maker)];
+  const reached = new Set<Item>();
+  let left = 0;
+  for (const user of users) {
+    if (up.includes(user)) continue;
+    for (let to = user; to.parent && !reached.has(to); to = to.parent) {
+      reached.add(to);
+      const shared = up.indexOf(to.parent);
+      if (shared < 0) {
+        to.parent.links.push({ value, from: null, to });
+        continue;
+      }
+      if (shared > 0) to.parent.links.push({ value, from: up[shared - 1] as Item, to });
+      for (; left < shared - 1; left++)
+        up[left + 1]?.links.push({ value, from: up[left] as Item, to: null });
+      break;
+    }
   }
-
-  const [from, to] = [up[depth], down[depth]];
-  if (!from || !to) return;
-  add(from, to);
-  for (const inner of up.slice(depth + 1)) add(inner, null);
-  for (const inner of down.slice(depth + 1)) add(null, inner);
 }

@@ -1,9 +1,11 @@
-import { useComputed, useSignal } from "@preact/signals";
+import { useComputed, useSignal, useSignalEffect } from "@preact/signals";
+import { SIDES } from "../documents";
 import { count } from "../format";
-import { search } from "../graph/search";
+import { indexOf, search } from "../graph/search";
 import type { Props } from "../store";
 
 const SHOWN = 8;
+const AFTER_DRAWING_MS = 500;
 
 export function Search({ store }: Props) {
   const query = useSignal("");
@@ -15,6 +17,14 @@ export function Search({ store }: Props) {
       query.value,
     ),
   ).value;
+
+  useSignalEffect(() => {
+    const timers = SIDES.map((side) => {
+      const graph = store.docs[side].value;
+      return setTimeout(() => graph && indexOf(graph, side), AFTER_DRAWING_MS);
+    });
+    return () => timers.forEach(clearTimeout);
+  });
 
   function go(to: number) {
     current.value = (to + hits.length) % hits.length;

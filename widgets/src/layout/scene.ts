@@ -48,6 +48,7 @@ interface Laid {
   };
 }
 
+const MOST_PORTS = 8;
 export const LONGEST_LABEL = 30;
 export const LONGEST_NOTE = 16;
 export const isOpen = (item: Item, open: ReadonlySet<string>): boolean =>
@@ -64,6 +65,39 @@ function closedSize(item: Item): [number, number] {
     6.1 * item.detail.length + 26,
   );
   return [Math.ceil(width), item.detail ? 44 : 30];
+}
+
+/** A port on the wall for each value that crosses it. Where they are many, neighbours share one. */
+function addPorts(
+  level: Level,
+  links: Link[],
+  placeOf: (end: Item, port: string) => string,
+): Map<string, number> {
+  const firstPlaces = new Map<string, string>();
+  for (const { value, from, to } of links) {
+    const [port, inner] = from ? [`out ${value}`, from] : [`in ${value}`, to];
+    if (inner && !(from && to) && !firstPlaces.has(port))
+      firstPlaces.set(port, placeOf(inner, port));
+  }
+  const [ports, shared] = [new Map<string, number>(), new Map<string, number>()];
+  for (const [wall, way] of [
+    [level.top, "in"],
+    [level.bottom, "out"],
+  ] as const) {
+    const crossing = [...firstPlaces].filter(([port]) => port.startsWith(way));
+    const places = new Set(crossing.map(([, place]) => place));
+    for (const [port, place] of crossing) {
+      const key =
+        crossing.length <= MOST_PORTS ? port : places.size <= MOST_PORTS ? way + place : way;
+      if (!shared.has(key)) {
+        shared.set(key, level.sizes.length);
+        wall.push(level.sizes.length);
+        level.sizes.push([0, 0]);
+      }
+      ports.set(port, shared.get(key) ?? 0);
+    }
+  }
+  return ports;
 }
 
 export async function layOutScene(
@@ -84,25 +118,21 @@ export async function layOutScene(
       bottom: [],
       edges: [],
     };
-    const ports = new Map<string, number>();
-    const idOf = (end: Item | null, way: "in" | "out", value: number): number => {
-      if (end) return ids.get(end) ?? 0;
-      if (!ports.has(`${way} ${value}`)) {
-        ports.set(`${way} ${value}`, level.sizes.length);
-        (way === "in" ? level.top : level.bottom).push(level.sizes.length);
-        level.sizes.push([0, 0]);
-      }
-      return ports.get(`${way} ${value}`) ?? 0;
-    };
+    const idOf = (end: Item) => ids.get(end) ?? 0;
+    /** Where a value leaves or enters a child: its port if it is open, else the child itself. */
+    const placeOf = (end: Item, port: string) =>
+      `${idOf(end)}:${children[idOf(end)]?.inside?.ports.get(port) ?? ""}`;
+    const ports = addPorts(level, item.links, placeOf);
     const edges = new Map<string, { ends: [number, number]; links: Link[] }>();
     for (const link of item.links) {
+      const [entering, leaving] = [`in ${link.value}`, `out ${link.value}`];
       const ends: [number, number] = [
-        idOf(link.from, "in", link.value),
-        idOf(link.to, "out", link.value),
+        link.from ? idOf(link.from) : (ports.get(entering) ?? 0),
+        link.to ? idOf(link.to) : (ports.get(leaving) ?? 0),
       ];
-      // Between two closed items, one line stands for all the values.
-      const key = `${ends} ${ends.some((id) => children[id]?.inside) ? link.value : ""}`;
-      edges.set(key, { ends, links: [...(edges.get(key)?.links ?? []), link] });
+      // Between the same two places, one line stands for all the values.
+      const key = `${link.from ? placeOf(link.from, leaving) : ends[0]} ${link.to ? placeOf(link.to, entering) : ends[1]}`;
+      if (!edges.get(key)?.links.push(link)) edges.set(key, { ends, links: [link] });
     }
     level.edges = [...edges.values()].map(({ ends }) => ends);
     const layout = await layOut(level);
@@ -168,7 +198,7 @@ function place(scene: Scene, laid: Laid, left: number, top: number) {
   });
   const arriving = new Map<number, typeof lines>();
   for (const line of lines)
-    if (!line.passes) arriving.set(line.to, [...(arriving.get(line.to) ?? []), line]);
+    if (!line.passes && !arriving.get(line.to)?.push(line)) arriving.set(line.to, [line]);
   for (const [to, together] of arriving) {
     together.sort((a, b) => (a.via.at(-1) ?? a.start) - (b.via.at(-1) ?? b.start));
     const apart = Math.min(18, ((rects[to] as Rect).width - 28) / together.length);
