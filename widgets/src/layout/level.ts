@@ -36,7 +36,7 @@ const FOOTER = 22;
 export function toDot({ sizes, top, bottom, edges }: Level): string {
   const rank = (where: string, ids: number[]) =>
     ids.length ? `{rank=${where};${ids.join(";")}}` : "";
-  const effort = edges.length > 200 ? "nslimit=2;mclimit=0.3;" : "";
+  const effort = edges.length > 60 ? "nslimit=1;mclimit=0.2;searchsize=8;" : "";
   return [
     `digraph{splines=polyline;nodesep=0.26;ranksep=0.4;${effort}`,
     'node[shape=box,fixedsize=true,label=""];edge[arrowhead=none];',

@@ -9,6 +9,7 @@ import { Backdrop, ItemView } from "./ItemView";
 import { overlay, tallies } from "./marks";
 
 const MOST_WITHOUT_CULLING = 400;
+const LARGE_GRAPH = 5000;
 
 /** It does not read the camera itself, so panning repaints nothing until new items come near. */
 export function SceneView({ store, side, focused }: Props & { side: Side; focused: Item | null }) {
@@ -20,11 +21,13 @@ export function SceneView({ store, side, focused }: Props & { side: Side; focuse
   ).value;
   const marks = useComputed(() => tree.value && overlay(store, tree.value, side)).value;
   const band = useComputed(() => {
-    if ((pane.scene.value?.placed.size ?? 0) <= MOST_WITHOUT_CULLING) return "";
+    const { placed, tree } = pane.scene.value ?? {};
+    const isLarge = (tree?.doc.nodes.length ?? 0) > LARGE_GRAPH;
+    if (!isLarge && (placed?.size ?? 0) <= MOST_WITHOUT_CULLING) return "";
     const view = viewOf(pane.camera.value, pane.size.value);
-    const unit = 2 ** Math.ceil(Math.log2(view.height + 1));
+    const unit = 2 ** Math.ceil(Math.log2(view.height / 2 + 1));
     const at = Math.floor(view.y / unit);
-    return `${(at - 1) * unit} ${(at + 3) * unit}`;
+    return `${(at - 1) * unit} ${(at + 4) * unit}`;
   }).value;
   const scene = pane.scene.value;
   if (!scene) return null;
@@ -69,18 +72,18 @@ export function SceneView({ store, side, focused }: Props & { side: Side; focuse
       </marker>
       {placed.map((box) => box.open && <Backdrop key={box.item.key} placed={box} />)}
       <g class="gd-edges">
-        {edges.map((edge) => (
+        {edges.map((edge, at) => (
           <path
-            key={edge.path + edge.values}
+            key={at}
             d={edge.path}
             class={edge.values.some((value) => flowing.has(value)) ? "flowing" : undefined}
             marker-end={edge.arrow ? `url(#${arrow})` : undefined}
           />
         ))}
         {edges.map(
-          ({ label }) =>
+          ({ label }, at) =>
             label && (
-              <text key={`${label.x} ${label.y}`} x={label.x} y={label.y}>
+              <text key={at} x={label.x} y={label.y}>
                 {label.text}
               </text>
             ),

@@ -119,7 +119,7 @@ export class Stage {
         ? -1
         : Math.hypot(topOf(placed).x - camera.value.x, placed.y - camera.value.y);
     const kept = [...(before?.placed.values() ?? [])].filter((placed) => now.has(placed.item.key));
-    const old = kept.sort((a, b) => distance(a) - distance(b))[0];
+    const old = kept.reduce((a, b) => (a && distance(a) <= distance(b) ? a : b), kept[0]);
     const moved = old && now.get(old.item.key);
     if (old && moved) {
       const { x, y, zoom } = camera.value;
