@@ -1,6 +1,6 @@
 """The page on 20,000 nodes: its pictures against Netron's, and the time to answer.
 
-    python -m benchmarks.large_page [scoped] [unscoped] [tangle]
+python -m benchmarks.large_page [scoped] [unscoped] [tangle]
 """
 
 import statistics
@@ -30,7 +30,8 @@ _TIMED = """async (root, [action, argument]) => {
             box.value = argument;
             box.dispatchEvent(new Event("input", { bubbles: true }));
         },
-        find: () => box.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", bubbles: true })),
+        find: () => box
+            .dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", bubbles: true })),
         open: () => closed[argument % closed.length]
             .dispatchEvent(new MouseEvent("click", { bubbles: true })),
         pan() {

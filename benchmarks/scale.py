@@ -64,6 +64,7 @@ def peak_added() -> Iterator[list[float]]:
 
 
 def warm_up() -> None:
+    """Imports are not counted."""
     with gdebug.debug(transformer(20, True)) as session:
         session.memory()
         assert session.widget
@@ -106,7 +107,7 @@ def growth(folder: Path) -> None:
         least = []
         for length in (20_000, 2_000):
             onnx.save(build(length), folder / "long.onnx")
-            runs = [alone(own_work, folder / "long.onnx") for _ in range(3)]
+            runs = [alone(own_work, folder / "long.onnx") for _ in range(2)]
             least.append({what: min(run[what] for run in runs) for what in runs[0]})
         for what in least[0]:
             unit = "MB" if what == "memory" else "s"

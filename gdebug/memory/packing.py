@@ -10,6 +10,7 @@ from gdebug.memory.skyline import Span, fill_lowest
 from gdebug.progress import check_cancelled
 
 _EFFORT = 440_000  # placements in one search: a count, not a time, so the result never varies
+_MANY = 500
 _ORDERS: tuple[Callable[[Span], tuple[int, int]], ...] = (
     lambda span: (span[0] - span[1], -span[2]),
     lambda span: (-span[2], span[0] - span[1]),
@@ -77,7 +78,7 @@ def _search(
         )
 
     unit = _height(spans, offsets)
-    current = cost(offsets)
+    current, has_gained = cost(offsets), False
     rounds = min(_EFFORT // (len(spans) + len(spans) ** 2 // 4000), 40 * len(spans))
     for done in range(rounds):
         moved = order.copy()
@@ -91,6 +92,9 @@ def _search(
         if (new := cost(tried)) <= current * (1 + 0.002 * (1 - done / rounds) * chance.random()):
             order, offsets, current = moved, tried, new
         yield tried
+        has_gained = has_gained or _height(spans, tried) < unit
+        if not has_gained and len(spans) > _MANY and done > rounds // 8:
+            return  # repeated blocks have many equal peaks, and one move lowers only one
 
 
 def _lowest_gap(spans: Sequence[Span], order: Sequence[int], steps: int) -> list[int]:

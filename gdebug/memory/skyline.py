@@ -1,7 +1,6 @@
 """Packing by always filling the lowest free offset."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import or_
@@ -11,24 +10,25 @@ Span = tuple[int, int, int]
 
 
 class _Waiting:
-    """The spans that are not yet placed. A set of them is a bit mask by rank.
+    """The spans that are not yet placed. A set of them is a bit mask, lowest rank highest.
 
     A mask for each step would grow with the square of their number, so a long schedule has one
     for each block of steps, and the ends of a stretch are looked through one by one.
     """
 
     def __init__(self, spans: Sequence[Span], steps: int) -> None:
-        self.spans, self.block = spans, 1 + len(spans) // 1500
+        self.spans, self.block = spans, 1 + len(spans) // 4000
         self.mask = (1 << len(spans)) - 1
-        self.starting: dict[int, set[int]] = defaultdict(set)
-        self.ending: dict[int, set[int]] = defaultdict(set)
         starts, ends = [0] * (steps // self.block + 2), [0] * (steps // self.block + 2)
+        self.starting: list[list[int]] = [[] for _ in starts]
+        self.ending: list[list[int]] = [[] for _ in ends]
         for rank, (start, end, _) in enumerate(spans):
-            starts[start // self.block] |= 1 << rank
-            ends[-(-end // self.block)] |= 1 << rank
+            bit = 1 << len(spans) - 1 - rank
+            starts[start // self.block] |= bit
+            ends[-(-end // self.block)] |= bit
             if self.block > 1:
-                self.starting[start // self.block].add(rank)
-                self.ending[-(-end // self.block)].add(rank)
+                self.starting[start // self.block].append(rank)
+                self.ending[-(-end // self.block)].append(rank)
         self.from_here = list(accumulate(reversed(starts), or_))[::-1]
         self.until_here = list(accumulate(ends, or_))
 
@@ -36,8 +36,8 @@ class _Waiting:
         """Remove the span of lowest rank that lies within a stretch."""
         block = self.block
         first, last = -(-left // block), right // block
-        inside = first < last and self.mask & self.from_here[first] & self.until_here[last]
-        best = (inside & -inside).bit_length() - 1 if inside else None
+        inside = first < last and self.from_here[first] & self.until_here[last] & self.mask
+        best = len(self.spans) - inside.bit_length() if inside else None
         if block > 1:
             for rank in (*self.starting[left // block], *self.ending[-(-right // block)]):
                 start, end, _ = self.spans[rank]
@@ -47,7 +47,7 @@ class _Waiting:
                 self.starting[self.spans[best][0] // block].remove(best)
                 self.ending[-(-self.spans[best][1] // block)].remove(best)
         if best is not None:
-            self.mask ^= 1 << best
+            self.mask ^= 1 << len(self.spans) - 1 - best
         return best
 
 

@@ -199,6 +199,12 @@ def test_open_sizes_follow_from_the_weights(taken, text, weights, shape):
     assert ReferenceEvaluator(model).run(None, taken(model))[0].shape == shape
 
 
+def test_a_failure_on_made_up_inputs_says_that_they_are(debug):
+    model = parse("g (float[n] x) => (float[5] y) { y = Reshape(x, to) }", to=np.array([5]))
+    with pytest.raises(gdebug.RunError, match=r"made up.*dims="):
+        debug(model).run().resume()
+
+
 def test_lengths_and_factors_are_meaningful(taken):
     ends = "int64[b,n] text, int64[b] text_lengths, float[3] scales"
     inputs = taken(parse(f"g ({ends}) => (float[3] y) {{ y = Neg(scales) }}"), dims={"n": 9})

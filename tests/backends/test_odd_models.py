@@ -214,6 +214,25 @@ def test_a_model_from_the_future_shows_and_says_what_it_needs(debug, field):
             call()
 
 
+def test_a_type_from_the_future_shows(debug):
+    model = perceptron()
+    model.graph.input[0].type.tensor_type.elem_type = model.graph.initializer[0].data_type = 99
+    s = debug(model)
+    assert json.loads(s.widget.exported)["count"] == 3
+    for call in (s.diff, lambda: s.run("exported").resume()):
+        with pytest.raises(gdebug.GdebugError, match="99"):
+            call()
+
+
+def test_a_proto_that_was_loaded_without_its_weights_shows(debug, tmp_path):
+    onnx.save(perceptron(), tmp_path / "m.onnx", save_as_external_data=True)
+    s = debug(onnx.load(tmp_path / "m.onnx", load_external_data=False))
+    assert ops(s.exported) == ["MatMul", "Relu", "MatMul"]
+    for call in (s.diff, lambda: s.run("exported")):
+        with pytest.raises(gdebug.ModelError, match="Pass the model's path"):
+            call()
+
+
 def negpos():
     """`NegPos` is an op of onnxruntime-extensions."""
     model = parse(

@@ -233,7 +233,8 @@ class OnnxBackend:
             return worker.call("placing nodes", "placements", file.path, Settings(device)) or {}
 
         placed = {} if device == "cpu" else self._placed.get(program, assigned)
-        return OnnxExecutor(graph, file, program.inputs, stepper, device, placed)
+        is_made_up = self._opened.given is None
+        return OnnxExecutor(graph, file, program.inputs, stepper, device, placed, is_made_up)
 
     def measure(self, graph: Graph, warmup: int, repeats: int) -> Measurement:
         worker = self._runtime.worker(graph.program.settings.device)

@@ -24,6 +24,7 @@ from gdebug.tensors.summary import Nonfinite, Summary
 from gdebug.tensors.window import Window
 
 _PLACED = "ONNX Runtime has no {} kernel for this op and type, or keeps shape arithmetic on the CPU"
+_MADE_UP = " (The inputs are made up. If they do not suit the model, pass inputs= or dims=.)"
 
 
 class Remote:
@@ -56,7 +57,9 @@ class OnnxExecutor:
         worker: Worker,
         device: str,
         assigned: Mapping[str, str],
+        is_made_up: bool = False,
     ) -> None:
+        self._advice = _MADE_UP if is_made_up else ""
         self._file, self._inputs, self._worker, self._device = file, inputs, worker, device
         self._opset = next((o.version for o in file.model.opset_import if not o.domain), 1)
         self._placements = {
@@ -116,6 +119,10 @@ class OnnxExecutor:
         if not isinstance(data, TensorProto):
             return Remote(self._worker, self._call("taking a value", "put", data), None)
         dtype, shape = protos.dtype_name(data.data_type), tuple(data.dims)
+        if dtype is None:
+            raise RunError(
+                f'"{data.name}" has the element type {data.data_type}, which is unknown.'
+            )
         if extent := extent_of(data):
             key = self._worker.defer("load", extent.file, extent.offset, dtype, shape)
         else:
@@ -145,6 +152,8 @@ class OnnxExecutor:
             return self._run(node, proto, handles, "cpu")
         except OptimizerError as error:
             raise RunError(str(error)) from None
+        except RunError as error:
+            raise RunError(f"{error}{self._advice}") from None
 
     def _run(
         self, node: Node, proto: NodeProto, handles: list[Handle], device: str

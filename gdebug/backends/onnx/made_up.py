@@ -129,7 +129,7 @@ class _Maker:
             return self._map(name, proto)
         dtype, shape = protos.read_type(proto)[0], self._shapes[name]
         if dtype is None:
-            raise InputError(f'Cannot make up the input "{name}", which has no type. Pass inputs=.')
+            return None  # the graph still draws, and the runtime names the type that it lacks
         array = np.empty(shape, numpy_dtype(dtype))
         if (fixed := self._fixed(name, dtype, shape)) is not None:
             array[...] = fixed

@@ -88,6 +88,7 @@ class Weights:
         self._pack = workspace.new_path(".bin")
         self._by_digest: dict[bytes, Extent] = {}
         self._uncopied: dict[str, tuple[Path, tuple[int, int] | None, int]] = {}
+        self._nowhere = ""
         self._lock = threading.Lock()
 
     def store(self, raw: Any, share: bool = False) -> Extent:
@@ -125,7 +126,11 @@ class Weights:
         for at, tensor in enumerate(protos.tensors(model)):
             if min(tensor.dims, default=0) < 0:
                 raise _damaged(tensor, f"has the shape {list(tensor.dims)}")
-            if extent := extent_of(tensor):
+            if (extent := extent_of(tensor)) and beside is None:
+                self._nowhere = self._nowhere or _nowhere(tensor.name, extent.file)
+            elif apart and at in apart and protos.dtype_name(tensor.data_type) is None:
+                tensor.raw_data = b"".join(apart[at]())  # a type that is newer than our onnx
+            elif extent and beside:
                 if extent.file not in names:
                     source = _external_file(extent.file, beside, tensor.name)
                     names[extent.file] = self._workspace.new_path(".bin").name, source
@@ -141,6 +146,8 @@ class Weights:
                 point_at(tensor, extent)
         for tensor in protos.rare_tensors(model):
             if extent := extent_of(tensor):
+                if beside is None:
+                    raise ModelError(_nowhere(tensor.name, extent.file))
                 source = _external_file(extent.file, beside, tensor.name)
                 _check_readable(source, extent.offset + extent.length)
                 embed(tensor, read_extent(source, extent))
@@ -174,6 +181,8 @@ class Weights:
         """Make every tensor readable in the workspace."""
         with self._lock:
             self._workspace.check_open()
+            if self._nowhere:
+                raise ModelError(self._nowhere)
             for name, (source, stamp, needed) in list(self._uncopied.items()):
                 _check_readable(source, needed)
                 if stamp and stamp[0] >= needed and stamp != _stamp(source):
@@ -228,12 +237,14 @@ def _check_readable(source: Path, needed: int) -> None:
         raise ModelError(f"{source} is cut short: it has {stamp[0]:,} of {needed:,} bytes.")
 
 
-def _external_file(location: str, beside: Path | None, tensor: str) -> Path:
-    if beside is None:
-        raise ModelError(
-            f'The tensor "{tensor}" is stored in "{location}", and a ModelProto does not say where '
-            "that is. Pass the model's path, or load it with its external data."
-        )
+def _nowhere(tensor: str, location: str) -> str:
+    return (
+        f'The model\'s weights are missing: "{tensor}" is stored in "{location}", and a ModelProto '
+        "does not say where that is. Pass the model's path, or load it with its external data."
+    )
+
+
+def _external_file(location: str, beside: Path, tensor: str) -> Path:
     named = Path(os.path.normpath(location))
     # A Hugging Face cache links both the model and its data into one folder of blobs.
     folders = (beside.absolute().parent.resolve(), beside.resolve().parent)
