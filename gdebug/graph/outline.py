@@ -146,6 +146,9 @@ def _blocks(graph: Graph, entries: list[_Entry], stem: str = "block") -> list[_E
             range(begin + phase, end + 1, period)
         )
     cuts += _narrow_cuts(crossing, cuts[-1], len(entries))
+    sizes = [sum(1 for _ in entry.nodes()) for entry in entries]
+    if 2 * max(sizes) > sum(sizes):  # the scope that holds the model must not hide in a block
+        cuts += [sizes.index(max(sizes)), sizes.index(max(sizes)) + 1]
     cuts = sorted({*cuts, len(entries)})
     blocks: list[_Entry] = []
     number = 0

@@ -157,7 +157,8 @@ def test_a_decoder_is_stepped_and_resized(debug):
 def test_a_cache_is_known_by_its_use_whatever_its_name(taken):
     model = decoder()
     model.graph.input[3].name = model.graph.node[4].input[0] = "arg3"
-    assert plain_run(model, taken(model))["y"].shape == (1, 2, 16, 32)
+    model.graph.input[3].type.tensor_type.shape.dim[0].dim_param = "s7"
+    assert plain_run(model, taken(model, dims={"s7": 3}))["y"].shape == (3, 2, 16, 32)
 
 
 def test_grouped_query_attention_gets_lengths_that_agree(debug):

@@ -41,7 +41,7 @@ test("many inputs fold by name, and a few stay as they are", () => {
   const inputs = (count: number) =>
     buildTree(wide(count)).root.children.filter((item) => item.kind === "input");
   expect(inputs(16)).toHaveLength(16);
-  expect(inputs(600).map((item) => item.label)).toEqual(["▸ 600 × past.*"]);
+  expect(inputs(600).map((item) => item.label)).toEqual(["600 × past.*"]);
 });
 
 test("values that cross a wall together share a port, and none is lost", async () => {

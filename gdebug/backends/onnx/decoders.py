@@ -90,8 +90,11 @@ class Decoder:
         fit(totals, past + new)
         fit({n: -1 for n, dims in self.axes.items() if dims and _is_positions(n)}, new)
         fit({n: -2 for n in self.masks if len(self.axes[n]) > 2}, new)
-        for name, axis in settled_first(self.encoder_axes)[:1]:
-            fit(self.encoder_axes, shapes[name][axis])
+        batched = (self.tokens, *self.masks, *self.caches, *filter(_is_positions, self.axes))
+        rows = {n: 0 for n in batched if self.axes[n][1:] and isinstance(self.axes[n][0], str)}
+        for places in (self.encoder_axes, {n: 0 for n in rows if self.caches.get(n) != 0}):
+            for name, axis in settled_first(places)[:1]:
+                fit(places, shapes[name][axis])
 
     def values(self, shapes: Shapes) -> dict[str, Any]:
         """The inputs that follow from the sizes, each to be broadcast to its shape."""

@@ -9,6 +9,7 @@ from gdebug.backends.frames import relative_scope, source_from
 from gdebug.graph.model import Source
 
 _DEEPEST_SCOPE = 32
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 
 
 def scope_and_source(node: NodeProto) -> tuple[tuple[str, ...], Source | None]:
@@ -37,6 +38,7 @@ def _path_scope(path: str) -> tuple[str, ...]:
 @lru_cache(maxsize=4096)
 def _module_scope(text: str) -> tuple[str, ...]:
     try:
-        return relative_scope(map(str, ast.literal_eval(text)))
+        paths = map(str, ast.literal_eval(text))
+        return relative_scope(path for path in paths if path != _NO_MODULE)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return ()

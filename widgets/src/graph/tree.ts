@@ -70,7 +70,7 @@ function foldEnds(ends: Item[]): Item[] {
   function fold(children: Item[], what: string): Item {
     const [{ kind, key }] = children as [Item];
     const item = makeItem(kind, `${key}+`, "", { children });
-    item.label = `▸ ${count(item)} × ${what}`;
+    item.label = `${count(item)} × ${what}`;
     return item;
   }
   function few(items: Item[], what: string): Item[] {
