@@ -11,8 +11,19 @@ from onnx import TensorProto, helper
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 
 import gdebug
+from benchmarks.generated import transformer
 from gdebug.examples import small_cnn
-from tests.models import conv_bn_relu, inputs_of, loop, normal, ops, parse, plain_run
+from tests.models import (
+    conv_bn_relu,
+    inputs_of,
+    loop,
+    normal,
+    ops,
+    parse,
+    plain_run,
+    plain_saved,
+    wiring,
+)
 
 
 def check(session, original, rtol=1e-4, atol=1e-5):
@@ -266,3 +277,13 @@ def test_a_missing_or_wrong_library_is_named(debug, tmp_path):
     (tmp_path / "ops.so").write_text("not a library")
     with pytest.raises(gdebug.SetupError, match=r"ops\.so does not load"):
         debug(negpos(), custom_ops=[tmp_path / "ops.so"])
+
+
+def test_thousands_of_small_weights_give_the_graph_of_a_plain_session(debug, tmp_path):
+    model = transformer(3_000, scopes=True)
+    s = debug(model)
+    assert len(model.graph.initializer) > 2_000
+    assert wiring(s.optimized) == wiring(plain_saved(model, tmp_path))
+    expected = plain_run(model, s.exported.program.inputs)
+    for name, data in s.run().resume().outputs.items():
+        np.testing.assert_allclose(data, expected[name], 1e-3, 1e-4)

@@ -21,6 +21,7 @@ from gdebug.backends.onnx.saving import save_model
 from gdebug.backends.onnx.sources import ModelFile, Opened, open_model
 from gdebug.backends.onnx.worker.settings import Settings
 from gdebug.cache import Cache
+from gdebug.collector import collector_paused
 from gdebug.errors import RunError, UsageError
 from gdebug.graph.lineage import Evidence, is_same_work, link
 from gdebug.graph.matching import pair_ends
@@ -40,6 +41,8 @@ from gdebug.progress import report
 
 _HEAVY_BYTES = 16 << 20
 """From here on, not rewriting the weights saves more than ModelCompiler costs."""
+_MANY_WEIGHTS = 2000
+"""A session takes quadratic time to set its weights up, and ModelCompiler skips that."""
 
 
 class OnnxBackend:
@@ -143,7 +146,10 @@ class OnnxBackend:
         return self._staged_graphs.get((exported, staged), make)
 
     def _rewrite(self, file: ModelFile, settings: Settings, weights: str | None) -> tuple[Any, Any]:
-        arguments = file.path, settings, weights, file.weight_bytes > _HEAVY_BYTES
+        is_heavy = (
+            len(file.model.graph.initializer) > _MANY_WEIGHTS or file.weight_bytes > _HEAVY_BYTES
+        )
+        arguments = file.path, settings, weights, is_heavy
         data, log = self._runtime.worker(settings.device).call(
             "optimizing the model", "optimize", *arguments
         )
@@ -334,6 +340,7 @@ def _run_stage(file: ModelFile, disabled: Collection[str]) -> Staged:
     return run_stage(file, disabled)
 
 
+@collector_paused()
 def _makers(before: Graph, after: Graph, staged: Staged) -> tuple[dict[str, str], frozenset[str]]:
     """The makers that are known, and the nodes that ONNX Runtime's passes rewrote."""
     makers, rewritten = {}, set()

@@ -31,7 +31,10 @@ def declared_types(graph: GraphProto) -> dict[str, Type]:
 
 
 def _literal(tensor: TensorProto) -> str | None:
-    if math.prod(tensor.dims) > _LITERAL_ELEMENTS or tensor.data_location == TensorProto.EXTERNAL:
+    if (
+        math.prod(tensor.dims[:]) > _LITERAL_ELEMENTS
+        or tensor.data_location == TensorProto.EXTERNAL
+    ):
         return None
     try:
         array = onnx.numpy_helper.to_array(tensor)
@@ -87,7 +90,7 @@ class _Converter:
         nodes = []
         for at, node in enumerate(proto.node):
             tensor = constant_tensor(node) if node.op_type == "Constant" else None
-            for result in filter(None, node.output):
+            for result in filter(None, node.output[:]):
                 kind: Kind = "output" if result in ends else "activation"
                 values[result] = (
                     self._computed(result, kind, declared)
@@ -99,7 +102,7 @@ class _Converter:
         return Graph(tuple(nodes), values, inputs, outputs, name, self.dims)
 
     def _stored(self, name: str, tensor: TensorProto, kind: Kind) -> Value:
-        shape, dtype = tuple(tensor.dims), protos.dtype_name(tensor.data_type)
+        shape, dtype = tuple(tensor.dims[:]), protos.dtype_name(tensor.data_type)
         return Value(name, dtype, shape, kind, shape, "model", None, name, None, _literal(tensor))
 
     def _computed(self, name: str, kind: Kind, declared: Mapping[str, Type]) -> Value:
@@ -121,14 +124,14 @@ class _Converter:
         in_function: bool,
     ) -> Node:
         op, domain = proto.op_type, "" if proto.domain == "ai.onnx" else proto.domain
-        inputs = tuple(proto.input)
+        inputs = tuple(proto.input[:])
         scope, source = scope_and_source(proto)
         attributes: dict[str, Any] = {}
         signature: Hashable = ()
         captures: tuple[str, ...] = ()
         subgraphs: dict[str, Graph] = {}
         if proto.attribute:
-            attributes, signature = self._attributes(proto.attribute, op, domain)
+            attributes, signature = self._attributes(proto.attribute[:], op, domain)
             captures = tuple(protos.captures(proto))
             seen = {name: values[name] for name in captures if name in values}
             subgraphs = {
@@ -146,7 +149,7 @@ class _Converter:
             name,
             op,
             inputs,
-            tuple(proto.output),
+            tuple(proto.output[:]),
             domain,
             attributes,
             scope,

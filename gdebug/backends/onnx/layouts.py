@@ -30,7 +30,7 @@ class Layouts:
 def follow_layouts(before: Graph, model: ModelProto) -> Layouts:
     found = Layouts()
     weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    present = {name for node in model.graph.node for name in node.output}
+    present = {name for node in model.graph.node for name in node.output[:]}
     for node in model.graph.node:
         result = next(iter(node.output), "")
         layout, old = _layout_of(node, found.layouts), _replaced(node, before)
@@ -76,10 +76,10 @@ def _layout_of(node: NodeProto, layouts: Mapping[str, str]) -> str | None:
         return None
     if node.domain == NCHWC:
         return "nchwc"
-    is_last = any(a.name == "channels_last" and a.i for a in node.attribute)
+    is_last = any(a.name == "channels_last" and a.i for a in node.attribute[:])
     if is_last or node.domain == NHWC or node.op_type.startswith("Nhwc"):
         return "nhwc"
-    return next((layouts[name] for name in node.input if name in layouts), None)
+    return next((layouts[name] for name in node.input[:] if name in layouts), None)
 
 
 def _replaced(node: NodeProto, before: Graph) -> Node | None:

@@ -73,7 +73,7 @@ def _sort(graph: GraphProto, outer: ChainMap[str, None]) -> None:
     given = outer.new_child(dict.fromkeys(ends))
     makers: dict[str, int] = {}
     for at, node in enumerate(graph.node):
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if makers.setdefault(name, at) != at:
                 first = graph.node[makers[name]].name
                 raise ModelError(f'The nodes "{first}" and "{node.name}" both make "{name}".')
@@ -82,7 +82,7 @@ def _sort(graph: GraphProto, outer: ChainMap[str, None]) -> None:
     visible = given.new_child(dict.fromkeys(makers))
     needs: list[set[int]] = []
     for node in graph.node:
-        reads = list(node.input)
+        reads = node.input[:]
         if bodies := list(protos.bodies(node)):
             for _, body in bodies:
                 _sort(body, visible)

@@ -13,7 +13,7 @@ from gdebug.tensors.arrays import numpy_dtype
 
 
 def bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:  # a slice is quicker to go through than the field
         if attribute.type == onnx.AttributeProto.GRAPH:
             yield attribute.name, attribute.g
         elif attribute.type == onnx.AttributeProto.GRAPHS:
@@ -162,7 +162,7 @@ def without_raw_data(model: ModelProto, least: int) -> tuple[ModelProto, list[in
 
 
 def size_of(tensor: TensorProto) -> int:
-    return nbytes_of(dtype_name(tensor.data_type), tensor.dims) or 0
+    return nbytes_of(dtype_name(tensor.data_type), tensor.dims[:]) or 0
 
 
 def fingerprint(model: ModelProto) -> str:
@@ -170,7 +170,9 @@ def fingerprint(model: ModelProto) -> str:
     parts = []
     for graph in graphs(model.graph):
         for node in graph.node:
-            settings = sorted(a.SerializeToString() for a in node.attribute if not a.HasField("g"))
-            parts.append(repr((node.op_type, node.domain, [*node.input], [*node.output], settings)))
-        parts += [repr((t.name, [*t.dims], t.raw_data)) for t in graph.initializer]
+            parts.append(repr((node.op_type, node.domain, node.input[:], node.output[:])))
+            if node.attribute:
+                plain = (a.SerializeToString() for a in node.attribute if not a.HasField("g"))
+                parts[-1] += repr(sorted(plain))
+        parts += [repr((t.name, t.dims[:], t.raw_data)) for t in graph.initializer]
     return hashlib.sha1("".join(sorted(parts)).encode(), usedforsecurity=False).hexdigest()

@@ -30,7 +30,7 @@ def infer_types(
         for graph in protos.graphs(model.graph)
         for name, kind in declared_types(graph).items()
     }
-    wanted = [name for node in model.graph.node for name in node.output if name]
+    wanted = [name for node in model.graph.node for name in node.output[:] if name]
 
     is_settled = cache(partial(_is_settled, dims=dims))
     worth, tidy = cache(partial(_worth, dims=dims)), cache(partial(_tidy, dims=dims))
@@ -86,7 +86,7 @@ def _stating(model: ModelProto, found: Found, dims: Mapping[str, int]) -> ModelP
     """A copy that states what is known so far, and no name that stands for nothing."""
     copy = protos.copy_of(model)
     graph = copy.graph
-    made = {name for node in graph.node for name in node.output}
+    made = {name for node in graph.node for name in node.output[:]}
     outputs = {value.name: value for value in graph.output}
     del graph.value_info[:]
     stated = cache(lambda kind: protos.make_type(kind[0], _tidy(kind, dims)))

@@ -124,7 +124,7 @@ class Weights:
         model.ClearField("training_info")
         large: list[tuple[TensorProto, Pieces | None]] = []
         for at, tensor in enumerate(protos.tensors(model)):
-            if min(tensor.dims, default=0) < 0:
+            if min(tensor.dims[:], default=0) < 0:
                 raise _damaged(tensor, f"has the shape {list(tensor.dims)}")
             if (extent := extent_of(tensor)) and beside is None:
                 self._nowhere = self._nowhere or _nowhere(tensor.name, extent.file)
