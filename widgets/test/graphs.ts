@@ -1,10 +1,10 @@
 import { instance } from "@viz-js/viz";
 import type { GraphDoc, NodeDoc } from "../src/documents";
-import { fromDot, type Level, toDot } from "../src/layout/level";
+import { type Level, nestedLayout } from "../src/layout/level";
 
 const graphviz = await instance();
-export const layOut = async (level: Level) =>
-  fromDot(level, JSON.parse(graphviz.renderString(toDot(level), { format: "json0" })));
+const nested = nestedLayout((dot) => graphviz.renderString(dot, { format: "json0" }));
+export const layOut = async (level: Level) => nested(level);
 
 /** x → [block: Conv(w) → [inner: Sin → Cos]] → [alone: Relu] → Add(x) → y */
 export function residual(): GraphDoc {

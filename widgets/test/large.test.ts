@@ -47,7 +47,7 @@ test("many inputs fold by name, and a few stay as they are", () => {
 test("values that cross a wall together share a port, and none is lost", async () => {
   const levels: Level[] = [];
   const { edges } = await layOutScene(buildTree(wide(600)), new Set(["box:outer"]), (level) => {
-    levels.push(level);
+    levels.push(level, ...Object.values(level.inner ?? {}));
     return layOut(level);
   });
   expect(Math.max(...levels.map((level) => level.sizes.length))).toBeLessThan(8);

@@ -1,10 +1,12 @@
 import { useComputed, useSignal, useSignalEffect } from "@preact/signals";
+import { useEffect } from "preact/hooks";
 import { SIDES } from "../documents";
 import { count } from "../format";
 import { indexOf, search } from "../graph/search";
 import type { Props } from "../store";
 
 const SHOWN = 8;
+const AFTER_TYPING_MS = 40;
 const AFTER_DRAWING_MS = 500;
 
 export function Search({ store }: Props) {
@@ -25,6 +27,12 @@ export function Search({ store }: Props) {
     });
     return () => timers.forEach(clearTimeout);
   });
+
+  const upcoming = hits[current.value + 1];
+  useEffect(() => {
+    const timer = setTimeout(() => upcoming && store.stage.prepare(upcoming), AFTER_TYPING_MS);
+    return () => clearTimeout(timer);
+  }, [upcoming, store]);
 
   function go(to: number) {
     current.value = (to + hits.length) % hits.length;

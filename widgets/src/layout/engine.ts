@@ -1,8 +1,8 @@
-/** The layout worker, behind a cache: blocks of one shape are laid out once. */
+/** The layout worker, behind a cache: a scene that was seen or prepared needs no message. */
 
 import type { Level, LevelLayout } from "./level";
 
-const MOST_CACHED = 2000;
+const MOST_CACHED = 64;
 
 export class Engine {
   private readonly url = URL.createObjectURL(

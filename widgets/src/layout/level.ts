@@ -6,6 +6,8 @@ export interface Level {
   top: number[];
   bottom: number[];
   edges: [number, number][];
+  /** The children that are open. `sizes` has only their least width. */
+  inner?: Record<number, Level>;
 }
 
 /** A row of nodes. Edges run straight down through rows, and bend only between them. */
@@ -21,6 +23,7 @@ export interface LevelLayout {
   nodes: { x: number; row: number }[];
   /** For each edge, its x in each row that it passes. */
   routes: number[][];
+  inner?: Record<number, LevelLayout>;
 }
 
 interface Drawn {
@@ -33,7 +36,29 @@ const MARGIN = 16;
 const HEADER = 42;
 const FOOTER = 22;
 
-export function toDot({ sizes, top, bottom, edges }: Level): string {
+const MOST_CACHED = 2000;
+
+/** Lays open boxes out from the inside out. Blocks of one shape go to Graphviz once. */
+export function nestedLayout(render: (dot: string) => string): (level: Level) => LevelLayout {
+  const cache = new Map<string, LevelLayout>();
+  return function layOut(level: Level): LevelLayout {
+    const inner: Record<number, LevelLayout> = {};
+    const sizes = level.sizes.map(([width, height], id): [number, number] => {
+      const open = level.inner?.[id];
+      if (!open) return [width, height];
+      inner[id] = layOut(open);
+      return [Math.max(width, inner[id].width), inner[id].height];
+    });
+    const flat = { ...level, sizes };
+    const dot = toDot(flat);
+    const layout = cache.get(dot) ?? fromDot(flat, JSON.parse(render(dot)));
+    if (cache.size > MOST_CACHED) cache.clear();
+    cache.set(dot, layout);
+    return { ...layout, inner };
+  };
+}
+
+function toDot({ sizes, top, bottom, edges }: Level): string {
   const rank = (where: string, ids: number[]) =>
     ids.length ? `{rank=${where};${ids.join(";")}}` : "";
   const effort = edges.length > 60 ? "nslimit=1;mclimit=0.2;searchsize=8;" : "";
@@ -61,7 +86,7 @@ function crossing(points: [number, number][], y: number): number {
 }
 
 /** Takes x and the order of rows from Graphviz, and spaces the rows itself. */
-export function fromDot(level: Level, drawn: Drawn): LevelLayout {
+function fromDot(level: Level, drawn: Drawn): LevelLayout {
   const centres = level.sizes.map((): [number, number] => [0, 0]);
   for (const { name, pos } of drawn.objects ?? []) if (pos) centres[Number(name)] = point(pos);
   const heights = [...new Set(centres.map(([, y]) => y))].sort((a, b) => b - a);

@@ -40,7 +40,8 @@ interface Laid {
   width: number;
   height: number;
   inside?: {
-    layout: LevelLayout;
+    level: Level;
+    layout?: LevelLayout;
     children: Laid[];
     edges: { ends: [number, number]; links: Link[] }[];
     /** From `in 7` or `out 7` (a value's number) to a node of the layout. */
@@ -105,18 +106,21 @@ export async function layOutScene(
   open: ReadonlySet<string>,
   layOut: (level: Level) => Promise<LevelLayout>,
 ): Promise<Scene> {
-  async function lay(item: Item): Promise<Laid> {
+  function lay(item: Item): Laid {
     if (item !== tree.root && !isOpen(item, open)) {
       const [width, height] = closedSize(item);
       return { item, width, height };
     }
-    const children = await Promise.all(item.children.map(lay));
+    const children = item.children.map(lay);
     const ids = new Map(item.children.map((child, id) => [child, id]));
     const level: Level = {
       sizes: children.map((c) => [c.width, c.height]),
       top: [],
       bottom: [],
       edges: [],
+      inner: Object.fromEntries(
+        children.flatMap((c, id) => (c.inside ? [[id, c.inside.level]] : [])),
+      ),
     };
     const idOf = (end: Item) => ids.get(end) ?? 0;
     /** Where a value leaves or enters a child: its port if it is open, else the child itself. */
@@ -135,17 +139,25 @@ export async function layOutScene(
       if (!edges.get(key)?.links.push(link)) edges.set(key, { ends, links: [link] });
     }
     level.edges = [...edges.values()].map(({ ends }) => ends);
-    const layout = await layOut(level);
-    const width = Math.max(layout.width, item === tree.root ? 0 : closedSize(item)[0] + 16);
+    const width = item === tree.root ? 0 : closedSize(item)[0] + 16;
     return {
       item,
       width,
-      height: layout.height,
-      inside: { layout, children, edges: [...edges.values()], ports },
+      height: 0,
+      inside: { level, children, edges: [...edges.values()], ports },
     };
   }
 
-  const root = await lay(tree.root);
+  function adopt(laid: Laid, layout: LevelLayout | undefined) {
+    if (!laid.inside || !layout) return;
+    laid.inside.layout = layout;
+    [laid.width, laid.height] = [Math.max(laid.width, layout.width), layout.height];
+    for (const [id, child] of laid.inside.children.entries()) adopt(child, layout.inner?.[id]);
+  }
+
+  // One message for all levels: each reply would wait for a frame of the page.
+  const root = lay(tree.root);
+  adopt(root, root.inside && (await layOut(root.inside.level)));
   const scene: Scene = {
     tree,
     width: root.width,
@@ -157,10 +169,10 @@ export async function layOutScene(
   return scene;
 }
 
-const inset = (laid: Laid): number => (laid.width - (laid.inside?.layout.width ?? 0)) / 2;
+const inset = (laid: Laid): number => (laid.width - (laid.inside?.layout?.width ?? 0)) / 2;
 
 function place(scene: Scene, laid: Laid, left: number, top: number) {
-  if (!laid.inside) return;
+  if (!laid.inside?.layout) return;
   const { layout, children, edges } = laid.inside;
   const x0 = left + inset(laid);
   const rows = layout.rows.map((row) => ({ top: top + row.top, bottom: top + row.bottom }));
@@ -183,7 +195,7 @@ function place(scene: Scene, laid: Laid, left: number, top: number) {
   /** The x of an edge's end, and whether the edge goes on through a wall there. */
   function end(id: number, port: string): [number, boolean] {
     const [rect, child] = [rects[id] as Rect, children[id]];
-    const inner = child?.inside?.layout.nodes[child.inside.ports.get(port) ?? -1];
+    const inner = child?.inside?.layout?.nodes[child.inside.ports.get(port) ?? -1];
     return child && inner
       ? [rect.x + inset(child) + inner.x, true]
       : [rect.x + rect.width / 2, !child];

@@ -1,12 +1,13 @@
 import { instance } from "@viz-js/viz";
-import { fromDot, type Level, toDot } from "./level";
+import { type Level, nestedLayout } from "./level";
 
-const graphviz = instance();
+const layOut = instance().then((graphviz) =>
+  nestedLayout((dot) => graphviz.renderString(dot, { format: "json0" })),
+);
 
 self.onmessage = async ({ data }: MessageEvent<{ id: number; level: Level }>) => {
   try {
-    const drawn = (await graphviz).renderString(toDot(data.level), { format: "json0" });
-    self.postMessage({ id: data.id, layout: fromDot(data.level, JSON.parse(drawn)) });
+    self.postMessage({ id: data.id, layout: (await layOut)(data.level) });
   } catch (error) {
     self.postMessage({ id: data.id, error: String(error) });
   }

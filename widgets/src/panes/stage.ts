@@ -233,7 +233,7 @@ export class Stage {
     });
   }
 
-  /** Lay out now what `reveal` in passing will need, so that the next step finds it in the cache. */
+  /** Lay out now what `reveal` will need, so that the next step or match finds it in the cache. */
   prepare(selection: Selection) {
     const open = new Set([...this.opened.value, ...this.keysAround(selection)]);
     for (const tree of SIDES.flatMap((side) => this.trees[side].value ?? [])) {
