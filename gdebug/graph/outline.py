@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from gdebug.collector import collector_paused
 from gdebug.graph.lineage import main_origin
 from gdebug.graph.model import Graph, Node, Trait
 
@@ -49,6 +50,7 @@ class _Entry:
             yield from child.nodes()
 
 
+@collector_paused()
 def outline(graph: Graph, prefix: str = "") -> Paths:
     """For each node but the constants, the boxes around it, outermost first."""
     paths: Paths = {}
@@ -67,6 +69,7 @@ def outline(graph: Graph, prefix: str = "") -> Paths:
     return paths
 
 
+@collector_paused()
 def inherit_outline(graph: Graph, exported: Graph, paths: Paths) -> Paths:
     """The same boxes for an optimized graph, so that both sides fold alike."""
     found: Paths = {}
@@ -143,6 +146,9 @@ def _blocks(graph: Graph, entries: list[_Entry], stem: str = "block") -> list[_E
             range(begin + phase, end + 1, period)
         )
     cuts += _narrow_cuts(crossing, cuts[-1], len(entries))
+    sizes = [sum(1 for _ in entry.nodes()) for entry in entries]
+    if 2 * max(sizes) > sum(sizes):  # the scope that holds the model must not hide in a block
+        cuts += [sizes.index(max(sizes)), sizes.index(max(sizes)) + 1]
     cuts = sorted({*cuts, len(entries)})
     blocks: list[_Entry] = []
     number = 0

@@ -14,13 +14,14 @@ from onnx import ModelProto
 from gdebug.backends.onnx import inputs as feeds
 from gdebug.backends.onnx import measuring, protos, repro, runtime_passes, runtimes
 from gdebug.backends.onnx.executor import OnnxExecutor
-from gdebug.backends.onnx.loading import name_nodes
+from gdebug.backends.onnx.loading import blaming_the_model, name_nodes
 from gdebug.backends.onnx.program import Program, Staged, describe, describe_rewritten
 from gdebug.backends.onnx.runtime import OnnxRuntime
 from gdebug.backends.onnx.saving import save_model
 from gdebug.backends.onnx.sources import ModelFile, Opened, open_model
 from gdebug.backends.onnx.worker.settings import Settings
 from gdebug.cache import Cache
+from gdebug.collector import collector_paused
 from gdebug.errors import RunError, UsageError
 from gdebug.graph.lineage import Evidence, is_same_work, link
 from gdebug.graph.matching import pair_ends
@@ -40,6 +41,8 @@ from gdebug.progress import report
 
 _HEAVY_BYTES = 16 << 20
 """From here on, not rewriting the weights saves more than ModelCompiler costs."""
+_MANY_WEIGHTS = 2000
+"""A session takes quadratic time to set its weights up, and ModelCompiler skips that."""
 
 
 class OnnxBackend:
@@ -82,7 +85,9 @@ class OnnxBackend:
         opened, dims = self._opened, dict(spec.dims)
         if opened.module and dims.keys() - feeds.sizes_of(opened.named, opened.given or {}).keys():
             report("Exporting with dynamic shapes")
-            self._opened = open_model(*opened.module, dims, self._workspace, self._weights)
+            self._opened = open_model(
+                *opened.module, dims, self._workspace, self._weights, opened.limits
+            )
         if dims:
             self._opened.inputs(dims)
         return spec
@@ -103,7 +108,8 @@ class OnnxBackend:
 
     def _as_it_is(self, opened: Opened, spec: Spec) -> Graph:
         inputs = opened.inputs(dict(spec.dims))
-        graph = describe(opened.file.model, feeds.sizes_of(opened.named, inputs), opened.title)
+        with blaming_the_model(opened.title):
+            graph = describe(opened.file.model, feeds.sizes_of(opened.named, inputs), opened.title)
         return replace(graph, program=Program(opened.file, Settings(spec.device), inputs))
 
     @cached_property
@@ -140,7 +146,10 @@ class OnnxBackend:
         return self._staged_graphs.get((exported, staged), make)
 
     def _rewrite(self, file: ModelFile, settings: Settings, weights: str | None) -> tuple[Any, Any]:
-        arguments = file.path, settings, weights, file.weight_bytes > _HEAVY_BYTES
+        is_heavy = (
+            len(file.model.graph.initializer) > _MANY_WEIGHTS or file.weight_bytes > _HEAVY_BYTES
+        )
+        arguments = file.path, settings, weights, is_heavy
         data, log = self._runtime.worker(settings.device).call(
             "optimizing the model", "optimize", *arguments
         )
@@ -190,7 +199,11 @@ class OnnxBackend:
         report("Building the weights")
         built = ModelFile(ModelProto(), self._workspace, self._weights)
         weights = self._workspace.new_path(".bin", owner=built)
-        built.model = self._rewrite(file, settings, weights.name)[0]
+        try:
+            built.model = self._rewrite(file, settings, weights.name)[0]
+        except BaseException:
+            weights.unlink(missing_ok=True)  # the traceback would keep its owner alive
+            raise
         return built
 
     def _measurable(self, graph: Graph) -> Graph:
@@ -226,7 +239,8 @@ class OnnxBackend:
             return worker.call("placing nodes", "placements", file.path, Settings(device)) or {}
 
         placed = {} if device == "cpu" else self._placed.get(program, assigned)
-        return OnnxExecutor(graph, file, program.inputs, stepper, device, placed)
+        is_made_up = self._opened.given is None
+        return OnnxExecutor(graph, file, program.inputs, stepper, device, placed, is_made_up)
 
     def measure(self, graph: Graph, warmup: int, repeats: int) -> Measurement:
         worker = self._runtime.worker(graph.program.settings.device)
@@ -292,7 +306,14 @@ class OnnxBackend:
         model = self._weights.embedded(self._opened.file.model)
         inputs, settings = self._opened.inputs({}), self._settings(spec)
         repro.write_repro(
-            folder, model, inputs, settings, self._script_off(spec), guilty, tolerances
+            folder,
+            model,
+            inputs,
+            settings,
+            self._script_off(spec),
+            guilty,
+            tolerances,
+            self._runtime.libraries,
         )
 
     def versions(self) -> Mapping[str, str]:
@@ -319,6 +340,7 @@ def _run_stage(file: ModelFile, disabled: Collection[str]) -> Staged:
     return run_stage(file, disabled)
 
 
+@collector_paused()
 def _makers(before: Graph, after: Graph, staged: Staged) -> tuple[dict[str, str], frozenset[str]]:
     """The makers that are known, and the nodes that ONNX Runtime's passes rewrote."""
     makers, rewritten = {}, set()

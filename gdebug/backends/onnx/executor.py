@@ -15,7 +15,7 @@ from gdebug.backends.onnx.inputs import Inputs
 from gdebug.backends.onnx.layouts import NCHWC
 from gdebug.backends.onnx.process import Worker
 from gdebug.backends.onnx.sources import ModelFile
-from gdebug.backends.onnx.weights import dense, extent_of, size_of
+from gdebug.backends.onnx.weights import dense, extent_of
 from gdebug.errors import CrashError, OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.protocols import BodyCall, Handle, Placement
@@ -24,6 +24,7 @@ from gdebug.tensors.summary import Nonfinite, Summary
 from gdebug.tensors.window import Window
 
 _PLACED = "ONNX Runtime has no {} kernel for this op and type, or keeps shape arithmetic on the CPU"
+_MADE_UP = " (The inputs are made up. If they do not suit the model, pass inputs= or dims=.)"
 
 
 class Remote:
@@ -56,7 +57,9 @@ class OnnxExecutor:
         worker: Worker,
         device: str,
         assigned: Mapping[str, str],
+        is_made_up: bool = False,
     ) -> None:
+        self._advice = _MADE_UP if is_made_up else ""
         self._file, self._inputs, self._worker, self._device = file, inputs, worker, device
         self._opset = next((o.version for o in file.model.opset_import if not o.domain), 1)
         self._placements = {
@@ -116,11 +119,15 @@ class OnnxExecutor:
         if not isinstance(data, TensorProto):
             return Remote(self._worker, self._call("taking a value", "put", data), None)
         dtype, shape = protos.dtype_name(data.data_type), tuple(data.dims)
+        if dtype is None:
+            raise RunError(
+                f'"{data.name}" has the element type {data.data_type}, which is unknown.'
+            )
         if extent := extent_of(data):
             key = self._worker.defer("load", extent.file, extent.offset, dtype, shape)
         else:
             key = self._worker.defer("put", onnx.numpy_helper.to_array(data))
-        return Remote(self._worker, (key, dtype, shape, "cpu", size_of(data)), None)
+        return Remote(self._worker, (key, dtype, shape, "cpu", protos.size_of(data)), None)
 
     def placement(self, node: Node) -> Placement:
         return self._placements.get(node.name) or Placement(self._device)
@@ -145,6 +152,8 @@ class OnnxExecutor:
             return self._run(node, proto, handles, "cpu")
         except OptimizerError as error:
             raise RunError(str(error)) from None
+        except RunError as error:
+            raise RunError(f"{error}{self._advice}") from None
 
     def _run(
         self, node: Node, proto: NodeProto, handles: list[Handle], device: str
@@ -198,8 +207,8 @@ class OnnxExecutor:
             stated = owner.values[name].dtype if name in owner.values else None
             if exact and name in owner.constants:
                 graph.initializer.append(onnx.numpy_helper.from_array(self.fetch(handle), port))
-            elif handle.dtype == "map":
-                raise RunError("A node that reads a map cannot be stepped.")
+            elif handle.dtype == "map" or "map" in (stated or ""):
+                graph.input.add(name=port, type=self._declared(name))
             elif (stated or "").startswith("optional") or handle.dtype in ("sequence", "optional"):
                 kind = stated or f"{handle.dtype}<float32>"
                 graph.input.add(name=port, type=protos.make_type(kind, None))
@@ -212,6 +221,15 @@ class OnnxExecutor:
                 output.type.CopyFrom(protos.make_type(dtype, None))
         data = model.SerializeToString()
         return device + hashlib.sha1(data, usedforsecurity=False).hexdigest(), data
+
+    def _declared(self, name: str) -> onnx.TypeProto:
+        """A map's handle does not tell the types of its keys and values."""
+        graph = self._file.model.graph
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            if info.name == name:
+                stated: onnx.TypeProto = info.type
+                return stated
+        raise RunError(f'"{name}" is a map whose type the model does not state.')
 
     def next_body(
         self,

@@ -30,7 +30,7 @@ class Layouts:
 def follow_layouts(before: Graph, model: ModelProto) -> Layouts:
     found = Layouts()
     weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    present = {name for node in model.graph.node for name in node.output}
+    present = {name for node in model.graph.node for name in node.output[:]}
     for node in model.graph.node:
         result = next(iter(node.output), "")
         layout, old = _layout_of(node, found.layouts), _replaced(node, before)
@@ -76,10 +76,10 @@ def _layout_of(node: NodeProto, layouts: Mapping[str, str]) -> str | None:
         return None
     if node.domain == NCHWC:
         return "nchwc"
-    is_last = any(a.name == "channels_last" and a.i for a in node.attribute)
+    is_last = any(a.name == "channels_last" and a.i for a in node.attribute[:])
     if is_last or node.domain == NHWC or node.op_type.startswith("Nhwc"):
         return "nhwc"
-    return next((layouts[name] for name in node.input if name in layouts), None)
+    return next((layouts[name] for name in node.input[:] if name in layouts), None)
 
 
 def _replaced(node: NodeProto, before: Graph) -> Node | None:
@@ -87,8 +87,9 @@ def _replaced(node: NodeProto, before: Graph) -> Node | None:
         stem = node.name.removeprefix(WIDENED)
         names = (re.sub(rf"{mark}_nchwc(_token_\d+)?$", "", stem) for mark in ("", "_[a-z]+"))
         return next((before.producers[name] for name in names if name in before.producers), None)
-    stem = re.sub(r"(_token_\d+)+$", "", node.name)
-    old = before.by_name.get(node.name) or before.by_name.get(stem)
+    old = before.by_name.get(node.name) or before.by_name.get(
+        re.sub(r"(_token_\d+)+$", "", node.name)
+    )
     return old if old is not None and old.op in node.op_type else None
 
 
