@@ -10,7 +10,7 @@ demo: .venv/demo.installed $(BUNDLE)
 
 test: lint $(BUNDLE) browser
 	cd widgets && npm test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/test.installed widgets/node_modules/.installed
 	$(BIN)/ruff check .
@@ -25,7 +25,7 @@ browser: .venv/test.installed
 	sh scripts/install_programs.sh
 
 bench: .venv/bench.installed $(BUNDLE) browser
-	for name in switching drawing stepping blaming memory aten recompute scale; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in switching drawing stepping blaming memory aten recompute large_page scale real_files; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 screenshot: $(BUNDLE) browser
 	$(BIN)/python -m scripts.screenshot

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gdebug.errors import (
+    BudgetError,
     Cancelled,
     CrashError,
     GdebugError,
@@ -31,14 +32,17 @@ if TYPE_CHECKING:
     from gdebug.limits import Limits
     from gdebug.memory.buffers import Buffer
     from gdebug.memory.packing import pack
+    from gdebug.memory.recompute.choices import Recompute, RecomputeOption
     from gdebug.memory.report import Memory
     from gdebug.opening import debug
     from gdebug.passes.switches import Pass
+    from gdebug.saved.loading import load
     from gdebug.session import Session
 
 __version__ = "0.1.0"
 __all__ = [
     "Blame",
+    "BudgetError",
     "Buffer",
     "Cancelled",
     "Comparison",
@@ -54,6 +58,8 @@ __all__ = [
     "OptimizerError",
     "Pass",
     "Profile",
+    "Recompute",
+    "RecomputeOption",
     "Run",
     "RunError",
     "Session",
@@ -62,6 +68,7 @@ __all__ = [
     "UsageError",
     "Value",
     "debug",
+    "load",
     "load_ipython_extension",
     "pack",
     "unload_ipython_extension",
@@ -78,9 +85,11 @@ _HOMES = {
     "limits": ("Limits",),
     "memory.buffers": ("Buffer",),
     "memory.packing": ("pack",),
+    "memory.recompute.choices": ("Recompute", "RecomputeOption"),
     "memory.report": ("Memory",),
     "passes.switches": ("Pass",),
     "opening": ("debug",),
+    "saved.loading": ("load",),
     "session": ("Session",),
 }
 

@@ -3,7 +3,8 @@
 import json
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,11 @@ def command() -> None:
     """See and debug what compilers do to a neural network.
 
     \b
-    gdebug               JupyterLab on a copy of the first tutorial
+    gdebug               JupyterLab on a copy of the tutorials
     gdebug model.onnx    JupyterLab with that model open
+    gdebug saved.gdebug  JupyterLab with that saved session open
+
+    In a notebook: `%load_ext gdebug`, then `%gdebug model x`.
     """
 
 
@@ -53,20 +57,50 @@ def open_(arguments: tuple[str, ...]) -> None:
         lab.launch(lab.copy_tutorials(), arguments)
 
 
+_OPENING = (
+    click.option("--inputs", help="An .npz or .npy file, or a folder of .pb files. Else made up."),
+    click.option("--against", help="A second ONNX model to compare with, in place of optimizing."),
+    click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or webgpu."),
+    click.option("--runtime", help="A name from `gdebug runtimes`, or a folder."),
+    click.option("--custom-ops", multiple=True, help="An ONNX Runtime custom-op library."),
+    click.option("--limits", multiple=True, help="Other limits, as nodes=900000,depth=40."),
+    click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128."),
+    click.option(
+        "--level", default="all", show_default=True, help="ONNX Runtime's optimization level."
+    ),
+    click.option(
+        "--enable", multiple=True, help="A pass or stage to switch on, such as onnxscript."
+    ),
+    click.option("--disable", multiple=True, help="A pass or stage to switch off."),
+)
+
+
+def _opening_options(function: Any) -> Any:
+    for option in reversed(_OPENING):
+        function = option(function)
+    return function
+
+
+def _open(model: str, options: dict[str, Any]) -> "gdebug.Session":
+    from gdebug.ui.magic import parse_dims, parse_limits
+
+    opening = {name: options[name] for name in ("inputs", "against", "device", "runtime")}
+    opening |= {"custom_ops": options["custom_ops"], "limits": parse_limits(options["limits"])}
+    with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error later on
+        session = gdebug.debug(model, dims=parse_dims(options["dims"]), **opening)
+    try:
+        session.configure(level=options["level"])
+        session.passes.enable(*options["enable"])
+        session.passes.disable(*options["disable"])
+    except BaseException:
+        session.close()
+        raise
+    return session
+
+
 @command.command()
 @click.argument("model")
-@click.option("--inputs", help="An .npz or .npy file, or a folder of .pb files. Else made up.")
-@click.option("--against", help="A second ONNX model to compare with, in place of optimizing.")
-@click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or webgpu.")
-@click.option("--runtime", help="A name from `gdebug runtimes`, or a folder.")
-@click.option("--custom-ops", multiple=True, help="An ONNX Runtime custom-op library.")
-@click.option("--limits", multiple=True, help="Other limits, as nodes=900000,depth=40.")
-@click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128.")
-@click.option(
-    "--level", default="all", show_default=True, help="ONNX Runtime's optimization level."
-)
-@click.option("--enable", multiple=True, help="A pass or stage to switch on, such as onnxscript.")
-@click.option("--disable", multiple=True, help="A pass or stage to switch off.")
+@_opening_options
 @click.option("--atol", type=float, help="Absolute tolerance, in place of the defaults.")
 @click.option("--rtol", type=float, help="Relative tolerance, in place of the defaults.")
 @click.option("--repro", help="A folder for a minimal reproduction, if a pass is at fault.")
@@ -89,20 +123,48 @@ def check(model: str, as_json: bool, **options: Any) -> int:
 
 
 def _blame(model: str, options: dict[str, Any]) -> "gdebug.Blame":
-    from gdebug.ui.magic import parse_dims, parse_limits
-
-    opening = {name: options[name] for name in ("inputs", "against", "device", "runtime")}
-    opening |= {"custom_ops": options["custom_ops"], "limits": parse_limits(options["limits"])}
-    with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error just below
-        session = gdebug.debug(model, dims=parse_dims(options["dims"]), **opening)
-    with session:
-        session.configure(level=options["level"])
-        session.passes.enable(*options["enable"])
-        session.passes.disable(*options["disable"])
+    with _open(model, options) as session:
         found = session.blame(atol=options["atol"], rtol=options["rtol"])
         if options["repro"] and found.passes:
             click.echo(found.save_repro(options["repro"]), err=True)
         return found
+
+
+@command.command()
+@click.argument("model")
+@click.option("-o", "--output", help="The page to write. The default is MODEL's name with .html.")
+@_opening_options
+@click.option("--source/--no-source", default=True, help="Include source lines, or leave them out.")
+@click.option("--run/--no-run", default=True, help="Compare, blame and profile, or only draw.")
+def report(model: str, output: str | None, source: bool, run: bool, **options: Any) -> None:
+    """Write the debugger for a model, or for a saved session, as one page that works offline."""
+    is_saved = model.lower().endswith(".gdebug")
+    with gdebug.load(model) if is_saved else _open(model, options) as session:
+        for problem in _examine(session) if run and not is_saved else ():
+            click.echo(f"gdebug: {problem}", err=True)
+        output = output or f"{Path(model).stem}.html"
+        session.to_html(output, source=source)
+    click.echo(f"Wrote {output}.")
+
+
+def _examine(session: "gdebug.Session") -> list[str]:
+    """Compute all that a page can show. Returns why some of it could not be."""
+    works: list[Callable[[], object]] = [session.compare, session.blame]
+    for side in ("optimized", "exported"):
+        works += [partial(_measure_memory, session, side), partial(session.profile, side)]
+    problems: dict[str, None] = {}
+    for work in works:
+        try:
+            work()
+        except GdebugError as error:
+            problems[str(error)] = None
+    return list(problems)
+
+
+def _measure_memory(session: "gdebug.Session", side: str) -> None:
+    memory = session.memory(side)
+    for reuse in (False, True):
+        memory.measured(reuse)
 
 
 @command.group(invoke_without_command=True)
@@ -123,7 +185,7 @@ def runtimes(context: click.Context) -> None:
 @runtimes.command()
 @click.argument("name", metavar="NAME[==VERSION]")
 def add(name: str) -> None:
-    """Install cpu, cuda (with its CUDA libraries) or webgpu into a folder of its own."""
+    """Install cpu, cuda (with its CUDA libraries), webgpu or training, in its own folder."""
     click.echo(f"Installing {name} …", err=True)
     build = builds.add(name)
     click.echo(

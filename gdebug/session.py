@@ -39,7 +39,7 @@ Listener = Callable[[str, Any], None]
 """Called with what changed (`setting`, `selection`, `run`, `closed`) or with a new result."""
 Found = TypeVar("Found")
 _KEEP: Any = object()
-_MOST_SEEN = 32
+_MOST_SEEN = 64
 
 
 class Session:
@@ -69,7 +69,7 @@ class Session:
         """The latest settings that were looked at."""
         self.closed = False
         self.live = live
-        """False if it was loaded without its model. It then shows what was saved, and runs nothing."""
+        """False if it was loaded without its model. It then shows what was saved."""
         self.passes = PassList(
             lambda: self._backend.passes(),  # noqa: PLW0108 (the backend follows the target)
             lambda: self._current().attribution,
@@ -302,7 +302,7 @@ class Session:
 
     @property
     def breakpoints(self) -> Sequence[Breakpoint]:
-        """Those of the latest run. After `gdebug.load`, the saved ones, which the next run takes."""
+        """Those of the latest run. After `gdebug.load`, the saved ones: the next run's."""
         return tuple(self._run.breakpoints) if self._run else self._inherited
 
     def profile(self, graph: str = "optimized", *, warmup: int = 2, repeats: int = 10) -> Profile:

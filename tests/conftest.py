@@ -18,6 +18,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would starve the other worker
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def _use_software_adapter():

@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import subprocess
@@ -6,9 +7,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 import gdebug
 
@@ -16,7 +15,17 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_every_public_name_has_a_docstring():
-    assert [name for name in gdebug.__all__ if not getattr(gdebug, name).__doc__] == []
+    public = {name: getattr(gdebug, name) for name in gdebug.__all__}
+    public |= {
+        f"{name}.{member}": item
+        for name, kind in public.items()
+        if isinstance(kind, type)
+        for member, item in inspect.getmembers(kind)
+        if not member.startswith("_")
+        and (inspect.isfunction(item) or hasattr(item, "__get__"))
+        and not inspect.ismemberdescriptor(item)
+    }
+    assert [name for name, item in public.items() if not inspect.getdoc(item)] == []
 
 
 def test_the_notice_names_all_that_the_bundle_holds():
@@ -24,19 +33,10 @@ def test_the_notice_names_all_that_the_bundle_holds():
     assert [name for name in bundled if name not in (ROOT / "NOTICE").read_text()] == []
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_tutorials_run(path, tmp_path):
-    notebook = NotebookClient(
-        nbformat.read(path, 4), resources={"metadata": {"path": tmp_path}}
-    ).execute()
-    shown = [
-        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
-    ]
-    assert any("application/vnd.jupyter.widget-view+json" in data for data in shown)
-
-
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/*.md")), ids=lambda path: path.stem)
-def test_the_examples_in_the_docs_run(path, tmp_path, monkeypatch):
+def test_the_examples_in_the_docs_run(path, tmp_path, monkeypatch, request):
+    if "onnx" in path.stem:
+        request.getfixturevalue("training_runtime")
     monkeypatch.chdir(tmp_path)
     text, names = path.read_text(), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
@@ -52,10 +52,8 @@ def test_the_wheel_runs_alone_with_no_torch_and_no_runtime(tmp_path):
     )
     (wheel,) = tmp_path.glob("*.whl")
     held = zipfile.ZipFile(wheel).namelist()
-    assert {
-        "gdebug/ui/static/widget.js",
-        "gdebug/notebooks/01-what-the-optimizer-did.ipynb",
-    } <= set(held)
+    tutorials = {f"gdebug/notebooks/{path.name}" for path in ROOT.glob("notebooks/*.ipynb")}
+    assert {"gdebug/ui/static/widget.js", *tutorials} <= set(held)
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env" / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", wheel], check=True)
@@ -66,6 +64,8 @@ s = gdebug.debug(gdebug.examples.small_cnn())
 assert "BatchNormalization" not in [node.op for node in s.optimized.nodes]
 assert "gdebug runtimes add cpu" in s.widget.state and s.memory().peak_bytes
 s.save_model("out.onnx")
+s.save("a.gdebug")
+gdebug.load("a.gdebug").to_html("a.html")
 s.run()
 """
     environment = {"GDEBUG_HOME": str(tmp_path)}

@@ -43,7 +43,7 @@ class Attribution:
     ) -> None:
         self._spec, self._result, self._optimize = spec, result, optimize
         self._passes = {info.name: info for info in passes}
-        self._rules: list[str] | None = None
+        self._rules = None if result.rules is None else list(result.rules)
         self._findings: dict[str, _Finding] = {}
 
     def _without(self, names: Iterable[str]) -> Optimized | None:

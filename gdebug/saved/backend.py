@@ -1,6 +1,6 @@
 """A backend that answers from a file. What needs the model says so."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -59,10 +59,6 @@ class SavedBackend:
 
     def passes(self) -> Sequence[PassInfo]:
         return self._contents.passes
-
-    def stored_switches(self, spec: Spec) -> Iterator[frozenset[str]]:
-        plans = (spec.recompute, frozenset() if self._recompute.clusters is None else None)
-        return (disabled for disabled, plan in self._settings if plan in plans)
 
     def optimize(self, spec: Spec) -> Optimized:
         if spec.recompute and self._recompute.clusters is None:

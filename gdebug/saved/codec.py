@@ -38,7 +38,8 @@ def _fields(kind: Any) -> dict[str, Any]:
 
 def encode(item: Any) -> Any:
     if dataclasses.is_dataclass(item):
-        fields = _fields(type(item))
+        kind: Any = type(item)
+        fields = _fields(kind)
         return {
             name: _token(getattr(item, name)) if hint is Hashable else encode(getattr(item, name))
             for name, hint in fields.items()
@@ -61,8 +62,7 @@ def _token(item: Hashable) -> str:
 
 def decode(kind: type[Decoded], data: Any) -> Decoded:
     """Raises TypeError, ValueError or KeyError if the data is not of that type."""
-    decoded: Decoded = _reader(kind)(data)
-    return decoded
+    return typing.cast(Decoded, _reader(typing.cast(Any, kind))(data))
 
 
 def _checked(data: Any, *kinds: type) -> Any:

@@ -95,6 +95,11 @@ def _restore_choices(session: Session, contents: Contents) -> None:
     session._base = replace(session._base, recompute=contents.spec.recompute)
     session.passes._choices = dict(contents.choices)
     session._selected, session._inherited = contents.selection, contents.breakpoints
+    spec = session._spec
+    session._seen = dict.fromkeys(
+        replace(spec, disabled=setting.disabled, recompute=setting.recompute)
+        for setting in reversed(contents.settings)
+    )
     if missing := [info.name for info in contents.passes if info.name not in session.passes]:
         warnings.warn(
             f"The saved session had passes that this one lacks: {', '.join(missing[:8])}.",

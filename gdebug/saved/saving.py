@@ -24,7 +24,7 @@ def save(session: Session, path: Path, with_inputs: bool) -> None:
     members = {EXPORTED: archive.as_json(session.exported)}
     outcomes = dict(stored_settings(session))
     recompute = _recompute(session, outcomes) if spec.train else None
-    settings = []
+    settings: list[Setting] = []
     for own, outcome in outcomes.items():
         member, error = None, str(outcome) if isinstance(outcome, GdebugError) else None
         follows = own.recompute and recompute and recompute.clusters is None

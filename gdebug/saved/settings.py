@@ -32,8 +32,6 @@ def stored_settings(session: Session) -> Iterator[tuple[Spec, Outcome]]:
     now = outcome_of(session, spec)
     yield spec, now
     seen = [other for other in session._seen if replace(other, disabled=spec.disabled) == spec]
-    if not session.live:
-        seen = [replace(spec, disabled=off) for off in session._backend.stored_switches(spec)]  # type: ignore[attr-defined]
     blamed = [
         found.passes for (name, _), found in session._results.under(spec).items() if name == "blame"
     ]

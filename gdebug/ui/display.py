@@ -45,7 +45,7 @@ class Still:
         documents = self._documents()
         lines, html = summary(documents), still_html(documents, self._name)
         if kernel is not None:
-            self._handle = self._handle or DisplayHandle()  # type: ignore[no-untyped-call]
+            self._handle = self._handle or DisplayHandle()
             self._handle.display({"text/html": html, "text/plain": ""}, raw=True)
             self._shown, html = (
                 html,

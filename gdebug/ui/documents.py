@@ -36,7 +36,7 @@ def selection_document(session: Session) -> dict[str, str] | None:
 
 
 def _effect(effect: Effect | None) -> dict[str, Any] | None:
-    return effect and {"nodes": effect.nodes, "text": str(effect)}
+    return {"nodes": effect.nodes, "text": str(effect)} if effect else None
 
 
 def early_attribution(now: Specialization) -> dict[str, Any]:

@@ -39,10 +39,12 @@ def copy_tutorials() -> Path:
 def notebook_for(model: Path) -> Path:
     """A notebook in the working folder that opens the model. No file is overwritten."""
     from gdebug.backends.onnx.loading import read_model
+    from gdebug.saved.archive import Archive
 
-    read_model(model.expanduser())
+    is_saved = model.suffix.lower() == ".gdebug"
+    (Archive if is_saved else read_model)(model.expanduser())
     _require_lab()
-    source = f"import gdebug\n\ns = gdebug.debug({str(model)!r})\ns"
+    source = f"import gdebug\n\ns = gdebug.{'load' if is_saved else 'debug'}({str(model)!r})\ns"
     cell: dict[str, object] = {
         "cell_type": "code",
         "id": "open",

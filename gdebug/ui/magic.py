@@ -43,9 +43,11 @@ def _parser() -> _Parser:
     )
     parser.add_argument("--limits", action="append", default=[], help="as nodes=900000,depth=40")
     parser.add_argument("--target", help="onnx (the default), or torch for PyTorch's own graph")
-    parser.add_argument("--precision", help="fp16 or bf16: mixed precision, with --target torch")
-    parser.add_argument("--loss", help=argparse.SUPPRESS)
-    parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--precision", help="fp16 or bf16: mixed precision, for torch or --train")
+    parser.add_argument("--loss", help="with --train: a function from the outputs to a scalar")
+    parser.add_argument(
+        "--train", action="store_true", help="show a training step, and plan recompute"
+    )
     return parser
 
 

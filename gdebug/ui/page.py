@@ -44,7 +44,7 @@ _PAGE = """<!doctype html>
 def page_html(session: Session, with_source: bool) -> str:
     spec, scrubber = session._spec, Scrubber(session.exported, session._source, with_source)
     exported, paths = exported_document(session.exported, spec.train)
-    settings = []
+    settings: list[dict[str, Any]] = []
     for own, outcome in stored_settings(session):
         found = scrubber.documents(_setting(session, own, outcome, paths, is_shown=own == spec))
         packed = base64.b64encode(gzip.compress(_as_json(found).encode(), mtime=0)).decode()

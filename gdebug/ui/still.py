@@ -62,7 +62,8 @@ def still_svg(documents: Documents) -> str:
     for at, (side, graph) in enumerate(sides):
         rows = _rows(graph)
         tallest = max(tallest, len(rows))
-        heading = f'<text x="20" y="26" font-weight="bold">{side.capitalize()} · {counted(graph["count"], "node")}</text>'
+        title = f"{side.capitalize()} · {counted(graph['count'], 'node')}"
+        heading = f'<text x="20" y="26" font-weight="bold">{title}</text>'
         drawn = _edges(rows) + _cards(rows, optimized.get(f"{side}States", {}))
         parts.append(f'<g transform="translate({at * _WIDTH})">{heading}{drawn}</g>')
     size = f'width="{len(sides) * _WIDTH}" height="{52 + tallest * _ROW}"'
@@ -129,10 +130,12 @@ def _cards(rows: list[_Row], states: Mapping[str, str]) -> str:
             if tally[state]
         )
         label = "".join(filter(str.isprintable, row.label))
+        label = escape(label if len(label) <= 19 else f"{label[:18]}…")
         cards.append(
-            f'<g transform="translate(20,{43 + at * _ROW})"><rect width="{_CARD}" height="24" rx="6" '
-            f'fill="{"#fff" if row.is_box else "#e8effd"}" stroke="#97a2b1"/>'
-            f'<text x="10" y="16" font-weight="bold">{escape(label if len(label) <= 19 else label[:18] + "…")}</text>'
+            f'<g transform="translate(20,{43 + at * _ROW})">'
+            f'<rect width="{_CARD}" height="24" rx="6" stroke="#97a2b1" '
+            f'fill="{"#fff" if row.is_box else "#e8effd"}"/>'
+            f'<text x="10" y="16" font-weight="bold">{label}</text>'
             f'<text x="{_CARD - 10}" y="16" text-anchor="end" fill="#5f6b7a" font-size="11">'
             f"{counted(len(row.nodes), 'node') if row.is_box else ''}{marks}</text></g>"
         )

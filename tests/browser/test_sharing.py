@@ -59,7 +59,8 @@ def test_the_share_menu_gives_a_page_that_works_offline_and_a_session(notebook, 
 
 def test_planning_with_the_mouse_and_its_saved_page(notebook, lab, tmp_path):
     book = notebook(
-        "from gdebug.examples.training import *\nm, x = small_language_model(2)\ns = %gdebug m x --train\ns",
+        "from gdebug.examples.training import *\n"
+        "m, x = small_language_model(2)\ns = %gdebug m x --train\ns",
         "print(s.recompute.config, s.memory().peak_bytes)",
         f"s.to_html({str(tmp_path / 'a.html')!r})",
     )

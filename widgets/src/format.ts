@@ -1,6 +1,7 @@
 import type { Figure, ValueDoc } from "./documents";
 
-export const count = (n: number): string => n.toLocaleString("en-US");
+const GROUPED = new Intl.NumberFormat("en-US"); // toLocaleString builds one for each call
+export const count = (n: number): string => GROUPED.format(n);
 export const counted = (n: number, noun: string): string =>
   `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const signed = (n: number): string =>

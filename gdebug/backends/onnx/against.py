@@ -10,6 +10,7 @@ import numpy as np
 from gdebug.backends.onnx import inputs as feeds
 from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.backend import OnnxBackend
+from gdebug.backends.onnx.digest import digest_of
 from gdebug.backends.onnx.runtime import OnnxRuntime
 from gdebug.backends.onnx.saving import save_model
 from gdebug.backends.onnx.sources import Opened
@@ -79,6 +80,9 @@ class PairBackend(OnnxBackend):
         results = self._run_whole(right.file, Settings(spec.device), right.inputs({}))
         pairs = pair_ends(self.export(spec).outputs, list(results))
         return {pairs[name]: data for name, data in results.items() if name in pairs}
+
+    def digest(self, spec: Spec) -> str:
+        return super().digest(spec) + digest_of(self.optimize(spec).graph)
 
     def save(self, spec: Spec, path: Path) -> None:
         save_model(self._other.file, path)

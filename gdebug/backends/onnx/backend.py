@@ -13,6 +13,7 @@ from onnx import ModelProto
 
 from gdebug.backends.onnx import inputs as feeds
 from gdebug.backends.onnx import measuring, protos, repro, runtime_passes, runtimes
+from gdebug.backends.onnx.digest import digest_of
 from gdebug.backends.onnx.executor import OnnxExecutor
 from gdebug.backends.onnx.loading import blaming_the_model, name_nodes
 from gdebug.backends.onnx.program import Program, Staged, describe, describe_rewritten
@@ -113,25 +114,25 @@ class OnnxBackend:
         return replace(graph, program=Program(opened.file, Settings(spec.device), inputs))
 
     @cached_property
-    def _script_passes(self) -> Sequence[PassInfo]:
+    def script_passes(self) -> Sequence[PassInfo]:
         from gdebug.backends.onnx import script_passes
 
         return script_passes.listed(on=self._opened.from_torch or not self._runtime.is_installed)
 
     def passes(self) -> Sequence[PassInfo]:
-        return [*self._script_passes, *self._runtime.passes]
+        return [*self.script_passes, *self._runtime.passes]
 
-    def _script_off(self, spec: Spec) -> tuple[str, ...] | None:
+    def script_off(self, spec: Spec) -> tuple[str, ...] | None:
         """onnxscript's passes that are off; None if all are."""
-        off = tuple(info.name for info in self._script_passes if info.name in spec.disabled)
-        return None if len(off) == len(self._script_passes) else off
+        off = tuple(info.name for info in self.script_passes if info.name in spec.disabled)
+        return None if len(off) == len(self.script_passes) else off
 
     def _settings(self, spec: Spec) -> Settings:
         off = tuple(info.name for info in self._runtime.passes if info.name in spec.disabled)
         return Settings(spec.device, spec.level, spec.order, off)
 
     def _stage(self, spec: Spec) -> Staged:
-        file, off = self._opened.file, self._script_off(spec)
+        file, off = self._opened.file, self.script_off(spec)
         if off is None:
             return Staged(file)
         return self._stages.get((file, off), lambda: _run_stage(file, off))
@@ -260,7 +261,7 @@ class OnnxBackend:
         file, settings = self._stage(first).file, self._settings(first)
         staying = {info.inside for info in self.passes() if info.name in last} | set(last)
         others = {info.name for info in self.passes() if not info.tidies} - staying
-        if any(info.name in last for info in self._script_passes):
+        if any(info.name in last for info in self.script_passes):
             file = _run_stage(file, others).file
         elif last:
             file = self._with_weights(file, settings)
@@ -293,7 +294,7 @@ class OnnxBackend:
         return OnnxBackend(Opened(self.title, file, inputs, self._opened.from_torch), self._runtime)
 
     def workaround(self, spec: Spec, guilty: Collection[str]) -> str:
-        script = [info.name for info in self._script_passes if info.name in guilty]
+        script = [info.name for info in self.script_passes if info.name in guilty]
         return repro.workaround(script, [name for name in guilty if name not in script])
 
     def write_repro(
@@ -310,11 +311,14 @@ class OnnxBackend:
             model,
             inputs,
             settings,
-            self._script_off(spec),
+            self.script_off(spec),
             guilty,
             tolerances,
             self._runtime.libraries,
         )
+
+    def digest(self, spec: Spec) -> str:
+        return digest_of(self.export(spec))
 
     def versions(self) -> Mapping[str, str]:
         return {

@@ -71,7 +71,7 @@ class OnnxExecutor:
         self._owners: dict[str, Graph] = {}
         self._index(graph, file.model.graph)
         self._root = graph
-        self._kernels: dict[Hashable, tuple[str, bytes]] = {}
+        self._kernels: dict[tuple[Hashable, ...], tuple[str, bytes]] = {}
         self._bytes = [0]
 
     def _index(self, graph: Graph, proto: onnx.GraphProto) -> None:
@@ -276,7 +276,3 @@ class OnnxExecutor:
         proto = helper.make_node("Neg", ["x"], ["y"])
         node = Node("", "Neg", ("x",), ("y",), signature="fence")
         self.fetch(self._run(node, proto, [self._load(np.zeros(1, np.float32))], self._device)[0])
-
-    def free(self) -> None:
-        if self._worker.alive and self._worker.released:
-            self._call("freeing values", "free")

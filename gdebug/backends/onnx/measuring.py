@@ -73,7 +73,7 @@ def time_runs(worker: Worker, graph: Graph, warmup: int, repeats: int) -> Measur
         plain["setup"],
         plain["seconds"][0],
         tuple(plain["seconds"][skipped:]),
-        tuple(_samples(graph, events) for events in profiled),
+        tuple(samples_of(graph, events) for events in profiled),
         allocation,
     )
 
@@ -81,12 +81,12 @@ def time_runs(worker: Worker, graph: Graph, warmup: int, repeats: int) -> Measur
 def watch_allocator(worker: Worker, graph: Graph, reuse: bool) -> Sequence[Sample]:
     report("Measuring the allocator")
     tuning = _PROFILED | {"enable_mem_pattern": False, "enable_mem_reuse": reuse}
-    return _samples(graph, _profile(worker, graph, 1, tuning)["runs"][0])
+    return samples_of(graph, _profile(worker, graph, 1, tuning)["runs"][0])
 
 
 def in_run_order(worker: Worker, graph: Graph) -> Graph:
     """The saved model lists nodes in the default order, whichever order the session runs."""
-    samples = _samples(graph, _profile(worker, graph, 1, _PROFILED)["runs"][0])
+    samples = samples_of(graph, _profile(worker, graph, 1, _PROFILED)["runs"][0])
     position = {sample.node: at for at, sample in enumerate(samples)}
     known = {name for name, value in graph.values.items() if name not in graph.producers}
     nodes = sorted(graph.nodes, key=lambda node: position.get(node.name, -1))
@@ -97,7 +97,7 @@ def in_run_order(worker: Worker, graph: Graph) -> Graph:
     return with_aliases(replace(graph, nodes=tuple(nodes)))
 
 
-def _samples(graph: Graph, events: Sequence[tuple[Any, ...]]) -> tuple[Sample, ...]:
+def samples_of(graph: Graph, events: Sequence[tuple[Any, ...]]) -> tuple[Sample, ...]:
     """The profiler calls a node with no name by its op and index. Those are told apart by order."""
     unnamed = graph.program.unnamed
     position = {event[0]: at for at, event in enumerate(events)}

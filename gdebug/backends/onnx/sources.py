@@ -154,7 +154,7 @@ def _open_torch(
     elif isinstance(model, torch.export.ExportedProgram):
         proto, given, eager = torch_export.export_program(model, inputs, weights)
     else:
-        module = torch_modules.as_module(getattr(model, "_orig_mod", model))
+        module = torch_modules.as_module(model)
         call = torch_modules.bind_call(module, inputs)
         proto, given, eager = torch_export.export_module(module, call, dims, weights)
         kept = model, call.kwargs or call.args

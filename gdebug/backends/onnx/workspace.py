@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from gdebug.errors import StorageError, UsageError
+from gdebug.errors import CLOSED, StorageError, UsageError
 
 Process = subprocess.Popen[bytes]
 
@@ -42,7 +42,7 @@ class Workspace:
 
     def check_open(self) -> None:
         if not self.close.alive:
-            raise UsageError("This session is closed. Call gdebug.debug again to open a new one.")
+            raise UsageError(CLOSED)
 
     def new_path(self, suffix: str, owner: object = None) -> Path:
         """A path that is not in use. With an owner, the file goes when the owner does."""

@@ -1,4 +1,4 @@
-"""Planning with a runtime's own memory optimizer. Each price is read off the graph that it builds."""
+"""Planning with a runtime's own memory optimizer. A price is read off the graph it builds."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -61,7 +61,7 @@ class RuntimePlanner:
 
     @cached_property
     def patterns(self) -> Sequence[Pattern]:
-        """The runtime's own saving leaves out what a repeat must keep instead, so ours stands too."""
+        """The runtime's saving leaves out what a repeat must keep instead, so ours stands too."""
         found = []
         for at, cluster in enumerate(self._offered):
             report(f"Trying option {at + 1} of {len(self._offered)}")
@@ -101,7 +101,7 @@ class RuntimePlanner:
 
     @cached_property
     def _frontier(self) -> Sequence[Point]:
-        """Options are added while they lower the peak, and taken from all while that does no harm."""
+        """Options are added while they lower the peak, and taken from all while it holds."""
         singles = sorted(
             (self.price(pattern.occurrences[0].needs) for pattern in self.patterns),
             key=lambda point: point.peak_bytes,

@@ -7,7 +7,7 @@ export interface Item {
   key: string;
   kind: "box" | "node" | "input" | "output";
   label: string;
-  /** The constants that a node holds, or the shape of an input or output. */
+  /** The constants and saved activations that a node holds, or the shape of an input or output. */
   detail: string;
   /** The scope of a node that is alone in it. */
   note: string;
@@ -54,8 +54,14 @@ function makeItem(kind: Item["kind"], key: string, label: string, more: Partial<
 }
 
 function heldConstants(doc: GraphDoc, node: NodeDoc): string {
-  const held = node.inputs.flatMap((at) => doc.values[at] ?? []).filter(isConstant);
-  return clip(held.map((value) => value.literal ?? `⟨${shapeText(value)}⟩`).join("  "), 28);
+  const held = node.inputs.flatMap((at) => doc.values[at] ?? []);
+  const text = (value: ValueDoc) =>
+    value.saved
+      ? [`↩ ${shapeText(value)}`]
+      : isConstant(value)
+        ? [value.literal ?? `⟨${shapeText(value)}⟩`]
+        : [];
+  return clip(held.flatMap(text).join("  "), 28);
 }
 
 /** A decoder has dozens of inputs such as `past.7.key`. Those that differ in a number fold into one. */

@@ -1,4 +1,4 @@
-import type { Signal } from "@preact/signals";
+import { type Signal, useSignal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import type { Props } from "../store";
@@ -13,7 +13,10 @@ const SETTINGS = {
   order: "Order",
 } as const;
 
+const FIRST_SIZES = 3;
+
 function Settings({ store }: Props) {
+  const showsAll = useSignal(false);
   const state = store.docs.state.value;
   if (!state) return null;
 
@@ -28,6 +31,20 @@ function Settings({ store }: Props) {
     if (store.problem.peek()) control.value = before;
   }
 
+  const sizes = Object.entries(state.settings.dims).map(([name, size]) => (
+    <label key={name}>
+      {name}
+      <input
+        key={size}
+        type="number"
+        min={0}
+        defaultValue={size}
+        onChange={({ currentTarget }) =>
+          set(currentTarget, { dims: { [name]: Number(currentTarget.value) } }, String(size))
+        }
+      />
+    </label>
+  ));
   const mode = state.settings.train ? "train" : "eval";
   return (
     <div class="gd-settings">
@@ -68,20 +85,19 @@ function Settings({ store }: Props) {
           </select>
         </label>
       )}
-      {Object.entries(state.settings.dims).map(([name, size]) => (
-        <label key={name}>
-          {name}
-          <input
-            key={size}
-            type="number"
-            min={0}
-            defaultValue={size}
-            onChange={({ currentTarget }) =>
-              set(currentTarget, { dims: { [name]: Number(currentTarget.value) } }, String(size))
-            }
-          />
-        </label>
-      ))}
+      {sizes.slice(0, showsAll.value ? undefined : FIRST_SIZES)}
+      {sizes.length > FIRST_SIZES && (
+        <button
+          type="button"
+          class="gd-link"
+          aria-expanded={showsAll.value}
+          onClick={() => {
+            showsAll.value = !showsAll.value;
+          }}
+        >
+          {showsAll.value ? "fewer" : `${sizes.length - FIRST_SIZES} more sizes`}
+        </button>
+      )}
     </div>
   );
 }

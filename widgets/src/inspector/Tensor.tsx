@@ -1,5 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
+import { Live } from "../controls/Live";
 import type { Side, SummaryDoc, ValueDoc, WindowDoc } from "../documents";
 import { count, counted, figure, typeText } from "../format";
 import type { Props } from "../store";
@@ -88,9 +89,11 @@ export function Tensor({
   if (seen.value === undefined) return <p class="gd-muted">Reading …</p>;
   if (seen.value === null) {
     return (
-      <button type="button" onClick={() => store.ask("move", { side, how: "goto", node })}>
-        Run to this node to see it
-      </button>
+      <Live store={store}>
+        <button type="button" onClick={() => store.ask("move", { side, how: "goto", node })}>
+          Run to this node to see it
+        </button>
+      </Live>
     );
   }
   const { summary, window } = seen.value;

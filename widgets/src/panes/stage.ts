@@ -30,6 +30,14 @@ function makePane() {
   };
 }
 
+/** A training step opens on the first of its largest activations. */
+function mostKept(trees: (Tree | null)[]): Selection | undefined {
+  const at = trees.findLastIndex((tree) => tree?.doc.training);
+  const kept = Object.entries(trees[at]?.doc.training?.kept ?? {});
+  const [name] = kept.reduce((a, b) => (b[1] > a[1] ? b : a), ["", 0]);
+  return name ? { side: SIDES[at] as Side, name } : undefined;
+}
+
 export class Stage {
   readonly panes = { exported: makePane(), optimized: makePane() };
   readonly isLayingOut = signal(true);
@@ -84,7 +92,7 @@ export class Stage {
       main = main.children.find((child) => child.size);
       for (const key of main?.box ? main.keys : []) keys.add(key);
     }
-    this.target = this.lineage.value.mostTelling ?? null;
+    this.target = mostKept(trees) ?? this.lineage.value.mostTelling ?? null;
     this.opened.value = new Set([...keys, ...(this.target ? this.keysAround(this.target) : [])]);
   }
 

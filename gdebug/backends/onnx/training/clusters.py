@@ -35,8 +35,8 @@ def _saving(expression: str, dims: Mapping[str, int]) -> tuple[int | None, str]:
             factor *= int(dim) if dim.isdigit() else 1
             symbols += [] if dim.isdigit() else [dim]
         terms[tuple(symbols)] += round(factor)
-    for symbols, factor in terms.items():
-        count = evaluate("*".join(f"({symbol})" for symbol in symbols) or "1", dims)
+    for names, factor in terms.items():
+        count = evaluate("*".join(f"({name})" for name in names) or "1", dims)
         total = None if total is None or count is None else total + count * factor
     return total, " + ".join(" × ".join([*s, str(factor)]) for s, factor in terms.items()) or "0"
 

@@ -112,7 +112,7 @@ def complete_outputs(model: ModelProto, exported: Graph) -> None:
 
 def for_builder(model: ModelProto, graph: Graph) -> None:
     """`graph` describes `model`."""
-    nodes = []
+    nodes: list[NodeProto] = []
     for node in model.graph.node:
         if node.op_type == "CastLike" and (dtype := graph.values[node.input[1]].dtype):
             node.op_type = "Cast"

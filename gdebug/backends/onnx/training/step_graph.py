@@ -89,7 +89,7 @@ def step_graph(built: Graph, model: ModelProto, provenance: Provenance) -> Graph
         phase: Phase = "backward" if node.name in backward else "forward"
         node = replace(_serving(node, twin), phase=phase, provenance=provenance)
         if node.name in repeats:
-            node = replace(node, phase="recompute", forward=twin and twin.name)
+            node = replace(node, phase="recompute", forward=twin.name if twin else None)
         elif phase == "backward" and node.origins:
             named = linked.by_name.get(node.name.partition("_Grad/")[0])
             is_named = named is not None and named.name not in backward

@@ -28,24 +28,28 @@ def profile(
             run_whole(session, inputs)
             seconds.append(time.perf_counter() - started)
     finally:
-        events = []
-        if options.enable_profiling:
-            file = Path(session.end_profiling())
-            text = file.read_text(errors="replace")
-            file.unlink()
-            if not text.rstrip().endswith("]"):
-                raise disk_full()
-            events = json.loads(text, strict=False)
-    return {"setup": setup, "seconds": seconds, "runs": _by_run(events, settings.device)}
+        events = read_profile(session) if options.enable_profiling else []
+    return {"setup": setup, "seconds": seconds, "runs": kernel_runs(events, settings.device)}
 
 
-def _by_run(events: list[dict[str, Any]], device: str) -> list[list[tuple[Any, ...]]]:
+def read_profile(session: Any) -> list[dict[str, Any]]:
+    file = Path(session.end_profiling())
+    text = file.read_text(errors="replace")
+    file.unlink()
+    if not text.rstrip().endswith("]"):
+        raise disk_full()
+    return list(json.loads(text, strict=False))
+
+
+def kernel_runs(
+    events: list[dict[str, Any]], device: str, end: str = "model_run"
+) -> list[list[tuple[Any, ...]]]:
     """Per run: name, op, start, seconds, device, bytes in use and output shapes of each kernel."""
     runs: list[list[tuple[Any, ...]]] = [[]]
     standing = None  # the session's own memory, such as packed weights
     for event in events:
         details = event.get("args", {})
-        if event["name"] == "model_run":
+        if event["name"] == end:
             runs.append([])
         elif event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
             in_use = details.get("mem_bytes_requested_in_use")

@@ -14,7 +14,10 @@ from gdebug.errors import GdebugError, RunError, SetupError, StorageError
 
 
 def _methods(log: Path, libraries: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
-    from gdebug.backends.onnx.worker import kernels, measuring, optimizing, sessions
+    # The training build would import its Python half, which needs an old PyTorch.
+    modules: dict[str, Any] = sys.modules
+    modules["onnxruntime.training"] = None
+    from gdebug.backends.onnx.worker import kernels, measuring, optimizing, sessions, training
 
     sessions.LOG, sessions.LIBRARIES = log, libraries
     store = kernels.Kernels()
@@ -22,6 +25,8 @@ def _methods(log: Path, libraries: tuple[str, ...]) -> dict[str, Callable[..., A
         *(sessions.about, sessions.check_device, sessions.check_libraries),
         *(sessions.trial, sessions.placements),
         *(optimizing.list_passes, optimizing.optimize, optimizing.save, measuring.profile),
+        *(training.differentiate, training.optimize_step, training.memory_clusters),
+        *(training.run_step, training.time_step),
         *(store.load, store.put, store.fetch, store.run, store.move, store.free),
         *(store.summary, store.nonfinite, store.window, store.deviation),
     )

@@ -39,7 +39,7 @@ def device_of(provider: str, asked: str) -> str:
 def about() -> dict[str, Any]:
     providers = ort.get_available_providers()
     webgpu = _WEBGPU in providers or importlib.util.find_spec("onnxruntime_ep_webgpu")
-    trains = "training" in getattr(ort, "package_name", "")
+    trains = hasattr(ort.capi._pybind_state, "TrainingAgent")
     return {
         "version": ort.__version__,
         "devices": ["cpu", *["cuda"] * (_CUDA in providers), *["webgpu"] * bool(webgpu)],

@@ -1,6 +1,8 @@
 """The session settings that the kernel sends to the worker."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 LEVELS = {
     "disable": "ORT_DISABLE_ALL",
@@ -26,3 +28,34 @@ class Settings:
     level: str = "disable"
     order: str = "default"
     disabled: tuple[str, ...] = ()
+
+
+STOP_GRADIENT = "gdebug_stop_gradient"
+"""The `operator` of an ATen node that the gradient builder does not cross."""
+
+
+@dataclass(frozen=True)
+class Building:
+    """What the gradient builder is told."""
+
+    weights: list[str]
+    trained: list[str]
+    shapes: list[list[int]] | None
+    """Of the other inputs; None keeps them dynamic."""
+    cast_strategy: str = "FLOOD_FILL"
+    cast_level: int = 1
+    allow: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    """A gradient graph, and all that a session needs to run it."""
+
+    model: bytes
+    settings: Settings
+    inputs: Mapping[str, Any]
+    stored: Mapping[str, tuple[str, int, str, tuple[int, ...]]]
+    """Further inputs, each as a file, an offset, a dtype and a shape."""
+    plan: list[str]
+    within_layers: bool

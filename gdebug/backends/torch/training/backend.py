@@ -33,7 +33,7 @@ _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
 """The others take weights as constants, or write over what a repeat would read."""
 
 
-def open_backend(model: Any, inputs: Any, loss: Loss | None) -> Backend:
+def open_backend(model: Any, inputs: Any, loss: Any) -> Backend:
     if not callable(model) or isinstance(
         model, type | torch.export.ExportedProgram | torch.onnx.ONNXProgram
     ):
