@@ -38,7 +38,7 @@ def measure(task: Task, module: Any) -> tuple[int, int, float]:
     step()
     with FlopCounterMode(display=False) as counter:
         step()
-    return measured_peak(step), counter.get_total_flops(), seconds(step, 5)
+    return measured_peak(step), counter.get_total_flops(), seconds(step, 9)
 
 
 def checkpointed(task: Task) -> Any:
@@ -68,12 +68,16 @@ def budgeted(task: Task, budget: float) -> tuple[int, int]:
         vars(run)["_boxed_call"] = True
         return run
 
+    model = copy.deepcopy(task.model)
+    for part in (part for part in model.modules() if isinstance(part, nn.BatchNorm2d)):
+        # Below a budget of 1, the partitioner's backward pass fails on running statistics.
+        part.track_running_stats, part.running_mean, part.running_var = False, None, None
     torch.compiler.reset()
     backend = aot_autograd(
         fw_compiler=run_plainly, partition_fn=min_cut_rematerialization_partition
     )
     with partitioner.patch(activation_memory_budget=budget):
-        module: Any = torch.compile(copy.deepcopy(task.model), backend=backend)
+        module: Any = torch.compile(model, backend=backend)
         task.step(module)
         module.zero_grad()
         is_counting = False
@@ -126,7 +130,7 @@ def against_exhaustive_search() -> None:
             model, torch.randn(512, widths[0]), train=True, loss=torch.sum
         ).optimized
         exact, search = (Search(problem_of(graph), [], most) for most in (99, 0))
-        for best in (best for best in exact.found if best.flops):
+        for best in (best for best in exact.trace() if best.flops):
             found = search.fit(best.peak)
             missed += found.peak > best.peak
             ratios += [found.flops / best.flops] * (found.peak <= best.peak)

@@ -461,6 +461,7 @@ class Session:
             self._listeners.clear()
             self._run = self._widget = self._inputs = None
             self._results.clear()
+            self._recompute._planners.clear()
             for backend, optimizer in self._opened.values():
                 optimizer.clear()
                 backend.close()

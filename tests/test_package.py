@@ -20,7 +20,7 @@ def test_every_public_name_has_a_docstring():
         f"{name}.{member}": item
         for name, kind in public.items()
         if isinstance(kind, type)
-        for member, item in inspect.getmembers(kind)
+        for member, item in vars(kind).items()
         if not member.startswith("_")
         and (inspect.isfunction(item) or hasattr(item, "__get__"))
         and not inspect.ismemberdescriptor(item)

@@ -55,6 +55,7 @@ class Blame(Result):
 
     @property
     def source(self) -> Source | None:
+        """The line of your code that the node came from."""
         return self.node.source if self.node else None
 
     def _findings(self) -> list[str]:

@@ -63,6 +63,7 @@ class Comparison(Result):
 
     @property
     def headline(self) -> str:
+        """The verdict in one sentence."""
         checked = counted(sum(row.status != "not comparable" for row in self.rows), "shared value")
         if self.first_bad is not None:
             return f'The graphs differ, first at "{self.first_bad}" ({checked} checked).'

@@ -114,7 +114,7 @@ def profile(backend: Backend, graph: Graph, device: str, warmup: int, repeats: i
             f"warmup must be 0 or more and repeats 1 or more, not {warmup!r} and {repeats!r}."
         )
     measured = backend.measure(graph, warmup, repeats)
-    if device != "cpu":
+    if device != "cpu" and not measured.has_waited:
         measured = replace(measured, runs=_waited_runs(backend, graph, repeats))
     return _summarize(graph, measured)
 

@@ -73,6 +73,7 @@ class Run(Result):
 
     @property
     def done(self) -> bool:
+        """Whether the last node has run."""
         return self._state.done
 
     @property

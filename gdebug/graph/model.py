@@ -46,6 +46,7 @@ class Source:
         return f"{self.file}:{self.line}"
 
     def to_dict(self) -> dict[str, Any]:
+        """As plain data, fit for `json.dumps`."""
         return {"file": self.file, "line": self.line, "code": self.code}
 
 
@@ -78,6 +79,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
+        """Whether it is a weight or a constant."""
         return self.kind in ("weight", "constant")
 
     @property
@@ -87,6 +89,7 @@ class Value:
         return f"{self.dtype or 'unknown'}{shape}"
 
     def to_dict(self) -> dict[str, Any]:
+        """As plain data, fit for `json.dumps`."""
         return dict(plain(asdict(self)), nbytes=self.nbytes)
 
 
@@ -138,12 +141,14 @@ class Node:
 
     @property
     def writes(self) -> tuple[str, ...]:
+        """Its results, without those that are left out."""
         return tuple(name for name in self.outputs if name)
 
     def __repr__(self) -> str:
         return f"<Node {self.name}: {', '.join(self.writes)} = {self.op}({', '.join(self.inputs)})>"
 
     def to_dict(self) -> dict[str, Any]:
+        """As plain data, fit for `json.dumps`."""
         names = ["name", "op", "domain", "inputs", "outputs", "attributes", "scope", "origins"]
         names += ["phase", "forward"]
         return {name: plain(getattr(self, name)) for name in names} | {
@@ -199,14 +204,17 @@ class Graph(Result):
 
     @cached_property
     def by_name(self) -> Mapping[str, Node]:
+        """name → node, at any depth"""
         return {node.name: node for node in self.walk()}
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:
+        """value → the node that makes it"""
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     @cached_property
     def consumers(self) -> Mapping[str, list[Node]]:
+        """value → the nodes that read it"""
         found: dict[str, list[Node]] = {}
         for node in self.nodes:
             for name in dict.fromkeys(node.reads):

@@ -188,6 +188,8 @@ class Measurement:
     run_seconds: tuple[float, ...]
     runs: tuple[tuple[Sample, ...], ...]
     allocation_seconds: float | None = None
+    has_waited: bool = False
+    """Each sample waited for its device to finish."""
 
 
 @dataclass(frozen=True)

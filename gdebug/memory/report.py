@@ -130,6 +130,7 @@ class Memory(Result):
 
     @property
     def arena_bytes(self) -> int:
+        """The size of the arena that `offsets` needs."""
         return arena_size(self.buffers, self.offsets)
 
     def measured(self, reuse: bool = False) -> Measured | None:

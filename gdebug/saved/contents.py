@@ -70,6 +70,6 @@ class Contents:
     exported_findings: Findings
     recompute: SavedRecompute | None
     inputs_digest: str | None
-    """None if the inputs were made up, or are of a kind that cannot be stored."""
+    """None if the inputs were made up."""
     inputs: Any
     """Their structure, with the member of each array; None if they are left out."""

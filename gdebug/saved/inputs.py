@@ -9,16 +9,23 @@ from typing import Any
 import numpy as np
 
 from gdebug.backends.arrays import read_file, to_array
+from gdebug.errors import InputError
 from gdebug.tensors.arrays import numpy_dtype
 
 MOST_BYTES = 64 << 20
+UNKNOWN = "unknown"
+"""The digest of inputs that are no plain data. It matches nothing."""
 
 
 def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
-    """The tree, its members and a digest of both. Nothing, for inputs that are no plain data."""
+    """The tree, its members and a digest of both."""
     members: dict[str, bytes] = {}
 
     def visit(item: Any) -> Any:
+        if isinstance(item, os.PathLike) or (
+            isinstance(item, str) and (item is inputs or os.path.isfile(item))
+        ):
+            item = read_file(item)
         if type(item) is float:
             return {"float": repr(item)}
         if item is None or type(item) in (bool, int, str):
@@ -36,14 +43,12 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
         members[name] = array.tobytes()
         return {"member": name, "dtype": array.dtype.name, "shape": list(array.shape)}
 
-    if isinstance(inputs, str | os.PathLike):
-        inputs = read_file(inputs) if os.path.isfile(os.path.expanduser(inputs)) else None
-    try:
-        tree = None if inputs is None else visit(inputs)
-    except (TypeError, RuntimeError):  # an object of the user's own, or a tensor without data
-        tree = None
-    if tree is None:
+    if inputs is None:
         return None, {}, None
+    try:
+        tree = visit(inputs)
+    except (TypeError, RuntimeError, InputError):  # a class of the user's own, or no data
+        return None, {}, UNKNOWN
     digest = hashlib.sha256(b"".join([json.dumps(tree).encode(), *members.values()]))
     return tree, members, digest.hexdigest()
 

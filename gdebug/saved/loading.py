@@ -41,6 +41,8 @@ def load(
     if model is None and (inputs is not None or options):
         raise UsageError("Inputs and options are for a live session: give the model too.")
     given = _saved_inputs(archive, contents) if inputs is None else inputs
+    if model is not None and given is None and contents.inputs_digest:
+        warnings.warn("The file does not hold the inputs. Give them as inputs=.", stacklevel=2)
     if model is None:
         backend = cast(Backend, SavedBackend(archive, contents))
         session = Session(
@@ -88,7 +90,8 @@ def _live(contents: Contents, model: Any, inputs: Any, options: dict[str, Any]) 
 
 def _is_same_run(session: Session, contents: Contents, inputs: Any) -> bool:
     is_same_device = session._base.device == contents.spec.device
-    return is_same_device and stored_inputs.flatten(inputs)[2] == contents.inputs_digest
+    digest = stored_inputs.flatten(inputs)[2]
+    return is_same_device and digest == contents.inputs_digest != stored_inputs.UNKNOWN
 
 
 def _restore_choices(session: Session, contents: Contents) -> None:

@@ -38,14 +38,14 @@ class Still:
 
     def beside(self, bundle: dict[str, Any]) -> dict[str, Any]:
         """The widget's bundle with forms for viewers that have no widgets."""
-        shell: Any = get_ipython()  # type: ignore[no-untyped-call]
+        shell: Any = get_ipython()
         kernel = getattr(shell, "kernel", None)
         if kernel is None or not kernel.get_parent().get("content", {}).get("allow_stdin"):
             self._presenter.jobs.wait()  # no one is watching, and no later update would be kept
         documents = self._documents()
         lines, html = summary(documents), still_html(documents, self._name)
         if kernel is not None:
-            self._handle = self._handle or DisplayHandle()
+            self._handle = self._handle or DisplayHandle()  # type: ignore[no-untyped-call]
             self._handle.display({"text/html": html, "text/plain": ""}, raw=True)
             self._shown, html = (
                 html,

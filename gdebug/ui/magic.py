@@ -21,6 +21,18 @@ _REPEATED = ("dims", "limits", "custom_ops")
 _SUFFIXES = (".onnx", ".npz", ".npy", ".pb", ".onnxtxt", ".textproto", ".so", ".dll", ".dylib")
 
 
+_EXAMPLES = """examples:
+  %gdebug model x                      a torch module and its input
+  %gdebug model input_ids=ids          inputs by name
+  %gdebug model.onnx --dims batch=8    an ONNX file, on made-up inputs
+  %gdebug model x --train --loss f     a training step, and what to recompute
+  s = %gdebug model x                  keep the session; `s` alone on a line shows it
+
+then: s.diff(), s.compare(), s.blame(), s.run(), s.memory(), s.profile(), s.recompute,
+      s.to_html("a.html"), s.save("a.gdebug"). help(s) has the rest.
+"""
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. `%gdebug?` lists the arguments.")
@@ -30,7 +42,9 @@ def _parser() -> _Parser:
     parser = _Parser(
         prog="%gdebug",
         add_help=False,
-        description="Open a model in the debugger. Returns the session: s = %gdebug model x",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description="Show a model's exported and optimized graph side by side.",
+        epilog=_EXAMPLES,
     )
     parser.add_argument("model", help="a name or expression from the notebook, or an ONNX file")
     parser.add_argument("inputs", nargs="*", help="names, expressions, name=expression, or files")

@@ -196,6 +196,19 @@ def test_a_parameter_as_an_output_and_a_sparse_gradient(debug):
     torch.testing.assert_close(*found)
 
 
+def test_python_attributes_are_followed_or_warned_of(debug):
+    def then(model, _, h):
+        model.calls += 1
+        return h / model.temperature
+
+    model, x = Wrapped(then), torch.ones(2, 3)
+    model.calls, model.temperature = 0, 1.0
+    with pytest.warns(UserWarning, match="forward sets calls"):
+        applied = planned(debug(model, x, train=True))
+    model.temperature = 0.5
+    torch.testing.assert_close(applied(x), model(x))
+
+
 def test_a_branch_on_data_is_checked_in_every_step(debug):
     model, x = Wrapped(lambda _, x, h: h.exp() if x.sum() > 0 else h), torch.ones(2, 3)
     with pytest.warns(UserWarning, match="trace of one step"):

@@ -34,6 +34,7 @@ _RULES = {
     },
 }
 _TRANSFORMERS = {
+    "MemoryOptimizer": "Adds the repeats of the recompute plan.",
     "EnsureUniqueDQForNodeUnit": "Gives each consumer a DequantizeLinear of its own.",
     "Level1_RuleBasedTransformer": "Applies the basic rewrite rules.",
     "Level2_RuleBasedTransformer": "Applies the extended rewrite rules.",

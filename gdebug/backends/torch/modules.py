@@ -202,6 +202,16 @@ def widened(call: Call, axes: list[dict[int, str]]) -> Call:
     return call.map(widen)
 
 
+def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Numbers, flags and names on the module and its parts, such as a dropout's `p`."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, part in module.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, int | float | str) and name != "training"
+    }
+
+
 def trains_already(module: torch.nn.Module) -> bool:
     is_wrapper = type(module) in (torch.nn.Module, Scripted)
     return any(part.training for part in (module.children() if is_wrapper else [module]))

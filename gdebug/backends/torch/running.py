@@ -93,7 +93,7 @@ def time_runs(graph: Graph, warmup: int, repeats: int) -> Measurement:
         run_whole(graph, timed)
         runs.append(tuple(samples))
         samples.clear()
-    return Measurement(0.0, seconds[0], tuple(seconds[1 + warmup :]), tuple(runs))
+    return Measurement(0.0, seconds[0], tuple(seconds[1 + warmup :]), tuple(runs), has_waited=True)
 
 
 def watch_allocator(graph: Graph) -> Sequence[Sample]:

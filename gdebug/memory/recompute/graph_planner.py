@@ -152,7 +152,7 @@ class GraphPlanner:
 
     def frontier(self) -> Sequence[Point]:
         with holding(self._searching):
-            return undominated([self._point(found) for found in self._search.found])
+            return undominated([self._point(found) for found in self._search.trace()])
 
     def fit(self, budget: int) -> Point:
         with holding(self._searching):

@@ -8,8 +8,10 @@ The effort is counted in trials, not in seconds, so the answer is the same on ev
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -55,10 +57,11 @@ class Search:
         self._trials = 0
         self._note()
         self._is_exact = len(self._movable) <= most_exhaustive
-        if self._is_exact:
-            self._enumerate()
-        else:
-            self._trace(seeds)
+        self._stages: deque[Callable[[], None]] = deque(
+            [self._enumerate] if self._is_exact else self._plan_stages(seeds)
+        )
+        self._reached: list[int] = []
+        """The plan at which the last stage ended."""
 
     def _note(self) -> None:
         line, peak = self._line, self._line.peak
@@ -99,21 +102,35 @@ class Search:
             self._line.accept(self._try({buffer: not self._line.dropped[buffer]}))
             self._note()
 
-    def _trace(self, seeds: Sequence[Sequence[int]]) -> None:
+    def _plan_stages(self, seeds: Sequence[Sequence[int]]) -> Iterator[Callable[[], None]]:
         line, problem = self._line, self._problem
         ratios = [line.cost[problem.maker[at]] / problem.size[at] for at in self._movable]
         price, highest = max(min(ratios), 0.05), 64 * max(*ratios, 1)
         due = dict(zip(self._movable, ratios, strict=True))
         while price < highest:
             price *= _PRICE_STEP
-            self._descend(price, _SOFTNESS, due)
-        for seed in (line.plan(), *seeds):
-            line.move_to(seed)
+            yield partial(self._descend, price, _SOFTNESS, due)
+        yield partial(self._find_lowest, seeds, price * 64)
+
+    def _find_lowest(self, seeds: Sequence[Sequence[int]], price: float) -> None:
+        for seed in (self._line.plan(), *seeds):
+            self._line.move_to(seed)
             self._note()
             for softness in (_SOFTNESS, _SOFTNESS / 8):
-                self._descend(price * 64, softness, dict.fromkeys(self._movable, 0.0))
+                self._descend(price, softness, dict.fromkeys(self._movable, 0.0))
         self._trials = _SHAKING_TRIALS // 2
         self._shake(None)
+
+    def trace(self, budget: int = -1) -> list[Found]:
+        """Go on until a plan fits and one more price has been tried or, by default, to the end."""
+        fits = False
+        while self._stages and not fits:
+            fits = self._best(budget).peak <= budget
+            self._line.move_to(self._reached)
+            self._stages[0]()
+            self._stages.popleft()  # only now, since it may be cancelled
+            self._reached = self._line.plan()
+        return self.found
 
     def _descend(self, price: float, softness: float, due: dict[int, float]) -> None:
         """Take every move that pays. `due` has the price at which to try a buffer again."""
@@ -150,6 +167,8 @@ class Search:
                             )
 
     def fit(self, budget: int) -> Found:
+        if self._best(budget).peak > budget or self._is_exact:
+            self.trace(budget)
         best = self._best(budget)
         if best.flops and best.peak <= budget and not self._is_exact:
             ordered = sorted(self.found, key=lambda found: found.flops)

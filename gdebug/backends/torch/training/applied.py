@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gdebug.backends.torch import private
-from gdebug.backends.torch.modules import Call, trains_already
+from gdebug.backends.torch.modules import Call, plain_attributes, trains_already
 from gdebug.backends.torch.passes.mixed_precision import LOW
 from gdebug.backends.torch.training.joint import Joint
 from gdebug.backends.torch.training.schedule import Schedule
@@ -75,6 +75,7 @@ class Applied(torch.nn.Module):
         return (
             precision,
             str(structure),
+            str(plain_attributes(self._model)),
             *map(form, (*leaves, *self._model.parameters(), *self._model.buffers())),
             *(part.training or not trains for part in self._model.modules()),
         )

@@ -1,6 +1,7 @@
 """The torch backend for a training step."""
 
 import threading
+import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 import torch
 
 from gdebug.backends.torch import modules, pipeline
-from gdebug.backends.torch.backend import TorchBackend
+from gdebug.backends.torch.aten_backend import AtenBackend
 from gdebug.backends.torch.modules import Call
-from gdebug.backends.torch.opening import Opened, find_device
+from gdebug.backends.torch.opening import find_device
 from gdebug.backends.torch.passes.mixed_precision import LOW
 from gdebug.backends.torch.private import outside_stand_in_modes
 from gdebug.backends.torch.program import Program
@@ -56,11 +57,11 @@ class _Recorded:
     unplanned: Cache[Hashable, Optimized] = field(default_factory=lambda: Cache(4))
 
 
-class TrainingBackend(TorchBackend):
+class TrainingBackend(AtenBackend):
     def __init__(
         self, title: str, module: torch.nn.Module, call: Call, loss: Loss | None, tries: bool = True
     ) -> None:
-        super().__init__(title, _never_opened, [])
+        super().__init__(title, [])
         self._module, self._call, self._loss, self._tries = module, call, loss, tries
         self._parameters = list(module.parameters())
         self._trainable = self._flags()
@@ -130,7 +131,7 @@ class TrainingBackend(TorchBackend):
 
     def optimize(self, spec: Spec, last: Collection[str] = ()) -> Optimized:
         def make() -> Optimized:
-            result = TorchBackend.optimize(self, spec, last)
+            result = AtenBackend.optimize(self, spec, last)
             return replace(result, graph=_relinked(result.graph))
 
         key = spec.disabled, frozenset(last), tuple(self._users)
@@ -157,6 +158,15 @@ class TrainingBackend(TorchBackend):
 
     def extract(self, nodes: Sequence[Node], values: Mapping[str, Any], spec: Spec) -> Backend:
         raise UsageError("A training step cannot be reduced. Try the model with train=False.")
+
+    def write_repro(
+        self,
+        spec: Spec,
+        folder: Path,
+        guilty: Collection[str],
+        tolerances: Mapping[str, tuple[float, float]],
+    ) -> None:
+        self.extract((), {}, spec)
 
     def clusters(self, spec: Spec, within_layers: bool) -> Sequence[Cluster] | None:
         return None
@@ -189,6 +199,12 @@ class TrainingBackend(TorchBackend):
             wanted = replace(spec, device=str(device), dims=(), precision=precision)
             return other._recorded(wanted).joint, other.optimize(wanted).graph
 
+        if changed := recorded.joint.attributes:
+            warnings.warn(
+                f"The model's forward sets {', '.join(changed[:3])}. The applied module runs the "
+                "recorded ops and not that code, so it will not.",
+                stacklevel=3,
+            )
         return Applied(module, recorded.call, spec.precision, (recorded.joint, graph), prepare)
 
     def checkpoint_caveats(self) -> Sequence[str]:
@@ -206,10 +222,6 @@ class TrainingBackend(TorchBackend):
     def close(self) -> None:
         super().close()
         self._steps.clear()
-
-
-def _never_opened(_device: torch.device, _dims: Mapping[str, int]) -> Opened:
-    raise AssertionError("a training step is recorded, not exported")
 
 
 def _relinked(graph: Graph) -> Graph:

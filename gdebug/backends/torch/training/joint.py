@@ -19,7 +19,7 @@ from torch import fx
 from gdebug.backends.quiet import quiet
 from gdebug.backends.torch import private
 from gdebug.backends.torch.capture import Captured
-from gdebug.backends.torch.modules import Call, borrowed, cause_of
+from gdebug.backends.torch.modules import Call, borrowed, cause_of, plain_attributes
 from gdebug.backends.torch.training import markers
 from gdebug.backends.torch.training.outputs import Loss, Template, loss_of
 from gdebug.backends.torch.training.recorder import STOP, Escapes, StepRecorder, place_of
@@ -45,6 +45,8 @@ class Joint:
     """Which outputs of the model require a gradient."""
     outsiders: dict[str, torch.Tensor]
     """Tensors that require a gradient, and are neither the module's nor inputs."""
+    attributes: list[str]
+    """Plain attributes that the forward pass changes."""
     notices: list[str] = field(default_factory=list)
     unrepeatable: str = ""
     """Why the recording cannot stand in for the module, if so."""
@@ -81,6 +83,7 @@ def record(
         for guard in (borrowed(module, train=True), quiet("torch"), torch.inference_mode(False)):
             stack.enter_context(guard)
         drawn = stack.enter_context(_other_generators())
+        before = plain_attributes(module)
         recorder.follow_scopes(module)
         tables = _swap_in_stand_ins(module, recorder, setup.device, mode)
         fed = call.map(lambda tensor: _stand_in(tensor, setup.device, mode))
@@ -107,6 +110,8 @@ def record(
                     recorder.note(tensor, recorder.node_of(output))
                 loss = loss_of(template.filled(cut), setup.loss) if backward else None
             outputs = {} if loss is None else _differentiate(recorder, template, cut, loss)
+        after = plain_attributes(module)
+    attributes = [name for name in before if after.get(name) != before[name]]
     recorder.graph.output(tuple(outputs.values()))
     _drop_saved_detaches(recorder.graph)
     captured = Captured(private.uncompiled(recorder.root, recorder.graph), inputs)
@@ -116,7 +121,7 @@ def record(
         for name, tensor in recorder.sources.items()
         if name not in inputs and id(tensor) not in recorder.weights
     }
-    joint = Joint(captured, template.hollowed(), list(outputs)[1:], smooth, outsiders)
+    joint = Joint(captured, template.hollowed(), list(outputs)[1:], smooth, outsiders, attributes)
     if checkpoints:
         joint.notices.append(
             "The model's own checkpoint calls are left out: the plan replaces them."
