@@ -149,9 +149,14 @@ def report(model: str, output: str | None, source: bool, run: bool, **options: A
 
 def _examine(session: "gdebug.Session") -> list[str]:
     """Compute all that a page can show. Returns why some of it could not be."""
+    from gdebug.ui.timing import profile_in_good_time
+
     works: list[Callable[[], object]] = [session.compare, session.blame]
     for side in ("optimized", "exported"):
-        works += [partial(_measure_memory, session, side), partial(session.profile, side)]
+        works += [
+            partial(_measure_memory, session, side),
+            partial(profile_in_good_time, session, side),
+        ]
     problems: dict[str, None] = {}
     for work in works:
         try:

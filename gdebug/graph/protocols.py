@@ -305,8 +305,11 @@ class Cluster:
     id: str
     strategy: int
     count: int
-    saved_bytes: int | None
+    stated_bytes: int | None
     formula: str
+    saved_bytes: int = 0
+    """How much less the graph that it builds keeps for the backward pass."""
+    flops: int = 0
 
 
 class TrainingBackend(Backend, Protocol):

@@ -17,6 +17,7 @@ from gdebug.ui.documents import result_document
 from gdebug.ui.page import page_html
 from gdebug.ui.presenter import Presenter, message_of
 from gdebug.ui.recompute_document import frontier_document
+from gdebug.ui.timing import profile_in_good_time
 
 _MOVES = ("step", "back", "step_into", "step_over", "step_out", "resume", "restart")
 # command → what the page shows while it runs, and whether a change of setting cancels it
@@ -201,11 +202,12 @@ class Commands:
     def frontier(self) -> None:
         document = frontier_document(self._session.recompute)
         self._page.show_result("frontier", self._session._spec, "optimized", document)
+        self._page.show_plan(self._session._spec)
 
     def profile(self) -> None:
         self._page.background.wait()  # its work would show in the timings
-        self._session.profile("optimized")
-        self._session.profile("exported")
+        for side in ("optimized", "exported"):
+            profile_in_good_time(self._session, side)
 
     def trace(self, side: str) -> Any:
         return self._result("profile", side).trace()

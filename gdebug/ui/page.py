@@ -88,5 +88,6 @@ def _setting(
             attribution["done"] = True
             if spec.train:
                 found["recompute"] = recompute_document(session.recompute)
+            if spec.train and session.recompute._planner().is_quick:
                 found["frontier"] = {"optimized": frontier_document(session.recompute)}
     return found

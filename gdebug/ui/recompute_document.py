@@ -9,7 +9,10 @@ from gdebug.memory.recompute.plans import Checkpointing, Plan, Point
 
 
 def recompute_document(recompute: Recompute) -> dict[str, Any]:
-    document, planner = recompute._figures(), recompute._planner()
+    planner = recompute._planner()
+    document = recompute._figures(with_peaks=planner.is_quick)
+    for entry, option in zip(document["options"], recompute, strict=True):
+        entry |= {} if planner.can_pick else {"formula": option.formula}
     makers = recompute._step().under(Plan()).producers
     for occurrence in (o for option in document["options"] for o in option["occurrences"]):
         occurrence["node"] = maker.name if (maker := makers.get(occurrence["name"])) else None

@@ -234,6 +234,15 @@ def test_the_plan_is_checked_fitted_and_copied_out(session, tmp_path):
         recompute.apply()
 
 
+def test_a_saved_session_keeps_the_options_and_the_plan(session, tmp_path):
+    expected = session.recompute.enable("Gelu+").to_dict()
+    session.save(tmp_path / "a.gdebug")
+    loaded = gdebug.load(tmp_path / "a.gdebug")
+    assert loaded.recompute.to_dict() == expected
+    loaded.to_html(tmp_path / "a.html")
+    assert "ORTMODULE_MEMORY_OPT_CONFIG" in (tmp_path / "a.html").read_text()
+
+
 def scalar_loss_model():
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 22]>

@@ -266,8 +266,11 @@ export interface OptionDoc {
   saved_bytes: number;
   /** What the runtime's own memory optimizer says that it saves. */
   stated_bytes: number | null;
+  /** Here if it is the runtime's own. Ours takes another look at the model, and comes later. */
+  formula?: string;
   flops: number;
-  peak_change: number;
+  /** Null until a runtime's options have been run. */
+  peak_change: number | null;
   occurrences: {
     name: string;
     node: string | null;

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gdebug.cache import Cache
-from gdebug.errors import BudgetError, UsageError, suggestion
+from gdebug.errors import BudgetError, SetupError, UsageError, suggestion
 from gdebug.files import write_whole
 from gdebug.graph.model import Graph
 from gdebug.graph.protocols import CONFIG_VARIABLE, LEVEL_VARIABLE, Spec, TrainingBackend
@@ -306,12 +306,15 @@ class Recompute(Result):
         return checkpoint_code(nearest, now, self._step().backend.checkpoint_caveats())
 
     def to_dict(self) -> dict[str, Any]:
-        found = self._figures()
+        try:
+            found = self._figures(with_peaks=True)
+        except SetupError:  # a file holds only the plans that had been built
+            found = self._figures(with_peaks=False)
         for entry, option in zip(found["options"], self, strict=True):
             entry["formula"] = option.formula
         return found
 
-    def _figures(self) -> dict[str, Any]:
+    def _figures(self, with_peaks: bool) -> dict[str, Any]:
         """All that needs no further look at the model."""
         planner, plan = self._planner(), self.plan
         figures = (
@@ -323,16 +326,16 @@ class Recompute(Result):
             "saved_bytes",
             "stated_bytes",
             "flops",
-            "peak_change",
         )
         options = [
             {name: getattr(option, name) for name in figures}
             | {
+                "peak_change": option.peak_change if with_peaks else None,
                 "occurrences": [
                     {name: getattr(o, name) for name in ("name", "scope", "saved_bytes", "flops")}
                     | {"enabled": o.name in plan}
                     for o in option.occurrences
-                ]
+                ],
             }
             for option in self
         ]

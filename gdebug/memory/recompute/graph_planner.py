@@ -45,7 +45,7 @@ def op_title(op: str) -> str:
 
 class GraphPlanner:
     strategies = (0, 1)
-    can_pick = True
+    can_pick = is_quick = True
 
     def __init__(self, graph: Graph, formulas: Callable[[], Mapping[str, str]]) -> None:
         self._graph, self._find_formulas = graph, formulas

@@ -68,6 +68,10 @@ class Planner(Protocol):
     def can_pick(self) -> bool:
         """Whether single occurrences can be chosen."""
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether `peak_change` and `frontier` answer without running the model."""
+
     def formula(self, pattern: Pattern) -> str: ...
 
     def settled(self, plan: Plan) -> Plan:
@@ -79,7 +83,7 @@ class Planner(Protocol):
     def level(self, level: int) -> Plan: ...
 
     def built_plans(self) -> Sequence[Plan]:
-        """Those whose graphs the options and the frontier are read from."""
+        """Those whose graphs prices have been read from."""
 
     def frontier(self) -> Sequence[Point]:
         """Plans of which none is better than another in both respects, cheapest first."""

@@ -31,7 +31,7 @@ class RuntimePlanner:
         self, clusters: Callable[[bool], Sequence[Cluster]], graph: Callable[[Plan], Graph]
     ) -> None:
         self._clusters, self._graph = clusters, graph
-        self._known: dict[Plan, tuple[Point, Curve, int]] = {}
+        self._known: dict[Plan, tuple[Point, Curve]] = {}
 
     @cached_property
     def _offered(self) -> Sequence[Cluster]:
@@ -41,33 +41,33 @@ class RuntimePlanner:
     def _within_layers(self) -> Sequence[Cluster]:
         return self._clusters(True)
 
+    @property
+    def is_quick(self) -> bool:
+        return "_frontier" in vars(self)
+
     def settled(self, plan: Plan) -> Plan:
         offered = self._within_layers if WITHIN_LAYERS in plan else self._offered
         entries = plan & set(map(_entry, offered))
         return entries and entries | (plan & {WITHIN_LAYERS})
 
-    def _figures(self, plan: Plan) -> tuple[Point, Curve, int]:
-        """The last is the bytes that wait for the backward pass."""
+    def _figures(self, plan: Plan) -> tuple[Point, Curve]:
         plan = self.settled(plan)
         if plan not in self._known:
+            report(f"Building and running plan {len(self._known) + 1}")
             graph = self._graph(plan)
             sizes = {name: value.nbytes for name, value in graph.values.items()}
             held = live_bytes(liveness(graph, sizes).buffers, len(graph.nodes))
             flops = sum(node.flops for node in graph.nodes if node.phase == "recompute")
             turn = next(at for at, node in enumerate(graph.nodes) if node.phase == "backward")
             curve = Curve(held, [node.name for node in graph.nodes], turn)
-            self._known[plan] = Point(max(held), flops, plan), curve, held[turn]
+            self._known[plan] = Point(max(held), flops, plan), curve
         return self._known[plan]
 
     @cached_property
     def patterns(self) -> Sequence[Pattern]:
-        """The runtime's saving leaves out what a repeat must keep instead, so ours stands too."""
         found = []
-        for at, cluster in enumerate(self._offered):
-            report(f"Trying option {at + 1} of {len(self._offered)}")
-            plan = Plan({_entry(cluster)})
-            point, _, kept = self._figures(plan)
-            totals = self._figures(Plan())[2] - kept, point.extra_flops
+        for cluster in self._offered:
+            plan, totals = Plan({_entry(cluster)}), (cluster.saved_bytes, cluster.flops)
             shares = (
                 [total // cluster.count + (total % cluster.count > n) for total in totals]
                 for n in range(cluster.count)
@@ -75,7 +75,7 @@ class RuntimePlanner:
             occurrences = tuple(
                 Occurrence(_entry(cluster), "", a, b, plan, plan) for a, b in shares
             )
-            found.append(Pattern(cluster.id, occurrences, cluster.strategy, cluster.saved_bytes))
+            found.append(Pattern(cluster.id, occurrences, cluster.strategy, cluster.stated_bytes))
         return sorted(found, key=lambda p: -sum(o.saved_bytes for o in p.occurrences))
 
     def formula(self, pattern: Pattern) -> str:
@@ -106,7 +106,6 @@ class RuntimePlanner:
             (self.price(pattern.occurrences[0].needs) for pattern in self.patterns),
             key=lambda point: point.peak_bytes,
         )
-        report("Searching for plans")
         growing = self.price(Plan())
         shrinking = self.price(Plan().union(*(single.plan for single in singles)))
         for best, worst in zip(singles, reversed(singles), strict=True):
@@ -118,10 +117,9 @@ class RuntimePlanner:
             shrinking = fewer if fewer.peak_bytes <= shrinking.peak_bytes else shrinking
         for level in self.strategies:
             self.price(self.level(level))
-        return undominated([point for point, _, _ in self._known.values()])
+        return undominated([point for point, _ in self._known.values()])
 
     def built_plans(self) -> Sequence[Plan]:
-        self.frontier()
         return list(self._known)
 
     def frontier(self) -> Sequence[Point]:

@@ -90,7 +90,9 @@ export function ProfilePanel({ store }: Props) {
             }}
           />
         ) : (
-          <span class="gd-muted">Times every node over ten whole runs, after a warm-up.</span>
+          <span class="gd-muted">
+            Times every node over ten whole runs, or fewer if they are slow.
+          </span>
         )}
         <Live store={store}>
           {SIDES.filter((side) => profiles?.[side]).map((side) => (

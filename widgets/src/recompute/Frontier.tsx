@@ -1,4 +1,5 @@
 import { useSignal } from "@preact/signals";
+import { Live } from "../controls/Live";
 import { useSize } from "../controls/useSize";
 import type { PriceDoc } from "../documents";
 import { bytes, percent } from "../format";
@@ -37,9 +38,26 @@ export function Frontier({ store, plan }: PlanProps) {
   return (
     <figure>
       <figcaption>
-        {points.length ? "Peak against extra FLOPs: click a plan" : "Searching for plans …"}
+        {points.length
+          ? "Peak against extra FLOPs: click a plan"
+          : plan.canPick
+            ? "Searching for plans …"
+            : "Peak against extra FLOPs"}
       </figcaption>
       <div class="gd-plot" ref={frame}>
+        {!points.length && !plan.canPick && (
+          <div class="gd-placeholder">
+            <Live store={store}>
+              <button type="button" onClick={() => store.ask("frontier")}>
+                Try the options
+              </button>
+            </Live>
+            <p>
+              Runs about {3 * plan.options.length} steps, to find each option's peak and the best
+              plans.
+            </p>
+          </div>
+        )}
         {points.length > 0 && right > 0 && (
           <svg class="gd-frontier" role="group" aria-label="Peak against extra compute">
             <path class="axis" d={`M${MARGIN.left - 6},${MARGIN.top}V${floor}H${right}`} />

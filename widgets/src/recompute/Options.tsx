@@ -68,7 +68,7 @@ export function Options({ store, plan }: PlanProps) {
             const { id, count, chosen } = option;
             const isOpen = opened.value === id;
             const times = chosen && chosen < count ? `${chosen} of ${count}` : `${count}`;
-            const formula = entry(formulas, id);
+            const formula = option.formula ?? entry(formulas, id);
             return (
               <Fragment key={`${id}:${option.strategy}`}>
                 <tr>
@@ -98,8 +98,8 @@ export function Options({ store, plan }: PlanProps) {
                     {(option.saved_bytes < 0 ? signedBytes : bytes)(option.saved_bytes)}
                   </td>
                   {cost(option.flops)}
-                  <td class={option.peak_change < 0 ? "" : "gd-muted"}>
-                    {signedBytes(option.peak_change)}
+                  <td class={(option.peak_change ?? 0) < 0 ? "" : "gd-muted"}>
+                    {option.peak_change === null ? "–" : signedBytes(option.peak_change)}
                   </td>
                 </tr>
                 {isOpen && (

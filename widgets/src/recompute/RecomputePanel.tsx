@@ -60,6 +60,7 @@ function Planning({ store, plan }: PlanProps) {
   const showsCode = useSignal(false);
   const state = store.docs.state.value;
   const isMissing =
+    plan.canPick &&
     !!state &&
     !state.busy &&
     !state.closed &&
@@ -115,12 +116,13 @@ function Planning({ store, plan }: PlanProps) {
 export function RecomputePanel({ store }: Props) {
   const [plan, state] = [store.docs.recompute.value, store.docs.state.value];
   if (plan) return <Planning store={store} plan={plan} />;
+  const step = { train: true, target: state?.choices.target?.find((name) => name === "torch") };
   return (
     <div>
       <div class="gd-row">
         {!state?.settings.train && !state?.isPair && (
           <Live store={store}>
-            <button type="button" onClick={() => store.ask("configure", { train: true })}>
+            <button type="button" onClick={() => store.ask("configure", step)}>
               Show a training step
             </button>
           </Live>

@@ -61,6 +61,7 @@ class OnnxTrainingBackend:
         self._forwards: Cache[Any, OnnxBackend] = Cache(4)
         self._prepared: Cache[Any, Prepared] = Cache(4)
         self._built: Cache[Any, Built] = Cache(4)
+        self._clusters: Cache[Any, list[Cluster]] = Cache(4)
         self._notices: Sequence[str] = ()
 
     @property
@@ -241,11 +242,28 @@ class OnnxTrainingBackend:
         save_model(self.optimize(spec).graph.program.file, path)
 
     def clusters(self, spec: Spec, within_layers: bool) -> Sequence[Cluster]:
+        """The runtime's saving leaves out what a repeat must keep instead, so ours stands too."""
+        spec, defers = replace(spec, recompute=frozenset()), spec.order == "memory_efficient"
+
+        def figures(*plan: str) -> tuple[int, int]:
+            order = "default" if defers else spec.order  # which needs no run
+            graph = self.optimize(replace(spec, order=order, recompute=frozenset(plan))).graph
+            flops = sum(node.flops for node in graph.nodes if node.phase == "recompute")
+            return step_graph.held_at_turn(graph, defers), flops
+
+        def make() -> list[Cluster]:
+            step = replace(self._step(spec), within_layers=within_layers)
+            offered = self._call("asking the memory optimizer", "memory_clusters", step)
+            found = clusters.read_clusters(offered, self.export(spec).dims)
+            before = 0 if within_layers else figures()[0]
+            for at, cluster in enumerate([] if within_layers else found):
+                held, flops = figures(f"{cluster.id}:{cluster.strategy}")
+                found[at] = replace(cluster, saved_bytes=before - held, flops=flops)
+            return found
+
         if spec.level == options.BUILDER:
             return []
-        step = replace(self._step(spec), plan=[], within_layers=within_layers)
-        found = self._call("asking the memory optimizer", "memory_clusters", step)
-        return clusters.read_clusters(found, self.export(spec).dims)
+        return self._clusters.get((self._build(spec), spec, within_layers), make)
 
     def default_plan(self) -> tuple[str, int, str]:
         return *clusters.plan_from_environment(), f"{LEVEL_VARIABLE} or {CONFIG_VARIABLE}"
@@ -290,8 +308,8 @@ class OnnxTrainingBackend:
         return self._forward(Spec()).versions()
 
     def clear_cache(self) -> None:
-        self._prepared.clear()
-        self._built.clear()
+        for cache in (self._prepared, self._built, self._clusters):
+            cache.clear()
 
     def close(self) -> None:
         self.clear_cache()

@@ -152,6 +152,22 @@ def with_costs(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
+def held_at_turn(graph: Graph, defers: bool) -> int:
+    """The bytes that wait for the backward pass.
+
+    With `defers`, as under the memory-efficient order, whatever order the graph is in: that one
+    runs only what the loss needs, and the shapes of it, before the turn.
+    """
+    early = {node.name for node in graph.nodes if node.phase == "forward"}
+    early = graph.by_name.keys() - _backward_nodes(graph) if defers else early
+    made = {name for node in early for name in graph.by_name[node].writes}
+    late = (
+        n for n in graph.nodes if n.name not in early and not (defers and n.op in ("Shape", "Size"))
+    )
+    read = {graph.bases[name] for node in late for name in node.reads if name in made}
+    return sum(graph.values[name].nbytes or 0 for name in read & made)
+
+
 def _flops(graph: Graph, node: Node) -> int:
     given = [graph.values[name].sizes or () for name in node.reads]
     made = [graph.values[name].sizes or () for name in node.writes]
