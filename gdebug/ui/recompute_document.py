@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from gdebug.graph.model import Graph
 from gdebug.memory.recompute.choices import Recompute
 from gdebug.memory.recompute.footprint import STATES
 from gdebug.memory.recompute.plans import Checkpointing, Plan, Point
@@ -13,7 +14,8 @@ def recompute_document(recompute: Recompute) -> dict[str, Any]:
     document = recompute._figures(with_peaks=planner.is_quick)
     for entry, option in zip(document["options"], recompute, strict=True):
         entry |= {} if planner.can_pick else {"formula": option.formula}
-    makers = recompute._step().under(Plan()).producers
+    graph = recompute._step().under(Plan() if planner.can_pick else recompute.plan)
+    makers, curve = graph.producers, planner.curve(recompute.plan)
     for occurrence in (o for option in document["options"] for o in option["occurrences"]):
         occurrence["node"] = maker.name if (maker := makers.get(occurrence["name"])) else None
     document["isPlanned"] = bool(document.pop("plan"))
@@ -21,10 +23,20 @@ def recompute_document(recompute: Recompute) -> dict[str, Any]:
         "levels": list(planner.strategies),
         "canPick": planner.can_pick,
         "states": {name: count for name, count in STATES.items() if name != "adamw"},
-        "curve": vars(planner.curve(recompute.plan)),
+        "curve": vars(curve),
+        "gradientsAtPeak": _gradient_bytes(graph, curve.nodes[curve.held.index(max(curve.held))]),
         "ghost": vars(planner.curve(Plan())),
         "code": _code(recompute),
     }
+
+
+def _gradient_bytes(graph: Graph, until: str) -> int:
+    """Of the gradients that exist once that node has run."""
+    assert graph.training is not None
+    names = [node.name for node in graph.nodes]
+    made = {name for node in graph.nodes[: names.index(until) + 1] for name in node.writes}
+    bases = {graph.bases.get(name, name) for name in graph.training.gradients.values()}
+    return sum(graph.values[name].nbytes or 0 for name in bases & made)
 
 
 def _code(recompute: Recompute) -> dict[str, str]:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import gdebug
-from benchmarks.training_models import gpt2, measured_peak
+from benchmarks.training_models import Task, gpt2, measured_peak
 from gdebug.examples.training import small_language_model
 from tests.training.oracles import assert_same, gradients_of
 
@@ -48,6 +48,16 @@ def test_the_predicted_peak_is_within_five_percent_of_the_profilers(debug, task,
         assert measured[-1] == pytest.approx(session.memory().peak_bytes, rel=0.05)
         task.model.zero_grad()
     assert measured[-1] < 0.7 * measured[0]
+
+
+def test_a_peak_inside_the_loss_is_predicted_too(debug):
+    model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(32, 32), nn.GELU())))
+    task = Task(model, {"input": torch.randn(2048, 32)}, lambda output: output.square().mean())
+    session = debug(model, task.inputs, train=True, loss=task.loss)
+    applied = planned(session)
+    assert measured_peak(lambda: task.step(applied)) == pytest.approx(
+        session.memory().peak_bytes, rel=0.05
+    )
 
 
 def test_gradients_accumulate_and_the_generator_moves_as_in_plain_pytorch(debug):

@@ -61,7 +61,7 @@ class Odd(nn.Module):
     def __init__(self, body):
         super().__init__()
         self.first, self.second, self.spare = (nn.Linear(8, 8) for _ in range(3))
-        self.lstm, self.norm = nn.LSTM(8, 8), nn.BatchNorm1d(5)
+        self.lstm, self.norm = nn.LSTM(8, 8, 2, dropout=0.3), nn.BatchNorm1d(5)
         self.attention = nn.MultiheadAttention(8, 2, dropout=0.2)
         self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
         self.register_buffer("mean", torch.zeros(8))
@@ -98,6 +98,8 @@ BODIES = {
     "noise": lambda _, h: (h * torch.randn_like(h)).sin() * torch.empty_like(h).uniform_(),
     "module used twice": lambda model, h: model.first(h.sigmoid()),
     "lstm": lambda model, h: model.lstm(h)[0],
+    "lstm on data": lambda model, h: model.lstm(h.detach())[0] + h,
+    "interpolate": lambda _, h: functional.interpolate(h.sin(), 16, mode="linear")[..., ::2],
     "attention": lambda model, h: model.attention(h, h, h)[0],
     "batch norm twice": lambda model, h: model.norm(model.norm(h).relu()),
     "spectral norm": lambda model, h: model.spectral(h),

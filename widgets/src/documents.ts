@@ -299,6 +299,8 @@ export interface RecomputeDoc {
   extra_flops: number;
   step_flops: number;
   footprint: { weight_bytes: number; input_bytes: number; gradient_bytes: number };
+  /** The gradients that exist by the time of the peak. */
+  gradientsAtPeak: number;
   /** By optimizer: the tensors that it keeps for each trained parameter. */
   states: Record<string, number>;
   curve: CurveDoc;

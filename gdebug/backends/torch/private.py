@@ -86,12 +86,27 @@ def is_profiling() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
 
 
+def as_when_compiling() -> Any:
+    """A context in which libraries avoid branches that depend on data."""
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+
+
+def python_forms() -> Any:
+    """A context in which composite ops break down as they do for torch.compile."""
+    return enable_python_dispatcher()
+
+
 @contextlib.contextmanager
-def as_when_compiling() -> Iterator[None]:
-    """Dropout keeps a boolean mask, batch norm states its writes, and libraries avoid branches
-    that depend on data."""
-    with enable_python_dispatcher(), mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+def without_fused_layers() -> Iterator[None]:
+    """A library's whole LSTM keeps a workspace of unknown size, and only while autograd is on."""
+    before = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    try:
+        torch._C._set_mkldnn_enabled(False)
+        torch._C._set_cudnn_enabled(False)
         yield
+    finally:
+        torch._C._set_mkldnn_enabled(before[0])
+        torch._C._set_cudnn_enabled(before[1])
 
 
 @contextlib.contextmanager

@@ -127,9 +127,12 @@ export function Header({ store, showsPasses, passesWanted, onFullScreen }: Heade
       <Live store={store}>
         <Settings store={store} />
       </Live>
-      <Search store={store} />
-      <IconButton icon="expand" label="Full screen" onClick={onFullScreen} />
-      {store.needs.value !== "kernel" && <Share store={store} />}
+      <div class="gd-actions">
+        {" "}
+        <Search store={store} />
+        <IconButton icon="expand" label="Full screen" onClick={onFullScreen} />
+        {store.needs.value !== "kernel" && <Share store={store} />}
+      </div>{" "}
     </header>
   );
 }

@@ -5,7 +5,7 @@ import { bytes } from "../format";
 /** All that a card holds at the peak, as one bar. */
 export function Footprint({ plan, optimizer }: { plan: RecomputeDoc; optimizer: Signal<string> }) {
   const { weight_bytes, input_bytes, gradient_bytes } = plan.footprint;
-  const gradients = Math.min(gradient_bytes, plan.peak_bytes);
+  const gradients = plan.gradientsAtPeak;
   const parts = Object.entries({
     weights: weight_bytes + input_bytes,
     state: (plan.states[optimizer.value] ?? 0) * gradient_bytes,
@@ -15,7 +15,7 @@ export function Footprint({ plan, optimizer }: { plan: RecomputeDoc; optimizer: 
   const titles: Record<string, string> = {
     weights: "Parameters, buffers and inputs",
     state: "What the optimizer keeps between steps",
-    gradients: "All gradients. They appear during the backward pass, and are part of the peak",
+    gradients: "Those that exist at the peak. The others come later, as activations are freed",
     activations: "The rest of the peak",
   };
   return (
@@ -45,6 +45,7 @@ export function Footprint({ plan, optimizer }: { plan: RecomputeDoc; optimizer: 
             </select>
           )}{" "}
           {name} {bytes(size)}
+          {name === "gradients" && size < gradient_bytes && ` of ${bytes(gradient_bytes)}`}
         </span>
       ))}
     </div>

@@ -21,8 +21,9 @@ from gdebug.backends.torch import private
 from gdebug.backends.torch.capture import Captured
 from gdebug.backends.torch.modules import Call, borrowed, cause_of, plain_attributes
 from gdebug.backends.torch.training import markers
+from gdebug.backends.torch.training.calls import Calls
 from gdebug.backends.torch.training.outputs import Loss, Template, loss_of
-from gdebug.backends.torch.training.recorder import STOP, Escapes, StepRecorder, place_of
+from gdebug.backends.torch.training.recorder import STOP, StepRecorder, place_of
 from gdebug.errors import GdebugError, ModelError, UsageError
 
 
@@ -76,7 +77,7 @@ def record(
     module: torch.nn.Module, call: Call, setup: Setup, is_fake: bool, backward: bool = True
 ) -> Joint:
     call = call.sorted()
-    recorder, escapes = StepRecorder(module, sys._getframe()), Escapes()
+    recorder, calls = StepRecorder(module, sys._getframe()), Calls()
     mode = private.FakeTensorMode(allow_non_fake_inputs=True) if is_fake else None
     checkpoints: list[bool] = []
     with contextlib.ExitStack() as stack:
@@ -94,7 +95,8 @@ def record(
             )
         }
         with (
-            mode or escapes,
+            mode or contextlib.nullcontext(),
+            calls,
             private.as_when_compiling(),
             private.without_checkpoints(lambda: checkpoints.append(True)),
             torch.enable_grad(),
@@ -128,8 +130,8 @@ def record(
         )
     if drawn:
         joint.unrepeatable = f"it draws from {drawn[0]}, and a graph would repeat one draw"
-    if escapes.seen:
-        joint.unrepeatable = f"it reads a tensor's data with {min(escapes.seen)}()"
+    if calls.escapes and not is_fake:
+        joint.unrepeatable = f"it reads a tensor's data with {min(calls.escapes)}()"
     return joint
 
 

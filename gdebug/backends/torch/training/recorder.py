@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.overrides import TorchFunctionMode
 
 from gdebug.backends.torch import ops, private
 from gdebug.backends.torch.capture import hold
@@ -150,17 +149,3 @@ def _stop(name: str, result: Any) -> str:
         return "it runs under no_grad"
     is_smooth = any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
     return "" if is_smooth else "its result is not a floating-point number"
-
-
-class Escapes(TorchFunctionMode):
-    """Notes the calls by which data leaves a tensor without an op."""
-
-    def __init__(self) -> None:
-        self.seen: set[str] = set()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
-            self.seen.add(func.__name__)
-        return func(*args, **(kwargs or {}))

@@ -6,6 +6,7 @@ pure function: a repeat of a dropout draws the same mask, and a run draws what e
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -77,6 +78,7 @@ def step_graph(
                 scratch_bytes=scratch,
             )
         )
+    _hold_as_eager_does(nodes, returned, ended)
     graph = replace(
         graph, nodes=tuple(nodes), values=values, inputs=(*graph.inputs, *program.generators)
     )
@@ -88,6 +90,19 @@ def step_graph(
         pinned=_pinned(graph, returned),
     )
     return replace(graph, training=training)
+
+
+def _hold_as_eager_does(nodes: list[Node], returned: int, ended: int) -> None:
+    """The user's loop runs the loss itself. There the outputs live until the loss is computed, and
+    what one derivative formula reads or makes lives until that formula returns."""
+    handed = max((at for at, n in enumerate(nodes) if n.op == "output_gradient"), default=ended)
+    held = {ended: nodes[returned].inputs}
+    for cause, places in groupby(range(ended + 1, handed), lambda at: nodes[at].forward):
+        if cause is not None and (group := list(places)):
+            held[group[-1]] = tuple(name for at in group for name in nodes[at].inputs)
+    for at, names in held.items():
+        more = (name for name in dict.fromkeys(names) if name not in nodes[at].reads)
+        nodes[at] = replace(nodes[at], captures=(*nodes[at].captures, *more))
 
 
 def _seeded(

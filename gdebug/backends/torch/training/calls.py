@@ -1,0 +1,40 @@
+"""What must be seen of a model's calls before they become ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from gdebug.backends.torch import private
+
+_DECOMPOSED = (
+    "dropout",
+    "scaled_dot_product_attention",
+    "multi_head_attention_forward",
+    "batch_norm",
+    "instance_norm",
+)
+"""Torch's Python forms of these keep a boolean mask, and state their writes. Its other Python
+forms are not used: those of the recurrent layers lose their dropout."""
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_ESCAPES = ("tolist", "numpy", "__array__")
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.escapes: set[str] = set()
+        """The calls by which data left a tensor without an op."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _DECOMPOSED:
+            with private.python_forms():
+                return func(*args, **kwargs)
+        if name in _RECURRENT:
+            with private.without_fused_layers():
+                return func(*args, **kwargs)
+        if name in _ESCAPES:
+            self.escapes.add(name)
+        return func(*args, **kwargs)
