@@ -71,6 +71,8 @@ class Value:
     literal: str | None = None
     """The content of a very small constant."""
     strides: tuple[int, ...] | None = None
+    storage_bytes: int | None = None
+    """Set where the kernel leaves the value in a storage that is larger than `nbytes`."""
 
     @property
     def nbytes(self) -> int | None:

@@ -36,7 +36,10 @@ def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
     for name in graph.outputs:
         if life := lives.get(bases.get(name, name)):
             life[1] = len(graph.nodes)
-    buffers = [Buffer(name, start, end, sizes[name] or 0) for name, (start, end) in lives.items()]
+    buffers = [
+        Buffer(name, start, end, graph.values[name].storage_bytes or sizes[name] or 0)
+        for name, (start, end) in lives.items()
+    ]
     known = [buffer for buffer in buffers if sizes[buffer.name] is not None]
     known += [
         Buffer(node.name + SCRATCH, step, step + 1, node.scratch_bytes)
@@ -52,6 +55,8 @@ def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
 
 def formula(value: Value) -> str:
     """A value's size as a product, such as `batch × seq × 3072 × 4`."""
+    if value.storage_bytes:
+        return "keeps the storage that it was reduced in"
     bits = bits_of(value.dtype)
     if bits is None or value.shape is None or UNKNOWN in value.shape:
         return "depends on the data"

@@ -50,9 +50,21 @@ def test_the_predicted_peak_is_within_five_percent_of_the_profilers(debug, task,
     assert measured[-1] < 0.7 * measured[0]
 
 
-def test_a_peak_inside_the_loss_is_predicted_too(debug):
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda output, _: output.square().mean(),
+        nn.functional.mse_loss,
+        nn.functional.smooth_l1_loss,
+        nn.functional.l1_loss,
+        nn.functional.soft_margin_loss,
+        lambda output, target: nn.functional.binary_cross_entropy(output.sigmoid(), target),
+    ],
+)
+def test_a_peak_inside_the_loss_is_predicted_too(debug, loss):
+    target = torch.rand(2048, 32)
     model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(32, 32), nn.GELU())))
-    task = Task(model, {"input": torch.randn(2048, 32)}, lambda output: output.square().mean())
+    task = Task(model, {"input": torch.randn(2048, 32)}, lambda output: loss(output, target))
     session = debug(model, task.inputs, train=True, loss=task.loss)
     applied = planned(session)
     assert measured_peak(lambda: task.step(applied)) == pytest.approx(

@@ -21,6 +21,7 @@ _MOST_TRIED_BYTES = 384 << 20
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _CPU_SCRATCH = {"native_dropout": 1, "native_dropout_backward": 1, "convolution_backward": 1}
 """For a kernel that is too large to try: its scratch space, in sizes of its first input."""
+_REDUCED_IN_PLACE = ("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "soft_margin_loss")
 
 
 class Costs:
@@ -53,6 +54,16 @@ class Costs:
             node.name: (self._flops[key], self._scratch.get(key, _ruled(program, node)))
             for node, key in keys.items()
         }
+
+
+def storage_bytes(program: Program, node: Node) -> int | None:
+    """Some losses compute every element, and shrink that tensor to a scalar in the same storage."""
+    if node.op not in _REDUCED_IN_PLACE:
+        return None
+    given, made = _forms(program, node.inputs), _forms(program, node.outputs)
+    if not given or not made or made[0].shape or made[0].device.type != "cpu":
+        return None
+    return max(math.prod(form.shape) for form in given) * made[0].dtype.itemsize
 
 
 def _forms(program: Program, names: tuple[str, ...]) -> list[Form]:

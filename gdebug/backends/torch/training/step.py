@@ -15,7 +15,7 @@ from torch import fx
 from gdebug.backends.torch.program import Program, Ref, to_graph
 from gdebug.backends.torch.randomness import random_state, set_random_state
 from gdebug.backends.torch.training import markers
-from gdebug.backends.torch.training.costs import Costs
+from gdebug.backends.torch.training.costs import Costs, storage_bytes
 from gdebug.backends.torch.training.recorder import FORWARD, STOP
 from gdebug.errors import OptimizerError
 from gdebug.graph.model import Graph, Node, Training, Trait, Value
@@ -68,6 +68,8 @@ def step_graph(
         if Trait.RANDOM in node.traits and (is_ours or node.op.endswith("_backward")):
             node = replace(node, traits=node.traits & ~Trait.RANDOM)
             node = _seeded(program, node, values, states) if is_ours else node
+        if held := storage_bytes(program, node):
+            values[node.outputs[0]] = replace(values[node.outputs[0]], storage_bytes=held)
         flops, scratch = cost.get(node.name, (0, 0))
         nodes.append(
             replace(
