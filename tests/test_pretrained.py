@@ -85,6 +85,14 @@ def test_the_aten_graph_shrinks_equals_eager_and_has_its_measured_peak(opened, d
     assert memory.check().ok
 
 
+@pytest.mark.parametrize("opened", ["bert"], indirect=True)
+def test_the_page_of_bert_base_is_under_five_megabytes(opened, tmp_path):
+    s = opened[-1]
+    s.compare(), s.memory(), s.profile(warmup=0, repeats=1)
+    s.to_html(tmp_path / "page.html")
+    assert 1e6 < (tmp_path / "page.html").stat().st_size < 5e6
+
+
 def minilm(name):
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
 

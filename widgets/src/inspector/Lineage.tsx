@@ -15,7 +15,7 @@ export function Lineage({ store, selection }: Props & { selection: Selection }) 
 
   function story() {
     const isPair = store.docs.state.value?.isPair;
-    if (!state) return isPair ? "The same in both models." : "Kept as it was.";
+    if (!state) return isPair ? "The same in both models." : "No pass changed it.";
     if (isPair)
       return related.length ? "It corresponds to:" : "The other model has nothing like it.";
     const unknown = attribution?.done ? "no single pass" : store.needs.value ? "a pass" : "…";

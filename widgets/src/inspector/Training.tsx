@@ -27,6 +27,7 @@ export function Training({ store, selection: { side, name } }: Props & { selecti
       {(kept !== undefined || occurrence) && (
         <p>
           {kept !== undefined && `Keeps ${bytes(kept)} for the backward pass. `}
+          {occurrence?.enabled && kept === undefined && "Made again in the backward pass. "}
           {occurrence && (
             <button
               type="button"
