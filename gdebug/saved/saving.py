@@ -86,9 +86,10 @@ def _recompute(session: Session, outcomes: dict[Spec, Outcome]) -> SavedRecomput
     if isinstance(outcomes[spec], GdebugError):
         return SavedRecompute()
     wanted = [replace(own, recompute=frozenset()) for own in outcomes]
-    wanted += [replace(spec, recompute=plan) for plan in session.recompute._planner().built_plans()]
+    planner = session.recompute._planner()
+    wanted += [replace(spec, recompute=plan) for plan in planner.built_plans()]
     outcomes |= {own: outcome_of(session, own) for own in wanted if own not in outcomes}
-    clusters = (backend.clusters(spec, within) for within in (False, True))
+    clusters = map(planner.clusters, (False, True))
     return SavedRecompute(
         backend.formulas(spec),
         tuple(backend.checkpoint_caveats()),

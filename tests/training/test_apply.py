@@ -72,6 +72,19 @@ def test_a_peak_inside_the_loss_is_predicted_too(debug, loss):
     )
 
 
+def test_a_kernels_scratch_space_is_still_known_after_a_pass_removes_a_view(debug):
+    model = nn.Sequential(
+        *(m for _ in range(3) for m in (nn.Conv2d(8, 8, 3, 1, 1), nn.AlphaDropout()))
+    )
+    x = torch.randn(8, 8, 32, 32)
+    session = debug(model, x, train=True, loss=lambda output: output.sum(), precision="bf16")
+    exported = {node.name: node.scratch_bytes for node in session.exported.nodes}
+    found = {n.name: n.scratch_bytes for n in session.optimized.nodes if "convolution" in n.op}
+    assert found.items() <= exported.items()
+    memory = session.memory()
+    assert memory.peak_bytes == pytest.approx(memory.measured().peak_bytes, rel=0.05)
+
+
 def test_gradients_accumulate_and_the_generator_moves_as_in_plain_pytorch(debug):
     model, (tokens, labels) = small_language_model(2)
     plain, ends = copy.deepcopy(model), []

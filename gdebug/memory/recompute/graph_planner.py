@@ -147,6 +147,9 @@ class GraphPlanner:
     def _point(self, found: Found) -> Point:
         return Point(found.peak, found.flops, self._named(found.plan))
 
+    def clusters(self, within_layers: bool) -> None:
+        return None
+
     def built_plans(self) -> Sequence[Plan]:
         return [Plan()]
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from gdebug.graph.protocols import Cluster
+
 Plan = frozenset[str]
 
 
@@ -81,6 +83,9 @@ class Planner(Protocol):
     def peak_change(self, plan: Plan, pattern: Pattern) -> int: ...
     def curve(self, plan: Plan) -> Curve: ...
     def level(self, level: int) -> Plan: ...
+
+    def clusters(self, within_layers: bool) -> Sequence[Cluster] | None:
+        """The runtime's offers that this plans with, or None for our own search."""
 
     def built_plans(self) -> Sequence[Plan]:
         """Those whose graphs prices have been read from."""

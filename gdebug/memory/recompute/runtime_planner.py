@@ -41,13 +41,16 @@ class RuntimePlanner:
     def _within_layers(self) -> Sequence[Cluster]:
         return self._clusters(True)
 
+    def clusters(self, within_layers: bool) -> Sequence[Cluster]:
+        """Asked once: the runtime's stated savings can differ from one asking to the next."""
+        return self._within_layers if within_layers else self._offered
+
     @property
     def is_quick(self) -> bool:
         return "_frontier" in vars(self)
 
     def settled(self, plan: Plan) -> Plan:
-        offered = self._within_layers if WITHIN_LAYERS in plan else self._offered
-        entries = plan & set(map(_entry, offered))
+        entries = plan & set(map(_entry, self.clusters(WITHIN_LAYERS in plan)))
         return entries and entries | (plan & {WITHIN_LAYERS})
 
     def _figures(self, plan: Plan) -> tuple[Point, Curve]:

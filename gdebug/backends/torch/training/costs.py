@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class Costs:
         """node → its FLOPs and scratch bytes"""
         program: Program = graph.program
         keys = {
-            node: (node.signature, *map(program.forms.get, node.inputs))
+            node: (node.signature, *(_layout(program.forms.get(name)) for name in node.inputs))
             for node in graph.nodes
             if node.attributes["runs as"] != "view" and node.domain
         }
@@ -64,6 +65,11 @@ def storage_bytes(program: Program, node: Node) -> int | None:
     if not given or not made or made[0].shape or made[0].device.type != "cpu":
         return None
     return max(math.prod(form.shape) for form in given) * made[0].dtype.itemsize
+
+
+def _layout(form: Form | None) -> Form | None:
+    """Whether an input is a view changes no cost, and a pass may remove the view."""
+    return form and replace(form, shares=None)
 
 
 def _forms(program: Program, names: tuple[str, ...]) -> list[Form]:
