@@ -5,6 +5,7 @@ import { entry, type PassDoc } from "../documents";
 import { signed } from "../format";
 import type { Props } from "../store";
 import { Builder } from "./Builder";
+import { useSteady } from "./steady";
 
 /** Lets a long name wrap between its words. */
 const breakable = (name: string) =>
@@ -17,7 +18,7 @@ export function Passes({ store }: Props) {
   /** A pass stays in the short list once it is there, so that no row moves under the pointer. */
   const listed = useRef(new Set<string>()).current;
   const passes = store.docs.state.value?.passes ?? [];
-  const attribution = store.docs.attribution.value;
+  const [attribution, hold] = useSteady(store.docs.attribution.value);
   const isOn = (pass: PassDoc) => wished.value.get(pass.name)?.on ?? pass.enabled;
 
   async function toggle(name: string, members: PassDoc[], on: boolean) {
@@ -74,7 +75,7 @@ export function Passes({ store }: Props) {
     const rest = wanted ? [] : members.filter((pass) => !isShown(pass));
     const fate = !on ? "switched off" : attribution?.done ? "changed nothing" : "more";
     return (
-      <section key={stage}>
+      <section key={stage} onPointerMove={hold} onPointerDown={hold}>
         <label class="gd-pass gd-stage">
           <input
             type="checkbox"
