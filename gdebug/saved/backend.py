@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from gdebug.errors import OptimizerError, SetupError
 from gdebug.graph.model import Graph, Provenance
 from gdebug.graph.protocols import Cluster, Optimized, PassInfo, Spec
-from gdebug.graph.recompute import MAKER, recomputed
+from gdebug.graph.recompute import recomputed, with_repeats
 from gdebug.saved.archive import Archive
 from gdebug.saved.contents import Contents, SavedRecompute
 from gdebug.saved.saving import EXPORTED
@@ -63,9 +63,7 @@ class SavedBackend:
     def optimize(self, spec: Spec) -> Optimized:
         if spec.recompute and self._recompute.clusters is None:
             plain = self.optimize(replace(spec, recompute=frozenset()))
-            graph = recomputed(plain.graph, spec.recompute)[0]
-            repeats = {node.name: MAKER for node in graph.nodes if node.phase == "recompute"}
-            return replace(plain, graph=graph, makers={**plain.makers, **repeats})
+            return with_repeats(plain, recomputed(plain.graph, spec.recompute)[0])
         setting = self._settings.get((spec.disabled, spec.recompute))
         if setting is None:
             raise SetupError(f"The file does not hold this setting. Optimizing it {NEEDS_MODEL}")

@@ -18,7 +18,7 @@ def scratch_bytes(node: fx.Node) -> int:
         target = steps[0].target
         args = tuple(args[int(a.name)] if hasattr(a, "name") else a for a in steps[0].args)
     if ops.name_of(target) == "matmul":
-        return sum(_bytes(form) for form in map(form_of, args) if form and not _has_one_batch(form))
+        return sum(form.nbytes for form in map(form_of, args) if form and not _has_one_batch(form))
     if ops.name_of(target) not in ("conv1d", "conv2d", "conv3d", "convolution"):
         return 0
     given = ops.by_name(target, args, node.kwargs)
@@ -26,10 +26,6 @@ def scratch_bytes(node: fx.Node) -> int:
     if x is None or weight is None or result is None or given.get("transposed"):
         return 0
     return _predicted(x, weight, result, tuple(given.get("stride", [1])), given.get("groups", 1))
-
-
-def _bytes(form: Form) -> int:
-    return math.prod(form.shape) * form.dtype.itemsize
 
 
 def _has_one_batch(form: Form) -> bool:
@@ -44,9 +40,9 @@ def _predicted(x: Form, weight: Form, result: Form, stride: tuple[int, ...], gro
     if x.device.type != "cpu" or not uses_onednn(x.shape, weight.shape, x.dtype, stride, groups):
         return 0
     if not result.is_contiguous():  # channels-last is read and written as it is
-        return _bytes(weight)
-    reordered = _bytes(weight) + (_bytes(x) if x.shape[1] > 3 else 0)
+        return weight.nbytes
+    reordered = weight.nbytes + (x.nbytes if x.shape[1] > 3 else 0)
     if set(weight.shape[2:]) == {1} and max(stride) > 1:  # each thread subsamples one picture
         positions = math.prod(result.shape[2:])
         reordered += torch.get_num_threads() * x.shape[1] * positions * x.dtype.itemsize
-    return max(reordered, _bytes(result))
+    return max(reordered, result.nbytes)

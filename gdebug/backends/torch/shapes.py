@@ -1,5 +1,6 @@
 """Shapes, strides and aliasing of each node, from fake tensors. Equal calls are tried once."""
 
+import math
 import operator
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -32,8 +33,15 @@ class Form:
         stride = tensor.stride() if tensor.layout == torch.strided else ()
         return Form(tuple(tensor.shape), stride, tensor.dtype, tensor.device, shares)
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def unshared(self) -> "Form":
+        return replace(self, shares=None)
+
     def is_laid_out_as(self, other: "Form") -> bool:
-        return replace(self, shares=None) == replace(other, shares=None)
+        return self.unshared() == other.unshared()
 
     def is_contiguous(self, order: Iterable[int] | None = None) -> bool:
         """`order` lists the axes from the innermost out."""

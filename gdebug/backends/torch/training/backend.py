@@ -28,7 +28,7 @@ from gdebug.cache import Cache
 from gdebug.errors import CLOSED, ModelError, UsageError
 from gdebug.graph.model import Graph, Node, Training
 from gdebug.graph.protocols import Backend, Cluster, EagerRecord, Optimized, Spec
-from gdebug.graph.recompute import MAKER
+from gdebug.graph.recompute import with_repeats
 
 _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
 """The others take weights as constants, or write over what a repeat would read."""
@@ -138,9 +138,7 @@ class TrainingBackend(AtenBackend):
         unplanned = self._recorded(spec).unplanned.get(key, make)
         if not spec.recompute:
             return unplanned
-        graph = with_plan(unplanned.graph, spec.recompute)
-        repeats = {node.name: MAKER for node in graph.nodes if node.phase == "recompute"}
-        return replace(unplanned, graph=graph, makers={**unplanned.makers, **repeats})
+        return with_repeats(unplanned, with_plan(unplanned.graph, spec.recompute))
 
     def eager(self, spec: Spec) -> EagerRecord | None:
         recorded = self._recorded(spec)

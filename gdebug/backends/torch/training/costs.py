@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -69,15 +68,11 @@ def storage_bytes(program: Program, node: Node) -> int | None:
 
 def _layout(form: Form | None) -> Form | None:
     """Whether an input is a view changes no cost, and a pass may remove the view."""
-    return form and replace(form, shares=None)
+    return form and form.unshared()
 
 
 def _forms(program: Program, names: tuple[str, ...]) -> list[Form]:
     return [program.forms[name] for name in names if name in program.forms]
-
-
-def _bytes(form: Form) -> int:
-    return math.prod(form.shape) * form.dtype.itemsize
 
 
 def _flops(program: Program, node: Node) -> int:
@@ -121,14 +116,14 @@ def _is_worth_trying(program: Program, node: Node) -> bool:
     is_plain = (
         ops.is_pointwise(program.steps[node.name].target) and len({f.dtype for f in forms}) == 1
     )
-    return not is_plain and sum(map(_bytes, forms)) <= _MOST_TRIED_BYTES
+    return not is_plain and sum(form.nbytes for form in forms) <= _MOST_TRIED_BYTES
 
 
 def _ruled(program: Program, node: Node) -> int:
     first = next(iter(_forms(program, node.inputs)), None)
     if first is None or first.device.type != "cpu" or node.op not in _CPU_SCRATCH:
         return node.scratch_bytes
-    return _CPU_SCRATCH[node.op] * _bytes(first)
+    return _CPU_SCRATCH[node.op] * first.nbytes
 
 
 def _try(program: Program, nodes: list[Node]) -> dict[str, int]:

@@ -37,8 +37,7 @@ def formulas(
         for node in nodes:
             form, value = form_of(node), graph.values.get(node.name)
             if form and value and value.nbytes:
-                nbytes = math.prod(form.shape) * form.dtype.itemsize
-                found[node.name] = _solve(value.nbytes, nbytes, sizes, other)
+                found[node.name] = _solve(value.nbytes, form.nbytes, sizes, other)
         return {name: text for name, text in found.items() if text}
     return {}
 
