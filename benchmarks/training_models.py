@@ -16,6 +16,14 @@ class Task:
     inputs: dict[str, torch.Tensor]
     loss: Callable[[Any], Any] | None = None
 
+    def to(self, device: str) -> "Task":
+        inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
+        return Task(self.model.to(device), inputs, self.loss)
+
+    @property
+    def device(self) -> str:
+        return next(iter(self.inputs.values())).device.type
+
     def step(self, module: Any = None, seed: int = 1) -> torch.Tensor:
         """One forward and backward pass. The outputs are dropped before the backward pass."""
         torch.manual_seed(seed)

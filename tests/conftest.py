@@ -66,6 +66,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def torch_device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("PyTorch has no CUDA device here")
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def old_runtime(gdebug_home):
     """ONNX Runtime 1.19.2, added as a user would."""

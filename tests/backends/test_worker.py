@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -24,7 +25,17 @@ ENDLESS = """g (float[2] x) => (float[2] y) {
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "serve" in " ".join(child.cmdline())]
+    found = psutil.Process().children()
+    return [
+        child for child in found if "serve" in " ".join(child.as_dict(["cmdline"], [])["cmdline"])
+    ]
+
+
+def wait_until_dead(processes):
+    """A signal takes effect later, and a core dump much later. They stay unreaped."""
+    for process in processes:
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
 
 
 @pytest.fixture
@@ -78,18 +89,22 @@ def test_a_crash_becomes_an_error_and_the_next_call_works(debug):
     s = debug(parse(ENDLESS))
     run = s.run()
     run.value("x")  # the worker is up
-    threading.Timer(1, lambda: [w.send_signal(signal.SIGSEGV) for w in workers()]).start()
+    doomed = workers()
+    timer = threading.Timer(1, lambda: [worker.send_signal(signal.SIGSEGV) for worker in doomed])
+    timer.start()
     with pytest.raises(gdebug.CrashError, match=r"SIGSEGV.*running"):
         run.step()
+    timer.join()
+    wait_until_dead(doomed)  # the idle one too
     s.clear_cache()
     assert ops(s.optimized) == ["Loop"]
 
 
 def test_a_run_says_when_its_worker_was_restarted(debug):
     run = debug(chain(4)).run().step(2)
-    for worker in workers():
+    for worker in (doomed := workers()):
         worker.kill()
-    time.sleep(0.3)
+    wait_until_dead(doomed)
     with pytest.raises(gdebug.CrashError, match="restarted"):
         run.step()
     assert run.restart().resume().done

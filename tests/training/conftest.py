@@ -11,15 +11,8 @@ SMALL = {
 
 
 @pytest.fixture(params=SMALL)
-def task(request):
-    return SMALL[request.param]()
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def torch_device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device here")
-    return request.param
+def task(request, torch_device):
+    return SMALL[request.param]().to(torch_device)
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,9 @@ def planned(session):
 
 def test_twenty_optimizer_steps_give_the_same_losses(debug, task):
     plain = copy.deepcopy(task.model)
-    with gdebug.debug(task.model, task.inputs, train=True, loss=task.loss) as session:
+    with gdebug.debug(
+        task.model, task.inputs, train=True, loss=task.loss, device=task.device
+    ) as session:
         applied = planned(session)
     losses = []
     for module in (applied, plain):
@@ -35,8 +37,6 @@ def test_twenty_optimizer_steps_give_the_same_losses(debug, task):
 
 
 def test_the_predicted_peak_is_within_five_percent_of_the_profilers(debug, task, torch_device):
-    task.model.to(torch_device)
-    task.inputs = {name: tensor.to(torch_device) for name, tensor in task.inputs.items()}
     session = debug(task.model, task.inputs, train=True, loss=task.loss, device=torch_device)
     points, measured = session.recompute.frontier(), []
     for point in (points[0], points[len(points) // 2], points[-1]):
@@ -61,13 +61,16 @@ def test_the_predicted_peak_is_within_five_percent_of_the_profilers(debug, task,
         lambda output, target: nn.functional.binary_cross_entropy(output.sigmoid(), target),
     ],
 )
-def test_a_peak_inside_the_loss_is_predicted_too(debug, loss):
-    target = torch.rand(2048, 32)
+def test_a_peak_inside_the_loss_is_predicted_too(debug, loss, torch_device):
+    target = torch.rand(2048, 32, device=torch_device)
     model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(32, 32), nn.GELU())))
     task = Task(model, {"input": torch.randn(2048, 32)}, lambda output: loss(output, target))
-    session = debug(model, task.inputs, train=True, loss=task.loss)
+    task = task.to(torch_device)
+    session = debug(model, task.inputs, train=True, loss=task.loss, device=torch_device)
     applied = planned(session)
-    assert measured_peak(lambda: task.step(applied)) == pytest.approx(
+    task.step(applied)  # cuBLAS takes its workspace
+    model.zero_grad()
+    assert measured_peak(lambda: task.step(applied), torch_device) == pytest.approx(
         session.memory().peak_bytes, rel=0.05
     )
 
@@ -85,16 +88,17 @@ def test_a_kernels_scratch_space_is_still_known_after_a_pass_removes_a_view(debu
     assert memory.peak_bytes == pytest.approx(memory.measured().peak_bytes, rel=0.05)
 
 
-def test_gradients_accumulate_and_the_generator_moves_as_in_plain_pytorch(debug):
-    model, (tokens, labels) = small_language_model(2)
+def test_gradients_accumulate_and_the_generator_moves_as_in_plain_pytorch(debug, torch_device):
+    model, inputs = small_language_model(2)
+    model, tokens, labels = (item.to(torch_device) for item in (model, *inputs))
     plain, ends = copy.deepcopy(model), []
-    for module in (planned(debug(model, (tokens, labels), train=True)), plain):
+    for module in (planned(debug(model, (tokens, labels), train=True, device=torch_device)), plain):
         torch.manual_seed(3)
         first, second = module(tokens, labels), module(labels, tokens)
         second /= 2
         (first + second).backward()
         module(tokens[:3, :7], labels=labels[:3, :7]).backward()  # another shape, another call
-        ends.append(torch.get_rng_state())
+        ends.append(torch.rand(8, device=torch_device))
     assert_same(gradients_of(model), gradients_of(plain))
     assert torch.equal(*ends)
 

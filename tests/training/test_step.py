@@ -21,7 +21,7 @@ def stepped(session, graph="optimized", seed=1):
 
 def test_stepping_gives_autograds_gradients_and_leaves_the_model_alone(debug, task):
     state, generator = copy.deepcopy(task.model.state_dict()), torch.get_rng_state()
-    session = debug(task.model, task.inputs, train=True, loss=task.loss)
+    session = debug(task.model, task.inputs, train=True, loss=task.loss, device=task.device)
     session.recompute.level = 1
     assert session.compare().ok
     assert session.compare().export.ok
@@ -104,15 +104,15 @@ BODIES = {
     "batch norm twice": lambda model, h: model.norm(model.norm(h).relu()),
     "spectral norm": lambda model, h: model.spectral(h),
     "buffer assigned": averaged,
-    "constant written": lambda _, h: h * torch.tensor([1.0] * 8).add_(1),
+    "constant written": lambda _, h: h * torch.tensor([1.0] * 8, device=h.device).add_(1),
 }
 
 
 @pytest.mark.parametrize("body", BODIES)
-def test_odd_models_step_and_train_as_in_plain_pytorch(debug, body):
-    model, x = Odd(BODIES[body]), torch.randn(4, 5, 8)
+def test_odd_models_step_and_train_as_in_plain_pytorch(debug, body, torch_device):
+    model, x = Odd(BODIES[body]).to(torch_device), torch.randn(4, 5, 8, device=torch_device)
     plain = copy.deepcopy(model)
-    session = debug(model, x, train=True)
+    session = debug(model, x, train=True, device=torch_device)
     session.recompute.plan = session.optimized.values
     assert session.recompute.extra_flops
     assert_same(stepped(session), autograd(model, (x,)))
@@ -180,14 +180,15 @@ def test_a_model_in_eval_mode_trains_and_a_frozen_batch_norm_stays_frozen(debug)
     assert "copy_" not in ops
 
 
-def test_mixed_precision_is_autocasts(debug):
+def test_mixed_precision_is_autocasts(debug, torch_device):
     model, inputs = small_language_model(1)
-    session = debug(model, inputs, train=True, precision="bf16")
+    model, inputs = model.to(torch_device), tuple(tensor.to(torch_device) for tensor in inputs)
+    session = debug(model, inputs, train=True, precision="bf16", device=torch_device)
     session.recompute.level = 1
     assert "Cast+" in session.recompute
     plain = copy.deepcopy(model)
     torch.manual_seed(1)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(torch_device, torch.bfloat16):
         loss = plain(*inputs)
     loss.backward()
     assert_same(stepped(session), gradients_of(plain), atol=1e-3)
