@@ -9,6 +9,7 @@ import resource
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gdebug
 from benchmarks.measure import seconds, show
 from benchmarks.training_models import Task, bert, gpt2, measured_peak, resnet
+from gdebug.backends.torch.running import synchronize
 from gdebug.memory.recompute.problem import problem_of
 from gdebug.memory.recompute.search import Search
 
@@ -34,11 +36,12 @@ def measure(task: Task, module: Any) -> tuple[int, int, float]:
     def step() -> None:
         task.step(module)
         module.zero_grad()
+        synchronize(torch.device(task.device))
 
     step()
     with FlopCounterMode(display=False) as counter:
         step()
-    return measured_peak(step), counter.get_total_flops(), seconds(step, 9)
+    return measured_peak(step, task.device), counter.get_total_flops(), seconds(step, 9)
 
 
 def checkpointed(task: Task) -> Any:
@@ -81,12 +84,12 @@ def budgeted(task: Task, budget: float) -> tuple[int, int]:
         task.step(module)
         module.zero_grad()
         is_counting = False
-        return measured_peak(partial(task.step, module)), sum(flops)
+        return measured_peak(partial(task.step, module), task.device), sum(flops)
 
 
-def compare(name: str, task: Task) -> None:
+def compare(name: str, task: Task, budgets: Sequence[float] = (1, 0.7, 0.5, 0.3, 0.1, 0)) -> None:
     task.model.config.use_cache = False
-    session = gdebug.debug(task.model, task.inputs, train=True, loss=task.loss)
+    session = gdebug.debug(task.model, task.inputs, train=True, loss=task.loss, device=task.device)
     recompute, errors = session.recompute, []
     plain_peak, plain_flops, plain_time = measure(task, task.model)
 
@@ -107,7 +110,7 @@ def compare(name: str, task: Task) -> None:
     show(f"{name}: extra FLOPs at that peak", extra / 1e9, (flops - plain_flops) / 1e9, 0.75, "G")
     show(f"{name}: step time, against checkpointing", our_time, time, None)
     show(f"{name}: step time, against plain", our_time, plain_time, None)
-    for budget in (1.0, 0.7, 0.5, 0.3, 0.1, 0.0):
+    for budget in budgets:
         peak, flops = budgeted(task, budget)
         theirs, extra = flops - plain_flops, ours(peak)[0]
         print(

@@ -132,8 +132,11 @@ class Session:
         return self._at(self._spec)
 
     def _at(self, spec: Spec) -> Specialization:
-        self._seen = dict.fromkeys([*self._seen, spec][-_MOST_SEEN:])
+        self._see(spec)
         return self._optimizer.get(spec)
+
+    def _see(self, spec: Spec) -> None:
+        self._seen = dict.fromkeys([*self._seen, spec][-_MOST_SEEN:])
 
     def _found(self, name: str, spec: Spec, side: str, result: Found) -> Found:
         self._results.keep(name, spec, side, result)
@@ -358,7 +361,7 @@ class Session:
         if not self.live:
             return cast(Blame, self._saved("blame"))
         spec, overrides = self._spec, Overrides(atol, rtol)
-        self._seen = {**self._seen, spec: None}
+        self._see(spec)
         with _followed(progress):
             trials = Trials(self._backend, spec, overrides, self._is_pair)
             found = blame(

@@ -38,6 +38,6 @@ def small_language_model(
 ) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
     """A model with seeded weights, and a batch of 16 × 64 tokens with labels for it."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         model, tokens = LanguageModel(layers, dropout), torch.randint(0, 100, (16, 64))
         return model, (tokens, (tokens + 1) % 100)

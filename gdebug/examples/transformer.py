@@ -56,5 +56,5 @@ class Encoder(nn.Module):
 def small_transformer(layers: int = 4) -> tuple[nn.Module, Tensor]:
     """An encoder with seeded weights, and a batch of 2 × 16 tokens for it."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         return Encoder(layers).eval(), torch.randint(0, 1000, (2, 16))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gdebug.errors import UsageError
+from gdebug.execution.compare import default_tolerances
 from gdebug.execution.comparison import Comparison
 from gdebug.execution.culprits import Search
 from gdebug.execution.eager import check_export
@@ -180,13 +181,14 @@ def _broken_already(trials: Trials) -> Blame:
 
 
 def _without_fault(trials: Trials, is_pair: bool) -> Blame:
-    record = trials.backend.eager(trials.spec)
-    check = record and check_export(
-        trials.backend, trials.exported, record, trials.expected, trials.all_tolerances
-    )
+    backend, exported, check = trials.backend, trials.exported, None
+    if record := backend.eager(trials.spec):
+        tf32 = backend.tf32(trials.spec) | record.tf32
+        tolerances = default_tolerances(exported, trials.overrides, tf32)
+        check = check_export(backend, exported, record, trials.expected, tolerances)
     if check and not check.ok:
         headline = "The model is already wrong unoptimized, so no pass is at fault."
-        inside = (n for n in reversed(trials.exported.nodes) if ".".join(n.scope) == check.module)
+        inside = (n for n in reversed(exported.nodes) if ".".join(n.scope) == check.module)
         return Blame(
             check.deviation.verdict, headline, str(check), node=next(inside, None), unoptimized=True
         )

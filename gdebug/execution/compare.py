@@ -38,9 +38,9 @@ def is_quantized(graph: Graph) -> bool:
     return any(node.traits & (Trait.QUANTIZES | Trait.DEQUANTIZES) for node in graph.walk())
 
 
-def default_tolerances(graph: Graph, overrides: Overrides) -> dict[str, Tolerance]:
+def default_tolerances(graph: Graph, overrides: Overrides, tf32: Trait) -> dict[str, Tolerance]:
     """For each value that two whole runs should agree on."""
-    found, random = grains(graph), random_values(graph)
+    found, random = grains(graph, tf32), random_values(graph)
     return {
         name: tolerance_for(value.dtype, found[name], overrides)
         for name, value in graph.values.items()
@@ -62,11 +62,12 @@ def compare(
     `whole_run` holds the outputs of a trial of this setting, if one was made already.
     """
     levels = is_quantized(left) and not is_pair and not overrides
-    walk = _Walk(backend, left, right, overrides, is_pair, levels)
+    tf32 = backend.tf32(spec)
+    walk = _Walk(backend, left, right, overrides, tf32, is_pair, levels)
     walk.any_float |= spec.precision is not None
     walk.run()
     if is_pair:  # a node's own share of the error shows only when its inputs are right
-        alone = _Walk(backend, left, right, overrides, is_pair, levels=True)
+        alone = _Walk(backend, left, right, overrides, tf32, is_pair, levels=True)
         alone.run()
         walk.rows = {n: replace(row, added=alone.rows[n].added) for n, row in walk.rows.items()}
     is_random = bool(random_values(left) or random_values(right))
@@ -78,8 +79,9 @@ def compare(
     record, export = backend.eager(spec), None
     if record is not None:
         report("Checking the export against PyTorch")
-        tolerances = default_tolerances(left, overrides)
-        tolerances |= {name: t for name, t in walk.allowed.items() if name in tolerances}
+        tolerances = default_tolerances(left, overrides, tf32 | record.tf32)
+        if record.tf32 in tf32:
+            tolerances |= {name: t for name, t in walk.allowed.items() if name in tolerances}
         export = check_export(backend, left, record, walk.outputs, tolerances)
         if (
             record.gradients
@@ -102,6 +104,7 @@ class _Walk:
         left: Graph,
         right: Graph,
         overrides: Overrides,
+        tf32: Trait,
         is_pair: bool,
         levels: bool,
     ) -> None:
@@ -126,7 +129,7 @@ class _Walk:
         self.right = Evaluation(right, backend.executor(right), [*self.twins, *right.outputs])
         self.levels = levels
         same = {n: o for n, o in self.twins.items() if self.levels and not right.values[n].layout}
-        self.grains = grains(left, set(same.values())), grains(right, same)
+        self.grains = grains(left, tf32, set(same.values())), grains(right, tf32, same)
         self.rows: dict[str, ComparedValue] = {}
         self.allowed: dict[str, Tolerance] = {}
         self.outputs: dict[str, Any] = {}

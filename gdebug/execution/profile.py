@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from gdebug.errors import StorageError, UsageError
+from gdebug.errors import UsageError
 from gdebug.execution.machine import Machine
+from gdebug.files import writing
 from gdebug.graph.model import Graph, Node
 from gdebug.graph.protocols import Backend, Measurement, Sample
 from gdebug.progress import report
@@ -102,10 +103,8 @@ class Profile(Result):
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a file that chrome://tracing and Perfetto open."""
-        try:
-            Path(path).write_text(json.dumps(self.trace()), encoding="utf-8")
-        except OSError as error:
-            raise StorageError(f"Cannot write to {path}: {error.strerror}.") from None
+        with writing(path := Path(path).expanduser()):
+            path.write_text(json.dumps(self.trace()), encoding="utf-8")
 
 
 def profile(backend: Backend, graph: Graph, device: str, warmup: int, repeats: int) -> Profile:

@@ -8,6 +8,7 @@ from typing import Any
 from gdebug.errors import StorageError
 from gdebug.execution.evaluation import Evaluation, ancestors
 from gdebug.execution.trials import FAILURES, Outcome, Trials
+from gdebug.files import writing
 from gdebug.graph.model import Node, Trait, Value
 from gdebug.progress import report
 from gdebug.tables import Result, Row, Table, counted
@@ -128,14 +129,12 @@ class Reduction:
             name: tolerance.bounds(trials.expected.get(name))
             for name, tolerance in trials.tolerances.items()
         }
-        try:
+        with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             trials.backend.write_repro(trials.spec, folder, self.guilty, bounds)
             (folder / "report.md").write_text(
                 self._report(repro, trials, findings), encoding="utf-8"
             )
-        except OSError as error:
-            raise StorageError(f"Cannot write to {folder}: {error.strerror}.") from None
         return repro
 
     def _report(self, repro: Repro, trials: Trials, findings: Sequence[str]) -> str:

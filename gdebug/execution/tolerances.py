@@ -12,6 +12,7 @@ from gdebug.tensors.deviation import Tolerance
 # and a few for the narrow ones, which accumulate in float32.
 _NOISE = {"float64": 1e-10, "complex128": 1e-10, "float16": 8e-3, "bfloat16": 4e-2}
 _FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
+_TF32_NOISE = 4e-3  # half of float16's, since only the factors are rounded
 _DEPTH_TO_DOUBLE = 64
 _MOST_STEPS = 32
 _SATURATED = 0.01  # x86 integer kernels without VNNI saturate now and then, by design
@@ -58,8 +59,9 @@ def _noise_of(dtype: str | None) -> float:
     return _NOISE.get(str(dtype), _TINY_FLOAT_NOISE if "_" in str(dtype) else _FLOAT32_NOISE)
 
 
-def grains(graph: Graph, levelled: Container[str] = ()) -> dict[str, Grain]:
-    """`levelled` values are made equal in both graphs, so no quantization error passes them."""
+def grains(graph: Graph, tf32: Trait, levelled: Container[str] = ()) -> dict[str, Grain]:
+    """`tf32` has the ops that round their float32 factors. `levelled` values are made equal in
+    both graphs, so no quantization error passes them."""
     found = {name: Grain(_noise_of(value.dtype)) for name, value in graph.values.items()}
     for node in graph.nodes:
         grain = Grain()
@@ -71,13 +73,15 @@ def grains(graph: Graph, levelled: Container[str] = ()) -> dict[str, Grain]:
                 else fed
             )
         for body in node.subgraphs.values():
-            for inner in grains(body).values():
+            for inner in grains(body, tf32).values():
                 grain = grain.coarser(inner)
         quantizers = grain.quantizers + (Trait.QUANTIZES in node.traits)
         quantizers = max(quantizers, Trait.DEQUANTIZES in node.traits)
         step = _step(graph, node, found)
         for name in node.writes:
             own = found[name].noise if graph.values[name].dtype else _FLOAT32_NOISE
+            if own == _FLOAT32_NOISE and node.traits & tf32:
+                own = _TF32_NOISE
             found[name] = Grain(max(grain.noise, own), grain.depth + 1, quantizers, step)
     return found
 

@@ -35,13 +35,11 @@ class Trials:
     def __init__(self, backend: Backend, spec: Spec, overrides: Overrides, is_pair: bool) -> None:
         self.backend, self.spec, self.overrides = backend, spec, overrides
         self.exported = backend.export(spec)
-        self.all_tolerances = default_tolerances(self.exported, overrides)
+        allowed = default_tolerances(self.exported, overrides, backend.tf32(spec))
         self.tolerances: dict[str, Tolerance] = {
-            name: replace(
-                self.all_tolerances[name], any_float=is_pair or spec.precision is not None
-            )
+            name: replace(allowed[name], any_float=is_pair or spec.precision is not None)
             for name in self.exported.outputs
-            if name in self.all_tolerances
+            if name in allowed
         }
         self._is_random = bool(random_values(self.exported))
         self._is_pair = is_pair

@@ -31,6 +31,8 @@ class Trait(Flag):
     TESTS_NAN = auto()
     FILLS = auto()  # writes a value that the model states
     COPIES = auto()  # moves a value between host and device
+    MULTIPLIES = auto()  # holds a matrix product
+    CONVOLVES = auto()  # a convolution or a recurrent layer, which go to one library
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from gdebug.graph.model import Graph, Node, Provenance
+from gdebug.graph.model import Graph, Node, Provenance, Trait
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.tensors.summary import Nonfinite, Summary
 from gdebug.tensors.window import Window
@@ -220,6 +220,8 @@ class EagerRecord:
     modules: Sequence[ModuleOutput]
     gradients: Mapping[str, Any] = field(default_factory=dict)
     """By parameter, where the exported graph is only the forward pass."""
+    tf32: Trait = Trait.NONE
+    """The ops that ran in TF32."""
 
 
 class Backend(Protocol):
@@ -243,6 +245,9 @@ class Backend(Protocol):
 
     def specialize(self, spec: Spec) -> Spec:
         """`spec` with what the caller's present context adds to it."""
+
+    def tf32(self, spec: Spec) -> Trait:
+        """The ops whose float32 factors the device rounds to TF32."""
 
     def register(self, function: Callable[..., Any], name: str, description: str) -> None:
         """Add a pass of the user's own."""

@@ -78,6 +78,11 @@ def _live(contents: Contents, model: Any, inputs: Any, options: dict[str, Any]) 
     try:
         session._base = session._settle(spec)
         if session._backend.digest(session._spec) != contents.model_digest:
+            if spec.train and spec.device != contents.spec.device:
+                raise UsageError(
+                    f"This step was recorded for {contents.spec.device}, and has other ops on "
+                    f"{spec.device}. Load the file without a model, or debug this one afresh."
+                )
             raise ModelError(
                 f"This is not the model that was saved ({contents.title}): the hash of its ops "
                 "and weights differs. Load the file without a model, or debug this one afresh."

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import graphviz
 
-from gdebug.errors import SetupError, StorageError, UsageError
+from gdebug.errors import SetupError, UsageError
 from gdebug.execution.breakpoints import find_scope, in_scope
+from gdebug.files import writing
 from gdebug.graph.model import Graph, Node, Trait
 
 _MARKS = {
@@ -136,7 +137,5 @@ def write_picture(source: str, path: Path) -> None:
         ) from None
     except graphviz.CalledProcessError as error:
         raise SetupError(f"Graphviz failed; scope= draws a smaller part. {error}") from None
-    try:
+    with writing(path):
         path.write_bytes(data)
-    except OSError as error:
-        raise StorageError(f"Cannot write to {path}: {error.strerror}.") from None

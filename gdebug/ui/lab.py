@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from gdebug.errors import SetupError, StorageError
+from gdebug.errors import SetupError
+from gdebug.files import writing
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -26,13 +27,11 @@ def copy_tutorials() -> Path:
     _require_lab()
     shipped = next(p for p in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks") if p.is_dir())
     folder, notebooks = Path("gdebug-tutorials"), sorted(shipped.glob("*.ipynb"))
-    try:
+    with writing(folder.absolute()):
         folder.mkdir(exist_ok=True)
         for notebook in notebooks:
             if not (folder / notebook.name).exists():
                 shutil.copyfile(notebook, folder / notebook.name)
-    except OSError as error:
-        raise StorageError(f"Cannot write to {folder.absolute()}: {error.strerror}.") from None
     return folder / notebooks[0].name
 
 
@@ -57,10 +56,8 @@ def notebook_for(model: Path) -> Path:
     text = json.dumps(notebook | {"cells": [cell | {"source": source}]}, indent=1)
     names = (Path(f"{model.stem}-gdebug{n or ''}.ipynb") for n in itertools.count())
     path = next(path for path in names if not path.exists() or path.read_bytes() == text.encode())
-    try:
+    with writing(path.absolute()):
         path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise StorageError(f"Cannot write to {path.absolute()}: {error.strerror}.") from None
     return path
 
 

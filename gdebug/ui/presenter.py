@@ -5,10 +5,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from gdebug.errors import Cancelled, GdebugError
+from gdebug.errors import Cancelled, GdebugError, SetupError
 from gdebug.graph.model import Graph
 from gdebug.graph.outline import Paths
 from gdebug.graph.protocols import Spec
@@ -202,10 +203,11 @@ class Presenter:
         graph = now.result.graph
         document = optimized_document(now, self._paths)
         if spec.device != "cpu" and self.session.live:
-            placement = self.session._backend.executor(graph).placement
-            document["offDevice"] = {
-                n.name: why for n in graph.walk() if (why := placement(n).reason)
-            }
+            with suppress(SetupError):  # a model without weights is only planned
+                placement = self.session._backend.executor(graph).placement
+                document["offDevice"] = {
+                    n.name: why for n in graph.walk() if (why := placement(n).reason)
+                }
         return document
 
     def _attribute(self, now: Specialization, generation: int) -> None:

@@ -21,12 +21,13 @@ from gdebug.backends.onnx.runtime import OnnxRuntime
 from gdebug.backends.onnx.saving import save_model
 from gdebug.backends.onnx.sources import ModelFile, Opened, open_model
 from gdebug.backends.onnx.worker.settings import Settings
+from gdebug.backends.tf32 import in_tf32
 from gdebug.cache import Cache
 from gdebug.collector import collector_paused
 from gdebug.errors import RunError, UsageError
 from gdebug.graph.lineage import Evidence, is_same_work, link
 from gdebug.graph.matching import pair_ends
-from gdebug.graph.model import Graph, Node, Provenance
+from gdebug.graph.model import Graph, Node, Provenance, Trait
 from gdebug.graph.protocols import (
     Backend,
     EagerRecord,
@@ -95,6 +96,9 @@ class OnnxBackend:
 
     def specialize(self, spec: Spec) -> Spec:
         return spec
+
+    def tf32(self, spec: Spec) -> Trait:
+        return in_tf32(spec.device)
 
     def register(self, function: Callable[..., Any], name: str, description: str) -> None:
         raise UsageError('A pass of your own is an FX pass, and needs target="torch".')

@@ -1,5 +1,6 @@
 """What gdebug knows about single ONNX ops."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -28,11 +29,19 @@ _TRAITS = {
     Trait.FILLS: "Constant ConstantOfShape",
     Trait.COPIES: "MemcpyFromHost MemcpyToHost",
 }
+_FAMILIES = {
+    Trait.QUANTIZES: "^QLinear",
+    Trait.MULTIPLIES: "MatMul|Gemm|Einsum|Attention|MoE",
+    Trait.CONVOLVES: "Conv|LSTM|GRU|RNN",
+}
 
 
 @lru_cache(maxsize=1024)
 def traits_of(op: str) -> Trait:
-    traits = Trait.QUANTIZES if op.startswith("QLinear") else Trait.NONE
+    traits = Trait.NONE
+    for trait, pattern in _FAMILIES.items():
+        if re.search(pattern, op):
+            traits |= trait
     for trait, ops in _TRAITS.items():
         if op in ops.split():
             traits |= trait

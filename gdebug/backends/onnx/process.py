@@ -16,8 +16,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from gdebug.backends.onnx.workspace import Process, Workspace, writing
+from gdebug.backends.onnx.workspace import Process, Workspace
 from gdebug.errors import Cancelled, CrashError, GdebugError, StorageError
+from gdebug.files import writing
 from gdebug.progress import check_cancelled, current_task, holding
 
 _GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call is waited for

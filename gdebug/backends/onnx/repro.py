@@ -66,7 +66,11 @@ sys.exit(int(failed))
 ''')
 _PROVIDERS = {
     "cpu": ['providers = ["CPUExecutionProvider"]'],
-    "cuda": ['providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]'],
+    "cuda": [
+        'if hasattr(ort, "preload_dlls"):',
+        "    ort.preload_dlls()",
+        'providers = [("CUDAExecutionProvider", {"device_id": $card}), "CPUExecutionProvider"]',
+    ],
     "webgpu": [
         'gpus = [d for d in ort.get_ep_devices() if d.ep_name == "WebGpuExecutionProvider"]',
         "if not gpus:",
@@ -127,13 +131,13 @@ def write_repro(
     if script_off is not None:
         stage = ["", "import onnxscript.optimizer", *_skipping(script_off)]
         stage += ["", "model = onnxscript.optimizer.optimize(model)"]
+    kind, _, card = settings.device.partition(":")
+    providers = "\n".join(f"    {line}" for line in _PROVIDERS[kind])
     text = _SCRIPT.substitute(
         asdict(settings),
         inputs=f"{{{feeds}}}",
         tolerances=dict(tolerances),
-        providers="\n".join(
-            f"    {line}" for line in _PROVIDERS[settings.device.partition(":")[0]]
-        ),
+        providers=Template(providers).substitute(card=card or 0),
         libraries="".join(f"\n    options.register_custom_ops_library({p!r})" for p in libraries),
         onnxscript="\n".join(stage),
         guilty=", ".join(guilty),

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import platformdirs
 
-from gdebug.backends.onnx.workspace import writing
 from gdebug.errors import SetupError, UsageError, suggestion
+from gdebug.files import writing
 
 INSTALLED = "installed"
 NO_RUNTIME = (

@@ -9,7 +9,7 @@ from pathlib import Path
 from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.sources import ModelFile
 from gdebug.backends.onnx.weights import Extent, extent_of, point_at, read_extent
-from gdebug.backends.onnx.workspace import writing
+from gdebug.files import writing
 
 _LARGEST_SINGLE_FILE = 1_900_000_000  # a protobuf message ends at 2 GiB
 

@@ -16,9 +16,10 @@ from gdebug.backends.onnx.bounds import check_bounds
 from gdebug.backends.onnx.loading import blaming_the_model, normalize
 from gdebug.backends.onnx.weights import Weights, pieces_of, total_bytes
 from gdebug.backends.onnx.worker.settings import INLINE_BYTES
-from gdebug.backends.onnx.workspace import Workspace, writing
+from gdebug.backends.onnx.workspace import Workspace
 from gdebug.cache import Cache
 from gdebug.errors import InputError, ModelError, SetupError
+from gdebug.files import writing
 from gdebug.graph.protocols import EagerRecord
 from gdebug.limits import Limits
 

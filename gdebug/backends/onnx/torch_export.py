@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,9 +19,16 @@ from gdebug.backends.quiet import quiet
 from gdebug.backends.torch import modules as torch_modules
 from gdebug.backends.torch.capture import export_program as aten_program
 from gdebug.backends.torch.capture import refuse_torchscript
-from gdebug.backends.torch.modules import Call, borrowed, cause_of, run_eagerly, tensors_in
+from gdebug.backends.torch.modules import (
+    Call,
+    EagerRun,
+    borrowed,
+    cause_of,
+    run_eagerly,
+    tensors_in,
+)
 from gdebug.errors import ModelError
-from gdebug.graph.protocols import EagerRecord, ModuleOutput
+from gdebug.graph.protocols import EagerRecord
 
 Exported = tuple[ModelProto, Any, EagerRecord | None]
 """The model, its inputs as `inputs.bind` takes them, and the eager record."""
@@ -31,11 +39,11 @@ def export_module(
 ) -> Exported:
     refuse_torchscript(module)
     with borrowed(module):
-        outputs, modules = run_eagerly(module, call.copy())
+        eager = run_eagerly(module, call.copy())
     with borrowed(module):
         module.register_forward_hook(torch_modules.keep_tensor_outputs)
         model, given = export_as_it_is(module, call, dims, weights)
-    return model, given, _record(model, outputs, modules)
+    return model, given, _record(model, eager)
 
 
 def export_as_it_is(
@@ -62,8 +70,8 @@ def export_program(program: Any, inputs: Any, weights: Weights) -> Exported:
     call = Call(*program.example_inputs).copy()
     module = program.module()
     with borrowed(module):
-        outputs, _ = run_eagerly(module, call.copy())
-    return model, _inputs_of(model, call), _record(model, outputs, [])
+        eager = run_eagerly(module, call.copy())
+    return model, _inputs_of(model, call), _record(model, replace(eager, modules=[]))
 
 
 def adopt_onnx_program(program: Any, inputs: Any, weights: Weights) -> Exported:
@@ -144,8 +152,7 @@ def _name_axes(model: Any, axes: list[dict[int, str]]) -> None:
                 )
 
 
-def _record(model: ModelProto, outputs: list[Any], seen: list[ModuleOutput]) -> EagerRecord | None:
-    names = [value.name for value in model.graph.output]
-    if len(names) != len(outputs) or any(output.dtype.kind == "c" for output in outputs):
+def _record(model: ModelProto, eager: EagerRun) -> EagerRecord | None:
+    if any(output.dtype.kind == "c" for output in eager.outputs):
         return None
-    return EagerRecord(dict(zip(names, outputs, strict=True)), seen)
+    return eager.record([value.name for value in model.graph.output])

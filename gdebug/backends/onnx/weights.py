@@ -20,8 +20,9 @@ from gdebug.backends.onnx import protos
 from gdebug.backends.onnx.protos import size_of
 from gdebug.backends.onnx.reading import what_else
 from gdebug.backends.onnx.worker.settings import INLINE_BYTES
-from gdebug.backends.onnx.workspace import Workspace, writing
+from gdebug.backends.onnx.workspace import Workspace
 from gdebug.errors import GdebugError, ModelError
+from gdebug.files import writing
 
 _MOST_COPIED_EARLY = 1 << 30
 _STAND_INS = (b"versi", b"<!doc", b"<html", b"<?xml")

@@ -9,22 +9,12 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
-from gdebug.errors import CLOSED, StorageError, UsageError
+from gdebug.errors import CLOSED, UsageError
+from gdebug.files import writing
 
 Process = subprocess.Popen[bytes]
-
-
-@contextlib.contextmanager
-def writing(path: Path | str) -> Iterator[None]:
-    """Turn a failed write into an error that names the place."""
-    try:
-        yield
-    except OSError as error:
-        hint = " TMPDIR chooses another place." if "gdebug-" in str(path) else ""
-        raise StorageError(f"Cannot write to {path}: {error.strerror or error}.{hint}") from None
 
 
 class Workspace:

@@ -19,9 +19,10 @@ from gdebug.backends.torch.private import has_elements
 from gdebug.backends.torch.program import Program, to_graph
 from gdebug.backends.torch.shapes import Shapes
 from gdebug.backends.torch.tensors import to_python
+from gdebug.backends.torch.tf32 import tf32_on
 from gdebug.errors import UsageError
 from gdebug.graph.lineage import Evidence, link
-from gdebug.graph.model import Graph, Provenance
+from gdebug.graph.model import Graph, Provenance, Trait
 from gdebug.graph.protocols import (
     Executor,
     Measurement,
@@ -68,6 +69,9 @@ class AtenBackend(ABC):
             return spec
         names = {dtype: name for name, dtype in LOW.items()}
         return replace(spec, precision=names.get(torch.get_autocast_dtype(kind)))
+
+    def tf32(self, spec: Spec) -> Trait:
+        return tf32_on([self.export(spec).program.device])
 
     def _listed(self) -> list[pipeline.Listed]:
         return [*pipeline.CLEANING, *self._users, *pipeline.LOWERING]

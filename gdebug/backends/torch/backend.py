@@ -89,13 +89,9 @@ class TorchBackend(AtenBackend):
     def eager(self, spec: Spec) -> EagerRecord | None:
         """None once the borrowed weights have changed, as the record is then out of date."""
         opened, graph, versions = self._opened(spec)
-        if (
-            opened.eager is None
-            or versions != _versions(graph)
-            or len(opened.eager[0]) != len(graph.outputs)
-        ):
+        if opened.eager is None or versions != _versions(graph):
             return None
-        return EagerRecord(dict(zip(graph.outputs, opened.eager[0], strict=True)), opened.eager[1])
+        return opened.eager.record(graph.outputs)
 
     def extract(self, nodes: Sequence[Node], values: Mapping[str, Any], spec: Spec) -> Backend:
         part = Opened(repro.cut(self.export(spec), nodes, values))

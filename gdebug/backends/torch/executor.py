@@ -43,7 +43,7 @@ class Held:
 
     @property
     def device(self) -> str:
-        return str(getattr(self.data, "device", "cpu")).removesuffix(":0")
+        return tensors.device_of(self.data)
 
 
 def _data(handle: Handle) -> Any:

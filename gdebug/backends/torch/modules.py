@@ -7,7 +7,7 @@ import re
 import threading
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,8 +19,10 @@ from gdebug.backends.arrays import read_file, to_array
 from gdebug.backends.quiet import quiet
 from gdebug.backends.torch.arrays import from_array
 from gdebug.backends.torch.private import has_elements, pytree
+from gdebug.backends.torch.tf32 import tf32_on
 from gdebug.errors import InputError, ModelError, suggestion
-from gdebug.graph.protocols import ModuleOutput
+from gdebug.graph.model import Trait
+from gdebug.graph.protocols import EagerRecord, ModuleOutput
 
 _SAMPLED = 256
 _USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
@@ -281,7 +283,22 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}{where}"
 
 
-def run_eagerly(module: torch.nn.Module, call: Call) -> tuple[list[Any], list[ModuleOutput]]:
+@dataclass(frozen=True)
+class EagerRun:
+    outputs: list[Any]
+    modules: list[ModuleOutput]
+    tf32: Trait
+
+    def record(self, names: Sequence[str]) -> EagerRecord | None:
+        """`names` are the graph's outputs. None if those are not the same."""
+        if len(names) != len(self.outputs):
+            return None
+        return EagerRecord(
+            dict(zip(names, self.outputs, strict=True)), self.modules, tf32=self.tf32
+        )
+
+
+def run_eagerly(module: torch.nn.Module, call: Call) -> EagerRun:
     """Done up front, so that no later work touches the module, which may have trained on."""
     seen: list[ModuleOutput] = []
 
@@ -297,9 +314,11 @@ def run_eagerly(module: torch.nn.Module, call: Call) -> tuple[list[Any], list[Mo
             part.register_forward_hook(partial(sample, name))
     try:
         with torch.no_grad(), quiet():
-            return [to_array(t) for t in tensors_in(module(*call.args, **call.kwargs))], seen
+            outputs = [to_array(t) for t in tensors_in(module(*call.args, **call.kwargs))]
     except Exception as error:
         raise ModelError(f"The model fails on these inputs in PyTorch. {cause_of(error)}") from None
+    devices = (tensor.device for tensor in (*module.parameters(), *call.tensors()))
+    return EagerRun(outputs, seen, tf32_on(devices))
 
 
 def resized(call: Call, dims: Mapping[str, int], like: Mapping[str, int] | None = None) -> Call:

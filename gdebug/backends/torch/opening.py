@@ -9,16 +9,15 @@ import torch
 
 from gdebug.backends.torch import modules
 from gdebug.backends.torch.capture import Captured, export_program, from_program
-from gdebug.backends.torch.modules import Call, borrowed, cause_of, run_eagerly
+from gdebug.backends.torch.modules import Call, EagerRun, borrowed, cause_of, run_eagerly
 from gdebug.backends.torch.tracing import trace
 from gdebug.errors import InputError, ModelError, SetupError, UsageError
-from gdebug.graph.protocols import ModuleOutput
 
 
 @dataclass(frozen=True)
 class Opened:
     captured: Captured
-    eager: tuple[list[Any], list[ModuleOutput]] | None = None
+    eager: EagerRun | None = None
     notice: str = ""
 
 

@@ -21,6 +21,10 @@ _TRAITS = {
     Trait.SOFTMAX: "softmax _softmax log_softmax _log_softmax scaled_dot_product_attention",
     Trait.TESTS_NAN: "isnan",
     Trait.FILLS: "full full_like new_full scalar_tensor empty empty_like new_empty",
+    Trait.MULTIPLIES: "linear bilinear matmul mm addmm bmm baddbmm addbmm einsum tensordot "
+    "scaled_dot_product_attention _native_multi_head_attention _transformer_encoder_layer_fwd",
+    Trait.CONVOLVES: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
+    "convolution _convolution cudnn_convolution lstm gru rnn_tanh rnn_relu _cudnn_rnn",
 }
 
 

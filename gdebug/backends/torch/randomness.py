@@ -34,5 +34,5 @@ def own_randomness(
         seed = time.time_ns() if seed is None else seed
         torch.default_generator.manual_seed(seed)
         for other in others:
-            torch.get_device_module(other).manual_seed(seed)
+            set_random_state(other, torch.Generator(other).manual_seed(seed).get_state())
         yield

@@ -24,7 +24,7 @@ Runner = Callable[[Node, Step, Mapping[str, Any]], list[Any]]
 
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
-        torch.get_device_module(device).synchronize()
+        torch.accelerator.synchronize(device)
 
 
 def invoke(step: Step, values: Mapping[str, Any]) -> list[Any]:
@@ -74,14 +74,13 @@ def run_whole(
 
 def time_runs(graph: Graph, warmup: int, repeats: int) -> Measurement:
     device, samples = graph.program.device, []
+    where = str(device).removesuffix(":0")
 
     def timed(node: Node, step: Step, values: Mapping[str, Any]) -> list[Any]:
         started = time.perf_counter()
         results = invoke(step, values)
         synchronize(device)
-        samples.append(
-            Sample(node.name, node.op, started, time.perf_counter() - started, str(device))
-        )
+        samples.append(Sample(node.name, node.op, started, time.perf_counter() - started, where))
         return results
 
     seconds, runs = [], []

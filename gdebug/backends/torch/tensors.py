@@ -22,6 +22,10 @@ def to_tensor(data: Any, device: torch.device) -> Any:
     return from_array(data, device)
 
 
+def device_of(data: Any) -> str:
+    return str(getattr(data, "device", "cpu")).removesuffix(":0")
+
+
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.abs() if tensor.is_complex() else tensor
     return tensor if tensor.dtype == torch.float64 else tensor.float()
@@ -40,7 +44,7 @@ def count_nonfinite(data: Any) -> Nonfinite:
 
 def summary_of(data: Any) -> Summary:
     if not isinstance(data, torch.Tensor) or data.numel() <= 64:
-        return summarize(to_python(data), str(getattr(data, "device", "cpu")))
+        return summarize(to_python(data), device_of(data))
     nan, *inf = count_nonfinite(data)
     real = _real(data).reshape(-1)
     finite = real[real.isfinite()] if nan or any(inf) else real
@@ -56,7 +60,7 @@ def summary_of(data: Any) -> Summary:
     return Summary(
         dtype_name(data.dtype),
         tuple(data.shape),
-        str(data.device),
+        device_of(data),
         data.numel(),
         nan=nan,
         inf=sum(inf),

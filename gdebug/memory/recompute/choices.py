@@ -217,6 +217,8 @@ class Recompute(Result):
 
     @plan.setter
     def plan(self, plan: Iterable[str] | Point) -> None:
+        if isinstance(plan, str):
+            raise UsageError(f'A plan is a set of names. For the text "{plan}", use configure().')
         self._adopt(plan.plan if isinstance(plan, Point) else Plan(plan))
 
     @property

@@ -26,7 +26,7 @@ from gdebug.backends.onnx.worker.settings import Building, Settings, Step
 from gdebug.cache import Cache
 from gdebug.errors import RunError, UsageError
 from gdebug.graph.lineage import is_same_work
-from gdebug.graph.model import Graph, Node, Provenance
+from gdebug.graph.model import Graph, Node, Provenance, Trait
 from gdebug.graph.protocols import (
     CONFIG_VARIABLE,
     LEVEL_VARIABLE,
@@ -282,6 +282,9 @@ class OnnxTrainingBackend:
 
     def digest(self, spec: Spec) -> str:
         return self._forward(Spec()).digest(Spec())
+
+    def tf32(self, spec: Spec) -> Trait:
+        return Trait.NONE
 
     def register(self, function: Callable[..., Any], name: str, description: str) -> None:
         raise UsageError(f"A pass of your own is an FX pass, and {_ELSEWHERE}")

@@ -59,9 +59,15 @@ class _Recorded:
 
 class TrainingBackend(AtenBackend):
     def __init__(
-        self, title: str, module: torch.nn.Module, call: Call, loss: Loss | None, tries: bool = True
+        self,
+        title: str,
+        module: torch.nn.Module,
+        call: Call,
+        loss: Loss | None,
+        users: Sequence[pipeline.Listed] = (),
+        tries: bool = True,
     ) -> None:
-        super().__init__(title, [])
+        super().__init__(title, list(users))
         self._module, self._call, self._loss, self._tries = module, call, loss, tries
         self._parameters = list(module.parameters())
         self._trainable = self._flags()
@@ -80,8 +86,18 @@ class TrainingBackend(AtenBackend):
             )
         self._trainable = self._flags()
         spec = self._with_autocast(spec)
-        self._notices = self._recorded(spec).joint.notices
+        recorded = self._recorded(spec)
+        self._notices = [*recorded.joint.notices, *self._elsewhere(recorded.setup.device)]
         return spec
+
+    def _elsewhere(self, planned: torch.device) -> list[str]:
+        homes = {p.device for p in self._parameters if p.device.type not in ("cpu", "meta")}
+        return [
+            f"The model is on {home}, but this step is for {planned}, whose kernels keep other "
+            f'values. Pass device="{home}" to plan for the device that you train on.'
+            for home in homes
+            if home.type != planned.type
+        ][:1]
 
     def specialize(self, spec: Spec) -> Spec:
         return spec
@@ -192,8 +208,7 @@ class TrainingBackend(AtenBackend):
 
         def prepare(call: Call, device: torch.device, precision: str | None) -> tuple[Joint, Graph]:
             """The loss may hold labels of the old size. What counts is the outputs it uses."""
-            other = TrainingBackend(title, module, call, sum_of(used), tries=False)
-            other._users = users
+            other = TrainingBackend(title, module, call, sum_of(used), users, tries=False)
             wanted = replace(spec, device=str(device), dims=(), precision=precision)
             return other._recorded(wanted).joint, other.optimize(wanted).graph
 

@@ -104,7 +104,7 @@ class Schedule:
         run = _Run(self, self.constants | {name: t.detach() for name, t in sources.items()})
         hand: Any = _Hand.apply
         forward: Any = _Model.apply
-        link = torch.empty(0)
+        link = torch.empty(0, device=self.device)  # so that one thread and stream run all of it
         for at in reversed(range(len(self.gradients))):
             link = hand(run, at, link, sources[self.gradients[at][0]])
         return self.template.filled(forward(run, link))
@@ -208,14 +208,14 @@ class _Model(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
         context.run.begin_backward(tangents, context.like)
-        return None, torch.empty(0)
+        return None, torch.empty(0, device=context.run.schedule.device)
 
 
 class _Hand(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, run: _Run, at: int, link: torch.Tensor, source: torch.Tensor) -> Any:
         context.run, context.at = run, at
-        return torch.empty(0)
+        return link.new_empty(0)
 
     @staticmethod
     def backward(context: Any, *links: torch.Tensor) -> tuple[Any, ...]:
