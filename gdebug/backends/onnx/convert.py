@@ -22,7 +22,7 @@ _LITERAL_ELEMENTS = 8
 
 def to_graph(model: ModelProto, dims: Mapping[str, int], types: Types, name: str) -> Graph:
     """`types` adds to what the model states."""
-    return _Converter(model, dims, types).graph(model.graph, name, (), {}, "")
+    return _Converter(model, dims, types).graph(model.graph, name, False, {}, "")
 
 
 def declared_types(graph: GraphProto) -> dict[str, Type]:
@@ -73,7 +73,7 @@ class _Converter:
         self,
         proto: GraphProto,
         name: str,
-        scope: tuple[str, ...],
+        is_body: bool,
         outer: Mapping[str, Value],
         prefix: str,
     ) -> Graph:
@@ -84,7 +84,7 @@ class _Converter:
         for sparse in proto.sparse_initializer:
             shell = TensorProto(dims=sparse.dims, data_type=sparse.values.data_type)
             values[sparse.values.name] = self._stored(sparse.values.name, shell, "weight")
-        inputs = tuple(value.name for value in proto.input if scope or value.name not in values)
+        inputs = tuple(value.name for value in proto.input if is_body or value.name not in values)
         values.update({name: self._computed(name, "input", declared) for name in inputs})
         values.update({name: value for name, value in outer.items() if name not in values})
         nodes = []
@@ -98,7 +98,7 @@ class _Converter:
                     else self._stored(result, tensor, "constant")
                 )
             label = f"{prefix}{node.op_type}_{at}" if prefix else node.name
-            nodes.append(self._node(node, label, scope, values, bool(prefix)))
+            nodes.append(self._node(node, label, values, bool(prefix)))
         return Graph(tuple(nodes), values, inputs, outputs, name, self.dims)
 
     def _stored(self, name: str, tensor: TensorProto, kind: Kind) -> Value:
@@ -119,7 +119,6 @@ class _Converter:
         self,
         proto: NodeProto,
         name: str,
-        outer_scope: tuple[str, ...],
         values: Mapping[str, Value],
         in_function: bool,
     ) -> Node:
@@ -135,7 +134,7 @@ class _Converter:
             captures = tuple(protos.captures(proto))
             seen = {name: values[name] for name in captures if name in values}
             subgraphs = {
-                key: self.graph(body, key, (key,), seen, f"{name}/{key}/" if in_function else "")
+                key: self.graph(body, key, True, seen, f"{name}/{key}/" if in_function else "")
                 for key, body in protos.bodies(proto)
             }
         if self.functions and not subgraphs:
@@ -170,7 +169,7 @@ class _Converter:
         body.input.extend(onnx.ValueInfoProto(name=name) for name in function.input)
         body.output.extend(onnx.ValueInfoProto(name=name) for name in function.output)
         self.calls.append(key)
-        graph = self.graph(body, "function", ("function",), {}, f"{name}/")
+        graph = self.graph(body, "function", True, {}, f"{name}/")
         self.calls.pop()
         return {"function": graph}
 

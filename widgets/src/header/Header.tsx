@@ -128,11 +128,10 @@ export function Header({ store, showsPasses, passesWanted, onFullScreen }: Heade
         <Settings store={store} />
       </Live>
       <div class="gd-actions">
-        {" "}
         <Search store={store} />
         <IconButton icon="expand" label="Full screen" onClick={onFullScreen} />
         {store.needs.value !== "kernel" && <Share store={store} />}
-      </div>{" "}
+      </div>
     </header>
   );
 }
