@@ -67,11 +67,13 @@ def device(request):
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def torch_device(request):
+def torch_device(request, monkeypatch):
+    """Without TF32, so that gradients can be held to float32's rounding."""
     import torch
 
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("PyTorch has no CUDA device here")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return request.param
 
 

@@ -15,14 +15,19 @@ from typing import Any
 from gdebug.execution.comparison import ComparedValue, Comparison, Status
 from gdebug.execution.eager import check_export, check_gradients
 from gdebug.execution.evaluation import Evaluation, ancestors
-from gdebug.execution.tolerances import Grain, Overrides, grains, tolerance_for
+from gdebug.execution.tolerances import (
+    CANCELLATION,
+    Grain,
+    Overrides,
+    for_gradients,
+    grains,
+    tolerance_for,
+)
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.protocols import Backend, Handle, Spec
 from gdebug.progress import report
 from gdebug.tensors.arrays import numpy_dtype
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
-
-_CANCELLATION = 0.02  # of a sum's usual noise, measured against its inputs
 
 
 def random_values(graph: Graph) -> set[str]:
@@ -159,6 +164,11 @@ class _Walk:
                 self._check(name, node)
         for name in self.right.graph.outputs:
             self._check(name, None)
+        self.allowed |= (wider := for_gradients(self.left.graph, self.allowed, self.outputs))
+        for name, row in self.rows.items():
+            is_small = row.name in wider and (row.absolute or 0) <= wider[row.name].atol
+            if is_small and row.verdict == "values":
+                self.rows[name] = replace(row, verdict="none", wrong=0, status="agrees", added=0.0)
 
     def _check(self, name: str, node: Node | None) -> None:
         if name in self.rows or name not in self.twins:
@@ -215,7 +225,7 @@ class _Walk:
         summaries = map(self.left.executor.summary, terms)
         sizes = [math.hypot(summary.mean or 0, summary.std or 0) for summary in summaries]
         size = max((size for size in sizes if size < 1e4 * (min(sizes) or math.inf)), default=0.0)
-        return replace(tolerance, atol=tolerance.atol + _CANCELLATION * grain.noise * size)
+        return replace(tolerance, atol=tolerance.atol + CANCELLATION * grain.noise * size)
 
     def check_whole_run(self, outputs: Mapping[str, Any]) -> None:
         for name in self.right.graph.outputs:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gdebug.execution.evaluation import Evaluation
+from gdebug.execution.tolerances import for_gradients
 from gdebug.graph.model import Graph
 from gdebug.graph.protocols import Backend, EagerRecord
 from gdebug.tensors.deviation import SEVERITY, Deviation, Tolerance, deviation
@@ -49,6 +50,7 @@ def check_export(
     tolerances: Mapping[str, Tolerance],
 ) -> ExportCheck | None:
     """`tolerances` has the values that can be compared at all."""
+    tolerances = {**tolerances, **for_gradients(graph, tolerances, record.outputs)}
     checks = [
         ExportCheck(name, deviation(data, outputs[name], tolerances[name]))
         for name, data in record.outputs.items()

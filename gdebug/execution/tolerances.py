@@ -2,10 +2,14 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from gdebug.errors import UsageError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.sizes import is_float
+from gdebug.tensors.arrays import as_real
 from gdebug.tensors.deviation import Tolerance
 
 # Some hundred units in the last place for the wide types, in which long sums are reordered,
@@ -13,6 +17,8 @@ from gdebug.tensors.deviation import Tolerance
 _NOISE = {"float64": 1e-10, "complex128": 1e-10, "float16": 8e-3, "bfloat16": 4e-2}
 _FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
 _TF32_NOISE = 4e-3  # half of float16's, since only the factors are rounded
+CANCELLATION = 0.02
+"""Of a sum's usual noise, measured against its terms."""
 _DEPTH_TO_DOUBLE = 64
 _MOST_STEPS = 32
 _SATURATED = 0.01  # x86 integer kernels without VNNI saturate now and then, by design
@@ -117,3 +123,19 @@ def tolerance_for(dtype: str | None, grain: Grain, overrides: Overrides) -> Tole
     if grain.step:
         return replace(floats, atol=steps * grain.step)
     return replace(floats, of_range=floats.of_range + steps / 127)
+
+
+def for_gradients(
+    graph: Graph, tolerances: Mapping[str, Tolerance], values: Mapping[str, Any]
+) -> dict[str, Tolerance]:
+    """Wider ones for the gradients of a step. One that should be zero, as that of a bias before
+    a batch norm, holds only the noise of terms that cancel. The largest one tells their size."""
+    gradients = graph.training.gradients.values() if graph.training else ()
+    names = [name for name in gradients if name in tolerances and name in values]
+    sizes = (np.abs(as_real(values[name])) for name in names)
+    scale = max((float(s.max(initial=0, where=np.isfinite(s))) for s in sizes), default=0.0)
+    return {
+        name: replace(own, atol=own.atol + CANCELLATION * own.of_range * scale)
+        for name in names
+        for own in [tolerances[name]]
+    }

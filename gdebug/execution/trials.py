@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from gdebug.errors import CrashError, GdebugError, OptimizerError, RunError
 from gdebug.execution.compare import compare, default_tolerances, is_quantized, random_values
-from gdebug.execution.tolerances import Overrides
+from gdebug.execution.tolerances import Overrides, for_gradients
 from gdebug.graph.protocols import Backend, Spec
 from gdebug.tensors.deviation import SEVERITY, Tolerance, deviation
 
@@ -54,6 +54,7 @@ class Trials:
             self.expected = backend.trial(spec, optimize=False)
         except FAILURES as error:
             self.unoptimized = outcome_of(error)
+        self.tolerances |= for_gradients(self.exported, self.tolerances, self.expected)
 
     @property
     def count(self) -> int:

@@ -33,6 +33,40 @@ def test_stepping_gives_autograds_gradients_and_leaves_the_model_alone(debug, ta
     torch.testing.assert_close(task.model.state_dict(), state, rtol=0, atol=0)
 
 
+def test_a_gradient_that_is_only_noise_raises_no_alarm_but_a_wrong_one_does(debug):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), torch.randn(64, 8)
+    session = debug(model, x, train=True, loss=lambda output: output.sin().sum())
+
+    def sum_in_reverse(module):
+        for node in module.graph.nodes:
+            if node.target is torch.ops.aten.sum.dim_IntList:
+                with module.graph.inserting_before(node):
+                    flipped = module.graph.call_function(
+                        torch.ops.aten.flip.default, (node.args[0], [0])
+                    )
+                node.update_arg(0, flipped)
+
+    def spoil(module):
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
+            node.target = torch.ops.aten.sin.default
+
+    session.passes.register(sum_in_reverse)
+    bias = next(row for row in session.compare().rows if row.name.endswith("0_bias_grad"))
+    assert (bias.relative > 0.01, bias.status) == (True, "agrees")
+    assert session.blame().symptom == "none"
+    session.passes.register(spoil, "wrong_derivative")
+    assert session.blame().passes == ["wrong_derivative"]
+
+
+def test_a_dropout_that_drops_nothing_takes_no_memory(debug):
+    layers = nn.Linear(8, 8), nn.Tanh(), nn.Dropout(0), nn.Dropout().eval(), nn.Linear(8, 8)
+    sessions = (
+        debug(nn.Sequential(*some), torch.randn(64, 8), train=True, loss=torch.sum)
+        for some in (layers, layers[:2] + layers[4:])
+    )
+    assert len({session.memory().total_bytes for session in sessions}) == 1
+
+
 def test_a_backward_node_names_its_forward_node_and_source_line(debug):
     graph = debug(*small_language_model(2), train=True).optimized
     gelus = [node for node in graph.nodes if node.op == "gelu_backward"]
@@ -109,7 +143,9 @@ BODIES = {
 
 
 @pytest.mark.parametrize("body", BODIES)
-def test_odd_models_step_and_train_as_in_plain_pytorch(debug, body, torch_device):
+def test_odd_models_step_and_train_as_in_plain_pytorch(debug, body, torch_device, monkeypatch):
+    if "lstm" in body:  # cuDNN's layer draws other masks
+        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     model, x = Odd(BODIES[body]).to(torch_device), torch.randn(4, 5, 8, device=torch_device)
     plain = copy.deepcopy(model)
     session = debug(model, x, train=True, device=torch_device)

@@ -1,6 +1,7 @@
 """What must be seen of a model's calls before they become ops."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
@@ -20,7 +21,18 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _ESCAPES = ("tolist", "numpy", "__array__")
 
 
-class Calls(TorchFunctionMode):
+class Unfused(TorchFunctionMode):
+    """Recurrent layers as single ops. cuDNN's whole layer draws its dropout in a way of its own."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        is_recurrent = getattr(func, "__name__", "") in _RECURRENT
+        with private.without_fused_layers() if is_recurrent else nullcontext():
+            return func(*args, **(kwargs or {}))
+
+
+class Calls(Unfused):
     def __init__(self) -> None:
         self.escapes: set[str] = set()
         """The calls by which data left a tensor without an op."""
@@ -29,12 +41,16 @@ class Calls(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _DECOMPOSED:
+        if name in _DECOMPOSED and not (name == "dropout" and _drops_nothing(*args, **kwargs)):
             with private.python_forms():
-                return func(*args, **kwargs)
-        if name in _RECURRENT:
-            with private.without_fused_layers():
                 return func(*args, **kwargs)
         if name in _ESCAPES:
             self.escapes.add(name)
-        return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _drops_nothing(
+    input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, train: bool = True
+) -> bool:
+    """Eager mode then returns the input itself, where the Python form would copy it."""
+    return p == 0 or not (training and train)

@@ -20,6 +20,7 @@ from gdebug.backends.quiet import quiet
 from gdebug.backends.torch import private
 from gdebug.backends.torch.capture import Captured
 from gdebug.backends.torch.modules import Call, borrowed, cause_of, plain_attributes
+from gdebug.backends.torch.randomness import own_randomness
 from gdebug.backends.torch.training import markers
 from gdebug.backends.torch.training.calls import Calls
 from gdebug.backends.torch.training.outputs import Loss, Template, loss_of
@@ -83,6 +84,7 @@ def record(
     with contextlib.ExitStack() as stack:
         for guard in (borrowed(module, train=True), quiet("torch"), torch.inference_mode(False)):
             stack.enter_context(guard)
+        stack.enter_context(own_randomness(setup.device, setup.device.type != "cpu"))
         drawn = stack.enter_context(_other_generators())
         before = plain_attributes(module)
         recorder.follow_scopes(module)

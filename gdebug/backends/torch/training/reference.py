@@ -7,6 +7,7 @@ import torch
 from gdebug.backends.arrays import to_array
 from gdebug.backends.torch.modules import Call, borrowed
 from gdebug.backends.torch.private import without_checkpoints
+from gdebug.backends.torch.training.calls import Unfused
 from gdebug.backends.torch.training.outputs import Loss, loss_of
 
 
@@ -23,7 +24,7 @@ def autograd_step(
         return None
     call = call.copy()
     with borrowed(module, train=True), without_checkpoints(lambda: None), torch.enable_grad():
-        with torch.autocast(device.type, autocast, autocast is not None):
+        with torch.autocast(device.type, autocast, autocast is not None), Unfused():
             value = loss_of(module(*call.args, **call.kwargs), loss)
         found: Any = torch.autograd.grad(value, list(trained.values()), allow_unused=True)
     pairs = zip(trained, found, strict=True)
