@@ -318,6 +318,30 @@ def test_keyword_unused_frozen_and_tied_with_no_needless_export(debug, exports):
     assert (model.training, model.norm.training) == (True, False)
 
 
+class Biased(nn.Module):
+    """What the exporter or the builder would get wrong, or fail on."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(6, 8, padding_idx=1), nn.LayerNorm(8, bias=False)
+        self.bias = nn.Parameter(torch.randn(2, 4, 4))
+
+    def forward(self, tokens):
+        h = self.norm(self.embed(tokens) + tokens[..., None].sin() * torch.arange(8))
+        h = h.unflatten(-1, (2, 4)).transpose(1, 2)
+        bias = torch.where(tokens[:, None, None] > 0, self.bias[None], -5.0)
+        h = nn.functional.scaled_dot_product_attention(h, h, h, bias)
+        return h.transpose(1, 2).contiguous().view(3, 4, 8).sin().mean()
+
+
+def test_padding_a_norm_without_bias_and_a_learned_attention_bias(debug):
+    model, tokens = Biased(), torch.arange(12).reshape(3, 4) % 6
+    session = debug(model, tokens, **STEP)
+    assert_same(session.run().resume().gradients, autograd(model, (tokens,)), 1e-5)
+    session.configure(train=False)
+    assert session.compare().export.ok
+
+
 def test_dropout_is_on_and_a_repeat_draws_the_same_mask(debug):
     task = bert(1, 32, 2, 8)
     session = debug(task.model, task.inputs, **STEP)
@@ -347,6 +371,11 @@ class Round(torch.autograd.Function):
     [
         (lambda h: Round.apply(h), r'custom autograd function: the node "round"[\s\S]*Round.apply'),  # noqa: PLW0108
         (lambda h: h.asinh(), r'no gradient for the Asinh node "\w+"[\s\S]*self.then\('),
+        (lambda h: h.abs() ** h, r'exponent\) at the Pow node "\w+"[\s\S]*self.then\('),
+        (
+            lambda h: nn.functional.interpolate(h[None, None], scale_factor=2)[0, 0, :5, :4],
+            r'no CPU kernel for the gradient of the Resize node "\w+"[\s\S]*self.then\(',
+        ),
     ],
 )
 def test_no_gradient_names_the_node_and_its_line(debug, then, message):

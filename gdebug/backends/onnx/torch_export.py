@@ -3,12 +3,13 @@
 import contextlib
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from onnx import ModelProto
+from torch.overrides import TorchFunctionMode
 
 from gdebug.backends.arrays import to_array
 from gdebug.backends.frames import source_from
@@ -93,7 +94,30 @@ def _inputs_of(model: ModelProto, call: Call) -> tuple[Any, ...] | None:
     return tuple(to_array(torch.view_as_real(t) if t.is_complex() else t) for t in tensors)
 
 
+class _ContiguousAttention(TorchFunctionMode):
+    """The exporter traces twice. Attention with a learned bias, as in T5 and Swin, gets another
+    kernel the second time, whose strides do not fit the views of the first."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            return result.clone(memory_format=torch.contiguous_format)
+        return result
+
+
 def _export(model: Any, call: Call, shapes: Any) -> Any:
+    try:
+        return _export_once(model, call, shapes)
+    except ModelError as error:
+        if "Cannot view a tensor" not in str(error):
+            raise
+    with _ContiguousAttention():
+        return _export_once(model, call, shapes)
+
+
+def _export_once(model: Any, call: Call, shapes: Any) -> Any:
     try:
         # On failure the exporter prints the whole partial graph.
         with quiet("torch", "torch.onnx"), contextlib.redirect_stderr(io.StringIO()):

@@ -18,13 +18,14 @@ from gdebug.backends.onnx.saving import save_model
 from gdebug.backends.onnx.training import building, clusters, options, preparing, step_graph
 from gdebug.backends.onnx.training.building import Built, Prepared
 from gdebug.backends.onnx.training.executor import StepExecutor
+from gdebug.backends.onnx.training.failures import explained
 from gdebug.backends.onnx.training.origins import Origin
 from gdebug.backends.onnx.training.passes import CASTS, Passes, find_passes
 from gdebug.backends.onnx.training.precision import LOW_OPS, with_casts
 from gdebug.backends.onnx.weights import extent_of
 from gdebug.backends.onnx.worker.settings import Building, Settings, Step
 from gdebug.cache import Cache
-from gdebug.errors import RunError, UsageError
+from gdebug.errors import OptimizerError, RunError, UsageError
 from gdebug.graph.lineage import is_same_work
 from gdebug.graph.model import Graph, Node, Provenance, Trait
 from gdebug.graph.protocols import (
@@ -166,6 +167,8 @@ class OnnxTrainingBackend:
         report("Running the training build's passes")
         try:
             return self._call("optimizing the step", "optimize_step", step, spec.order != "default")
+        except OptimizerError as error:
+            raise explained(error, self._build(spec).prepared.graph) or error from None
         except RunError as error:
             raise RunError(f"The {spec.order} order shows only in a run, and: {error}") from None
 

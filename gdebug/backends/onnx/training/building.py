@@ -1,6 +1,5 @@
 """From an exported model to the builder's gradient graph."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -12,6 +11,7 @@ from gdebug.backends.onnx.process import Worker
 from gdebug.backends.onnx.program import Staged, describe
 from gdebug.backends.onnx.sources import ModelFile
 from gdebug.backends.onnx.training import preparing
+from gdebug.backends.onnx.training.failures import explained
 from gdebug.backends.onnx.training.step_graph import built_graph, tidy
 from gdebug.backends.onnx.weights import extent_of
 from gdebug.backends.onnx.worker.settings import Building
@@ -62,7 +62,7 @@ def prepare(
     graph = link(
         exported, describe(shown, exported.dims, exported.name), Evidence(origins=staged.origins)
     )
-    preparing.for_builder(model, graph)
+    preparing.for_builder(model, graph, parameters)
     return Prepared(model, weights, graph, staged, stops)
 
 
@@ -84,7 +84,9 @@ def build(
             options,
         )
     except OptimizerError as error:
-        raise _explained(error, prepared.graph) from None
+        raise explained(error, prepared.graph) or OptimizerError(
+            f"The gradient builder failed: {error}"
+        ) from None
     model, loss = ModelProto.FromString(data), prepared.graph.outputs[0]
     preparing.show_stops(model)
     name_nodes(model)
@@ -97,26 +99,9 @@ def build(
         for name, is_on in parameters.items()
         if name not in gradients
     }
-    stops = dict.fromkeys(prepared.stops, "the model detaches it, or computes it under no_grad")
+    stops = dict.fromkeys(
+        prepared.stops, "it is detached, computed under no_grad, or an embedding's padding"
+    )
     weight_bytes = sum(map(protos.size_of, prepared.weights.values()))
     training = Training(loss, gradients, without, stops, weight_bytes=weight_bytes)
     return Built(prepared, data, built_graph(prepared.graph, model), log, training)
-
-
-def _explained(error: OptimizerError, graph: Graph) -> OptimizerError:
-    """With the node that the builder names, and its source line."""
-    text = str(error)
-    node = next(
-        (graph.by_name[w] for w in re.findall(r"[^\s\"'(),]+", text) if w in graph.by_name), None
-    )
-    missing = re.search(r"gradient builder has not been registered:? (\w+)", text, re.IGNORECASE)
-    if node is None and missing:
-        node = next((node for node in graph.walk() if node.op == missing[1]), None)
-    if node is None:
-        return OptimizerError(f"The gradient builder failed: {text}")
-    where = f"\n  at {node.source}: {node.source.code}" if node.source else ""
-    what = "has no gradient for" if missing else f"failed ({text}) at"
-    return OptimizerError(
-        f'onnxruntime-training {what} the {node.op} node "{node.name}".{where}\n'
-        'target="torch" differentiates whatever PyTorch does.'
-    )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from onnx import ModelProto, NodeProto, helper, numpy_helper
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from gdebug.backends.frames import is_framework
@@ -81,7 +82,7 @@ def _train_everything(module: torch.nn.Module) -> dict[str, str]:
 
 
 class _Gradients(TorchFunctionMode):
-    """Marks where `detach` and `no_grad` stop a gradient, and notes custom autograd functions."""
+    """Marks where `detach`, `no_grad` and padding stop a gradient, and notes custom functions."""
 
     def __init__(self) -> None:
         self.custom = ""
@@ -107,14 +108,17 @@ class _Gradients(TorchFunctionMode):
             where = "".join(f"\n  at {f.filename}:{f.lineno}: {f.line}" for f in frames[-2:])
             self.custom = self.custom or f'the node "{func.__name__}" is inside one.{where}'
         elif is_cut and all(result is not given for given in args):
-            return torch.onnx.ops.symbolic(
-                "::Identity",
-                [result],
-                dtype=result.dtype,
-                shape=result.shape,
-                metadata_props={STOP: "1"},
-            )
+            return _stopped(result)
+        elif func is functional.embedding and kwargs and kwargs.get("padding_idx") is not None:
+            is_padding = args[0].unsqueeze(-1) == kwargs["padding_idx"] % len(args[1])
+            return torch.where(is_padding, _stopped(result), result)
         return result
+
+
+def _stopped(value: torch.Tensor) -> torch.Tensor:
+    return torch.onnx.ops.symbolic(
+        "::Identity", [value], dtype=value.dtype, shape=value.shape, metadata_props={STOP: "1"}
+    )
 
 
 def _merge_tied(model: ModelProto, names: Mapping[str, str]) -> None:

@@ -110,10 +110,17 @@ def complete_outputs(model: ModelProto, exported: Graph) -> None:
             node.output[at] = names[at] or f"{node.output[0]}_saved{at}"
 
 
-def for_builder(model: ModelProto, graph: Graph) -> None:
+def for_builder(model: ModelProto, graph: Graph, parameters: Collection[str]) -> None:
     """`graph` describes `model`."""
     nodes: list[NodeProto] = []
+    learned = set(parameters)
     for node in model.graph.node:
+        if node.op_type not in ("Shape", "Size") and not learned.isdisjoint(node.input):
+            learned.update(node.output)
+        if node.op_type == "Where":
+            nodes += _expanded_branches(node, graph, learned)
+        if node.op_type == "LayerNormalization" and not any(node.input[2:]):
+            _add_zero_bias(model, node, graph)
         if node.op_type == "CastLike" and (dtype := graph.values[node.input[1]].dtype):
             node.op_type = "Cast"
             del node.input[1:], node.attribute[:]
@@ -125,6 +132,31 @@ def for_builder(model: ModelProto, graph: Graph) -> None:
     listed = onnx.GraphProto(node=nodes)
     del model.graph.node[:]
     model.graph.node.extend(listed.node)
+
+
+def _expanded_branches(node: NodeProto, graph: Graph, learned: Collection[str]) -> list[NodeProto]:
+    """The gradient of Where does not undo broadcasting. That of Expand does."""
+    given, nodes = list(node.input), []
+    for at in (1, 2):
+        shape = graph.values[given[at]].shape
+        if given[at] not in learned or (shape and shape == graph.values[node.output[0]].shape):
+            continue
+        for other in (0, 3 - at):
+            name = f"{node.name}_{at}_like_{other}"
+            nodes += [
+                helper.make_node("Shape", [given[other]], [f"{name}_shape"], f"{name}_shape"),
+                helper.make_node("Expand", [node.input[at], f"{name}_shape"], [name], name),
+            ]
+            node.input[at] = name
+    return nodes
+
+
+def _add_zero_bias(model: ModelProto, node: NodeProto, graph: Graph) -> None:
+    scale, name = graph.values[node.input[1]], f"{node.output[0]}_no_bias"
+    if scale.sizes is not None:
+        zeros = np.zeros(scale.sizes, scale.dtype)
+        model.graph.initializer.append(numpy_helper.from_array(zeros, name))
+        node.input[2:] = [name]
 
 
 def _as_microsofts_gelu(model: ModelProto, node: NodeProto) -> None:
