@@ -204,11 +204,13 @@ class _Tracer:
         return tuple(node.name for node in (region if whole and region else ordered))
 
     def _place_adapters(self, found: dict[str, tuple[str, ...]]) -> None:
-        """A new node that only prepares a value belongs to the first node that it serves."""
+        """A new node that only prepares a value belongs to the first node that it serves. One
+        that serves a single rewrite, as within an op that was spelled out, belongs to that."""
         adapts = Trait.MOVES | Trait.CASTS | Trait.COPIES | Trait.QUANTIZES | Trait.DEQUANTIZES
         for node in reversed(self.after.nodes):
             if found[node.name]:
                 continue
-            if node.traits & adapts or self.after.constants.issuperset(node.writes):
-                users = (u for name in node.writes for u in self.after.consumers.get(name, []))
-                found[node.name] = next((found[u.name] for u in users if found[u.name]), ())
+            served = [found[u.name] for n in node.writes for u in self.after.consumers.get(n, [])]
+            is_inner = len(set(served)) == 1 and self.anchors.keys().isdisjoint(node.writes)
+            if is_inner or node.traits & adapts or self.after.constants.issuperset(node.writes):
+                found[node.name] = next(filter(None, served), ())

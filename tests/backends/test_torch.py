@@ -384,3 +384,12 @@ def test_saving_leaves_a_buffer_that_the_model_writes_to_alone(debug, tmp_path):
     debug(model, x).save_model(tmp_path / "model.pt2")
     assert model.calls == 0
     assert torch.export.load(tmp_path / "model.pt2").module()(x)[0].tolist() == [1.0] * 3
+
+
+def test_the_peak_counts_what_cross_entropy_holds(debug):
+    layer, labels = torch.nn.Linear(8, 512), torch.zeros(64, dtype=torch.long)
+    session = debug(
+        lambda x: torch.nn.functional.cross_entropy(layer(x), labels), torch.randn(64, 8)
+    )
+    memory = session.memory()
+    assert memory.peak_bytes == pytest.approx(memory.measured().peak_bytes, rel=0.05)

@@ -47,6 +47,17 @@ def test_the_helpers_of_a_rewrite_share_its_origins(debug):
     }
 
 
+def test_each_node_of_an_op_that_the_runtime_spells_out_comes_from_it(debug):
+    model = parse(
+        """g (float[4,8] x, int64[4] labels) => (float y) {
+            [loss] y = SoftmaxCrossEntropyLoss<ignore_index = -100>(x, labels)
+        }"""
+    )
+    nodes = debug(model).optimized.nodes
+    assert len(nodes) > 10
+    assert {node.origins for node in nodes} == {("loss",)}
+
+
 @pytest.mark.parametrize(
     ("stage", "maker"), [("onnxruntime", "ConvBNFusion"), ("onnxscript", "FuseBatchNormIntoConv")]
 )

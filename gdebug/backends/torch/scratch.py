@@ -19,6 +19,8 @@ def scratch_bytes(node: fx.Node) -> int:
         args = tuple(args[int(a.name)] if hasattr(a, "name") else a for a in steps[0].args)
     if ops.name_of(target) == "matmul":
         return sum(form.nbytes for form in map(form_of, args) if form and not _has_one_batch(form))
+    if ops.name_of(target) == "cross_entropy_loss" and (logits := form_of(args[0])):
+        return logits.nbytes  # their log-softmax
     if ops.name_of(target) not in ("conv1d", "conv2d", "conv3d", "convolution"):
         return 0
     given = ops.by_name(target, args, node.kwargs)
