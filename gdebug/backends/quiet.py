@@ -6,6 +6,8 @@ import threading
 import warnings
 from collections.abc import Iterator
 
+import numpy as np
+
 _LOGGERS = ("onnx_ir", "onnxscript", "onnx_shape_inference")
 
 
@@ -19,7 +21,7 @@ def quiet(*names: str) -> Iterator[None]:
     try:
         # Warning filters are global: restoring them from a job would undo a cell's own changes.
         in_cell = threading.current_thread() is threading.main_thread()
-        with warnings.catch_warnings(action="ignore") if in_cell else contextlib.nullcontext():
+        with warnings.catch_warnings(action="ignore") if in_cell else np.errstate(all="ignore"):
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -30,12 +30,19 @@ export function Curve({ store, plan }: PlanProps) {
         context.lineTo(width, floor);
         context.fillStyle = colour;
         context.fill();
+        context.strokeStyle = colour; // a peak of one step is narrower than a pixel
+        context.stroke();
       }
       function level(held: number, colour: string, align: "left" | "right") {
         context.fillStyle = colour;
         for (let x = 0; x < width; x += 6) context.fillRect(x, yOf(held), 3, 1);
         context.textAlign = align;
-        context.fillText(bytes(held), align === "left" ? 0 : width, yOf(held) - 4);
+        const isCrowded = held < top && yOf(held) - yOf(top) < 14;
+        context.fillText(
+          bytes(held),
+          align === "left" ? 0 : width,
+          yOf(held) + (isCrowded ? 12 : -4),
+        );
       }
       context.font = "10.5px system-ui, sans-serif";
       if (plan.isPlanned) area(plan.ghost, `${ink.text}30`);

@@ -75,7 +75,11 @@ export function Frontier({ store, plan }: PlanProps) {
               <g transform={`translate(${x(checkpointing)},${y(checkpointing)})`}>
                 <title>PyTorch's checkpoint around each layer: {text(checkpointing)}</title>
                 <path class="checkpoint" d="M0,-5.5L5.5,0L0,5.5L-5.5,0z" />
-                <text class={x(checkpointing) > right / 2 ? "end" : ""} x={4} y={-10}>
+                <text
+                  class={x(checkpointing) > right / 2 ? "end" : ""}
+                  x={4}
+                  y={y(checkpointing) < 22 ? 19 : -10}
+                >
                   checkpoint each layer
                 </text>
               </g>
