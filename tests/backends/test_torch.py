@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gdebug
+from gdebug.graph.model import Trait
 from tests.models import ops
 
 aten = torch.ops.aten
@@ -393,3 +394,20 @@ def test_the_peak_counts_what_cross_entropy_holds(debug):
     )
     memory = session.memory()
     assert memory.peak_bytes == pytest.approx(memory.measured().peak_bytes, rel=0.05)
+
+
+def test_rounded_factors_are_allowed_only_where_the_device_uses_tf32(debug, monkeypatch):
+    torch.manual_seed(0)
+    session = debug(nn.Conv2d(8, 8, 3), torch.randn(2, 8, 16, 16))
+
+    @session.passes.register
+    def ten_bits(module):
+        for node in module.graph.find_nodes(op="get_attr"):
+            setattr(module, node.target, getattr(module, node.target).half().float())
+
+    assert session.blame().passes == ["ten_bits"]
+    monkeypatch.setattr(session._backend, "tf32", lambda _: Trait.MULTIPLIES)
+    assert not session.compare().ok
+    monkeypatch.setattr(session._backend, "tf32", lambda _: Trait.CONVOLVES)
+    assert session.compare().ok
+    assert session.blame().symptom == "none"
