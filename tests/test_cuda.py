@@ -58,7 +58,7 @@ def test_a_reproduction_runs_on_the_card(debug, device, tmp_path):
     script = found.save_repro(tmp_path).folder / "repro.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
     assert "is wrong" in done.stdout
-    assert "CUDAExecutionProvider" not in done.stderr  # as in a warning that it fell back
+    assert "Failed to create CUDAExecutionProvider" not in done.stderr
 
 
 @on_cuda

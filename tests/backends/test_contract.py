@@ -39,9 +39,8 @@ def test_stepping_forwards_and_backwards_equals_eager(opened, graph):
     state = torch.get_rng_state()
     run = s.run(graph, history_bytes=50_000).break_on(nonfinite=True)
     (name,) = run.graph.outputs
-    np.testing.assert_allclose(
-        run.resume().value(name), expected, 1e-2 if device == "cuda" else 1e-4, 1e-4
-    )
+    bound = 2e-3 if device == "cuda" else 1e-4  # TF32
+    np.testing.assert_allclose(run.resume().value(name), expected, bound, bound)
     first, summary = run.value(name), run.summary(name)
     np.testing.assert_array_equal(run.back(30).resume().value(name), first)
     assert (summary.min, summary.std, sum(summary.histogram)) == pytest.approx(

@@ -18,7 +18,8 @@ def planned(session):
     return session.recompute.apply()
 
 
-def test_twenty_optimizer_steps_give_the_same_losses(debug, task):
+def test_twenty_optimizer_steps_give_the_same_losses(debug, task, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # its batch norm rounds otherwise
     plain = copy.deepcopy(task.model)
     with gdebug.debug(
         task.model, task.inputs, train=True, loss=task.loss, device=task.device

@@ -65,6 +65,8 @@ def from_program(program: Any, call: Call, device: torch.device) -> Captured:
                 setattr(root, node.target, getattr(program.graph_module, node.target))
             elif "device" in node.kwargs:
                 copies[node].update_kwarg("device", device)
+            for at in (at for at, item in enumerate(node.args) if isinstance(item, torch.device)):
+                copies[node].update_arg(at, device)
     return Captured(fx.GraphModule(root, graph), inputs)
 
 

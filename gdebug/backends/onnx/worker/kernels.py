@@ -82,6 +82,8 @@ class Kernels:
         held = self._held[key]
         if held.device == "cpu":
             return values.to_python(held.value)
+        if held.device.startswith("cuda") and (host := values.foreign_to_host(held.value)):
+            return values.to_python(host)
         return held.binding.copy_outputs_to_cpu()[held.index]
 
     def free(self, keys: Sequence[int] = ()) -> None:

@@ -64,6 +64,15 @@ def from_raw(raw: Array, dtype: str, shape: Any) -> Any:
     return value
 
 
+def foreign_to_host(value: Any) -> Any:
+    """A host copy of a device value whose dtype numpy lacks. None for any other."""
+    if (dtype := dtype_of(value)) not in _FOREIGN:
+        return None
+    host = ort.OrtValue.ortvalue_from_shape_and_type(list(value.shape()), _FOREIGN[dtype][1])
+    host.update_inplace(value)
+    return host
+
+
 def to_feed(data: Any, as_ort: bool = False) -> Any:
     """`data` as `run` takes it; with `as_ort`, every numeric tensor is an OrtValue."""
     if not isinstance(data, np.ndarray):

@@ -22,13 +22,13 @@ _ESCAPES = ("tolist", "numpy", "__array__")
 
 
 class Unfused(TorchFunctionMode):
-    """Recurrent layers as single ops. cuDNN's whole layer draws its dropout in a way of its own."""
+    """Recurrent layers and batch norms without cuDNN, which draws and rounds in its own way."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        is_recurrent = getattr(func, "__name__", "") in _RECURRENT
-        with private.without_fused_layers() if is_recurrent else nullcontext():
+        is_fused = getattr(func, "__name__", "") in (*_RECURRENT, "batch_norm")
+        with private.without_fused_layers() if is_fused else nullcontext():
             return func(*args, **(kwargs or {}))
 
 

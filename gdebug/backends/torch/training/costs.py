@@ -61,7 +61,7 @@ def storage_bytes(program: Program, node: Node) -> int | None:
     if node.op not in _REDUCED_IN_PLACE:
         return None
     given, made = _forms(program, node.inputs), _forms(program, node.outputs)
-    if not given or not made or made[0].shape or made[0].device.type != "cpu":
+    if not given or not made or made[0].shape:
         return None
     return max(math.prod(form.shape) for form in given) * made[0].dtype.itemsize
 
@@ -109,6 +109,8 @@ def _is_worth_trying(program: Program, node: Node) -> bool:
     forms = given + _forms(program, node.writes)
     if node.domain != "aten" or len(given) < len(node.inputs) or not given:
         return False
+    if "attention" in node.op and "cudnn" not in node.op and given[0].device.type != "cpu":
+        return False  # its fake seed is on the card, but the kernel reads it from the host
     if node.op in _PRODUCTS:  # BLAS takes both orders of a matrix as they are
         is_dense = all(0 not in form.stride[-2:] and 1 in form.stride[-2:] for form in given[-2:])
         if is_dense:
