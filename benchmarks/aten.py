@@ -9,9 +9,9 @@ import torchlens
 import gdebug
 from benchmarks.measure import seconds, show
 from benchmarks.models import example_inputs, pretrained
-from gdebug.backends.torch.capture import export_program
-from gdebug.backends.torch.modules import Call
-from gdebug.backends.torch.tracing import trace
+from gdebug.backends.aten.tracing import trace
+from gdebug.backends.pytorch.export import export_program
+from gdebug.backends.pytorch.modules import Call
 
 
 def main() -> None:

@@ -25,9 +25,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import gdebug
 from benchmarks.measure import seconds, show
 from benchmarks.training_models import Task, bert, gpt2, measured_peak, resnet
-from gdebug.backends.torch.running import synchronize
-from gdebug.memory.recompute.problem import problem_of
-from gdebug.memory.recompute.search import Search
+from gdebug.backends.aten.running import synchronize
+from gdebug.recompute.problem import problem_of
 
 
 def measure(task: Task, module: Any) -> tuple[int, int, float]:

@@ -25,7 +25,7 @@ import gdebug
 from benchmarks.generated import LARGE, heavy, transformer
 from benchmarks.measure import plain_session, show
 from gdebug.graph.outline import inherit_outline, outline
-from gdebug.ui.graph_document import graph_document
+from gdebug.ui.documents.graph import graph_document
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -23,8 +23,8 @@ from gdebug.errors import (
 )
 
 if TYPE_CHECKING:
-    from gdebug.execution.blame import Blame
-    from gdebug.execution.comparison import Comparison
+    from gdebug.api import debug
+    from gdebug.engine.switches import Pass
     from gdebug.execution.profile import Profile
     from gdebug.execution.stepper import Run
     from gdebug.graph.diff import Diff
@@ -32,12 +32,12 @@ if TYPE_CHECKING:
     from gdebug.limits import Limits
     from gdebug.memory.buffers import Buffer
     from gdebug.memory.packing import pack
-    from gdebug.memory.recompute.choices import Recompute, RecomputeOption
     from gdebug.memory.report import Memory
-    from gdebug.opening import debug
-    from gdebug.passes.switches import Pass
+    from gdebug.recompute.api import Recompute, RecomputeOption
     from gdebug.saved.loading import load
     from gdebug.session import Session
+    from gdebug.verdicts.blame import Blame
+    from gdebug.verdicts.comparison import Comparison
 
 __version__ = "0.1.0"
 __all__ = [
@@ -76,8 +76,8 @@ __all__ = [
 
 # Imported on first use: the worker process imports this package too, and must start quickly.
 _HOMES = {
-    "execution.blame": ("Blame",),
-    "execution.comparison": ("Comparison",),
+    "verdicts.blame": ("Blame",),
+    "verdicts.comparison": ("Comparison",),
     "execution.profile": ("Profile",),
     "execution.stepper": ("Run",),
     "graph.diff": ("Diff",),
@@ -85,10 +85,10 @@ _HOMES = {
     "limits": ("Limits",),
     "memory.buffers": ("Buffer",),
     "memory.packing": ("pack",),
-    "memory.recompute.choices": ("Recompute", "RecomputeOption"),
+    "recompute.api": ("Recompute", "RecomputeOption"),
     "memory.report": ("Memory",),
-    "passes.switches": ("Pass",),
-    "opening": ("debug",),
+    "engine.switches": ("Pass",),
+    "api": ("debug",),
     "saved.loading": ("load",),
     "session": ("Session",),
 }

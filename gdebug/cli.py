@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import gdebug
-from gdebug.backends.onnx import runtimes as builds
+from gdebug.backends.onnx.ort import installs
 from gdebug.errors import GdebugError
 from gdebug.tables import Row, Table
 from gdebug.ui import lab
@@ -179,9 +179,9 @@ def runtimes(context: click.Context) -> None:
     if context.invoked_subcommand is None:
         rows = [
             Row((build.name, build.package, build.version, str(build.folder or "this environment")))
-            for build in builds.available()
+            for build in installs.available()
         ]
-        notes = [] if rows else [builds.NO_RUNTIME]
+        notes = [] if rows else [installs.NO_RUNTIME]
         click.echo(
             str(Table("Runtimes", ("name", "package", "version", "place"), rows, notes=notes))
         )
@@ -192,7 +192,7 @@ def runtimes(context: click.Context) -> None:
 def add(name: str) -> None:
     """Install cpu, cuda (with its CUDA libraries), webgpu or training, in its own folder."""
     click.echo(f"Installing {name} …", err=True)
-    build = builds.add(name)
+    build = installs.add(name)
     click.echo(
         f'{build.package} {build.version} is in {build.folder}. Use it as runtime="{build.name}".'
     )
@@ -202,7 +202,7 @@ def add(name: str) -> None:
 @click.argument("name")
 def remove(name: str) -> None:
     """Delete a runtime that was added."""
-    click.echo(f"Removed {builds.remove(name).name}.")
+    click.echo(f"Removed {installs.remove(name).name}.")
 
 
 @command.command()

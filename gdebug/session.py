@@ -12,28 +12,28 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
+from gdebug.backend.protocol import Backend, Spec, TrainingBackend
+from gdebug.engine.optimizer import Optimizer, Specialization
+from gdebug.engine.results import Results
+from gdebug.engine.settings import changed, checked_dims, shown
+from gdebug.engine.switches import PassList
 from gdebug.errors import CLOSED, GdebugError, InputError, SetupError, UsageError, suggestion
-from gdebug.execution.blame import Blame, blame
 from gdebug.execution.breakpoints import Breakpoint
-from gdebug.execution.compare import compare
-from gdebug.execution.comparison import Comparison
 from gdebug.execution.profile import Profile, profile
 from gdebug.execution.shapes import measure_sizes
 from gdebug.execution.stepper import HISTORY_BYTES, Run
-from gdebug.execution.tolerances import Overrides
-from gdebug.execution.trials import Trials
 from gdebug.files import write_whole
 from gdebug.graph.diff import Diff
 from gdebug.graph.model import Graph, Node
-from gdebug.graph.protocols import Backend, Spec, TrainingBackend
 from gdebug.graph.sizes import concrete, nbytes_of
-from gdebug.memory.recompute.choices import Recompute, Step
 from gdebug.memory.report import Memory
-from gdebug.passes.optimizer import Optimizer, Specialization
-from gdebug.passes.switches import PassList
 from gdebug.progress import Task, current_task
-from gdebug.results import Results
-from gdebug.settings import changed, checked_dims, shown
+from gdebug.recompute.api import Recompute, Step
+from gdebug.verdicts.blame import Blame, blame
+from gdebug.verdicts.compare import compare
+from gdebug.verdicts.comparison import Comparison
+from gdebug.verdicts.tolerances import Overrides
+from gdebug.verdicts.trials import Trials
 
 Listener = Callable[[str, Any], None]
 """Called with what changed (`setting`, `selection`, `run`, `closed`) or with a new result."""
@@ -268,7 +268,7 @@ class Session:
 
         It holds no weights, input data or absolute paths; with `source=False`, no source lines.
         """
-        from gdebug.ui.page import page_html
+        from gdebug.ui.export.page import page_html
 
         with _followed(None):
             write_whole(self._writable(path), page_html(self, source).encode())
@@ -418,7 +418,7 @@ class Session:
 
     def to_dot(self, graph: str = "optimized", *, scope: str | None = None) -> str:
         """A graph, or one scope of it, in Graphviz's language, with the diff marked."""
-        from gdebug.ui.dot import to_dot
+        from gdebug.ui.export.dot import to_dot
 
         chosen = self._graph(graph)
         try:
@@ -431,7 +431,7 @@ class Session:
         self, path: str | os.PathLike[str], graph: str = "optimized", *, scope: str | None = None
     ) -> None:
         """Write a graph as `.dot`, `.svg`, `.png` or `.pdf`. All but the first need Graphviz."""
-        from gdebug.ui.dot import write_picture
+        from gdebug.ui.export.dot import write_picture
 
         write_picture(self.to_dot(graph, scope=scope), Path(path).expanduser())
 

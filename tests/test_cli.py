@@ -73,7 +73,7 @@ def test_runtimes_are_listed_tried_and_removed(gdebug, old_runtime, tmp_path, mo
     monkeypatch.setenv("GDEBUG_HOME", str(tmp_path / "home"))
     assert gdebug("runtimes add cpu==0.0.0")[0] == gdebug("runtimes add cdua")[0] == 2
     assert gdebug("runtimes remove installed")[0] == 2
-    from gdebug.backends.onnx.runtimes import home
+    from gdebug.backends.onnx.ort.installs import home
 
     assert not list(home().iterdir())
     (home() / "cpu-1" / "onnxruntime").mkdir(parents=True)

@@ -29,7 +29,7 @@ class FeedForward(nn.Module):
         return self.down(hidden)  # type: ignore[no-any-return]
 
 
-class Layer(nn.Module):
+class EncoderLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.attention, self.feed_forward = Attention(width, heads), FeedForward(width)
@@ -44,7 +44,7 @@ class Encoder(nn.Module):
     def __init__(self, layers: int, width: int = 64, heads: int = 4, words: int = 1000) -> None:
         super().__init__()
         self.embedding = nn.Embedding(words, width)
-        self.layer = nn.ModuleList(Layer(width, heads) for _ in range(layers))
+        self.layer = nn.ModuleList(EncoderLayer(width, heads) for _ in range(layers))
 
     def forward(self, tokens: Tensor) -> Tensor:
         x: Tensor = self.embedding(tokens)

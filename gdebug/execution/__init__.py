@@ -1,1 +1,1 @@
-"""Stepping, profile, compare and blame, written against the protocols alone."""
+"""Stepping and profiling, written against the backend protocol alone."""

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+from gdebug.backend.executor import Executor, Handle
 from gdebug.errors import RunError
 from gdebug.execution.machine import NodeError
 from gdebug.graph.model import Graph, Node
-from gdebug.graph.protocols import Executor, Handle
 from gdebug.progress import check_cancelled
 
 

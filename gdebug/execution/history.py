@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from gdebug.backend.executor import Handle
 from gdebug.execution.machine import Machine, State
 from gdebug.graph.model import Node, Trait
-from gdebug.graph.protocols import Handle
 from gdebug.progress import check_cancelled
 
 _MOST_STATES = 4096

@@ -1,10 +1,10 @@
 """Finding a value of a run by name: live, in the history, or not yet loaded."""
 
+from gdebug.backend.executor import Handle
 from gdebug.errors import UsageError, suggestion
 from gdebug.execution.history import History
 from gdebug.execution.machine import State
 from gdebug.graph.model import Trait
-from gdebug.graph.protocols import Handle
 
 
 def find_value(history: History, now: int, state: State, name: str) -> Handle:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gdebug.backend.executor import BodyCall, Executor, Handle
 from gdebug.errors import RunError
 from gdebug.graph.model import Graph, Node
-from gdebug.graph.protocols import BodyCall, Executor, Handle
 
 
 class NodeError(RunError):
@@ -20,8 +20,7 @@ class NodeError(RunError):
         given = ", ".join(f"{name} {kind}" for name, kind in self.inputs.items()) or "nothing"
         frames = (*node.source.callers, node.source) if node.source else ()
         where = "".join(f"\n  at {frame}: {frame.code}" for frame in frames)
-        reason = str(cause).rpartition("Status Message: ")[2]
-        super().__init__(f'The {node.op} node "{node.name}" failed on {given}: {reason}{where}')
+        super().__init__(f'The {node.op} node "{node.name}" failed on {given}: {cause}{where}')
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from gdebug.backend.measurements import Measurement, Sample
+from gdebug.backend.protocol import Backend
 from gdebug.errors import UsageError
 from gdebug.execution.machine import Machine
 from gdebug.files import writing
 from gdebug.graph.model import Graph, Node
-from gdebug.graph.protocols import Backend, Measurement, Sample
 from gdebug.progress import report
 from gdebug.tables import Result, Row, Table, format_seconds
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from gdebug.backend.protocol import Backend
 from gdebug.errors import CrashError, OptimizerError, RunError, SetupError
 from gdebug.execution.evaluation import Evaluation
 from gdebug.graph.model import Graph
-from gdebug.graph.protocols import Backend
 from gdebug.graph.sizes import UNKNOWN
 from gdebug.progress import report
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gdebug.backend.executor import Executor, Handle, Placement
 from gdebug.errors import UsageError
 from gdebug.execution.breakpoints import Breakpoint, find_node, find_op, find_scope, in_scope
 from gdebug.execution.history import History
@@ -16,7 +17,6 @@ from gdebug.execution.lookup import find_value
 from gdebug.execution.machine import Machine, NodeError, State
 from gdebug.execution.nonfinite import fresh_nonfinite
 from gdebug.graph.model import Graph, Node
-from gdebug.graph.protocols import Executor, Handle, Placement
 from gdebug.progress import check_cancelled, holding
 from gdebug.tables import Result, Row, Table
 from gdebug.tensors.arrays import numpy_dtype

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gdebug.collector import collector_paused
+from gdebug.gc_pause import gc_paused
 from gdebug.graph.lineage import is_same_work
 from gdebug.graph.model import Graph, Node
 from gdebug.tables import Result, Row, Table
@@ -45,7 +45,7 @@ class Diff(Result):
         return {state: list(getattr(self, state)) for state in _STATES}
 
 
-@collector_paused()
+@gc_paused()
 def diff(exported: Graph, optimized: Graph, pairs: Mapping[str, str] | None = None) -> Diff:
     """Nodes are the same node if `pairs` (right → left) says so or, without it, their names do."""
     left = dict.fromkeys(exported.by_name, "removed")

@@ -7,7 +7,7 @@ graph between the anchors around it. A node with no such region gets no origins.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gdebug.collector import collector_paused
+from gdebug.gc_pause import gc_paused
 from gdebug.graph.model import Graph, Node, Provenance, Trait, Value
 
 _LARGEST_GROUP = 24
@@ -18,7 +18,7 @@ _LARGEST_GROUP = 24
 class Evidence:
     """What is known beyond the names. Each key is of the later graph."""
 
-    twins: Mapping[str, str] = field(default_factory=dict)
+    counterparts: Mapping[str, str] = field(default_factory=dict)
     """value → the earlier value that holds the same numbers"""
     pairs: Mapping[str, str] = field(default_factory=dict)
     """node → the earlier node that it is"""
@@ -27,7 +27,7 @@ class Evidence:
     trust_names: bool = True
 
 
-@collector_paused()
+@gc_paused()
 def link(
     before: Graph, after: Graph, evidence: Evidence, provenance: Provenance | None = None
 ) -> Graph:
@@ -44,8 +44,8 @@ def main_origin(node: Node, origins: Sequence[Node]) -> Node:
 def _link(
     before: Graph, after: Graph, evidence: Evidence, provenance: Provenance, root: Graph
 ) -> Graph:
-    twins = _twins(before, after, evidence)
-    found = _Tracer(before, after, evidence, twins).origins()
+    counterparts = _counterparts(before, after, evidence)
+    found = _Tracer(before, after, evidence, counterparts).origins()
     nodes = []
     for node in after.nodes:
         origins = [root.by_name[name] for name in found[node.name]]
@@ -65,7 +65,7 @@ def _link(
                 provenance=provenance,
             )
         )
-    values = {name: _inherit(value, before, twins) for name, value in after.values.items()}
+    values = {name: _inherit(value, before, counterparts) for name, value in after.values.items()}
     return replace(after, nodes=tuple(nodes), values=values)
 
 
@@ -77,24 +77,24 @@ def _body_of(node: Node | None, key: str) -> Graph:
     return node.subgraphs[key] if node and key in node.subgraphs else Graph((), {}, (), ())
 
 
-def _inherit(value: Value, before: Graph, twins: Mapping[str, str]) -> Value:
-    twin = before.values.get(twins.get(value.name, ""))
-    origin = twin.origin if twin else None
+def _inherit(value: Value, before: Graph, counterparts: Mapping[str, str]) -> Value:
+    counterpart = before.values.get(counterparts.get(value.name, ""))
+    origin = counterpart.origin if counterpart else None
     return value if value.origin == origin else replace(value, origin=origin)
 
 
-def _twins(before: Graph, after: Graph, evidence: Evidence) -> dict[str, str]:
-    twins = {}
+def _counterparts(before: Graph, after: Graph, evidence: Evidence) -> dict[str, str]:
+    counterparts = {}
     for name in after.values:
-        if evidence.twins.get(name) in before.values:
-            twins[name] = evidence.twins[name]
+        if evidence.counterparts.get(name) in before.values:
+            counterparts[name] = evidence.counterparts[name]
         elif evidence.trust_names and name in before.values:
             # A rewrite may give a new value the name of one that it removed elsewhere.
             new, old = after.producers.get(name), before.producers.get(name)
             recorded = evidence.origins.get(new.name) if new else None
             if not recorded or old is None or old.name in recorded or name in after.outputs:
-                twins[name] = name
-    return twins
+                counterparts[name] = name
+    return counterparts
 
 
 def is_same_work(old: Node, new: Node, before: Graph, after: Graph) -> bool:
@@ -116,11 +116,11 @@ def is_same_work(old: Node, new: Node, before: Graph, after: Graph) -> bool:
 
 class _Tracer:
     def __init__(
-        self, before: Graph, after: Graph, evidence: Evidence, twins: Mapping[str, str]
+        self, before: Graph, after: Graph, evidence: Evidence, counterparts: Mapping[str, str]
     ) -> None:
         self.before, self.after, self.recorded = before, after, evidence.origins
         self.order = {node.name: at for at, node in enumerate(before.nodes)}
-        self.anchors = dict(twins)
+        self.anchors = dict(counterparts)
         self.pairs: dict[str, Node] = {}
         for node in after.nodes:
             name = evidence.pairs.get(node.name, node.name if evidence.trust_names else "")

@@ -88,7 +88,7 @@ class _Matcher:
         self.left, self.right = _Side(left), _Side(right)
         self.pairs: dict[str, str] = {}
         self.taken: set[str] = set()
-        self.twins: dict[str, str] = {}
+        self.counterparts: dict[str, str] = {}
         self.open: deque[tuple[str, str]] = deque()
         self.seen: list[tuple[str, str]] = []
 
@@ -112,7 +112,7 @@ class _Matcher:
         self._spread(guess=True)
         self._by_order()
         self._finish(ends)
-        return Evidence(self.twins, self.pairs, trust_names=False)
+        return Evidence(self.counterparts, self.pairs, trust_names=False)
 
     @staticmethod
     def _sizes(side: _Side, node: Node) -> object:
@@ -125,7 +125,7 @@ class _Matcher:
         self.taken.add(old.name)
         flows = list(zip(old.writes, new.writes, strict=False))
         if old.op == new.op:
-            self.twins.update((now, was) for was, now in flows if self._are_alike(was, now))
+            self.counterparts.update((now, was) for was, now in flows if self._are_alike(was, now))
             flows += zip(old.reads, new.reads, strict=False)
         else:
             flows.append((old.reads[0], new.reads[0]))
@@ -167,7 +167,7 @@ class _Matcher:
         """Conversions were looked through. Those that both graphs have are the same nodes."""
         for new in self.right.graph.nodes:
             if _converts(new) and new.inputs and new.name not in self.pairs:
-                source = self.twins.get(new.inputs[0], new.inputs[0])
+                source = self.counterparts.get(new.inputs[0], new.inputs[0])
                 for old in self.left.graph.consumers.get(source, []):
                     if old.signature == new.signature:
                         self._pair(old, new)
@@ -175,10 +175,10 @@ class _Matcher:
     def _finish(self, ends: dict[str, str]) -> None:
         """What feeds the same slot of paired nodes corresponds, whatever made it."""
         left, right = self.left.graph, self.right.graph
-        claimed = Counter(self.twins.values())
+        claimed = Counter(self.counterparts.values())
         for name, old_name in self.pairs.items():
             old, new = left.by_name[old_name], right.by_name[name]
             for was, now in zip(old.reads, new.reads, strict=False) if old.op == new.op else ():
                 if not claimed[was] or was not in left.producers:
-                    self.twins.setdefault(now, was)
-        self.twins.update(ends)
+                    self.counterparts.setdefault(now, was)
+        self.counterparts.update(ends)

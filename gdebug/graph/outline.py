@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from gdebug.collector import collector_paused
+from gdebug.gc_pause import gc_paused
 from gdebug.graph.lineage import main_origin
 from gdebug.graph.model import Graph, Node, Trait
 
@@ -50,7 +50,7 @@ class _Entry:
             yield from child.nodes()
 
 
-@collector_paused()
+@gc_paused()
 def outline(graph: Graph, prefix: str = "") -> Paths:
     """For each node but the constants, the boxes around it, outermost first."""
     paths: Paths = {}
@@ -69,7 +69,7 @@ def outline(graph: Graph, prefix: str = "") -> Paths:
     return paths
 
 
-@collector_paused()
+@gc_paused()
 def inherit_outline(graph: Graph, exported: Graph, paths: Paths) -> Paths:
     """The same boxes for an optimized graph, so that both sides fold alike."""
     found: Paths = {}

@@ -4,11 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from gdebug.graph.model import Graph, Node
-from gdebug.graph.protocols import Optimized
 
 SUFFIX = "_recompute"
-MAKER = "Recompute"
-"""What a repeated node's `created_by` says."""
 Renames = Mapping[str, Mapping[str, str]]
 """node → value → the copy that the node reads or writes in its place"""
 
@@ -71,9 +68,3 @@ def kept_for_backward(graph: Graph) -> list[str]:
         for name, maker in graph.producers.items()
         if name in read and maker.phase == "forward" and not graph.values[name].is_constant
     ]
-
-
-def with_repeats(unplanned: Optimized, graph: Graph) -> Optimized:
-    """The same result for `graph`, which is its graph under a plan."""
-    repeats = {node.name: MAKER for node in graph.nodes if node.phase == "recompute"}
-    return replace(unplanned, graph=graph, makers={**unplanned.makers, **repeats})

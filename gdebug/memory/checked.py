@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from gdebug.graph.protocols import PlacedRun
+from gdebug.backend.measurements import PlacedRun
 from gdebug.memory.buffers import Buffer, arena_size
 from gdebug.memory.packing import pack
 from gdebug.memory.validation import find_overlap

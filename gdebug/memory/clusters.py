@@ -3,11 +3,11 @@
 import heapq
 from collections.abc import Iterable
 
-from gdebug.collector import collector_paused
+from gdebug.gc_pause import gc_paused
 from gdebug.memory.buffers import Buffer
 
 
-@collector_paused()
+@gc_paused()
 def first_fit(buffers: Iterable[Buffer]) -> list[list[Buffer]]:
     """Taken in order of birth, each buffer joins the first cluster whose members are all dead."""
     clusters: list[list[Buffer]] = []

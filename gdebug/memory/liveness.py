@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gdebug.collector import collector_paused
+from gdebug.gc_pause import gc_paused
 from gdebug.graph.model import Graph, Value
 from gdebug.graph.sizes import UNKNOWN, bits_of
 from gdebug.memory.buffers import Buffer
@@ -22,7 +22,7 @@ class Liveness:
     """value → the value that owns its storage"""
 
 
-@collector_paused()
+@gc_paused()
 def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
     bases = graph.bases
     lives: dict[str, list[int]] = {}

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from gdebug.collector import collector_paused
+from gdebug.gc_pause import gc_paused
 from gdebug.memory.buffers import Buffer, checked
 from gdebug.memory.skyline import Span, fill_lowest
 from gdebug.progress import check_cancelled
@@ -18,7 +18,7 @@ _ORDERS: tuple[Callable[[Span], tuple[int, int]], ...] = (
 )
 
 
-@collector_paused()
+@gc_paused()
 def pack(buffers: Iterable[Buffer], *, slack: float = 0.0) -> dict[str, int]:
     """Byte offsets by buffer name, for as small an arena as a short search finds.
 

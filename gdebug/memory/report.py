@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from gdebug.backend.measurements import Sample
 from gdebug.errors import CrashError, OptimizerError, RunError, SetupError, UsageError, suggestion
 from gdebug.graph.model import Graph
-from gdebug.graph.protocols import Sample
 from gdebug.memory.buffers import Buffer, arena_size, live_bytes
 from gdebug.memory.checked import CheckedRun, Place, check
 from gdebug.memory.clusters import first_fit

@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
-from gdebug.collector import collector_paused
+from gdebug.gc_pause import gc_paused
 from gdebug.memory.buffers import Buffer
 
 
-@collector_paused()
+@gc_paused()
 def find_overlap(buffers: Sequence[Buffer], offsets: Mapping[str, int]) -> tuple[str, str] | None:
     """Two buffers that are live together and share a byte, or None if the plan is sound."""
     real = [buffer for buffer in buffers if buffer.nbytes and buffer.start < buffer.end]

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from gdebug.backend.optimized import Optimized, PassInfo, with_repeats
+from gdebug.backend.protocol import Cluster, Spec
 from gdebug.errors import OptimizerError, SetupError
 from gdebug.graph.model import Graph, Provenance
-from gdebug.graph.protocols import Cluster, Optimized, PassInfo, Spec
-from gdebug.graph.recompute import recomputed, with_repeats
+from gdebug.graph.recompute import recomputed
 from gdebug.saved.archive import Archive
 from gdebug.saved.contents import Contents, SavedRecompute
 from gdebug.saved.saving import EXPORTED

@@ -9,12 +9,12 @@ from enum import Flag
 from functools import cache
 from typing import Any, Literal, TypeVar
 
-from gdebug.execution.blame import Blame
+from gdebug.backend.optimized import Optimized
 from gdebug.execution.breakpoints import Breakpoint
 from gdebug.execution.profile import Profile
 from gdebug.graph.model import Graph, Node
-from gdebug.graph.protocols import Optimized
 from gdebug.tables import plain
+from gdebug.verdicts.blame import Blame
 
 Decoded = TypeVar("Decoded")
 _LIVE_ONLY = {

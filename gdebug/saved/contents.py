@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gdebug.execution.blame import Blame
+from gdebug.backend.optimized import PassInfo
+from gdebug.backend.protocol import Cluster, Spec
 from gdebug.execution.breakpoints import Breakpoint
-from gdebug.execution.comparison import Comparison
 from gdebug.execution.profile import Profile
-from gdebug.graph.protocols import Cluster, PassInfo, Spec
 from gdebug.memory.report import Measured
+from gdebug.verdicts.blame import Blame
+from gdebug.verdicts.comparison import Comparison
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from gdebug.api import debug
+from gdebug.backend.protocol import Backend, Spec
 from gdebug.errors import GdebugError, ModelError, UsageError
 from gdebug.graph.model import Graph
-from gdebug.graph.protocols import Backend, Spec
 from gdebug.memory.report import Memory
-from gdebug.opening import debug
 from gdebug.saved import inputs as stored_inputs
 from gdebug.saved.archive import Archive
 from gdebug.saved.backend import SavedBackend

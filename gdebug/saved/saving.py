@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from gdebug.backend.optimized import Optimized
+from gdebug.backend.protocol import Spec, TrainingBackend
+from gdebug.engine.optimizer import Specialization
 from gdebug.errors import GdebugError, SetupError
-from gdebug.graph.protocols import Optimized, Spec, TrainingBackend
 from gdebug.memory.report import Memory
-from gdebug.passes.optimizer import Specialization
 from gdebug.saved import archive
 from gdebug.saved import inputs as stored_inputs
 from gdebug.saved.contents import Contents, Findings, SavedMemory, SavedRecompute, Setting

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gdebug.backend.protocol import Spec
+from gdebug.engine.optimizer import Specialization
 from gdebug.errors import Cancelled, GdebugError
-from gdebug.graph.protocols import Spec
-from gdebug.passes.optimizer import Specialization
 from gdebug.progress import report
 from gdebug.session import Session
 

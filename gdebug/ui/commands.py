@@ -13,10 +13,10 @@ from gdebug.execution.stepper import Run
 from gdebug.progress import check_cancelled
 from gdebug.tables import plain
 from gdebug.ui.cells import between_cells, watch_cells
-from gdebug.ui.documents import result_document
-from gdebug.ui.page import page_html
+from gdebug.ui.documents.recompute import frontier_document
+from gdebug.ui.documents.state import result_document
+from gdebug.ui.export.page import page_html
 from gdebug.ui.presenter import Presenter, message_of
-from gdebug.ui.recompute_document import frontier_document
 from gdebug.ui.timing import profile_in_good_time
 
 _MOVES = ("step", "back", "step_into", "step_over", "step_out", "resume", "restart")

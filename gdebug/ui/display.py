@@ -11,9 +11,9 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle
 
+from gdebug.ui.export.static_preview import still_html, still_svg, summary
 from gdebug.ui.jobs import Job
 from gdebug.ui.presenter import Presenter
-from gdebug.ui.still import still_html, still_svg, summary
 
 _PICTURED = (
     "exported",

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 import gdebug
-from gdebug.backends.onnx import runtimes
+from gdebug.backends.onnx.ort import installs
 from gdebug.errors import GdebugError
 from gdebug.examples import small_cnn
 from gdebug.tables import Row, Table
@@ -24,7 +24,7 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _try_runtime(runtime: runtimes.Runtime) -> tuple[Row, bool]:
+def _try_runtime(runtime: installs.Runtime) -> tuple[Row, bool]:
     try:
         with gdebug.debug(small_cnn(), runtime=runtime.name) as session:
             session.run().resume()
@@ -65,9 +65,9 @@ def examine() -> tuple[Table, bool]:
             )
         )
     )
-    tried = [_try_runtime(runtime) for runtime in runtimes.available()]
-    rows += [row for row, _ in tried] or [Row(("onnxruntime", "missing", runtimes.NO_RUNTIME))]
-    if not any(runtime.trains for runtime in runtimes.available()):
+    tried = [_try_runtime(runtime) for runtime in installs.available()]
+    rows += [row for row, _ in tried] or [Row(("onnxruntime", "missing", installs.NO_RUNTIME))]
+    if not any(runtime.trains for runtime in installs.available()):
         rows.append(Row(("training build", "missing", "optional: gdebug runtimes add training")))
     clashes = _version("onnxruntime") and _version("onnxruntime-gpu")
     notes = [

@@ -37,7 +37,7 @@ def copy_tutorials() -> Path:
 
 def notebook_for(model: Path) -> Path:
     """A notebook in the working folder that opens the model. No file is overwritten."""
-    from gdebug.backends.onnx.loading import read_model
+    from gdebug.backends.onnx.model.normalize import read_model
     from gdebug.saved.archive import Archive
 
     is_saved = model.suffix.lower() == ".gdebug"

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError as MagicError
 
+from gdebug.api import debug
 from gdebug.errors import GdebugError, UsageError, suggestion
 from gdebug.limits import Limits, limits_from
-from gdebug.opening import debug
 from gdebug.session import Session
 from gdebug.ui.status import status_line
 
@@ -186,7 +186,7 @@ def register(shell: Any) -> None:
     gdebug.__doc__ = _parser().format_help()
     shell.register_magic_function(gdebug, "line")
     # Pay for the slow imports now, so that the first picture does not.
-    for module in ("backends.onnx.opening", "backends.onnx.script_stage", "ui.widget"):
+    for module in ("backends.onnx.factory", "backends.onnx.stages.script_run", "ui.widget"):
         import_module(f"gdebug.{module}")
 
 

@@ -9,14 +9,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from gdebug.backend.protocol import Spec
+from gdebug.engine.optimizer import Specialization
 from gdebug.errors import Cancelled, GdebugError, SetupError
 from gdebug.graph.model import Graph
 from gdebug.graph.outline import Paths
-from gdebug.graph.protocols import Spec
-from gdebug.passes.optimizer import Specialization
 from gdebug.progress import Task, check_cancelled
 from gdebug.session import Session
-from gdebug.ui.documents import (
+from gdebug.ui.documents.panes import exported_document, optimized_document
+from gdebug.ui.documents.recompute import recompute_document
+from gdebug.ui.documents.state import (
     attribute,
     early_attribution,
     result_document,
@@ -24,8 +26,6 @@ from gdebug.ui.documents import (
     state_document,
 )
 from gdebug.ui.jobs import Job, JobThread
-from gdebug.ui.recompute_document import recompute_document
-from gdebug.ui.sides import exported_document, optimized_document
 
 RESULTS = ("compare", "blame", "memory", "profile", "frontier")
 DOCUMENTS = (

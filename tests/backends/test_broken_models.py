@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 import gdebug
-from gdebug.backends.onnx import wire
+from gdebug.backends.onnx.model import protobuf_scan
 from gdebug.graph.outline import outline
-from gdebug.ui.graph_document import graph_document
+from gdebug.ui.documents.graph import graph_document
 from tests.models import chain, conv_bn_relu, loop, normal, ops, parse
 
 WEIGHTED = "g (float[1,32] x) => (float[1,32] y) { a = MatMul(x, w) y = Add(a, b) }"
@@ -145,7 +145,7 @@ def test_weights_that_are_a_pointer_are_named_and_can_be_fetched_later(debug, tm
 def test_weights_are_found_where_protobuf_finds_them(sizes, has_graph_twice):
     model = parse(WEIGHTED, **{f"w{at}": normal(size) for at, size in enumerate(sizes)})
     data = model.SerializeToString() * (1 + has_graph_twice)
-    light, places = wire.split(data, gdebug.Limits())
+    light, places = protobuf_scan.split(data, gdebug.Limits())
     found = onnx.load_from_string(light)
     assert len(places) == sum(size >= 256 for size in sizes) * (1 + has_graph_twice)
     for at, place in places.items():

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gdebug
-from gdebug.backends.onnx.worker.optimizing import passes_in
+from gdebug.backends.onnx.ort.worker.optimizing import passes_in
 from gdebug.progress import Task
 from tests.models import chain, conv_bn_relu, normal, ops, parse
 

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gdebug
-from gdebug.backends.onnx import runtimes
+from gdebug.backend.optimized import PassInfo
+from gdebug.backends.onnx.ort import installs
 from gdebug.examples import faulty_fusion, hidden_nan
-from gdebug.execution.culprits import Search
-from gdebug.execution.trials import Outcome
-from gdebug.graph.protocols import PassInfo
 from gdebug.progress import Task
+from gdebug.verdicts.culprits import CulpritSearch
+from gdebug.verdicts.trials import Outcome
 from tests.models import inputs_of, normal, ops, parse, plain_run, transposed_matvec
 
 WAVES = "g (float[2,3] x) => (float[?,?] y) { a = Neg(x) [wave] b = Sin(a) y = Abs(b) }"
@@ -109,7 +109,7 @@ def test_a_crash_is_blamed_and_reproduced_on_the_build_that_has_it(debug, old_ru
     blame = s.blame()
     assert (blame.symptom, blame.passes) == ("crash", ["Pad_Fusion"])
     assert "Exp" not in ops(blame.save_repro(tmp_path))
-    assert run_script(tmp_path, PYTHONPATH=str(runtimes.choose(old_runtime).folder)).returncode < 0
+    assert run_script(tmp_path, PYTHONPATH=str(installs.choose(old_runtime).folder)).returncode < 0
 
 
 @settings(max_examples=12)
@@ -142,7 +142,7 @@ def search(count, fails):
             "values" if fails({str(at) for at in range(count)} - set(off), set(last)) else "none"
         )
 
-    return Search(
+    return CulpritSearch(
         [PassInfo(str(at), "", "") for at in range(count)], without, None
     ).culprits(), len(tried)
 

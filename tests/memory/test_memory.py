@@ -7,7 +7,7 @@ import pytest
 
 import gdebug
 from gdebug import Buffer
-from gdebug.backends.onnx import aliasing
+from gdebug.backends.onnx.graph import aliasing
 from gdebug.examples import small_cnn
 from tests.models import LOOP_INPUTS, inputs_of, loop, normal, parse, plain_events
 

@@ -69,7 +69,7 @@ def test_the_saved_model_stands_alone_and_gives_the_same_outputs(
 def test_a_model_above_the_single_file_limit_is_saved_with_its_weights_beside_it(
     debug, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("gdebug.backends.onnx.saving._LARGEST_SINGLE_FILE", 100)
+    monkeypatch.setattr("gdebug.backends.onnx.model.save._LARGEST_SINGLE_FILE", 100)
     s = debug(small_cnn())
     s.save_model(tmp_path / "big.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["big.onnx", "big.onnx.data"]

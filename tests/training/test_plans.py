@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gdebug
 from gdebug.examples.training import small_language_model
-from gdebug.memory.recompute.texts import parse_config, parse_size
+from gdebug.recompute.parse import parse_config, parse_size
 
 
 @pytest.fixture(scope="module")

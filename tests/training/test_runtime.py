@@ -16,7 +16,7 @@ from torch import nn
 
 import gdebug
 from benchmarks.training_models import Task, bert, gpt2, resnet
-from gdebug.backends.onnx import torch_export
+from gdebug.backends.onnx.model import torch_export
 from gdebug.examples.training import small_language_model
 from tests.training.oracles import assert_same, autograd
 

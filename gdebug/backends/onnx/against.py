@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from gdebug.backends.onnx import inputs as feeds
-from gdebug.backends.onnx import protos
+from gdebug.backend.optimized import Optimized, PassInfo
+from gdebug.backend.protocol import Spec
 from gdebug.backends.onnx.backend import OnnxBackend
-from gdebug.backends.onnx.digest import digest_of
-from gdebug.backends.onnx.runtime import OnnxRuntime
-from gdebug.backends.onnx.saving import save_model
-from gdebug.backends.onnx.sources import Opened
-from gdebug.backends.onnx.worker.settings import Settings
+from gdebug.backends.onnx.inputs import feeds
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.model.digest import digest_of
+from gdebug.backends.onnx.model.save import save_model
+from gdebug.backends.onnx.model.source import OnnxSource
+from gdebug.backends.onnx.ort.runtime import OnnxRuntime
+from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.errors import InputError, UsageError
 from gdebug.graph.lineage import link
 from gdebug.graph.matching import match, pair_ends
 from gdebug.graph.model import Provenance
-from gdebug.graph.protocols import Optimized, PassInfo, Spec
 from gdebug.graph.sizes import is_float
 from gdebug.tensors.arrays import numpy_dtype
 
@@ -27,7 +28,7 @@ from gdebug.tensors.arrays import numpy_dtype
 class PairBackend(OnnxBackend):
     """Both models run as they are, on the same inputs. There are no passes."""
 
-    def __init__(self, opened: Opened, other: Opened, runtime: OnnxRuntime) -> None:
+    def __init__(self, opened: OnnxSource, other: OnnxSource, runtime: OnnxRuntime) -> None:
         super().__init__(opened, runtime)
         self._other = other
         self._right(Spec())
@@ -48,17 +49,17 @@ class PairBackend(OnnxBackend):
             raise UsageError("With against=, nothing is optimized: there is no level or order.")
         return spec
 
-    def _right(self, spec: Spec) -> Opened:
+    def _right(self, spec: Spec) -> OnnxSource:
         """The second model with the first one's inputs, in its own float types."""
         left, model = self._opened.inputs(dict(spec.dims)), self._other.file.model
         wanted = feeds.required(model)
         given = {}
-        for name, twin in pair_ends(list(left), list(wanted)).items():
-            data, dtype = left[twin], protos.read_type(wanted[name])[0]
+        for name, counterpart in pair_ends(list(left), list(wanted)).items():
+            data, dtype = left[counterpart], protos.read_type(wanted[name])[0]
             rounds = isinstance(data, np.ndarray) and is_float(dtype) and is_float(data.dtype.name)
             given[name] = data.astype(numpy_dtype(str(dtype))) if rounds else data
         try:
-            return Opened(self._other.title, self._other.file, feeds.bind(model, given))
+            return OnnxSource(self._other.title, self._other.file, feeds.bind(model, given))
         except InputError as error:
             raise InputError(
                 f"{self._other.title} does not take the same inputs. {error}"
@@ -77,7 +78,7 @@ class PairBackend(OnnxBackend):
         if not optimize:
             return super().trial(spec, optimize)
         right = self._right(spec)
-        results = self._run_whole(right.file, Settings(spec.device), right.inputs({}))
+        results = self._run_whole(right.file, SessionSettings(spec.device), right.inputs({}))
         pairs = pair_ends(self.export(spec).outputs, list(results))
         return {pairs[name]: data for name, data in results.items() if name in pairs}
 

@@ -11,34 +11,31 @@ from typing import Any
 
 from onnx import ModelProto
 
-from gdebug.backends.onnx import inputs as feeds
-from gdebug.backends.onnx import measuring, protos, repro, runtime_passes, runtimes
-from gdebug.backends.onnx.digest import digest_of
-from gdebug.backends.onnx.executor import OnnxExecutor
-from gdebug.backends.onnx.loading import blaming_the_model, name_nodes
-from gdebug.backends.onnx.program import Program, Staged, describe, describe_rewritten
-from gdebug.backends.onnx.runtime import OnnxRuntime
-from gdebug.backends.onnx.saving import save_model
-from gdebug.backends.onnx.sources import ModelFile, Opened, open_model
-from gdebug.backends.onnx.worker.settings import Settings
+from gdebug.backend.executor import Executor
+from gdebug.backend.measurements import Measurement, PlacedRun, Sample
+from gdebug.backend.optimized import Optimized, PassInfo
+from gdebug.backend.protocol import Backend, Spec
+from gdebug.backend.reference import EagerRecord
+from gdebug.backends.onnx import repro
+from gdebug.backends.onnx.inputs import feeds
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.model.digest import digest_of
+from gdebug.backends.onnx.model.normalize import blaming_the_model, name_nodes
+from gdebug.backends.onnx.model.save import save_model
+from gdebug.backends.onnx.model.source import ModelFile, OnnxSource, open_model
+from gdebug.backends.onnx.ort import installs, measuring
+from gdebug.backends.onnx.ort import passes as runtime_passes
+from gdebug.backends.onnx.ort.executor import OnnxExecutor
+from gdebug.backends.onnx.ort.runtime import OnnxRuntime
+from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+from gdebug.backends.onnx.program import OnnxProgram, Staged, describe, describe_rewritten
 from gdebug.backends.tf32 import in_tf32
 from gdebug.cache import Cache
-from gdebug.collector import collector_paused
 from gdebug.errors import RunError, UsageError
+from gdebug.gc_pause import gc_paused
 from gdebug.graph.lineage import Evidence, is_same_work, link
 from gdebug.graph.matching import pair_ends
 from gdebug.graph.model import Graph, Node, Provenance, Trait
-from gdebug.graph.protocols import (
-    Backend,
-    EagerRecord,
-    Executor,
-    Measurement,
-    Optimized,
-    PassInfo,
-    PlacedRun,
-    Sample,
-    Spec,
-)
 from gdebug.progress import report
 
 _HEAVY_BYTES = 16 << 20
@@ -50,7 +47,7 @@ _MANY_WEIGHTS = 2000
 class OnnxBackend:
     runs_in_kernel = False
 
-    def __init__(self, opened: Opened, runtime: OnnxRuntime) -> None:
+    def __init__(self, opened: OnnxSource, runtime: OnnxRuntime) -> None:
         self._opened, self._runtime = opened, runtime
         self._workspace, self._weights = opened.file.workspace, opened.file.weights
         self._exports: Cache[Any, Graph] = Cache(4)
@@ -66,7 +63,7 @@ class OnnxBackend:
         return self._opened.title
 
     def notices(self) -> Sequence[str]:
-        return [] if self._runtime.is_installed else [runtimes.NO_RUNTIME]
+        return [] if self._runtime.is_installed else [installs.NO_RUNTIME]
 
     def choices(self) -> Mapping[str, Sequence[str]]:
         return {key: self._runtime.about[f"{key}s"] for key in ("device", "level", "order")}
@@ -111,15 +108,17 @@ class OnnxBackend:
         key = opened, spec.dims, spec.device
         return self._exports.get(key, lambda: self._as_it_is(opened, spec))
 
-    def _as_it_is(self, opened: Opened, spec: Spec) -> Graph:
+    def _as_it_is(self, opened: OnnxSource, spec: Spec) -> Graph:
         inputs = opened.inputs(dict(spec.dims))
         with blaming_the_model(opened.title):
             graph = describe(opened.file.model, feeds.sizes_of(opened.named, inputs), opened.title)
-        return replace(graph, program=Program(opened.file, Settings(spec.device), inputs))
+        return replace(
+            graph, program=OnnxProgram(opened.file, SessionSettings(spec.device), inputs)
+        )
 
     @cached_property
     def script_passes(self) -> Sequence[PassInfo]:
-        from gdebug.backends.onnx import script_passes
+        from gdebug.backends.onnx.stages import script_passes
 
         return script_passes.listed(on=self._opened.from_torch or not self._runtime.is_installed)
 
@@ -131,9 +130,9 @@ class OnnxBackend:
         off = tuple(info.name for info in self.script_passes if info.name in spec.disabled)
         return None if len(off) == len(self.script_passes) else off
 
-    def _settings(self, spec: Spec) -> Settings:
+    def _settings(self, spec: Spec) -> SessionSettings:
         off = tuple(info.name for info in self._runtime.passes if info.name in spec.disabled)
-        return Settings(spec.device, spec.level, spec.order, off)
+        return SessionSettings(spec.device, spec.level, spec.order, off)
 
     def _stage(self, spec: Spec) -> Staged:
         file, off = self._opened.file, self.script_off(spec)
@@ -150,7 +149,9 @@ class OnnxBackend:
             return exported
         return self._staged_graphs.get((exported, staged), make)
 
-    def _rewrite(self, file: ModelFile, settings: Settings, weights: str | None) -> tuple[Any, Any]:
+    def _rewrite(
+        self, file: ModelFile, settings: SessionSettings, weights: str | None
+    ) -> tuple[Any, Any]:
         is_heavy = (
             len(file.model.graph.initializer) > _MANY_WEIGHTS or file.weight_bytes > _HEAVY_BYTES
         )
@@ -165,7 +166,7 @@ class OnnxBackend:
         exported, staged = self.export(spec), self._stage(spec)
         before = self._staged_graph(exported, staged)
         settings, provenance = self._settings(spec), Provenance()
-        program = Program(
+        program = OnnxProgram(
             staged.file, settings, self._renamed(exported.program.inputs, staged.file)
         )
         if self._runtime.is_installed:
@@ -196,11 +197,11 @@ class OnnxBackend:
             rewritten,
         )
 
-    def _with_weights(self, file: ModelFile, settings: Settings) -> ModelFile:
+    def _with_weights(self, file: ModelFile, settings: SessionSettings) -> ModelFile:
         """ONNX Runtime's result with the weights that it folded. Only the latest is kept."""
         return self._built.get((file, settings), lambda: self._build(file, settings))
 
-    def _build(self, file: ModelFile, settings: Settings) -> ModelFile:
+    def _build(self, file: ModelFile, settings: SessionSettings) -> ModelFile:
         report("Building the weights")
         built = ModelFile(ModelProto(), self._workspace, self._weights)
         weights = self._workspace.new_path(".bin", owner=built)
@@ -212,12 +213,12 @@ class OnnxBackend:
         return built
 
     def _measurable(self, graph: Graph) -> Graph:
-        program: Program = graph.program
+        program: OnnxProgram = graph.program
         if program.is_rewritten or program.settings.device != "cpu":
             return graph
         return measuring.in_listed_order(graph, self._build(program.file, program.settings))
 
-    def _runnable(self, program: Program) -> ModelFile:
+    def _runnable(self, program: OnnxProgram) -> ModelFile:
         self._weights.ready()
         if not program.is_rewritten:
             return program.file
@@ -233,7 +234,7 @@ class OnnxBackend:
         save_model(file, path)
 
     def executor(self, graph: Graph) -> Executor:
-        program: Program = graph.program
+        program: OnnxProgram = graph.program
         device = program.settings.device
         stepper = self._runtime.worker(device, stepping=True)
         stepper.start()
@@ -241,7 +242,9 @@ class OnnxBackend:
 
         def assigned() -> Mapping[str, str]:
             worker = self._runtime.worker(device)
-            return worker.call("placing nodes", "placements", file.path, Settings(device)) or {}
+            return (
+                worker.call("placing nodes", "placements", file.path, SessionSettings(device)) or {}
+            )
 
         placed = {} if device == "cpu" else self._placed.get(program, assigned)
         is_made_up = self._opened.given is None
@@ -260,7 +263,7 @@ class OnnxBackend:
     ) -> Mapping[str, Any]:
         inputs = self._opened.inputs(dict(spec.dims))
         if not optimize:
-            return self._run_whole(self._opened.file, Settings(spec.device), inputs)
+            return self._run_whole(self._opened.file, SessionSettings(spec.device), inputs)
         first = replace(spec, disabled=spec.disabled | set(last))
         file, settings = self._stage(first).file, self._settings(first)
         staying = {info.inside for info in self.passes() if info.name in last} | set(last)
@@ -282,7 +285,7 @@ class OnnxBackend:
         return {name if name in present else names.get(name, name): d for name, d in inputs.items()}
 
     def _run_whole(
-        self, file: ModelFile, settings: Settings, inputs: feeds.Inputs
+        self, file: ModelFile, settings: SessionSettings, inputs: feeds.Inputs
     ) -> Mapping[str, Any]:
         worker = self._runtime.worker(settings.device)
         return worker.call("building and running the model", "trial", file.path, settings, inputs)  # type: ignore[no-any-return]
@@ -295,7 +298,9 @@ class OnnxBackend:
     def extract(self, nodes: Sequence[Node], values: Mapping[str, Any], spec: Spec) -> Backend:
         model, inputs = repro.cut_model(self._opened.file.model, self.export(spec), nodes, values)
         file = ModelFile(model, self._workspace, self._weights)
-        return OnnxBackend(Opened(self.title, file, inputs, self._opened.from_torch), self._runtime)
+        return OnnxBackend(
+            OnnxSource(self.title, file, inputs, self._opened.from_torch), self._runtime
+        )
 
     def workaround(self, spec: Spec, guilty: Collection[str]) -> str:
         script = [info.name for info in self.script_passes if info.name in guilty]
@@ -343,12 +348,12 @@ class OnnxBackend:
 
 def _run_stage(file: ModelFile, disabled: Collection[str]) -> Staged:
     # onnxscript takes half a second to import, and the exported graph needs none of it.
-    from gdebug.backends.onnx.script_stage import run_stage
+    from gdebug.backends.onnx.stages.script_run import run_stage
 
     return run_stage(file, disabled)
 
 
-@collector_paused()
+@gc_paused()
 def _makers(before: Graph, after: Graph, staged: Staged) -> tuple[dict[str, str], frozenset[str]]:
     """The makers that are known, and the nodes that ONNX Runtime's passes rewrote."""
     makers, rewritten = {}, set()

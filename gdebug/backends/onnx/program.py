@@ -5,25 +5,25 @@ from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
-from gdebug.backends.onnx.aliasing import with_aliases
-from gdebug.backends.onnx.convert import Type, to_graph
-from gdebug.backends.onnx.inputs import Inputs, name_open_axes
-from gdebug.backends.onnx.layouts import follow_layouts
-from gdebug.backends.onnx.shapes import infer_types
-from gdebug.backends.onnx.sources import ModelFile
-from gdebug.backends.onnx.worker.settings import Settings
-from gdebug.collector import collector_paused
+from gdebug.backend.optimized import Effect
+from gdebug.backends.onnx.graph.aliasing import with_aliases
+from gdebug.backends.onnx.graph.convert import Type, to_graph
+from gdebug.backends.onnx.graph.layouts import follow_layouts
+from gdebug.backends.onnx.graph.shapes import infer_types
+from gdebug.backends.onnx.inputs.feeds import Inputs, name_open_axes
+from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+from gdebug.gc_pause import gc_paused
 from gdebug.graph.lineage import Evidence, link
 from gdebug.graph.model import Graph, Provenance
-from gdebug.graph.protocols import Effect
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class OnnxProgram:
     """A session on `file` with `settings` runs the graph."""
 
     file: ModelFile
-    settings: Settings
+    settings: SessionSettings
     inputs: Inputs
     is_rewritten: bool = False
     """The graph is what ONNX Runtime makes of `file`, not `file` itself."""
@@ -43,7 +43,7 @@ class Staged:
     """Of the passes that fired, in the order in which they first did."""
 
 
-@collector_paused()
+@gc_paused()
 def describe(
     model: ModelProto, dims: Mapping[str, int], title: str, hints: Mapping[str, Type] | None = None
 ) -> Graph:
@@ -55,11 +55,11 @@ def types_of(graph: Graph) -> dict[str, Type]:
     return {name: (value.dtype, value.shape) for name, value in graph.values.items()}
 
 
-@collector_paused()
+@gc_paused()
 def describe_rewritten(before: Graph, model: ModelProto, provenance: Provenance) -> Graph:
     """ONNX Runtime's result, which has lost all metadata, linked to the graph that it was given."""
     found = follow_layouts(before, model)
     graph = describe(model, before.dims, before.name, types_of(before) | found.types)
     laid_out = {n: replace(graph.values[n], layout=layout) for n, layout in found.layouts.items()}
     graph = replace(graph, values={**graph.values, **laid_out})
-    return link(before, graph, Evidence(found.twins, found.pairs), provenance)
+    return link(before, graph, Evidence(found.counterparts, found.pairs), provenance)

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
-from gdebug.backends.onnx import protos
-from gdebug.backends.onnx.worker.settings import LEVELS, Settings
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.ort.worker.settings import LEVELS, SessionSettings
 from gdebug.graph.model import Graph, Node
 
 _SCRIPT = Template('''\
@@ -84,7 +84,7 @@ _PROVIDERS = {
 
 
 def _skipping(names: Sequence[str]) -> list[str]:
-    from gdebug.backends.onnx.script_passes import code_to_skip
+    from gdebug.backends.onnx.stages.script_passes import code_to_skip
 
     return code_to_skip(names)
 
@@ -108,7 +108,7 @@ def write_repro(
     folder: Path,
     model: ModelProto,
     inputs: Mapping[str, Any],
-    settings: Settings,
+    settings: SessionSettings,
     script_off: Sequence[str] | None,
     guilty: Collection[str],
     tolerances: Mapping[str, tuple[float, float]],

@@ -9,12 +9,27 @@ from typing import Any
 import onnx
 from onnx import ModelProto
 
-from gdebug.backends.onnx import measuring, protos
+from gdebug.backend.executor import Executor
+from gdebug.backend.measurements import Measurement, PlacedRun, Sample
+from gdebug.backend.optimized import Optimized, PassInfo
+from gdebug.backend.protocol import (
+    CONFIG_VARIABLE,
+    LEVEL_VARIABLE,
+    WITHIN_LAYERS,
+    Backend,
+    Cluster,
+    Spec,
+)
+from gdebug.backend.reference import EagerRecord
 from gdebug.backends.onnx.backend import OnnxBackend
-from gdebug.backends.onnx.loading import name_nodes
-from gdebug.backends.onnx.program import Program
-from gdebug.backends.onnx.runtime import OnnxRuntime
-from gdebug.backends.onnx.saving import save_model
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.model.normalize import name_nodes
+from gdebug.backends.onnx.model.save import save_model
+from gdebug.backends.onnx.model.weights import extent_of
+from gdebug.backends.onnx.ort import measuring
+from gdebug.backends.onnx.ort.runtime import OnnxRuntime
+from gdebug.backends.onnx.ort.worker.settings import Building, SessionSettings, StepRequest
+from gdebug.backends.onnx.program import OnnxProgram
 from gdebug.backends.onnx.training import building, clusters, options, preparing, step_graph
 from gdebug.backends.onnx.training.building import Built, Prepared
 from gdebug.backends.onnx.training.executor import StepExecutor
@@ -22,37 +37,20 @@ from gdebug.backends.onnx.training.failures import explained
 from gdebug.backends.onnx.training.origins import Origin
 from gdebug.backends.onnx.training.passes import CASTS, Passes, find_passes
 from gdebug.backends.onnx.training.precision import LOW_OPS, with_casts
-from gdebug.backends.onnx.weights import extent_of
-from gdebug.backends.onnx.worker.settings import Building, Settings, Step
 from gdebug.cache import Cache
 from gdebug.errors import OptimizerError, RunError, UsageError
 from gdebug.graph.lineage import is_same_work
 from gdebug.graph.model import Graph, Node, Provenance, Trait
-from gdebug.graph.protocols import (
-    CONFIG_VARIABLE,
-    LEVEL_VARIABLE,
-    WITHIN_LAYERS,
-    Backend,
-    Cluster,
-    EagerRecord,
-    Executor,
-    Measurement,
-    Optimized,
-    PassInfo,
-    PlacedRun,
-    Sample,
-    Spec,
-)
 from gdebug.progress import report
 
 _ELSEWHERE = 'needs target="torch".'
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StepProgram(Program):
+class StepProgram(OnnxProgram):
     """`file` holds the graph as it is shown. `step` is what a whole run takes."""
 
-    step: Step
+    step: StepRequest
 
 
 class OnnxTrainingBackend:
@@ -143,7 +141,7 @@ class OnnxTrainingBackend:
             lambda: building.build(self._runtime.worker("cpu"), prepared, parameters, asked),
         )
 
-    def _step(self, spec: Spec) -> Step:
+    def _step(self, spec: Spec) -> StepRequest:
         built, exported = self._build(spec), self.export(spec)
         exported.program.file.weights.ready()
         inputs, stored = dict(exported.program.inputs), {}
@@ -155,13 +153,15 @@ class OnnxTrainingBackend:
                 inputs[name] = onnx.numpy_helper.to_array(tensor)
         off = tuple(info.name for info in self._runtime.passes if info.name in spec.disabled)
         plan = [f"{entry}:-1" for entry in sorted(spec.recompute - {WITHIN_LAYERS})]
-        settings = Settings("cpu", options.forward_only(spec).level, spec.order, off)
-        return Step(built.model, settings, inputs, stored, plan, WITHIN_LAYERS in spec.recompute)
+        settings = SessionSettings("cpu", options.forward_only(spec).level, spec.order, off)
+        return StepRequest(
+            built.model, settings, inputs, stored, plan, WITHIN_LAYERS in spec.recompute
+        )
 
     def _call(self, doing: str, method: str, *arguments: Any) -> Any:
         return self._runtime.worker("cpu").call(doing, method, *arguments)
 
-    def _in_session(self, spec: Spec, step: Step) -> Any:
+    def _in_session(self, spec: Spec, step: StepRequest) -> Any:
         if spec.level == options.BUILDER:
             return step.model, [], []
         report("Running the training build's passes")
@@ -207,7 +207,7 @@ class OnnxTrainingBackend:
         )
 
     def executor(self, graph: Graph) -> Executor:
-        program: Program = graph.program
+        program: OnnxProgram = graph.program
         program.file.weights.ready()
         stepper = self._runtime.worker("cpu", stepping=True)
         stepper.start()

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 
 from onnx import ModelProto, TensorProto
 
-from gdebug.backends.onnx import protos
-from gdebug.backends.onnx.loading import name_nodes
-from gdebug.backends.onnx.process import Worker
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.model.normalize import name_nodes
+from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.model.weights import extent_of
+from gdebug.backends.onnx.ort.worker.settings import Building
 from gdebug.backends.onnx.program import Staged, describe
-from gdebug.backends.onnx.sources import ModelFile
 from gdebug.backends.onnx.training import preparing
 from gdebug.backends.onnx.training.failures import explained
 from gdebug.backends.onnx.training.step_graph import built_graph, tidy
-from gdebug.backends.onnx.weights import extent_of
-from gdebug.backends.onnx.worker.settings import Building
 from gdebug.errors import OptimizerError, UsageError
 from gdebug.graph.lineage import Evidence, link
 from gdebug.graph.model import Graph, Training
 from gdebug.progress import report
+from gdebug.workers.process import Worker
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ def prepare(
     exported: Graph, parameters: Mapping[str, bool], off: tuple[str, ...] | None
 ) -> Prepared:
     """`off` lists onnxscript's passes that are off; None if all are."""
-    from gdebug.backends.onnx.script_stage import run_stage  # slow to import
+    from gdebug.backends.onnx.stages.script_run import run_stage
 
     file: ModelFile = exported.program.file
     model = protos.copy_of(file.model)

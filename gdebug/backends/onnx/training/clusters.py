@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from gdebug.backend.protocol import CONFIG_VARIABLE as CONFIG
+from gdebug.backend.protocol import LEVEL_VARIABLE as LEVEL
+from gdebug.backend.protocol import Cluster
 from gdebug.errors import UsageError
-from gdebug.graph.protocols import CONFIG_VARIABLE as CONFIG
-from gdebug.graph.protocols import LEVEL_VARIABLE as LEVEL
-from gdebug.graph.protocols import Cluster
 from gdebug.graph.sizes import evaluate
 
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from gdebug.backends.onnx import protos
-from gdebug.backends.onnx.executor import OnnxExecutor
+from gdebug.backend.executor import Handle
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.ort.executor import OnnxExecutor
 from gdebug.backends.onnx.training.step_graph import YIELD
 from gdebug.errors import RunError
 from gdebug.graph.model import Node
-from gdebug.graph.protocols import Handle
 
 _SHAPE_FROM_GRAPH = ("MaxPoolGrad", "AveragePoolGrad")
 """These kernels read the shape of their result from the graph, and crash without one."""

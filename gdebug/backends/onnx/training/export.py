@@ -14,13 +14,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from gdebug.backends.frames import is_framework
-from gdebug.backends.onnx import protos, torch_export
+from gdebug.backends.onnx.model import protos, torch_export
+from gdebug.backends.onnx.model.weights import Weights
 from gdebug.backends.onnx.training.preparing import STOP
-from gdebug.backends.onnx.weights import Weights
-from gdebug.backends.torch import private
-from gdebug.backends.torch.capture import refuse_torchscript
-from gdebug.backends.torch.modules import Call, borrowed, tensors_in
-from gdebug.backends.torch.training.outputs import Loss, loss_of
+from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch.export import refuse_torchscript
+from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
+from gdebug.backends.pytorch.outputs import Loss, loss_of
 from gdebug.errors import GdebugError, ModelError
 
 
@@ -73,11 +73,11 @@ def _train_everything(module: torch.nn.Module) -> dict[str, str]:
     names = {}
     for name, parameter in list(module.named_parameters(remove_duplicate=False)):
         if id(parameter) not in made:
-            twin = torch.nn.Parameter(parameter.detach(), parameter.is_floating_point())
-            made[id(parameter)] = name, twin
-        names[name], twin = made[id(parameter)]
+            counterpart = torch.nn.Parameter(parameter.detach(), parameter.is_floating_point())
+            made[id(parameter)] = name, counterpart
+        names[name], counterpart = made[id(parameter)]
         owner, _, key = name.rpartition(".")
-        private.own_tensors(module.get_submodule(owner))[0][key] = twin
+        private.own_tensors(module.get_submodule(owner))[0][key] = counterpart
     return names
 
 

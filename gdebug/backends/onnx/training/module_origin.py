@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
-from gdebug.backends.onnx import inputs as feeds
-from gdebug.backends.onnx.bounds import check_bounds
-from gdebug.backends.onnx.loading import normalize
-from gdebug.backends.onnx.sources import ModelFile, Opened
+from gdebug.backend.reference import EagerRecord
+from gdebug.backends.onnx.inputs import feeds
+from gdebug.backends.onnx.model.bounds import check_bounds
+from gdebug.backends.onnx.model.normalize import normalize
+from gdebug.backends.onnx.model.source import ModelFile, OnnxSource
+from gdebug.backends.onnx.model.weights import Weights
 from gdebug.backends.onnx.training.export import export_step
 from gdebug.backends.onnx.training.preparing import lower_opset
-from gdebug.backends.onnx.weights import Weights
-from gdebug.backends.onnx.workspace import Workspace
-from gdebug.backends.torch import modules
-from gdebug.backends.torch.private import version_of
-from gdebug.backends.torch.training.outputs import Loss
-from gdebug.backends.torch.training.reference import autograd_step
-from gdebug.graph.protocols import EagerRecord
+from gdebug.backends.pytorch import modules
+from gdebug.backends.pytorch.outputs import Loss
+from gdebug.backends.pytorch.private import version_of
+from gdebug.backends.pytorch.reference import autograd_step
 from gdebug.limits import Limits
 from gdebug.progress import report
+from gdebug.workers.workspace import Workspace
 
 
 class ModuleOrigin:
@@ -52,7 +52,7 @@ class ModuleOrigin:
             ModelFile(lower_opset(model), *self._store),
             given and feeds.bind(model, given),
         )
-        self.opened = Opened(self._title, file, bound, True, limits=self._limits)
+        self.opened = OnnxSource(self._title, file, bound, True, limits=self._limits)
         self._dims, self._versions = dict(dims), self._versions_now()
 
     def _versions_now(self) -> list[int]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import onnx
 
+from gdebug.backend.protocol import Spec
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph
-from gdebug.graph.protocols import Spec
 
 BUILDER = "builder"
 """The level at which the right side is the builder's own graph, before any session."""

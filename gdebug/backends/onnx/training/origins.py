@@ -7,16 +7,16 @@ from typing import Any, Protocol
 
 from onnx import ModelProto
 
-from gdebug.backends.onnx import protos
-from gdebug.backends.onnx.sources import ModelFile, Opened
+from gdebug.backend.reference import EagerRecord
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.model.source import ModelFile, OnnxSource
 from gdebug.backends.onnx.training.preparing import lower_opset
 from gdebug.errors import UsageError
-from gdebug.graph.protocols import EagerRecord
 from gdebug.graph.sizes import is_float
 
 
 class Origin(Protocol):
-    opened: Opened
+    opened: OnnxSource
     """A model whose one output is the loss."""
 
     @property
@@ -43,7 +43,7 @@ def is_onnx(model: Any) -> bool:
 class FileOrigin:
     is_live = False
 
-    def __init__(self, opened: Opened, loss: Any) -> None:
+    def __init__(self, opened: OnnxSource, loss: Any) -> None:
         model, file = protos.copy_of(opened.file.model), opened.file
         outputs = {value.name: protos.read_type(value.type) for value in model.graph.output}
         scalars = [

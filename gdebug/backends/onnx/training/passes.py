@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from onnx import ModelProto, TensorProto, helper
 
-from gdebug.backends.onnx.runtime import OnnxRuntime
-from gdebug.backends.onnx.worker.settings import Building
-from gdebug.graph.protocols import PassInfo
+from gdebug.backend.optimized import PassInfo
+from gdebug.backends.onnx.ort.runtime import OnnxRuntime
+from gdebug.backends.onnx.ort.worker.settings import Building
 
 STAGE = "training"
 CASTS = "PropagateCastOps"

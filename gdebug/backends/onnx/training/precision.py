@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from gdebug.backends.onnx import protos
+from gdebug.backends.onnx.model import protos
 from gdebug.graph.model import Graph
 
 LOW_OPS = frozenset({"MatMul", "Gemm", "Conv"})

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from gdebug.backends.onnx import protos
-from gdebug.backends.onnx.worker.settings import STOP_GRADIENT
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.ort.worker.settings import STOP_GRADIENT
 from gdebug.errors import ModelError
 from gdebug.graph.model import Graph
 from gdebug.graph.sizes import is_float

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from onnx import ModelProto, ValueInfoProto
 
-from gdebug.backends.onnx.aliasing import with_aliases
-from gdebug.backends.onnx.ops import VIEWS
+from gdebug.backend.measurements import Sample
+from gdebug.backends.onnx.graph.aliasing import with_aliases
+from gdebug.backends.onnx.graph.ops import VIEWS
 from gdebug.backends.onnx.program import describe, types_of
 from gdebug.graph.lineage import Evidence, link
 from gdebug.graph.model import Graph, Node, Phase, Provenance
-from gdebug.graph.protocols import Sample
 from gdebug.graph.recompute import SUFFIX
 
 YIELD = "YieldOp"
@@ -85,11 +85,13 @@ def step_graph(built: Graph, model: ModelProto, provenance: Provenance) -> Graph
     heirs = {o: n.name for n in linked.nodes if n.name not in backward for o in n.origins}
     nodes = []
     for node in graph.nodes:
-        twin = linked.by_name.get(node.name.removesuffix(SUFFIX))
+        counterpart = linked.by_name.get(node.name.removesuffix(SUFFIX))
         phase: Phase = "backward" if node.name in backward else "forward"
-        node = replace(_serving(node, twin), phase=phase, provenance=provenance)
+        node = replace(_serving(node, counterpart), phase=phase, provenance=provenance)
         if node.name in repeats:
-            node = replace(node, phase="recompute", forward=twin.name if twin else None)
+            node = replace(
+                node, phase="recompute", forward=counterpart.name if counterpart else None
+            )
         elif phase == "backward" and node.origins:
             named = linked.by_name.get(node.name.partition("_Grad/")[0])
             is_named = named is not None and named.name not in backward

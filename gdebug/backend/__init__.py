@@ -1,0 +1,1 @@
+"""What the engine may ask of a backend, and the plain data that crosses that line."""

@@ -1,0 +1,81 @@
+"""Running a graph one node at a time, on values that stay where the backend holds them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gdebug.graph.model import Graph, Node
+from gdebug.tensors.deviation import Deviation, Tolerance
+from gdebug.tensors.summary import Nonfinite, Summary
+from gdebug.tensors.window import Window
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a node runs, and why not on the device that was asked for."""
+
+    device: str
+    reason: str = ""
+
+
+class Handle(Protocol):
+    """A value that an executor holds. Its storage is freed when the last reference goes."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...] | None: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class BodyCall:
+    """One run of a subgraph: a branch, or an iteration of a loop."""
+
+    key: str
+    arguments: tuple[Handle, ...]
+    iteration: int | None = None
+    carry: Any = None
+    """Whatever the executor needs for the next iteration."""
+
+
+class Executor(Protocol):
+    """Runs the nodes of one graph, one at a time."""
+
+    @property
+    def held_bytes(self) -> int:
+        """Bytes in the node results that are still referenced."""
+
+    def given(self, graph: Graph, name: str) -> Handle:
+        """An input or a weight of the graph or of one of its subgraphs."""
+
+    def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
+        """The results for `node.writes`, given `node.reads`. Inputs are never changed."""
+
+    def next_body(
+        self,
+        node: Node,
+        values: Mapping[str, Handle],
+        last: BodyCall | None,
+        results: Sequence[Handle],
+    ) -> BodyCall | Sequence[Handle]:
+        """The subgraph that runs after `last` gave `results` or, at the end, the node's results."""
+
+    def placement(self, node: Node) -> Placement: ...
+    def fetch(self, handle: Handle) -> Any: ...
+    def put(self, data: Any) -> Handle: ...
+    def summary(self, handle: Handle) -> Summary: ...
+    def nonfinite(self, handle: Handle) -> Nonfinite: ...
+    def slice(self, handle: Handle, request: Mapping[str, Any]) -> Window: ...
+
+    def plain_layout(self, handle: Handle, layout: str, like: Sequence[int] | None) -> Handle:
+        """A value that is stored in `layout`, in the order of the exported graph."""
+
+    def deviation(self, expected: Handle, actual: Handle, tolerance: Tolerance) -> Deviation:
+        """Either handle may come from another executor of the same backend."""
+
+    def wait(self) -> None:
+        """Return once the device has finished all that it was given."""

@@ -1,0 +1,73 @@
+"""What an optimizer offers, and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from gdebug.graph.model import Graph, Provenance
+
+
+@dataclass(frozen=True)
+class PassInfo:
+    name: str
+    stage: str
+    description: str
+    default: bool = True
+    inside: str | None = None
+    """The pass that holds this rule. Such a rule reports nothing, and shows only by its effect."""
+    required: bool = False
+    """The runtime runs it even when it is switched off."""
+    tidies: bool = False
+    """It keeps the model valid after other passes."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The nodes that a pass removes and adds, counted by op."""
+
+    removed: Mapping[str, int]
+    added: Mapping[str, int]
+    note: str = ""
+
+    @property
+    def nodes(self) -> int:
+        """The change in the number of nodes."""
+        return sum(self.added.values()) - sum(self.removed.values())
+
+    def __str__(self) -> str:
+        parts = [f"−{count} {op}" for op, count in self.removed.items()]
+        parts += [f"+{count} {op}" for op, count in self.added.items()]
+        return ", ".join(parts) or self.note
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """An optimized graph, with what the optimizer itself told of its work."""
+
+    graph: Graph
+    provenance: Provenance
+    fingerprint: str
+    """Equal for two results only if they are the same model."""
+    fired: tuple[str, ...] = ()
+    """The passes that reported a change, in the order in which they ran."""
+    effects: Mapping[str, Effect] = field(default_factory=dict)
+    """Of the passes that could be watched at work. The others' are found by switching them off."""
+    makers: Mapping[str, str] = field(default_factory=dict)
+    """optimized node → pass, where that was seen"""
+    removers: Mapping[str, str] = field(default_factory=dict)
+    """exported node → pass, where that was seen"""
+    rewritten: frozenset[str] = frozenset()
+    """The nodes that passes made or changed unwatched."""
+    pairs: Mapping[str, str] | None = None
+    """right node → left node, where names do not tell which are the same"""
+    rules: tuple[str, ...] | None = None
+    """The hidden rules that fired, where that is known already."""
+
+
+MAKER = "Recompute"
+"""What a repeated node's `created_by` says."""
+
+
+def with_repeats(unplanned: Optimized, graph: Graph) -> Optimized:
+    """The same result for `graph`, which is its graph under a plan."""
+    repeats = {node.name: MAKER for node in graph.nodes if node.phase == "recompute"}
+    return replace(unplanned, graph=graph, makers={**unplanned.makers, **repeats})

@@ -1,0 +1,29 @@
+"""What a model gave in its own framework, which every verdict is held to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gdebug.graph.model import Trait
+
+
+@dataclass(frozen=True)
+class ModuleOutput:
+    """Some elements of what one call of a module returned in eager mode."""
+
+    scope: str
+    shape: tuple[int, ...]
+    stride: int
+    sample: Any
+
+
+@dataclass(frozen=True)
+class EagerRecord:
+    """What the model gave in its own framework, before any export."""
+
+    outputs: Mapping[str, Any]
+    modules: Sequence[ModuleOutput]
+    gradients: Mapping[str, Any] = field(default_factory=dict)
+    """By parameter, where the exported graph is only the forward pass."""
+    tf32: Trait = Trait.NONE
+    """The ops that ran in TF32."""

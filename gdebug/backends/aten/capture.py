@@ -1,0 +1,66 @@
+"""A module as a flat GraphModule of ATen ops, whose weights are borrowed attributes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from gdebug.backends.aten.shapes import FORM, forms_of
+from gdebug.backends.pytorch.modules import Call
+from gdebug.backends.pytorch.private import pytree
+
+
+@dataclass(frozen=True)
+class Captured:
+    module: fx.GraphModule
+    inputs: dict[str, Any]
+    """By the name of their placeholder."""
+
+
+def from_program(program: Any, call: Call, device: torch.device) -> Captured:
+    graph, root, inputs = fx.Graph(), torch.nn.Module(), {}
+    given = iter(pytree.tree_leaves((call.args, call.kwargs)))
+    specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+    stored = {**program.state_dict, **program.constants}
+    copies: dict[fx.Node, Any] = {}
+    for node in program.graph.nodes:
+        if node.op == "placeholder" and specs[node.name].target in stored:
+            spec = specs[node.name]
+            copies[node] = hold(graph, root, node.name, stored[spec.target].to(device), spec.target)
+        elif node.op == "placeholder":
+            data = copies[node] = next(given)
+            if isinstance(data, torch.Tensor):
+                copies[node] = graph.placeholder(node.name + "_" * (node.name in stored))
+                inputs[copies[node].name] = data.to(device)  # FX renames `input`
+                copies[node].meta[FORM] = forms_of(inputs[copies[node].name], [])
+        elif node.op == "output":
+            kinds = (spec.kind.name for spec in program.graph_signature.output_specs)
+            results = [
+                copies[r]
+                for r, kind in zip(node.args[0], kinds, strict=True)
+                if isinstance(r, fx.Node) and kind == "USER_OUTPUT"
+            ]
+            graph.output(tuple(result for result in results if isinstance(result, fx.Node)))
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node.op == "get_attr":
+                setattr(root, node.target, getattr(program.graph_module, node.target))
+            elif "device" in node.kwargs:
+                copies[node].update_kwarg("device", device)
+            for at in (at for at, item in enumerate(node.args) if isinstance(item, torch.device)):
+                copies[node].update_arg(at, device)
+    return Captured(fx.GraphModule(root, graph), inputs)
+
+
+def hold(
+    graph: fx.Graph, root: torch.nn.Module, name: str, tensor: torch.Tensor, path: str | None = None
+) -> fx.Node:
+    """A node for a stored tensor. `path` is a weight's name in the user's module."""
+    node = graph.create_node("get_attr", name, name=name)
+    node.target = node.name
+    root.register_buffer(node.name, tensor.detach())
+    node.meta.update(
+        {FORM: forms_of(tensor, []), "gdebug_path": path, "gdebug_grad": tensor.requires_grad}
+    )
+    return node

@@ -1,0 +1,153 @@
+"""Running ATen nodes one at a time. A node that writes to a tensor is given a copy of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gdebug.backend.executor import BodyCall, Handle, Placement
+from gdebug.backends.aten import tensors
+from gdebug.backends.aten.program import AtenProgram, OpCall, bound, dtype_name
+from gdebug.backends.aten.running import invoke, synchronize
+from gdebug.backends.pytorch.private import storage_id
+from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.graph.model import Graph, Node, Trait
+from gdebug.tensors.deviation import Deviation, Tolerance, deviation
+from gdebug.tensors.summary import Nonfinite, Summary
+from gdebug.tensors.window import Window, cut_window
+
+
+class Held:
+    """A tensor, or the plain number that an op such as `item` gives."""
+
+    __slots__ = ("counted", "data", "nbytes")
+
+    def __init__(self, data: Any, counted: list[int] | None = None) -> None:
+        self.data, self.counted = data, counted
+        self.nbytes = data.numel() * data.element_size() if isinstance(data, torch.Tensor) else 0
+        if counted is not None:
+            counted[0] += self.nbytes
+
+    def __del__(self) -> None:
+        if self.counted is not None:
+            self.counted[0] -= self.nbytes
+
+    @property
+    def dtype(self) -> str:
+        is_tensor = isinstance(self.data, torch.Tensor)
+        return dtype_name(self.data.dtype) if is_tensor else type(self.data).__name__
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return tuple(self.data.shape) if isinstance(self.data, torch.Tensor) else None
+
+    @property
+    def device(self) -> str:
+        return tensors.device_of(self.data)
+
+
+def _data(handle: Handle) -> Any:
+    assert isinstance(handle, Held)
+    return handle.data
+
+
+class TorchExecutor:
+    def __init__(self, graph: Graph) -> None:
+        self._program: AtenProgram = graph.program
+        self._given = self._program.given()
+        self._bytes = [0]
+
+    @property
+    def held_bytes(self) -> int:
+        return self._bytes[0]
+
+    def given(self, graph: Graph, name: str) -> Handle:
+        return Held(self._given[name])
+
+    def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
+        step = self._program.steps[node.name]
+        fed = {name: _data(handle) for name, handle in values.items()}
+        if step.written:
+            fed = _with_own_storage(step, fed)
+        is_random = Trait.RANDOM in node.traits
+        with torch.no_grad(), own_randomness(self._program.device, is_random, seed=None):
+            results = invoke(step, fed)
+        results += [fed[before] for before, _ in step.renewed]
+        old = {
+            storage_id(data)
+            for data in map(_data, values.values())
+            if isinstance(data, torch.Tensor)
+        }
+        return [
+            Held(
+                data,
+                self._bytes
+                if isinstance(data, torch.Tensor) and storage_id(data) not in old
+                else None,
+            )
+            for data in results
+        ]
+
+    def next_body(
+        self,
+        node: Node,
+        values: Mapping[str, Handle],
+        last: BodyCall | None,
+        results: Sequence[Handle],
+    ) -> BodyCall | Sequence[Handle]:
+        if last is not None:
+            return results[: len(node.writes)]
+        arguments, _ = bound(self._program.steps[node.name], values)
+        keys = list(node.subgraphs)
+        if node.op == "cond":
+            test = arguments[0]
+            taken = _data(test) if isinstance(test, Held) else test
+            return BodyCall(keys[0 if taken else 1], tuple(arguments[3]))
+        if node.op == "wrap_with_set_grad_enabled":
+            return BodyCall(keys[0], tuple(arguments[2:]))
+        return self.run_node(node, values)
+
+    def placement(self, node: Node) -> Placement:
+        asked, form = self._program.device, self._program.forms.get(next(iter(node.writes), ""))
+        if form is None or form.device.type == asked.type:
+            return Placement(str(asked).removesuffix(":0"))
+        return Placement(str(form.device), "the model itself puts this value there")
+
+    def fetch(self, handle: Handle) -> Any:
+        return tensors.to_python(_data(handle))
+
+    def put(self, data: Any) -> Handle:
+        return Held(tensors.to_tensor(data, self._program.device), self._bytes)
+
+    def summary(self, handle: Handle) -> Summary:
+        return tensors.summary_of(_data(handle))
+
+    def nonfinite(self, handle: Handle) -> Nonfinite:
+        return tensors.count_nonfinite(_data(handle))
+
+    def slice(self, handle: Handle, request: Mapping[str, Any]) -> Window:
+        data = _data(handle)
+        data = data if isinstance(data, torch.Tensor) else tensors.to_python(data)
+        return cut_window(data, **request, to_host=tensors.to_python)
+
+    def plain_layout(self, handle: Handle, layout: str, like: Sequence[int] | None) -> Handle:
+        return handle  # strides never change the order in which a tensor is indexed
+
+    def deviation(self, expected: Handle, actual: Handle, tolerance: Tolerance) -> Deviation:
+        return deviation(self.fetch(expected), self.fetch(actual), tolerance)
+
+    def wait(self) -> None:
+        synchronize(self._program.device)
+
+
+def _with_own_storage(step: OpCall, fed: dict[str, Any]) -> dict[str, Any]:
+    """The same views, over copies of the storages that the step writes to."""
+    copies = {storage_id(fed[name]): fed[name].untyped_storage().clone() for name in step.written}
+    return {
+        name: data.new_empty(0).set_(
+            copies[storage_id(data)], data.storage_offset(), data.shape, data.stride()
+        )
+        if isinstance(data, torch.Tensor) and storage_id(data) in copies
+        else data
+        for name, data in fed.items()
+    }

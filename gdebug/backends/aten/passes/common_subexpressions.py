@@ -1,0 +1,20 @@
+from torch import fx
+
+from gdebug.backends.aten import ops
+from gdebug.backends.aten.passes.context import Context, calls
+from gdebug.backends.pytorch.private import fx_graph_cse
+
+
+def merge_common_subexpressions(module: fx.GraphModule, context: Context) -> bool:
+    """Merges nodes that compute the same thing, in a graph with no writes and no random ops."""
+    effects = (ops.written, ops.is_random)
+    if any(has(node.target, node.args, node.kwargs) for node in calls(module) for has in effects):
+        return False
+    kinds = [(node.target, *node.all_input_nodes, str(node.args)) for node in calls(module)]
+    if len(set(kinds)) == len(kinds):  # torch's pass copies the graph even then
+        return False
+    merged = fx_graph_cse(module.graph)
+    if len(merged.nodes) == len(module.graph.nodes):
+        return False
+    module.graph = merged
+    return True

@@ -1,0 +1,31 @@
+from torch import fx
+
+from gdebug.backends.aten import ops
+from gdebug.backends.aten.passes.context import Context, calls, replace
+from gdebug.backends.aten.shapes import form_of
+
+_VIEWS = "view _unsafe_view reshape expand alias detach detach_ contiguous to type_as flatten slice"
+
+
+def remove_no_ops(module: fx.GraphModule, context: Context) -> bool:
+    """Removes views and casts that change nothing, eval dropout, and checks of static types."""
+    changed = False
+    for node in calls(module):
+        name, source = ops.name_of(node.target), next(iter(node.args), None)
+        was, now = form_of(source), form_of(node)
+        if name == "_assert_tensor_metadata":
+            module.graph.erase_node(node)
+        elif (
+            isinstance(source, fx.Node)
+            and was is not None
+            and now is not None
+            and now.shares == 0
+            and was.is_laid_out_as(now)
+            and (name in _VIEWS.split() or "dropout" in name)
+            and not ops.is_random(node.target, node.args, node.kwargs)
+        ):
+            replace(node, source)
+        else:
+            continue
+        changed = True
+    return changed

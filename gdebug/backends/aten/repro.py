@@ -1,0 +1,127 @@
+"""Part of an ATen graph as a graph of its own, and as a script that needs only PyTorch."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from gdebug.backends.aten.capture import Captured, hold
+from gdebug.backends.aten.passes.fusion import Chain
+from gdebug.backends.aten.program import AtenProgram, OpCall, bound
+from gdebug.backends.aten.shapes import FORM, forms_of
+from gdebug.backends.aten.tensors import to_tensor
+from gdebug.backends.pytorch.private import schema_of
+from gdebug.errors import UsageError
+from gdebug.graph.model import Graph, Node
+
+_ENDING = """
+tensors = torch.load(Path(__file__).with_name("tensors.pt"))
+failed = False
+with torch.no_grad():
+    results = [run({k: t.clone() for k, t in tensors.items()}) for run in (exported, optimized)]
+for want, got, (atol, rtol) in zip(*results, tolerances):
+    if want.shape != got.shape or not torch.allclose(got.double(), want.double(), rtol, atol, True):
+        failed = True
+        print(f"expected\\n{want}\\ngot\\n{got}")
+print("The optimized model is wrong." if failed else "The optimized model agrees.")
+raise SystemExit(int(failed))
+"""
+
+
+def cut(whole: Graph, nodes: Sequence[Node], values: Mapping[str, Any]) -> Captured:
+    program: AtenProgram = whole.program
+    graph, root, inputs = fx.Graph(), torch.nn.Module(), {}
+    made = {name for node in nodes for name in node.writes}
+    read = dict.fromkeys(name for node in nodes for name in node.reads)
+    wired: dict[str, Any] = {}
+    for name in (name for name in read if name not in made):
+        data = (
+            program.stored[name]
+            if name in program.stored
+            else to_tensor(values[name], program.device)
+        )
+        label = "v_" + re.sub(r"\W", "_", name)
+        if name in whole.constants:
+            wired[name] = hold(graph, root, label, data, name)
+        else:
+            wired[name] = graph.placeholder(label)
+            wired[name].meta[FORM], inputs[wired[name].name] = forms_of(data, []), data
+
+    def body(item: Any) -> Any:
+        if not isinstance(item, torch.nn.Module):
+            return item
+        root.add_module(name := f"body_{len(graph.nodes)}", item)
+        return graph.get_attr(name)
+
+    for node in nodes:
+        step = program.steps[node.name]
+        args, kwargs = bound(step, wired)
+        call = graph.call_function(step.target, tuple(map(body, args)), kwargs, name=node.name)
+        call.meta.update(step.meta)
+        for at, name in enumerate(step.results):
+            wired[name] = (
+                graph.call_function(operator.getitem, (call, at)) if step.is_tuple else call
+            )
+        wired.update({after: wired[before] for before, after in step.renewed})
+    ends = (
+        n
+        for node in nodes
+        for n in node.writes
+        if n in whole.outputs or (n not in read and n in whole.consumers)
+    )
+    graph.output(tuple(wired[name] for name in ends))
+    return Captured(fx.GraphModule(root, graph), inputs)
+
+
+class _Code(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _call(step: OpCall, names: Mapping[str, Any]) -> str:
+    if isinstance(step.target, Chain):
+        inner: dict[str, Any] = {str(at): name for at, name in enumerate(bound(step, names)[0])}
+        for part in step.target.steps:
+            inner[""] = _Code(_call(part, inner))
+        return str(inner[""])
+    if schema_of(step.target):
+        function = f"torch.ops.{step.target}"
+    elif getattr(step.target, "__module__", "") in ("torch", "_operator"):
+        function = f"{step.target.__module__.lstrip('_')}.{step.target.__name__}"
+    else:
+        raise UsageError(f"A script cannot hold {step.target}, which is no operator of PyTorch.")
+    args, kwargs = bound(step, names)
+    return (
+        f"{function}({', '.join([*map(repr, args), *(f'{k}={v!r}' for k, v in kwargs.items())])})"
+    )
+
+
+def _function(title: str, graph: Graph) -> str:
+    names = {name: _Code(f"v[{name!r}]") for name in graph.values}
+    lines = [f"def {title}(v):"]
+    for node in graph.nodes:
+        step = graph.program.steps[node.name]
+        results = ", ".join(names[name] for name in step.results) + ", *_" * step.is_tuple
+        lines.append(f"    {results or '_'} = {_call(step, names)}")
+        lines += [f"    {names[after]} = {names[before]}" for before, after in step.renewed]
+    return "\n".join([*lines, f"    return [{', '.join(names[name] for name in graph.outputs)}]"])
+
+
+def write_script(
+    folder: Path, exported: Graph, optimized: Graph, tolerances: Mapping[str, tuple[float, float]]
+) -> None:
+    parts = [
+        '"""Runs a graph before and after the passes. Exits with 1 if the results differ."""\n\n'
+        "import operator\nfrom math import inf, nan\nfrom pathlib import Path\n\n"
+        "import torch\nfrom torch import device",
+        _function("exported", exported),
+        _function("optimized", optimized),
+        f"tolerances = {[tolerances.get(name, (0, 0)) for name in exported.outputs]}{_ENDING}",
+    ]
+    tensors = {**exported.program.stored, **optimized.program.stored, **exported.program.inputs}
+    torch.save({name: tensor.clone() for name, tensor in tensors.items()}, folder / "tensors.pt")
+    (folder / "repro.py").write_text("\n\n\n".join(parts), encoding="utf-8")

@@ -1,0 +1,131 @@
+"""Whole runs of an ATen graph: plain, timed, and watched by torch's allocator."""
+
+import contextlib
+import os
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from gdebug.backend.measurements import Measurement, Sample
+from gdebug.backends.aten.program import AtenProgram, OpCall, bound
+from gdebug.backends.pytorch.private import profiler_events
+from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.backends.quiet import quiet
+from gdebug.errors import RunError
+from gdebug.graph.model import Graph, Node
+from gdebug.progress import check_cancelled
+
+Runner = Callable[[Node, OpCall, Mapping[str, Any]], list[Any]]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def invoke(step: OpCall, values: Mapping[str, Any]) -> list[Any]:
+    """The step's results. The graph states every cast, so the caller's autocast must add none."""
+    args, kwargs = bound(step, values)
+    try:
+        with contextlib.ExitStack() as stack:
+            for kind in ("cpu", "cuda"):
+                if torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            result = step.target(*args, **kwargs)
+    except Exception as error:
+        raise RunError(f"{type(error).__name__}: {str(error)[:800]}") from None
+    return list(result[: len(step.results)]) if step.is_tuple else [result] * len(step.results)
+
+
+def run_whole(
+    graph: Graph, runner: Runner | None = None, inputs: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The outputs. Each value is dropped after its last use, and writes are made in place."""
+    program: AtenProgram = graph.program
+    values = {**program.given(), **(inputs or {})}
+    values |= {name: values[name].clone() for name in program.mutated}
+    last = {name: node for node in graph.nodes for name in node.writes + node.reads}
+    outputs = set(graph.outputs)
+    with torch.no_grad(), own_randomness(program.device):
+        for node in graph.nodes:
+            check_cancelled()
+            step = program.steps[node.name]
+            try:
+                values.update(
+                    zip(
+                        step.results,
+                        runner(node, step, values) if runner else invoke(step, values),
+                        strict=True,
+                    )
+                )
+            except RunError as error:
+                raise RunError(f'The {node.op} node "{node.name}" failed: {error}') from None
+            values.update({after: values[before] for before, after in step.renewed})
+            for name in node.writes + node.reads:
+                if last[name] is node and name not in outputs:
+                    values.pop(name, None)
+    synchronize(program.device)
+    return {name: values[name] for name in graph.outputs}
+
+
+def time_runs(graph: Graph, warmup: int, repeats: int) -> Measurement:
+    device, samples = graph.program.device, []
+    where = str(device).removesuffix(":0")
+
+    def timed(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
+        started = time.perf_counter()
+        results = invoke(step, values)
+        synchronize(device)
+        samples.append(Sample(node.name, node.op, started, time.perf_counter() - started, where))
+        return results
+
+    seconds, runs = [], []
+    for _ in range(1 + warmup + repeats):
+        started = time.perf_counter()
+        run_whole(graph)
+        seconds.append(time.perf_counter() - started)
+    for _ in range(repeats):
+        run_whole(graph, timed)
+        runs.append(tuple(samples))
+        samples.clear()
+    return Measurement(0.0, seconds[0], tuple(seconds[1 + warmup :]), tuple(runs), has_waited=True)
+
+
+def watch_allocator(graph: Graph) -> Sequence[Sample]:
+    """The running sum of the profiler's memory events, at its highest during each node."""
+
+    def marked(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
+        with torch.profiler.record_function(f"node {node.name}"):
+            return invoke(step, values)
+
+    kind = graph.program.device.type
+    held = bytes_held(lambda: run_whole(graph, marked), kind)
+    return [Sample(node.name, node.op, 0.0, 0.0, kind, held[node.name][1]) for node in graph.nodes]
+
+
+def bytes_held(work: Callable[[], object], kind: str) -> dict[str, tuple[int, int, int]]:
+    """For each range "node <name>" of `work`: the bytes held before it, at most, and after it."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print at each start and stop
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with quiet(), torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        work()
+    events = profiler_events(profiler)
+    spans = {
+        name[5:]: (start, end) for name, start, end, _, _ in events if name.startswith("node ")
+    }
+    begin = min((start for start, _ in spans.values()), default=0)
+    changes = sorted(
+        (at, size)
+        for name, at, _, size, where in events
+        if name == "[memory]" and where == kind and at >= begin
+    )
+    times, held = [at for at, _ in changes], [0, *accumulate(size for _, size in changes)]
+    found = {}
+    for name, span in spans.items():
+        first, last = (bisect_right(times, at) for at in span)
+        found[name] = held[first], max(held[first : last + 1]), held[last]
+    return found

@@ -1,0 +1,70 @@
+"""Figures about torch tensors, computed on the tensor's own device."""
+
+from typing import Any
+
+import torch
+
+from gdebug.backends.arrays import to_array
+from gdebug.backends.aten.program import dtype_name
+from gdebug.backends.pytorch.arrays import from_array
+from gdebug.tensors.summary import BINS, Nonfinite, Summary, summarize
+
+
+def to_python(data: Any) -> Any:
+    if isinstance(data, list | tuple):
+        return [to_python(item) for item in data]
+    return None if data is None else to_array(data)
+
+
+def to_tensor(data: Any, device: torch.device) -> Any:
+    if isinstance(data, list):
+        return [to_tensor(item, device) for item in data]
+    return from_array(data, device)
+
+
+def device_of(data: Any) -> str:
+    return str(getattr(data, "device", "cpu")).removesuffix(":0")
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.abs() if tensor.is_complex() else tensor
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def count_nonfinite(data: Any) -> Nonfinite:
+    if not isinstance(data, torch.Tensor) or not (data.is_floating_point() or data.is_complex()):
+        return Nonfinite()
+    real = _real(data)
+    if real.sum().isfinite():
+        return Nonfinite()
+    return Nonfinite(
+        *(int(test(real).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf))
+    )
+
+
+def summary_of(data: Any) -> Summary:
+    if not isinstance(data, torch.Tensor) or data.numel() <= 64:
+        return summarize(to_python(data), device_of(data))
+    nan, *inf = count_nonfinite(data)
+    real = _real(data).reshape(-1)
+    finite = real[real.isfinite()] if nan or any(inf) else real
+    figures: dict[str, Any] = {}
+    if finite.numel():
+        low, high = (end.item() for end in finite.aminmax())
+        unit = max(abs(low), abs(high)) or 1.0  # a mask's -3e38 would overflow when squared
+        scaled = finite / unit
+        std, mean = (figure.item() * unit for figure in torch.std_mean(scaled, correction=0))
+        bins = BINS if data.is_floating_point() else int(min(BINS, high - low + 1))
+        counts = scaled.histc(bins if low < high else 1).long().tolist()
+        figures = {"min": low, "max": high, "mean": mean, "std": std, "histogram": tuple(counts)}
+    return Summary(
+        dtype_name(data.dtype),
+        tuple(data.shape),
+        device_of(data),
+        data.numel(),
+        nan=nan,
+        inf=sum(inf),
+        zeros=int((real == 0).sum()),
+        first=tuple(map(str, to_array(data.reshape(-1)[:8]))),
+        **figures,
+    )

@@ -1,0 +1,149 @@
+"""What each node of a step costs: its FLOPs, and the scratch space of its kernel."""
+
+import math
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils import flop_counter
+
+from gdebug.backends.aten import ops
+from gdebug.backends.aten.program import AtenProgram, bound
+from gdebug.backends.aten.running import bytes_held
+from gdebug.backends.aten.shapes import Form
+from gdebug.backends.pytorch.private import is_profiling
+from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.graph.model import Graph, Node
+from gdebug.progress import check_cancelled
+
+_MOST_TRIED_BYTES = 384 << 20
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_CPU_SCRATCH = {"native_dropout": 1, "native_dropout_backward": 1, "convolution_backward": 1}
+"""For a kernel that is too large to try: its scratch space, in sizes of its first input."""
+_REDUCED_IN_PLACE = ("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "soft_margin_loss")
+
+
+class Costs:
+    """Equal calls are worked out once."""
+
+    def __init__(self) -> None:
+        self._flops: dict[Hashable, int] = {}
+        self._scratch: dict[Hashable, int] = {}
+
+    def of(self, graph: Graph, try_kernels: bool) -> dict[str, tuple[int, int]]:
+        """node → its FLOPs and scratch bytes"""
+        program: AtenProgram = graph.program
+        keys = {
+            node: (node.signature, *(_layout(program.forms.get(name)) for name in node.inputs))
+            for node in graph.nodes
+            if node.attributes["runs as"] != "view" and node.domain
+        }
+        for node, key in keys.items():
+            if key not in self._flops:
+                self._flops[key] = _flops(program, node)
+        untried = {
+            key: node
+            for node, key in keys.items()
+            if key not in self._scratch and _is_worth_trying(program, node)
+        }
+        if untried and try_kernels and not is_profiling():
+            found = _try(program, list(untried.values()))
+            self._scratch |= {key: found[n.name] for key, n in untried.items() if n.name in found}
+        return {
+            node.name: (self._flops[key], self._scratch.get(key, _ruled(program, node)))
+            for node, key in keys.items()
+        }
+
+
+def storage_bytes(program: AtenProgram, node: Node) -> int | None:
+    """Some losses compute every element, and shrink that tensor to a scalar in the same storage."""
+    if node.op not in _REDUCED_IN_PLACE:
+        return None
+    given, made = _forms(program, node.inputs), _forms(program, node.outputs)
+    if not given or not made or made[0].shape:
+        return None
+    return max(math.prod(form.shape) for form in given) * made[0].dtype.itemsize
+
+
+def _layout(form: Form | None) -> Form | None:
+    """Whether an input is a view changes no cost, and a pass may remove the view."""
+    return form and form.unshared()
+
+
+def _forms(program: AtenProgram, names: tuple[str, ...]) -> list[Form]:
+    return [program.forms[name] for name in names if name in program.forms]
+
+
+def _flops(program: AtenProgram, node: Node) -> int:
+    step, given = program.steps[node.name], _forms(program, node.inputs)
+    counter: Any = flop_counter
+    shapes = [form.shape for form in given]
+    if node.op == "_scaled_dot_product_flash_attention_for_cpu":
+        return int(counter.sdpa_flop_count(*shapes[:3]))
+    if node.op == "_scaled_dot_product_flash_attention_for_cpu_backward":
+        return int(counter.sdpa_backward_flop_count(*shapes[:4]))
+    if formula := counter.flop_registry.get(step.target.overloadpacket):
+        with suppress(KeyError):  # a size depends on data
+            args, kwargs = bound(step, _blank(program, node.inputs, "meta"))
+            results = [_blank(program, (n,), "meta").get(n) for n in step.results]
+            return int(formula(*args, **kwargs, out_val=results if step.is_tuple else results[0]))
+    made = _forms(program, step.results)
+    is_lookup = node.op in ("embedding", "index", "index_select", "gather")
+    return max((math.prod(f.shape) for f in (made if is_lookup else given + made)), default=0)
+
+
+def _blank(
+    program: AtenProgram, names: tuple[str, ...], device: str | None = None
+) -> Mapping[str, Any]:
+    def zeros(form: Form) -> torch.Tensor:
+        reach = sum((size - 1) * step for size, step in zip(form.shape, form.stride, strict=True))
+        storage = torch.zeros(max(reach + 1, 0), dtype=form.dtype, device=device or form.device)
+        return storage.as_strided(form.shape, form.stride)
+
+    return {name: zeros(program.forms[name]) for name in names if name in program.forms}
+
+
+def _is_worth_trying(program: AtenProgram, node: Node) -> bool:
+    given = _forms(program, node.inputs)
+    forms = given + _forms(program, node.writes)
+    if node.domain != "aten" or len(given) < len(node.inputs) or not given:
+        return False
+    if "attention" in node.op and "cudnn" not in node.op and given[0].device.type != "cpu":
+        return False  # its fake seed is on the card, but the kernel reads it from the host
+    if node.op in _PRODUCTS:  # BLAS takes both orders of a matrix as they are
+        is_dense = all(0 not in form.stride[-2:] and 1 in form.stride[-2:] for form in given[-2:])
+        if is_dense:
+            return False
+    is_plain = (
+        ops.is_pointwise(program.steps[node.name].target) and len({f.dtype for f in forms}) == 1
+    )
+    return not is_plain and sum(form.nbytes for form in forms) <= _MOST_TRIED_BYTES
+
+
+def _ruled(program: AtenProgram, node: Node) -> int:
+    first = next(iter(_forms(program, node.inputs)), None)
+    if first is None or first.device.type != "cpu" or node.op not in _CPU_SCRATCH:
+        return node.scratch_bytes
+    return _CPU_SCRATCH[node.op] * first.nbytes
+
+
+def _try(program: AtenProgram, nodes: list[Node]) -> dict[str, int]:
+    """Run each kernel once on zeros. What it holds at most, beyond its results, is scratch."""
+    failed = set()
+
+    def work() -> None:
+        for node in nodes:
+            check_cancelled()
+            step, results = program.steps[node.name], []
+            try:
+                args, kwargs = bound(step, _blank(program, node.inputs))
+                with torch.profiler.record_function(f"node {node.name}"):
+                    results.append(step.target(*args, **kwargs))
+            except (RuntimeError, IndexError, ValueError):  # zeros are no valid input for it
+                failed.add(node.name)
+
+    plain = torch.autocast(program.device.type, enabled=False)
+    with torch.no_grad(), plain, own_randomness(program.device):
+        held = bytes_held(work, program.device.type)
+    return {name: most - after for name, (_, most, after) in held.items() if name not in failed}

@@ -1,0 +1,152 @@
+"""Recording forward and backward ops as autograd issues them, each backward op with its cause."""
+
+import operator
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx
+
+from gdebug.backends.aten import ops
+from gdebug.backends.aten.capture import hold
+from gdebug.backends.aten.shapes import FORM, forms_of
+from gdebug.backends.aten.tracing import Recorder
+from gdebug.backends.aten.training import markers
+from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch.modules import tensors_in
+from gdebug.progress import check_cancelled
+
+FORWARD = "gdebug_forward"
+STOP = "gdebug_stop"
+_aten = torch.ops.aten
+_BATCH_NORMS = (_aten._native_batch_norm_legit.default, _aten.native_batch_norm.default)
+_READS_DATA = ("_local_scalar_dense", "equal", "is_nonzero", "allclose")
+
+
+class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
+    def __init__(self, module: torch.nn.Module, caller: FrameType) -> None:
+        super().__init__(module, caller)
+        self.weights: dict[int, tuple[str, torch.Tensor]] = {}
+        """By the id of a stand-in: the name, and the tensor that runs are to use."""
+        self.sources: dict[str, torch.Tensor] = {}
+        """What the step is differentiated by."""
+        self.is_backward = False
+        self._forward: list[fx.Node] = []
+        self._counts: list[int] = []
+
+    def add_input(self, name: str, tensor: torch.Tensor) -> str:
+        name = super().add_input(name, tensor)
+        if tensor.requires_grad:
+            self.sources[name] = tensor
+        return name
+
+    def _hold(self, tensor: torch.Tensor) -> fx.Node:
+        path, kept = self.weights.get(id(tensor), (None, tensor))
+        with private.plain_dispatch():
+            node = hold(self.graph, self.root, f"p_{path}" if path else "constant", kept, path)
+        node.meta.update({FORM: forms_of(tensor, []), "gdebug_grad": tensor.requires_grad})
+        if tensor.requires_grad:
+            self.sources[path or node.name] = tensor
+        return node
+
+    def mark(
+        self, marker: Callable[..., Any], *args: Any, name: str = "", role: Any = None
+    ) -> fx.Node:
+        """Later readers of the tensor go on reading it from where they did."""
+        before = [(tensor, self.node_of(tensor)) for tensor in tensors_in(args)]
+        node = self.record(marker, args, {}, name)[1]
+        node.meta[markers.ROLE] = role
+        for tensor, old in before:
+            self.note(tensor, old)
+        return node
+
+    def through(
+        self, marker: Callable[..., Any], tensor: torch.Tensor, name: str = "", role: Any = None
+    ) -> tuple[torch.Tensor, fx.Node]:
+        """An alias of the tensor, whose readers read the marker."""
+        node, alias = self.mark(marker, tensor, name=name, role=role), tensor.detach()
+        self.note(alias, node)
+        return alias, node
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, ops.name_of(func)
+        if func.namespace in ("prim", "profiler") or name.startswith("sym_"):
+            return func(*args, **kwargs)
+        check_cancelled()
+        if name == "detach" and self.is_backward:  # autograd unpacks what it saved
+            result = func(*args)
+            self.note(result, self.node_of(args[0]))
+            return result
+        if func in _BATCH_NORMS and args[5] and args[3] is not None:
+            return self._batch_norm(args)
+        if name == "lift_fresh":  # the model may write to it, and each step needs it as it was
+            func = _aten.lift_fresh_copy.default
+        result, node = self.record(func, args, kwargs)
+        if name in _READS_DATA:
+            guard = self.graph.call_function(markers.expect, (node, result))
+            guard.meta.update(self._place())
+        elif torch.Tag.dynamic_output_shape in func.tags:
+            for tensor in tensors_in(result) if private.has_elements(args[0]) else ():
+                self.mark(markers.expect, tensor, list(tensor.shape))
+        if not self.is_backward and any(t.requires_grad for t in tensors_in((args, kwargs))):
+            node.meta[STOP] = _stop(name, result)
+        return result
+
+    def _batch_norm(self, args: Sequence[Any]) -> Any:
+        """The statistics are written by nodes of their own, so a repeat leaves them alone."""
+        results = self.record(
+            _aten._native_batch_norm_legit_functional.default, args, {}, "batch_norm"
+        )[0]
+        for statistic, updated in zip(args[3:5], results[3:], strict=True):
+            self.record(_aten.copy_.default, (statistic, updated), {})
+        return results[:3]
+
+    def record(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str | None = None
+    ) -> tuple[Any, fx.Node]:
+        result, node = super().record(func, args, kwargs, name)
+        if not self.is_backward:
+            self._forward.append(node)
+            self._counts.append(private.autograd_count())
+        return result, node
+
+    def _place(self) -> dict[str, Any]:
+        if not self.is_backward:
+            return super()._place()
+        number = private.running_autograd_node()
+        if number is None:
+            return {}
+        # An op's autograd node is made just before the op runs; that of a write to a view, after.
+        at = bisect_left(self._counts, number + 1)
+        at -= at == len(self._counts) or self._counts[at] != number + 1
+        return place_of(self._forward[at])
+
+
+def place_of(forward: fx.Node) -> dict[str, Any]:
+    """The meta of a backward node that belongs to this forward node."""
+    while forward.target is operator.getitem:
+        forward = forward.all_input_nodes[0]
+    place = {key: forward.meta.get(key) for key in ("nn_module_stack", "stack_trace")}
+    return {key: item for key, item in place.items() if item} | {FORWARD: forward.name}
+
+
+def _stop(name: str, result: Any) -> str:
+    """Why an op that reads a tensor with a gradient passes none back to it."""
+    tensors = tensors_in(result)
+    if (
+        not tensors
+        or private.is_in_autograd_function()
+        or name.endswith("_like")
+        or name.startswith("new_")
+    ):
+        return ""
+    if name == "detach":
+        return "it detaches its input"
+    if not torch.is_grad_enabled():
+        return "it runs under no_grad"
+    is_smooth = any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+    return "" if is_smooth else "its result is not a floating-point number"

@@ -1,0 +1,1 @@
+"""An ONNX model as a `Graph`: types, aliases, layouts and source lines."""

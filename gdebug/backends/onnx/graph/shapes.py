@@ -1,0 +1,128 @@
+"""Filling in the types and shapes that a model does not state."""
+
+import contextlib
+from collections.abc import Mapping
+from functools import cache, partial
+from itertools import islice
+
+import onnx
+from onnx import ModelProto
+
+from gdebug.backends.onnx.graph.convert import Type, declared_types
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.quiet import quiet
+from gdebug.graph.model import ShapeOrigin
+from gdebug.graph.sizes import UNKNOWN, concrete, evaluate
+
+Found = dict[str, tuple[Type, ShapeOrigin]]
+
+
+def infer_types(
+    model: ModelProto, dims: Mapping[str, int], hints: Mapping[str, Type] | None = None
+) -> Found:
+    """Types by value name. `hints` are the types of the values' counterparts in an earlier graph.
+
+    ONNX's own inference is fast and settles static models. The symbolic one runs only if gaps
+    remain: it knows the arithmetic of dimensions, and ONNX Runtime's ops.
+    """
+    found: Found = {
+        name: (kind, "model")
+        for graph in protos.graphs(model.graph)
+        for name, kind in declared_types(graph).items()
+    }
+    wanted = [name for node in model.graph.node for name in node.output[:] if name]
+
+    is_settled = cache(partial(_is_settled, dims=dims))
+    worth, tidy = cache(partial(_worth, dims=dims)), cache(partial(_tidy, dims=dims))
+
+    def gaps() -> bool:
+        return any(name not in found or not is_settled(found[name][0]) for name in wanted)
+
+    def take(types: Mapping[str, Type], origin: ShapeOrigin) -> None:
+        for name, kind in types.items():
+            if name not in found or worth(kind) > worth(found[name][0]):
+                found[name] = (kind[0], tidy(kind)), origin
+
+    if gaps():
+        take(_by_onnx(_stating(model, found, dims)), "inference")
+    if hints and gaps():
+        take(hints, "lineage")
+        if gaps():
+            take(_by_onnx(_stating(model, found, dims)), "inference")
+    if not dims and gaps() and all(map(_is_short, found.values())):
+        take(_by_onnx(_stating(model, found, dims), follow_data=True), "inference")
+    if gaps():
+        take(_symbolically(_stating(model, found, dims)), "inference")
+    return found
+
+
+def _is_short(entry: tuple[Type, ShapeOrigin]) -> bool:
+    """Following data keeps a record for each element of each vector."""
+    shape = entry[0][1]
+    return shape is None or len(shape) != 1 or not isinstance(shape[0], int) or shape[0] <= 1 << 15
+
+
+def _is_settled(kind: Type, dims: Mapping[str, int]) -> bool:
+    return kind[0] is not None and ("<" in kind[0] or concrete(kind[1], dims) is not None)
+
+
+def _worth(kind: Type, dims: Mapping[str, int]) -> tuple[bool, bool, int]:
+    dtype, shape = kind
+    return (
+        dtype is not None,
+        shape is not None,
+        sum(evaluate(d, dims) is not None for d in shape or ()),
+    )
+
+
+def _tidy(kind: Type, dims: Mapping[str, int]) -> tuple[int | str, ...] | None:
+    """Inference invents names for what it does not know."""
+    if kind[1] is None:
+        return None
+    return tuple(UNKNOWN if evaluate(dim, dims) is None else dim for dim in kind[1])
+
+
+def _stating(model: ModelProto, found: Found, dims: Mapping[str, int]) -> ModelProto:
+    """A copy that states what is known so far, and no name that stands for nothing."""
+    copy = protos.copy_of(model)
+    graph = copy.graph
+    made = {name for node in graph.node for name in node.output[:]}
+    outputs = {value.name: value for value in graph.output}
+    del graph.value_info[:]
+    stated = cache(lambda kind: protos.make_type(kind[0], _tidy(kind, dims)))
+    for name in made & found.keys():
+        kind = found[name][0]
+        if kind[0] and "map" not in kind[0] and "None" not in kind[0]:
+            info = outputs.get(name) or graph.value_info.add(name=name)
+            info.type.CopyFrom(stated(kind))
+    return copy
+
+
+def _all_types(model: ModelProto) -> dict[str, Type]:
+    """A name that two sibling subgraphs use for different things is left out."""
+    types: dict[str, Type] = {}
+    for graph in islice(protos.graphs(model.graph), 1, None):
+        for name, kind in declared_types(graph).items():
+            types[name] = kind if types.get(name, kind) == kind else (None, None)
+    return types | declared_types(model.graph)
+
+
+def _by_onnx(model: ModelProto, follow_data: bool = False) -> dict[str, Type]:
+    try:
+        return _all_types(onnx.shape_inference.infer_shapes(model, data_prop=follow_data))
+    except Exception:  # a model that inference rejects can still be drawn, and may even run
+        return {}
+
+
+def _symbolically(model: ModelProto) -> dict[str, Type]:
+    import onnx_ir as ir
+    from onnx_shape_inference import infer_symbolic_shapes
+
+    with quiet():
+        try:
+            inferred = ir.serde.deserialize_model(model)
+            with contextlib.suppress(Exception):  # keep what it found before it gave up
+                infer_symbolic_shapes(inferred, warn_on_missing=False, adopt_declared_symbols=False)
+            return _all_types(ir.serde.serialize_model(inferred))
+        except Exception:
+            return {}

@@ -1,0 +1,1 @@
+"""Reading, exporting, checking and writing ONNX models."""

@@ -1,0 +1,1 @@
+"""ONNX Runtime: its builds, its worker process, and running graphs on it."""

@@ -1,0 +1,93 @@
+"""If, Loop and Scan, one run of a body at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gdebug.backend.executor import BodyCall, Executor, Handle
+from gdebug.graph.model import Node
+
+Next = BodyCall | Sequence[Handle] | None
+"""A body to run, the node's results, or None if the node has to run as a whole."""
+
+
+def next_body(
+    executor: Executor,
+    node: Node,
+    values: Mapping[str, Handle],
+    last: BodyCall | None,
+    results: Sequence[Handle],
+    opset: int,
+) -> Next:
+    inputs = [values.get(name) for name in node.inputs]
+    if node.domain == "" and node.op == "If":
+        taken = "then_branch" if executor.fetch(values[node.inputs[0]]).all() else "else_branch"
+        return results if last else BodyCall(taken, ())
+    if node.domain == "" and node.op == "Loop":
+        return _loop(executor, node, inputs, last, results)
+    if node.domain == "" and node.op == "Scan" and opset > 8:
+        return _scan(executor, node, inputs, last, results)
+    return None
+
+
+def _loop(
+    executor: Executor, node: Node, inputs: list[Any], last: BodyCall | None, results: Sequence[Any]
+) -> Next:
+    limit, condition, *state = inputs + [None] * (2 - len(inputs))
+    iteration, collected = 0, None
+    if last is not None:
+        iteration = (last.iteration or 0) + 1
+        condition, *rest = results
+        state, collected = rest[: len(state)], (last.carry, rest[len(state) :])
+    more = limit is None or iteration < executor.fetch(limit).item()
+    if more and (condition is None or executor.fetch(condition).all()):
+        body = node.subgraphs["body"]
+        shapes = [(1,) * len(body.values[name].shape or ()) for name in body.inputs[:2]]
+        counter = executor.put(np.full(shapes[0], iteration, np.int64))
+        going = executor.put(np.full(shapes[1], True))
+        return BodyCall("body", (counter, going, *state), iteration, collected)
+    if last is None:
+        return None
+    return [*state, *(executor.put(np.stack(rows)) for rows in _columns(executor, collected))]
+
+
+def _scan(
+    executor: Executor, node: Node, inputs: list[Any], last: BodyCall | None, results: Sequence[Any]
+) -> Next:
+    def settings(name: str, count: int) -> list[int]:
+        return list(node.attributes.get(name) or [0] * count)
+
+    count = node.attributes["num_scan_inputs"]
+    state, scanned = inputs[:-count], inputs[-count:]
+    axes = settings("scan_input_axes", count)
+    iteration, collected = 0, None
+    if last is not None:
+        iteration = (last.iteration or 0) + 1
+        state, collected = list(results[: len(state)]), (last.carry, results[len(state) :])
+    if iteration < scanned[0].shape[axes[0]]:
+        backwards = settings("scan_input_directions", count)
+        rows = [
+            executor.put(
+                np.asarray(executor.fetch(whole).take(~iteration if back else iteration, axis))
+            )
+            for whole, axis, back in zip(scanned, axes, backwards, strict=True)
+        ]
+        return BodyCall("body", (*state, *rows), iteration, collected)
+    if last is None:
+        return None
+    columns = _columns(executor, collected)
+    ways = (settings(f"scan_output_{what}", len(columns)) for what in ("axes", "directions"))
+    return state + [
+        executor.put(np.stack(rows[::-1] if back else rows, axis))
+        for rows, axis, back in zip(columns, *ways, strict=True)
+    ]
+
+
+def _columns(executor: Executor, collected: Any) -> list[Sequence[Any]]:
+    """Each scan output's arrays, from the linked list that the iterations built."""
+    rows = []
+    while collected is not None:
+        collected, row = collected
+        rows.append([executor.fetch(handle) for handle in row])
+    return list(zip(*reversed(rows), strict=True))

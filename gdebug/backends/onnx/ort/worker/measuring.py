@@ -1,0 +1,80 @@
+"""Whole runs under ONNX Runtime's own profiler."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gdebug.backends.onnx.ort.worker.sessions import (
+    build,
+    device_of,
+    disk_full,
+    options_for,
+    run_whole,
+)
+from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+
+
+def profile(
+    model: str,
+    settings: SessionSettings,
+    inputs: Mapping[str, Any],
+    runs: int,
+    tuning: Mapping[str, bool],
+) -> dict[str, Any]:
+    """Build one session and run it `runs` times. `tuning` sets attributes of its options."""
+    options, providers = options_for(settings)
+    options.profile_file_prefix = "profile"
+    for name, value in tuning.items():
+        setattr(options, name, value)
+    started = time.perf_counter()
+    session = build(model, settings, options, providers)
+    setup = time.perf_counter() - started
+    seconds = []
+    try:
+        for _ in range(runs):
+            started = time.perf_counter()
+            run_whole(session, inputs)
+            seconds.append(time.perf_counter() - started)
+    finally:
+        events = read_profile(session) if options.enable_profiling else []
+    return {"setup": setup, "seconds": seconds, "runs": kernel_runs(events, settings.device)}
+
+
+def read_profile(session: Any) -> list[dict[str, Any]]:
+    file = Path(session.end_profiling())
+    text = file.read_text(errors="replace")
+    file.unlink()
+    if not text.rstrip().endswith("]"):
+        raise disk_full()
+    return list(json.loads(text, strict=False))
+
+
+def kernel_runs(
+    events: list[dict[str, Any]], device: str, end: str = "model_run"
+) -> list[list[tuple[Any, ...]]]:
+    """Per run: name, op, start, seconds, device, bytes in use and output shapes of each kernel."""
+    runs: list[list[tuple[Any, ...]]] = [[]]
+    standing = None  # the session's own memory, such as packed weights
+    for event in events:
+        details = event.get("args", {})
+        if event["name"] == end:
+            runs.append([])
+        elif event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
+            in_use = details.get("mem_bytes_requested_in_use")
+            if in_use is not None and standing is None and not runs[-1]:
+                standing = int(in_use) - int(details.get("mem_requested_in_use_delta", 0))
+            shapes = details.get("output_type_shape", [])
+            runs[-1].append(
+                (
+                    event["name"].removesuffix("_kernel_time"),
+                    details["op_name"],
+                    event["ts"] / 1e6,
+                    event["dur"] / 1e6,
+                    device_of(details["provider"], device),
+                    None if in_use is None else int(in_use) - (standing or 0),
+                    tuple(tuple(shape) for output in shapes for shape in output.values()),
+                )
+            )
+    return runs[:-1]

@@ -1,0 +1,106 @@
+"""Asking ONNX Runtime for its optimized graph, and reading from its log what ran."""
+
+import contextlib
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import onnxruntime as ort
+
+from gdebug.backends.onnx.ort.worker.sessions import build, fresh_log, options_for, read_log
+from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES, SessionSettings
+from gdebug.backends.onnx.ort.worker.values import raw_bytes
+
+_SCRATCH = "unbuilt.bin"
+
+
+def passes_in(log: str) -> list[tuple[str, bool]]:
+    """Each application of a transformer, and whether it changed the graph."""
+    found = re.findall(r"GraphTransformer (\S+) modified: ([01])", log)
+    return [(name, modified == "1") for name, modified in found]
+
+
+def _passes_logged() -> list[tuple[str, bool]]:
+    os.write(2, bytes(4096))
+    os.write(2, b"\n")  # raises on a full disk, where the log has lost lines without a word
+    return passes_in(read_log())
+
+
+def list_passes(model: bytes, device: str) -> tuple[list[str], list[str]]:
+    """The transformers in order, and those that run even when disabled.
+
+    `model` must be trivial: a pass that throws never logs its name.
+    """
+
+    def logged(settings: SessionSettings) -> list[str]:
+        options, providers = options_for(settings)
+        options.log_severity_level = 1
+        with fresh_log():
+            build(model, settings, options, providers)
+        return list(dict.fromkeys(name for name, _ in _passes_logged()))
+
+    settings = SessionSettings(device, "all")
+    names = logged(settings)
+    return names, logged(replace(settings, disabled=tuple(names)))
+
+
+def save(model: str, settings: SessionSettings, target: str, weights: str | None) -> None:
+    """What a plain session saves. `weights` names a file beside `target`."""
+    options, providers = options_for(settings)
+    options.log_severity_level = 1
+    options.optimized_model_filepath = target
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    if weights:
+        key = "session.optimized_model_external_initializers_"
+        options.add_session_config_entry(key + "file_name", weights)
+        options.add_session_config_entry(key + "min_size_in_bytes", str(INLINE_BYTES))
+    with fresh_log():
+        build(model, settings, options, providers)
+
+
+def optimize(
+    model: str, settings: SessionSettings, weights: str | None, heavy: bool
+) -> tuple[bytes, list[tuple[str, bool]]]:
+    """The optimized model without its large tensors; new ones go to `weights` if it is given."""
+    if heavy and settings.device == "cpu":
+        with contextlib.suppress(Exception):  # an old build, or a fault that `save` will name
+            return _compile(model, settings, weights), _passes_logged()
+    target = Path("optimized.onnx")
+    try:
+        save(model, settings, str(target.resolve()), weights or _SCRATCH)
+        return target.read_bytes(), _passes_logged()
+    finally:
+        target.unlink(missing_ok=True)
+        Path(_SCRATCH).unlink(missing_ok=True)
+
+
+def _compile(model: str, settings: SessionSettings, weights: str | None) -> bytes:
+    """The same graph as `save` gives, without rewriting the weights that did not change."""
+    options, _ = options_for(settings)
+    options.log_severity_level = 1
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    if settings.disabled:
+        disabled = ";".join(settings.disabled)
+        options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
+    file: IO[bytes] | None
+
+    def locate(_name: str, value: Any, existing: Any) -> Any:
+        if existing is not None:
+            return existing
+        if value.data_type() == "tensor(string)" or value.tensor_size_in_bytes() < INLINE_BYTES:
+            return None
+        if file is None:
+            return ort.OrtExternalInitializerInfo(_SCRATCH, 0, value.tensor_size_in_bytes())
+        offset = file.seek(-(-file.tell() // 64) * 64)
+        return ort.OrtExternalInitializerInfo(weights, offset, file.write(raw_bytes(value).data))
+
+    with fresh_log(), open(weights, "wb") if weights else contextlib.nullcontext() as file:
+        compiler = ort.ModelCompiler(
+            options,
+            model,
+            graph_optimization_level=options.graph_optimization_level,
+            get_initializer_location_func=locate,
+        )
+        return bytes(compiler.compile_to_bytes())

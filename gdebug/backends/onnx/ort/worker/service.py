@@ -1,0 +1,28 @@
+"""The entry point of ONNX Runtime's worker."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from gdebug.backends.onnx.ort.worker.errors import readable
+from gdebug.workers.serve import Service
+
+
+def start(log: Path, *libraries: str) -> Service:
+    # The training build would import its Python half, which needs an old PyTorch.
+    modules: dict[str, Any] = sys.modules
+    modules["onnxruntime.training"] = None
+    from gdebug.backends.onnx.ort.worker import kernels, measuring, optimizing, sessions, training
+
+    sessions.LOG, sessions.LIBRARIES = log, libraries
+    store = kernels.Kernels()
+    functions = (
+        *(sessions.about, sessions.check_device, sessions.check_libraries),
+        *(sessions.trial, sessions.placements),
+        *(optimizing.list_passes, optimizing.optimize, optimizing.save, measuring.profile),
+        *(training.differentiate, training.optimize_step, training.memory_clusters),
+        *(training.run_step, training.time_step),
+        *(store.load, store.put, store.fetch, store.run, store.move, store.free),
+        *(store.summary, store.nonfinite, store.window, store.deviation),
+    )
+    return Service({function.__name__: function for function in functions}, readable)

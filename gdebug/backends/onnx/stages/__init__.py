@@ -1,0 +1,1 @@
+"""The stages that turn the exported model into the optimized one."""

@@ -1,0 +1,1 @@
+"""What every backend needs to call a user's PyTorch model."""

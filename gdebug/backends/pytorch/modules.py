@@ -1,0 +1,337 @@
+"""Calling a user's PyTorch model without leaving a trace on it."""
+
+import contextlib
+import inspect
+import os
+import re
+import threading
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from gdebug.backend.reference import EagerRecord, ModuleOutput
+from gdebug.backends.arrays import read_file, to_array
+from gdebug.backends.pytorch.arrays import from_array
+from gdebug.backends.pytorch.private import has_elements, pytree
+from gdebug.backends.pytorch.tf32 import tf32_on
+from gdebug.backends.quiet import quiet
+from gdebug.errors import InputError, ModelError, suggestion
+from gdebug.graph.model import Trait
+
+_SAMPLED = 256
+_USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def map(self, change: Callable[[torch.Tensor], Any]) -> "Call":
+        return Call(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
+
+    def sorted(self) -> "Call":
+        return Call(self.args, dict(sorted(self.kwargs.items())))
+
+    def copy(self) -> "Call":
+        """With tensors of its own, since a model may write to its inputs."""
+        return self.map(lambda tensor: tensor.detach().clone())
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Scripted(torch.nn.Module):
+    """A TorchScript module, which takes no hooks, inside one that does."""
+
+    def __init__(self, script: torch.nn.Module) -> None:
+        super().__init__()
+        self.script = script
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.script(*args, **kwargs)
+
+
+def as_module(model: Callable[..., Any]) -> torch.nn.Module:
+    """A module for any callable. Modules that a function uses become its children."""
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+    if isinstance(model, torch.jit.ScriptModule):
+        return Scripted(model)
+    if isinstance(model, torch.nn.Module):
+        return model
+    module = torch.nn.Module()
+    function = getattr(model, "__func__", model)
+    if isinstance(function, types.FunctionType):
+        seen = inspect.getclosurevars(function)
+        used = {**seen.globals, **seen.nonlocals}
+        used |= {"model": model.__self__} if inspect.ismethod(model) else {}
+        for name, value in used.items():
+            if isinstance(value, torch.nn.Module) and not hasattr(module, name):
+                module.add_module(name, value)
+        # The exporter records source lines only of frames that are called `forward`.
+        code = function.__code__.replace(co_name="forward")
+        renamed = types.FunctionType(
+            code, function.__globals__, "forward", function.__defaults__, function.__closure__
+        )
+        renamed.__kwdefaults__ = function.__kwdefaults__
+        renamed.__dict__.update(function.__dict__)
+        model = types.MethodType(renamed, model.__self__) if inspect.ismethod(model) else renamed
+    module.forward = model
+    return module
+
+
+def as_call(inputs: Any) -> Call:
+    """A tensor, a tuple (positional), a mapping (by name) or a file, with tensors of its own."""
+    if isinstance(inputs, str | os.PathLike):
+        inputs = read_file(inputs)
+    if inputs is None:
+        call = Call((), {})
+    elif isinstance(inputs, Mapping):
+        call = Call((), dict(inputs))
+    else:
+        call = Call(inputs if isinstance(inputs, tuple) else (inputs,), {})
+    return Call(*pytree.tree_map_only(np.ndarray, from_array, (call.args, call.kwargs))).copy()
+
+
+def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
+    """The inputs as a call that fits `forward`."""
+    call = as_call(inputs)
+    if type(module) is torch.nn.Module:
+        _adopt_called_modules(module, call)
+    try:
+        signature = inspect.signature(module.forward)
+    except ValueError:  # a builtin has none
+        return call
+    if inputs is None and signature.parameters:
+        raise InputError(
+            f"A PyTorch model needs example inputs: it takes ({', '.join(signature.parameters)}). "
+            "Pass a tensor, a tuple of positional inputs or a dict of keyword inputs."
+        )
+    try:
+        signature.bind(*call.args, **call.kwargs)
+    except TypeError as error:
+        unknown = [name for name in call.kwargs if name not in signature.parameters]
+        near = suggestion(unknown[0], signature.parameters) if unknown else ""
+        gave = ", ".join(call.kwargs) or f"{len(call.args)} positional"
+        raise InputError(
+            f"The inputs do not fit: {error}. The model takes "
+            f"({', '.join(signature.parameters)}); you gave {gave}.{near}"
+        ) from None
+    return call
+
+
+def _adopt_called_modules(wrapper: torch.nn.Module, call: Call) -> None:
+    """A function may reach modules through a dict, an object or a decorator. One guarded run
+    finds them, so that they too are put into eval mode and restored."""
+    known, found = set(wrapper.modules()), []
+    thread = threading.current_thread()
+    with contextlib.ExitStack() as guards:
+
+        def guard(module: torch.nn.Module, _inputs: Any) -> None:
+            if module not in known and threading.current_thread() is thread:
+                known.update(module.modules())
+                found.append(module)
+                guards.enter_context(borrowed(module))
+
+        guards.enter_context(borrowed(wrapper))
+        hook = torch.nn.modules.module.register_module_forward_pre_hook(guard)
+        trial = call.copy()
+        with hook, torch.no_grad(), contextlib.suppress(Exception):  # the next run reports it
+            wrapper(*trial.args, **trial.kwargs)
+    for at, module in enumerate(found):
+        wrapper.add_module(f"{type(module).__name__.lower()}_{at}", module)
+
+
+def dynamic_axes(call: Call, dims: Mapping[str, int]) -> list[dict[int, str]]:
+    """For each tensor of the call, the axes that `dims` names.
+
+    `batch` is the first axis. Another name is its usual axis if that has the given size, else
+    the axes that do have it, else its usual axis, to be resized.
+    """
+    shapes = [tuple(tensor.shape) for tensor in call.tensors()]
+    axes: list[dict[int, str]] = [{} for _ in shapes]
+    for name, size in sorted(dims.items(), key=lambda pair: "batch" not in pair[0].lower()):
+        free = [(t, a) for t, s in enumerate(shapes) for a in range(len(s)) if a not in axes[t]]
+        usual = next((a for word, a in _USUAL_AXES.items() if word in name.lower()), None)
+        usual = 0 if "batch" in name.lower() else usual
+        at_usual = [(t, a) for t, a in free if usual in (a, a - len(shapes[t]))]
+        by_size = [(t, a) for t, a in free if shapes[t][a] == size]
+        like_first = [
+            (t, a) for t, a in at_usual if shapes[t][a] == shapes[at_usual[0][0]][at_usual[0][1]]
+        ]
+        exact = [place for place in at_usual if place in by_size]
+        chosen = exact or (like_first if usual == 0 else by_size or like_first)
+        if not chosen:
+            raise InputError(
+                f'dims gives "{name}" the size {size}, but no free axis of the inputs '
+                f"({', '.join(str(list(shape)) for shape in shapes)}) has it. Give the size that "
+                "the axis has in the example, or export with torch.export and pass that."
+            )
+        for tensor, axis in chosen:
+            axes[tensor][axis] = name
+    return axes
+
+
+def usual_dims(call: Call) -> dict[str, int]:
+    """The batch, and the sequence if the first input looks like one."""
+    first = next((tensor for tensor in call.tensors() if tensor.ndim), None)
+    if first is None or not first.numel():
+        return {}
+    is_sequence = first.ndim == (3 if first.is_floating_point() else 2)
+    return {"batch": first.shape[0]} | ({"seq": first.shape[1]} if is_sequence else {})
+
+
+def widened(call: Call, axes: list[dict[int, str]]) -> Call:
+    """The call with 2 for each dynamic size of 1, which the exporter would take as fixed."""
+    remaining = iter(axes)
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        for axis in next(remaining):
+            if tensor.shape[axis] == 1:
+                tensor = torch.cat([tensor, tensor], axis)
+        return tensor.clone()
+
+    return call.map(widen)
+
+
+def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Numbers, flags and names on the module and its parts, such as a dropout's `p`."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, part in module.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, int | float | str) and name != "training"
+    }
+
+
+def trains_already(module: torch.nn.Module) -> bool:
+    is_wrapper = type(module) in (torch.nn.Module, Scripted)
+    return any(part.training for part in (module.children() if is_wrapper else [module]))
+
+
+@contextlib.contextmanager
+def borrowed(module: torch.nn.Module, train: bool = False) -> Iterator[None]:
+    """The module in eval or training mode. Attributes, buffers, hooks and the random state are
+    put back. One that trains already keeps its parts as they are, a frozen batch norm too."""
+    states = [(part, dict(vars(part))) for part in module.modules()]
+    modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
+    containers = [
+        (value, value.copy())
+        for _, state in states
+        for value in state.values()
+        if isinstance(value, dict | list | set)
+    ]
+    buffers = [
+        (buffer, buffer.detach().clone())
+        for buffer in module.buffers()
+        if buffer.layout == torch.strided and has_elements(buffer)
+    ]
+    trains = trains_already(module)
+    cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
+    try:
+        plain = torch.autocast("cuda" if cuda else "cpu", enabled=False)
+        with torch.random.fork_rng(devices=sorted(cuda)), plain:
+            for part, mode in modes:
+                part.training = train and (mode or not trains)
+            yield
+    finally:
+        for part, state in states:
+            vars(part).clear()
+            vars(part).update(state)
+        for part, mode in modes:  # a ScriptModule keeps it outside its __dict__
+            part.training = mode
+        for container, content in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        with torch.no_grad():
+            for buffer, saved in buffers:
+                if not torch.equal(buffer, saved):
+                    buffer.copy_(saved)
+
+
+def keep_tensor_outputs(_module: Any, _inputs: Any, output: Any) -> Any:
+    """A forward hook that drops what no exporter can return, such as a key-value cache object."""
+    simple = torch.Tensor | int | float | bool | str | torch.SymInt | torch.SymFloat | None
+    if all(isinstance(leaf, simple) for leaf in pytree.tree_leaves(output)):
+        return output
+    return tuple(tensors_in(output))
+
+
+def cause_of(error: BaseException) -> str:
+    """The innermost error, in short, and the user's line that led to it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().splitlines() or [""]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not re.search(
+            r"[/\\](torch|onnxscript|onnx_ir|gdebug[/\\]backends)[/\\]", frame.filename
+        )
+    ]
+    where = "".join(f"\n  at {f.filename}:{f.lineno}: {f.line}" for f in frames[-1:])
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}{where}"
+
+
+@dataclass(frozen=True)
+class EagerRun:
+    outputs: list[Any]
+    modules: list[ModuleOutput]
+    tf32: Trait
+
+    def record(self, names: Sequence[str]) -> EagerRecord | None:
+        """`names` are the graph's outputs. None if those are not the same."""
+        if len(names) != len(self.outputs):
+            return None
+        return EagerRecord(
+            dict(zip(names, self.outputs, strict=True)), self.modules, tf32=self.tf32
+        )
+
+
+def run_eagerly(module: torch.nn.Module, call: Call) -> EagerRun:
+    """Done up front, so that no later work touches the module, which may have trained on."""
+    seen: list[ModuleOutput] = []
+
+    def sample(scope: str, _module: Any, _inputs: Any, output: Any) -> None:
+        for tensor in tensors_in(output)[:1]:
+            if tensor.layout == torch.strided and not tensor.is_nested:
+                stride = tensor.numel() // _SAMPLED + 1 | 1
+                part = to_array(tensor.reshape(-1)[::stride])
+                seen.append(ModuleOutput(scope, tuple(tensor.shape), stride, part))
+
+    for name, part in module.named_modules():
+        if name and not isinstance(part, torch.jit.ScriptModule):
+            part.register_forward_hook(partial(sample, name))
+    try:
+        with torch.no_grad(), quiet():
+            outputs = [to_array(t) for t in tensors_in(module(*call.args, **call.kwargs))]
+    except Exception as error:
+        raise ModelError(f"The model fails on these inputs in PyTorch. {cause_of(error)}") from None
+    devices = (tensor.device for tensor in (*module.parameters(), *call.tensors()))
+    return EagerRun(outputs, seen, tf32_on(devices))
+
+
+def resized(call: Call, dims: Mapping[str, int], like: Mapping[str, int] | None = None) -> Call:
+    """The call, with its tensors repeated or cut along the axes that `dims` names.
+
+    `like` has the sizes that those axes have now, where they are known.
+    """
+    remaining = iter(dynamic_axes(call, like or dims))
+
+    def resize(tensor: torch.Tensor) -> torch.Tensor:
+        for axis, name in next(remaining).items():
+            rows = torch.arange(dims[name], device=tensor.device) % tensor.shape[axis]
+            tensor = tensor.index_select(axis, rows)
+        return tensor
+
+    return call.map(resize)

@@ -1,0 +1,1 @@
+"""The state of one debugged model: its config, graphs, results, selection and events."""

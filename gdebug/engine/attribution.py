@@ -1,0 +1,146 @@
+"""What each pass did.
+
+Passes repeat and feed each other, so no prefix of them can be replayed. A pass that cannot be
+watched at work is judged by the graph that comes out when it alone is off.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from gdebug.backend.optimized import Effect, Optimized, PassInfo
+from gdebug.backend.protocol import Spec
+from gdebug.errors import CrashError, OptimizerError
+from gdebug.graph.model import Node
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """What is different with one pass off."""
+
+    effect: Effect
+    makes: frozenset[str] = frozenset()
+    alters: frozenset[str] = frozenset()
+    removes: frozenset[str] = frozenset()
+
+
+def _kinds(node: Node) -> list[Hashable]:
+    return [(node.op, node.domain, origin) for origin in node.origins or (node.name,)]
+
+
+def _identity(node: Node) -> Hashable:
+    return node.signature, len(node.inputs), node.origins or node.name
+
+
+class Attribution:
+    """Each answer is worked out on first use, from as few other settings as it needs."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        result: Optimized,
+        passes: Sequence[PassInfo],
+        optimize: Callable[[Spec], Optimized],
+    ) -> None:
+        self._spec, self._result, self._optimize = spec, result, optimize
+        self._passes = {info.name: info for info in passes}
+        self._rules = None if result.rules is None else list(result.rules)
+        self._findings: dict[str, _Finding] = {}
+
+    def _without(self, names: Iterable[str]) -> Optimized | None:
+        spec = replace(self._spec, disabled=self._spec.disabled.union(names), order=Spec.order)
+        try:
+            return self._optimize(spec)
+        except (OptimizerError, CrashError):
+            return None
+
+    def _matter(self, names: list[str]) -> list[str]:
+        """Those of `names` whose absence shows, by testing them in halves."""
+        other = self._without(names) if names else self._result
+        if other is not None and other.fingerprint == self._result.fingerprint:
+            return []
+        half = len(names) // 2
+        return self._matter(names[:half]) + self._matter(names[half:]) if half else names
+
+    def _fired_rules(self) -> list[str]:
+        if self._rules is None:
+            hidden = [
+                name
+                for name, info in self._passes.items()
+                if info.inside in self._result.fired and name not in self._spec.disabled
+            ]
+            self._rules = self._matter(hidden)
+        return self._rules
+
+    def fired(self, name: str) -> bool:
+        if self._passes[name].inside in self._result.fired:
+            return name in self._fired_rules()
+        return name in self._result.fired
+
+    def all_fired(self) -> list[str]:
+        """In the order in which they ran; a rule follows the pass that holds it."""
+        return [
+            name
+            for outer in self._result.fired
+            for name in (
+                outer,
+                *(r for r in self._fired_rules() if self._passes[r].inside == outer),
+            )
+            if name in self._passes
+        ]
+
+    def effect(self, name: str) -> Effect | None:
+        if not self.fired(name):
+            return None
+        return self._result.effects.get(name) or self._finding(name).effect
+
+    def _unwatched(self) -> list[str]:
+        return [name for name in self.all_fired() if name not in self._result.effects]
+
+    def _finding(self, name: str) -> _Finding:
+        if name not in self._findings:
+            self._findings[name] = self._find(name)
+        return self._findings[name]
+
+    def _find(self, name: str) -> _Finding:
+        graph = self._result.graph
+        if self._passes[name].required:
+            made = (graph.by_name[n].op for n, by in self._result.makers.items() if by == name)
+            return _Finding(Effect({}, Counter(made), "cannot be switched off to be measured"))
+        other = self._without([name])
+        if other is None:
+            return _Finding(Effect({}, {}, "the optimizer fails without it"))
+        now = Counter(node.op for node in graph.walk())
+        then = Counter(node.op for node in other.graph.walk())
+        stand_ins = [new for new in other.fired if new not in self._result.fired]
+        note = "changes constants, attributes or wiring, but no op"
+        if now == then and stand_ins:
+            note = f"without it, {' and '.join(stand_ins)} would do the same"
+            other = self._without([name, *stand_ins]) or other
+        kinds = {kind for node in other.graph.walk() for kind in _kinds(node)}
+        identities = {_identity(node) for node in other.graph.walk()}
+        rewritten = [graph.by_name[node] for node in self._result.rewritten]
+        return _Finding(
+            Effect(dict(then - now), dict(now - then), note),
+            frozenset(node.name for node in rewritten if kinds.isdisjoint(_kinds(node))),
+            frozenset(node.name for node in rewritten if _identity(node) not in identities),
+            frozenset(other.graph.by_name.keys() - graph.by_name.keys()),
+        )
+
+    def _latest(self, node: str, *views: Callable[[_Finding], Collection[str]]) -> str | None:
+        """An earlier pass may only have made room for a later one, so the latest is named."""
+        for view in views:
+            for name in reversed(self._unwatched()):
+                if node in view(self._finding(name)):
+                    return name
+        return None
+
+    def maker(self, node: str) -> str | None:
+        """The pass that made an optimized node. None if none did, or if no single pass shows it."""
+        if node not in self._result.rewritten:
+            return self._result.makers.get(node)
+        return self._latest(node, lambda found: found.makes, lambda found: found.alters)
+
+    def remover(self, node: str) -> str | None:
+        """The pass that removed an exported node."""
+        return self._result.removers.get(node) or self._latest(node, lambda found: found.removes)

@@ -1,0 +1,167 @@
+"""`session.passes`: the optimizer's passes, each with a switch."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from gdebug.backend.optimized import Effect, PassInfo
+from gdebug.engine.attribution import Attribution
+from gdebug.errors import CrashError, OptimizerError, UsageError, suggestion
+from gdebug.tables import Result, Row, Table
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One pass or rewrite rule, under its own tool's name. It follows the session's setting."""
+
+    name: str
+    stage: str
+    description: str
+    inside: str | None
+    """For a rewrite rule, the pass that applies it."""
+    required: bool
+    """The runtime runs it even when it is switched off."""
+    _list: "PassList" = field(repr=False)
+
+    @property
+    def enabled(self) -> bool:
+        """Whether it is switched on."""
+        return self.name not in self._list.disabled
+
+    @property
+    def fired(self) -> bool:
+        """Whether it changed the graph. The first use waits for attribution."""
+        return self._list._attribution().fired(self.name)
+
+    @property
+    def effect(self) -> Effect | None:
+        """The ops that it removes and adds, or None if it did not fire."""
+        return self._list._attribution().effect(self.name)
+
+
+class PassList(Result):
+    """Iterate over it, or index it by name. A stage's name stands for all its passes."""
+
+    def __init__(
+        self,
+        listed: Callable[[], Sequence[PassInfo]],
+        attribution: Callable[[], Attribution],
+        on_change: Callable[[], None],
+        register: Callable[[Callable[..., Any], str, str], None],
+    ) -> None:
+        self._listed, self._attribution, self._on_change = listed, attribution, on_change
+        self._register = register
+        self._choices: dict[str, bool] = {}
+
+    @property
+    def disabled(self) -> frozenset[str]:
+        """The names of the passes that are off."""
+        chosen = self._choices
+        return frozenset(p.name for p in self._listed() if not chosen.get(p.name, p.default))
+
+    def __iter__(self) -> Iterator[Pass]:
+        for info in self._listed():
+            yield Pass(info.name, info.stage, info.description, info.inside, info.required, self)
+
+    def __len__(self) -> int:
+        return len(self._listed())
+
+    def __contains__(self, name: object) -> bool:
+        return any(info.name == getattr(name, "name", name) for info in self._listed())
+
+    def __getitem__(self, name: str | int) -> Pass:
+        if isinstance(name, int):
+            return list(self)[name]
+        if name not in self:
+            raise self._unknown(name)
+        return next(found for found in self if found.name == name)
+
+    def _unknown(self, name: object) -> UsageError:
+        known = [text for info in self._listed() for text in (info.name, info.stage)]
+        near = suggestion(name, known) or " print(session.passes) lists them."
+        return UsageError(f'There is no pass or stage "{name}".{near}')
+
+    def _switch(self, names: Sequence[Any], on: bool) -> None:
+        chosen = dict(self._choices)
+        for given in (
+            n for item in names for n in (item if isinstance(item, list | tuple | set) else [item])
+        ):
+            name = given.name if isinstance(given, Pass) else given
+            found = [info for info in self._listed() if name in (info.name, info.stage)]
+            if not found:
+                raise self._unknown(name)
+            if not on and found[0].name == name and found[0].required:
+                warnings.warn(f"The runtime runs {name} even when it is off.", stacklevel=3)
+            chosen.update(dict.fromkeys((info.name for info in found), on))
+        self._choices = chosen
+        self._on_change()
+
+    def disable(self, *names: str) -> None:
+        """Switch passes or stages off. One unknown name changes nothing."""
+        self._switch(names, on=False)
+
+    def enable(self, *names: str) -> None:
+        """Switch passes or stages on. One unknown name changes nothing."""
+        self._switch(names, on=True)
+
+    def register(self, function: Function, name: str | None = None) -> Function:
+        """Add an FX pass of your own, for `target="torch"`. It works as a decorator too.
+
+        It is given the `GraphModule`, and edits it or returns a new one. Its weights are your
+        module's own, so it must not write to them. The same name again replaces it.
+        """
+        if not callable(function):
+            raise UsageError(f"A pass is a function of a GraphModule, not {function!r}.")
+        about = (function.__doc__ or "A pass of your own.").strip().splitlines()[0]
+        self._register(
+            function, name or getattr(function, "__name__", type(function).__name__), about
+        )
+        self._on_change()
+        return function
+
+    def reset(self) -> None:
+        """Go back to the defaults."""
+        self._choices = {}
+        self._on_change()
+
+    def to_dict(self) -> dict[str, Any]:
+        disabled, error = self.disabled, None
+        try:
+            attribution = self._attribution()
+        except (OptimizerError, CrashError) as failure:
+            attribution, error = None, str(failure)
+        passes = []
+        for info in self._listed():
+            effect = attribution.effect(info.name) if attribution else None
+            passes.append(
+                {name: getattr(info, name) for name in ("name", "stage", "description", "inside")}
+                | {"enabled": info.name not in disabled, "fired": None if error else bool(effect)}
+                | {"nodes": effect and effect.nodes, "effect": effect and str(effect)}
+            )
+        return {"passes": passes, "error": error}
+
+    def table(self) -> Table:
+        found = self.to_dict()
+        passes = sorted(found["passes"], key=lambda entry: not entry["fired"])
+
+        def row(entry: dict[str, Any]) -> Row:
+            cells = [entry[key] for key in ("name", "stage", "enabled", "fired", "nodes")]
+            rules = [row(rule) for rule in passes if rule["inside"] == entry["name"]]
+            changes = (
+                [Row(("changed", *[None] * 4, entry["effect"][:160]))] if entry["effect"] else []
+            )
+            return Row((*cells, entry["description"]), changes + rules)
+
+        return Table(
+            f"Passes: {sum(bool(entry['fired']) for entry in passes)} of {len(passes)} fired",
+            ("pass", "stage", "enabled", "fired", "nodes", "description"),
+            [row(entry) for entry in passes if entry["inside"] is None],
+            {"nodes": "{:+,}".format},
+            [found["error"]] if found["error"] else [],
+        )
+
+    def __repr__(self) -> str:
+        return str(self.table())

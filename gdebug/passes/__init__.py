@@ -1,1 +1,0 @@
-"""The switchable pass list, the cache of optimized graphs, and what each pass did."""

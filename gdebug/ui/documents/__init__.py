@@ -1,0 +1,1 @@
+"""What the page shows, built from the engine's state."""

@@ -1,0 +1,139 @@
+"""A graph as the page reads it. `widgets/src/documents.ts` has the same shapes."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from gdebug.gc_pause import gc_paused
+from gdebug.graph.model import Graph, Node, Source, Trait, Value
+from gdebug.graph.outline import Box, Paths, outline
+from gdebug.tables import plain
+
+_LONGEST_ATTRIBUTE = 240
+
+
+@gc_paused()
+def graph_document(graph: Graph, paths: Paths) -> dict[str, Any]:
+    writer = _Writer()
+    inputs, outputs = writer.graph(graph, paths, {}, None)
+    return {
+        "count": len(graph.nodes),
+        "nodes": writer.nodes,
+        "values": writer.values,
+        "boxes": writer.boxes,
+        "sources": [_source(source) for source in writer.sources],
+        "inputs": inputs,
+        "outputs": outputs,
+    }
+
+
+def _without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: item for key, item in fields.items() if item or (item == 0 and item is not False)}
+
+
+def _source(source: Source) -> list[dict[str, Any]]:
+    """Frames, innermost first."""
+
+    def short(file: str) -> str:
+        in_notebook = "ipykernel" in file or file.startswith("<ipython")
+        return "notebook cell" if in_notebook else PurePath(file).name
+
+    frames = (source, *reversed(source.callers))
+    return [frame.to_dict() | {"short": short(frame.file)} for frame in frames]
+
+
+def _shown(attribute: Any) -> str:
+    """A tree ensemble keeps millions of numbers in one attribute."""
+    start = attribute[:_LONGEST_ATTRIBUTE] if isinstance(attribute, list) else attribute
+    return str(plain(start))[:_LONGEST_ATTRIBUTE]
+
+
+def _value(value: Value) -> dict[str, Any]:
+    fields: dict[str, Any] = {"name": value.name, "kind": value.kind, "shape": value.shape}
+    if value.dtype:
+        fields["dtype"] = value.dtype
+    if (nbytes := value.nbytes) is not None:
+        fields["bytes"] = nbytes
+    if value.shape_from not in ("model", None):
+        fields["shapeFrom"] = value.shape_from
+    if value.origin not in (value.name, None):
+        fields["origin"] = value.origin
+    if value.literal or value.alias_of or value.layout or value.strides:
+        rare = {"literal": value.literal, "aliasOf": value.alias_of, "layout": value.layout}
+        fields |= _without_blanks(rare | {"strides": value.strides})
+    return fields
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.nodes: list[dict[str, Any]] = []
+        self.values: list[dict[str, Any]] = []
+        self.boxes: list[dict[str, Any]] = []
+        self.sources: dict[Source, int] = {}
+        self._boxes: dict[str, int] = {}
+
+    def graph(
+        self, graph: Graph, paths: Paths, outer: Mapping[str, int], body: int | None
+    ) -> tuple[list[int], list[int]]:
+        numbers = dict(outer)
+        for name, value in graph.values.items():
+            if name not in outer or name in graph.inputs or name in graph.producers:
+                numbers[name] = len(self.values)
+                self.values.append(_value(value))
+        for step, node in enumerate(graph.nodes):
+            self._node(
+                node,
+                self._box(paths.get(node.name, ()), body),
+                numbers,
+                step if body is None else None,
+            )
+        inputs, outputs = (
+            [numbers[n] for n in names if n in numbers] for names in (graph.inputs, graph.outputs)
+        )
+        return inputs, outputs
+
+    def _box(self, path: tuple[Box, ...], parent: int | None) -> int | None:
+        if path and path[-1].id in self._boxes:
+            return self._boxes[path[-1].id]
+        for box in path:
+            if box.id not in self._boxes:
+                self._boxes[box.id] = len(self.boxes)
+                self.boxes.append(_without_blanks(vars(box) | {"parent": parent}))
+            parent = self._boxes[box.id]
+        return parent
+
+    def _node(
+        self, node: Node, box: int | None, numbers: Mapping[str, int], step: int | None
+    ) -> None:
+        fields: dict[str, Any] = {
+            "name": node.name,
+            "op": node.op,
+            "inputs": [numbers[name] for name in node.inputs if name in numbers],
+            "outputs": [numbers[name] for name in node.outputs if name in numbers],
+        }
+        if node.domain:
+            fields["domain"] = node.domain
+        if box is not None:
+            fields["box"] = box
+        if step is not None:
+            fields["step"] = step
+        if node.scope:
+            fields["scope"] = ".".join(node.scope)
+        if node.source:
+            fields["source"] = self.sources.setdefault(node.source, len(self.sources))
+        if node.attributes:
+            fields["attributes"] = {k: _shown(item) for k, item in node.attributes.items()}
+        if node.origins:
+            fields["origins"] = node.origins
+        if Trait.CONSTANT in node.traits:
+            fields["constant"] = True
+        number = len(self.nodes)
+        self.nodes.append(fields)
+        for key, body in node.subgraphs.items():
+            name = f"{node.origins[-1] if node.origins else node.name}/{key}"
+            entry: dict[str, Any] = {"id": name, "label": key, "kind": "body", "owner": number}
+            self.boxes.append(entry)
+            captured = {name: numbers[name] for name in node.captures if name in numbers}
+            entry["inputs"], entry["outputs"] = self.graph(
+                body, outline(body, f"{name}/"), captured, len(self.boxes) - 1
+            )

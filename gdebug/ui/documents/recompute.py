@@ -1,0 +1,69 @@
+"""The recompute plan, and the search's results, as the page reads them."""
+
+import json
+from typing import Any
+
+from gdebug.graph.model import Graph
+from gdebug.recompute.api import Recompute
+from gdebug.recompute.footprint import STATES
+from gdebug.recompute.plans import Checkpointing, Plan, Point
+
+
+def recompute_document(recompute: Recompute) -> dict[str, Any]:
+    planner = recompute._planner()
+    document = recompute._figures(with_peaks=planner.is_quick)
+    for entry, option in zip(document["options"], recompute, strict=True):
+        entry |= {} if planner.can_pick else {"formula": option.formula}
+    graph = recompute._step().under(Plan() if planner.can_pick else recompute.plan)
+    makers, curve = graph.producers, planner.curve(recompute.plan)
+    for occurrence in (o for option in document["options"] for o in option["occurrences"]):
+        occurrence["node"] = maker.name if (maker := makers.get(occurrence["name"])) else None
+    document["isPlanned"] = bool(document.pop("plan"))
+    return document | {
+        "levels": list(planner.strategies),
+        "canPick": planner.can_pick,
+        "states": {name: count for name, count in STATES.items() if name != "adamw"},
+        "curve": vars(curve),
+        "gradientsAtPeak": _gradient_bytes(graph, curve.nodes[curve.held.index(max(curve.held))]),
+        "ghost": vars(planner.curve(Plan())),
+        "code": _code(recompute),
+    }
+
+
+def _gradient_bytes(graph: Graph, until: str) -> int:
+    """Of the gradients that exist once that node has run."""
+    assert graph.training is not None
+    names = [node.name for node in graph.nodes]
+    made = {name for node in graph.nodes[: names.index(until) + 1] for name in node.writes}
+    bases = {graph.bases.get(name, name) for name in graph.training.gradients.values()}
+    return sum(graph.values[name].nbytes or 0 for name in bases & made)
+
+
+def _code(recompute: Recompute) -> dict[str, str]:
+    if not recompute._planner().can_pick:
+        variables = recompute.environment().items()
+        return {
+            "For ORTModule": "\n".join(f"export {name}={text}" for name, text in variables),
+            "recompute.json": json.dumps(list(filter(None, recompute.config.split(",")))),
+        }
+    return {
+        "Train with this plan": (
+            "# The session is this cell's result: Out[n].\n"
+            "trained = session.recompute.apply()\n"
+            "# Call it in your loop in place of the model.\n"
+            "# It has the model's own parameters."
+        ),
+        "Without gdebug": recompute.checkpoint_code(),
+    }
+
+
+def frontier_document(recompute: Recompute) -> dict[str, Any]:
+    def price(of: Point | Checkpointing) -> dict[str, int]:
+        return {"peak_bytes": of.peak_bytes, "extra_flops": of.extra_flops}
+
+    checkpointing = recompute._planner().checkpointing()
+    return {
+        "points": list(map(price, recompute.frontier())),
+        "checkpointing": checkpointing and price(checkpointing),
+        "formulas": {option.id: option.formula for option in recompute},
+    }

@@ -1,0 +1,1 @@
+"""Pages and pictures that stand without a kernel."""

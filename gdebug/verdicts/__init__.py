@@ -1,0 +1,1 @@
+"""Compare and blame: whether a model is right and, if not, what broke it."""

@@ -1,0 +1,114 @@
+"""Checking an export against what the model gave in its own framework."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gdebug.backend.protocol import Backend
+from gdebug.backend.reference import EagerRecord
+from gdebug.execution.evaluation import Evaluation
+from gdebug.graph.model import Graph
+from gdebug.tensors.deviation import SEVERITY, Deviation, Tolerance, deviation
+from gdebug.verdicts.tolerances import for_gradients
+
+
+@dataclass(frozen=True)
+class ExportCheck:
+    """The exported graph's outputs against eager mode."""
+
+    output: str
+    """The output that is furthest off."""
+    deviation: Deviation
+    module: str | None = None
+    """The first module whose result differs; '' for the model's own `forward`."""
+    is_gradient: bool = False
+    """`output` is a parameter, and its gradient was compared with autograd's."""
+
+    @property
+    def ok(self) -> bool:
+        return self.deviation.verdict == "none"
+
+    def __str__(self) -> str:
+        error = self.deviation.absolute or 0
+        if self.is_gradient:
+            verdict = (
+                "The gradients agree with" if self.ok else f'The gradient of "{self.output}" is not'
+            )
+            return f"{verdict} autograd's (largest error {error:.2g})."
+        if self.ok:
+            return f"The export agrees with eager PyTorch (largest error {error:.2g})."
+        where = f'the module "{self.module}"' if self.module else "the model's own forward"
+        return f'The export differs from eager PyTorch at "{self.output}", first in {where}.'
+
+
+def check_export(
+    backend: Backend,
+    graph: Graph,
+    record: EagerRecord,
+    outputs: Mapping[str, Any],
+    tolerances: Mapping[str, Tolerance],
+) -> ExportCheck | None:
+    """`tolerances` has the values that can be compared at all."""
+    tolerances = {**tolerances, **for_gradients(graph, tolerances, record.outputs)}
+    checks = [
+        ExportCheck(name, deviation(data, outputs[name], tolerances[name]))
+        for name, data in record.outputs.items()
+        if name in tolerances
+    ]
+    worst = _worst(checks)
+    if worst is None or worst.ok:
+        return worst
+    return replace(worst, module=_first_module(backend, graph, record, tolerances))
+
+
+def check_gradients(
+    expected: Mapping[str, Any], actual: Mapping[str, Any], is_low_precision: bool
+) -> ExportCheck | None:
+    """A gradient that should be zero holds only noise, so the largest one sets the scale."""
+    share = 2e-2 if is_low_precision else 1e-4
+    scale = max(float(np.abs(data).max(initial=0)) for data in expected.values())
+    tolerance = Tolerance(atol=share * scale, rtol=10 * share)
+    return _worst(
+        [
+            ExportCheck(name, deviation(expected[name], data, tolerance), is_gradient=True)
+            for name, data in actual.items()
+            if name in expected
+        ]
+    )
+
+
+def _worst(checks: list[ExportCheck]) -> ExportCheck | None:
+    return max(
+        checks,
+        key=lambda check: (SEVERITY.index(check.deviation.verdict), check.deviation.absolute or 0),
+        default=None,
+    )
+
+
+def _first_module(
+    backend: Backend, graph: Graph, record: EagerRecord, tolerances: Mapping[str, Tolerance]
+) -> str:
+    """A module differs if none of the values that leave its scope is what it returned."""
+    leaving: dict[str, list[str]] = {}
+    for node in graph.nodes:
+        for name in (name for name in node.writes if name in tolerances):
+            users = [user.scope for user in graph.consumers.get(name, [])]
+            for depth in range(1, len(node.scope) + 1):
+                scope = node.scope[:depth]
+                again = any(user[:depth] == scope and depth == len(user) for user in users)
+                if name in graph.outputs or again or any(user[:depth] != scope for user in users):
+                    leaving.setdefault(".".join(scope), []).append(name)
+    wanted = [name for module in record.modules for name in leaving.get(module.scope, [])]
+    evaluation = Evaluation(graph, backend.executor(graph), wanted)
+    for module in record.modules:
+        verdicts = []
+        for name in leaving.get(module.scope, []):
+            handle = evaluation.take(name)
+            if handle.shape == module.shape:
+                data = np.asarray(evaluation.executor.fetch(handle)).reshape(-1)[:: module.stride]
+                verdicts.append(deviation(module.sample, data, tolerances[name]).verdict)
+        if verdicts and "none" not in verdicts:
+            return module.scope
+    return ""

@@ -1,0 +1,143 @@
+"""How far a value may move through rounding alone, from what lies upstream of it."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gdebug.errors import UsageError
+from gdebug.graph.model import Graph, Node, Trait
+from gdebug.graph.sizes import is_float
+from gdebug.tensors.arrays import as_real
+from gdebug.tensors.deviation import Tolerance
+
+# Some hundred units in the last place for the wide types, in which long sums are reordered,
+# and a few for the narrow ones, which accumulate in float32.
+_NOISE = {"float64": 1e-10, "complex128": 1e-10, "float16": 8e-3, "bfloat16": 4e-2}
+_FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
+_TF32_NOISE = 4e-3  # half of float16's, since only the factors are rounded
+CANCELLATION = 0.02
+"""Of a sum's usual noise, measured against its terms."""
+_DEPTH_TO_DOUBLE = 64
+_MOST_STEPS = 32
+_SATURATED = 0.01  # x86 integer kernels without VNNI saturate now and then, by design
+
+
+@dataclass(frozen=True)
+class ErrorModel:
+    noise: float = 0.0
+    """The relative rounding error of the coarsest float type on the way here."""
+    depth: int = 0
+    quantizers: int = 0
+    """On the path that has the most."""
+    step: float | None = None
+    """The spacing of a quantized value, where a node states it."""
+
+    def coarser(self, other: "ErrorModel") -> "ErrorModel":
+        return ErrorModel(
+            max(self.noise, other.noise),
+            max(self.depth, other.depth),
+            max(self.quantizers, other.quantizers),
+            self.step or other.step,
+        )
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """The user's own tolerances, as numpy's `allclose` takes them."""
+
+    atol: float | None = None
+    rtol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, bound in vars(self).items():
+            if bound is not None and not (isinstance(bound, int | float) and bound >= 0):
+                raise UsageError(f"{name} must be a number from 0 up, not {bound!r}.")
+
+    def __bool__(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+
+def _noise_of(dtype: str | None) -> float:
+    if not is_float(dtype):
+        return 0.0
+    return _NOISE.get(str(dtype), _TINY_FLOAT_NOISE if "_" in str(dtype) else _FLOAT32_NOISE)
+
+
+def error_models(
+    graph: Graph, tf32: Trait, resynchronized: Container[str] = ()
+) -> dict[str, ErrorModel]:
+    """`tf32` has the ops that round their float32 factors. `resynchronized` values are made equal
+    in both graphs, so no quantization error passes them."""
+    found = {name: ErrorModel(_noise_of(value.dtype)) for name, value in graph.values.items()}
+    for node in graph.nodes:
+        model = ErrorModel()
+        for name in node.reads:
+            fed = found.get(name, model)
+            model = model.coarser(
+                replace(fed, quantizers=0)
+                if name in resynchronized and name not in graph.constants
+                else fed
+            )
+        for body in node.subgraphs.values():
+            for inner in error_models(body, tf32).values():
+                model = model.coarser(inner)
+        quantizers = model.quantizers + (Trait.QUANTIZES in node.traits)
+        quantizers = max(quantizers, Trait.DEQUANTIZES in node.traits)
+        step = _step(graph, node, found)
+        for name in node.writes:
+            own = found[name].noise if graph.values[name].dtype else _FLOAT32_NOISE
+            if own == _FLOAT32_NOISE and node.traits & tf32:
+                own = _TF32_NOISE
+            found[name] = ErrorModel(max(model.noise, own), model.depth + 1, quantizers, step)
+    return found
+
+
+def _step(graph: Graph, node: Node, found: Mapping[str, ErrorModel]) -> float | None:
+    if Trait.QUANTIZES in node.traits and not is_float(graph.values[node.writes[0]].dtype):
+        return 1.0
+    if Trait.DEQUANTIZES in node.traits:
+        try:
+            return max(
+                map(float, (graph.values[node.inputs[1]].literal or "").strip("[]").split(","))
+            )
+        except (KeyError, ValueError):
+            return None
+    passes_on = node.traits & (Trait.MOVES | Trait.CASTS) and node.inputs[0] in found
+    return found[node.inputs[0]].step if passes_on else None
+
+
+def tolerance_for(dtype: str | None, model: ErrorModel, overrides: Overrides) -> Tolerance:
+    if overrides:
+        return Tolerance(overrides.atol or 0.0, overrides.rtol or 0.0)
+    # One step for the rounding of a quantized op; each op before it may pass a flip on.
+    steps = 1.01 * min(max(model.quantizers - 1, 1), _MOST_STEPS) if model.quantizers else 0.0
+    saturated = _SATURATED if steps else 0.0
+    if dtype is not None and "float" not in dtype and "complex" not in dtype and dtype != "map":
+        if model.step and dtype != "bool":
+            return Tolerance(atol=steps, outliers=saturated)
+        if steps and dtype == "int32":  # the accumulator of an integer op
+            return Tolerance(of_range=steps / 127)
+        return Tolerance(outliers=0.02 if steps or model.noise > _FLOAT32_NOISE else 0.0)
+    noise = (model.noise or _FLOAT32_NOISE) * (1 + model.depth / _DEPTH_TO_DOUBLE)
+    floats = Tolerance(rtol=noise, of_typical=noise, of_range=noise, outliers=saturated)
+    if model.step:
+        return replace(floats, atol=steps * model.step)
+    return replace(floats, of_range=floats.of_range + steps / 127)
+
+
+def for_gradients(
+    graph: Graph, tolerances: Mapping[str, Tolerance], values: Mapping[str, Any]
+) -> dict[str, Tolerance]:
+    """Wider ones for the gradients of a step. One that should be zero, as that of a bias before
+    a batch norm, holds only the noise of terms that cancel. The largest one tells their size."""
+    gradients = graph.training.gradients.values() if graph.training else ()
+    names = [name for name in gradients if name in tolerances and name in values]
+    sizes = (np.abs(as_real(values[name])) for name in names)
+    scale = max((float(s.max(initial=0, where=np.isfinite(s))) for s in sizes), default=0.0)
+    return {
+        name: replace(own, atol=own.atol + CANCELLATION * own.of_range * scale)
+        for name in names
+        for own in [tolerances[name]]
+    }

@@ -1,0 +1,1 @@
+"""Worker processes and their temporary folder. Nothing here knows a framework."""

@@ -1,0 +1,178 @@
+"""The kernel's end of a worker process: calls, crashes, interrupts and restarts."""
+
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import queue
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from gdebug.errors import Cancelled, CrashError, GdebugError, StorageError
+from gdebug.files import writing
+from gdebug.progress import check_cancelled, current_task, holding
+from gdebug.workers.workspace import Process, Workspace
+
+_GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call is waited for
+# Without this, glibc gives each freed tensor back to the system, and the next faults it in again.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
+    "from gdebug.workers.serve import serve; serve(*sys.argv[2:])"
+)
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """What runs in a worker."""
+
+    title: str
+    """Its name in error messages."""
+    entry: str
+    """`module:function`. It is called with the log's path and `arguments`, and gives a Service."""
+    arguments: tuple[str, ...] = ()
+    folder: Path | None = None
+    """Searched for packages first."""
+    logging_methods: tuple[str, ...] = ()
+    """These read the log. After one failed write a C++ stream stays silent, so that restarts it."""
+    log_noise: str = "$^"
+    """A pattern for the lines of its log that say nothing about a crash."""
+
+
+class Worker:
+    """A process of its own, started on first use and again after it dies."""
+
+    def __init__(self, workspace: Workspace, spec: WorkerSpec) -> None:
+        self._workspace, self._spec = workspace, spec
+        self._lock = threading.RLock()
+        self._process: Process | None = None
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._log = workspace.new_path(".log")
+        self.generation = 0
+        """Counts starts. What the worker held is gone when this changes."""
+        self.released: list[tuple[int, int]] = []
+        """(generation, key) of tensors to free with the next call."""
+        self._deferred: list[tuple[str, tuple[Any, ...]]] = []
+        self._keys = itertools.count(-1, -1)
+
+    @property
+    def alive(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self) -> None:
+        """Start the process now, so that it loads while the caller does something else."""
+        with holding(self._lock):
+            self._workspace.check_open()
+            if self.alive:
+                return
+            self.stop()
+            package = Path(__file__).parents[2]
+            path = [self._spec.folder, *(os.path.abspath(p) for p in sys.path if p), package]
+            search = json.dumps([str(entry) for entry in path if entry])
+            service = self._spec.title, self._spec.entry, str(self._log), *self._spec.arguments
+            with writing(self._log), self._log.open("ab") as log:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-c", _START, search, *service],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    cwd=self._workspace.folder,
+                    env=_MALLOC | dict(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},
+                )
+            self._workspace.adopt(self._process)
+            self._replies = queue.SimpleQueue()
+            self.generation += 1
+            self._deferred = []
+            threading.Thread(
+                target=_read, args=(self._process.stdout, self._replies), daemon=True
+            ).start()
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._process is not None:
+                self._workspace.dismiss(self._process)
+                self._process = None
+
+    def defer(self, method: str, *arguments: Any) -> int:
+        """Have a tensor made with the next call, which saves a round trip. Returns its key."""
+        with holding(self._lock):
+            self.start()
+            key = next(self._keys)
+            self._deferred.append((method, (*arguments, key)))
+            return key
+
+    def call(self, doing: str, method: str, *arguments: Any) -> Any:
+        """Run `method` in the worker. `doing` completes "crashed while …"."""
+        check_cancelled()
+        with holding(self._lock):
+            self.start()
+            assert self._process is not None and self._process.stdin is not None
+            gone = [self.released.pop() for _ in range(len(self.released))]
+            keys = [key for generation, key in gone if generation == self.generation]
+            calls = [*self._deferred, *([("free", (keys,))] if keys else []), (method, arguments)]
+            self._deferred = []
+            try:
+                with contextlib.suppress(OSError, ValueError):  # its death is reported below
+                    pickle.dump(calls, self._process.stdin, protocol=5)
+                    self._process.stdin.flush()
+                reply = self._wait()
+            except BaseException:  # interrupted or cancelled: only killing stops native code
+                self.stop()
+                raise
+            if reply is None:
+                raise self._death(self._process, doing)
+            if isinstance(reply, StorageError) and method in self._spec.logging_methods:
+                self.stop()
+        if isinstance(reply, GdebugError):
+            raise reply
+        return reply[0]
+
+    def _wait(self) -> Any:
+        task, deadline = current_task(), None
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._replies.get(timeout=0.05)
+            if task is not None and task.cancelled:
+                deadline = deadline or time.monotonic() + _GRACE_SECONDS
+                if time.monotonic() >= deadline:
+                    check_cancelled()
+
+    def _death(self, process: Process, doing: str) -> GdebugError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        self.stop()
+        self._workspace.check_open()
+        code = process.returncode
+        if code == -signal.SIGINT:
+            return Cancelled(f"Interrupted while {doing}.")
+        try:
+            how = signal.Signals(-code).name
+        except ValueError:
+            how = f"exit code {code}"
+        if how == "SIGKILL":
+            how += ", as when memory runs out"
+        text = re.sub(r"\x1b\[[\d;]*m", "", self._log.read_text(errors="replace")[-4000:])
+        lines = filter(str.strip, text.splitlines()[1:])
+        last = [line for line in lines if not re.search(self._spec.log_noise, line)][-3:]
+        said = "\nIts last words: " + "\n".join(last) if last else ""
+        return CrashError(
+            f"{self._spec.title} crashed ({how}) while {doing}. The next call starts it again; "
+            f"blame() finds the pass if one is at fault.{said}"
+        )
+
+
+def _read(pipe: IO[bytes], replies: "queue.SimpleQueue[Any]") -> None:
+    try:
+        with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                replies.put(pickle.load(pipe))
+    finally:
+        replies.put(None)
