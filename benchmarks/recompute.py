@@ -131,7 +131,7 @@ def against_exhaustive_search() -> None:
         graph = gdebug.debug(
             model, torch.randn(512, widths[0]), train=True, loss=torch.sum
         ).optimized
-        exact, search = (Search(problem_of(graph), [], most) for most in (99, 0))
+        exact, search = (PlanSearch(problem_of(graph), [], most) for most in (99, 0))
         for best in (best for best in exact.trace() if best.flops):
             found = search.fit(best.peak)
             missed += found.peak > best.peak
