@@ -27,6 +27,7 @@ from benchmarks.measure import seconds, show
 from benchmarks.training_models import Task, bert, gpt2, measured_peak, resnet
 from gdebug.backends.aten.running import synchronize
 from gdebug.recompute.problem import problem_of
+from gdebug.recompute.search import PlanSearch
 
 
 def measure(task: Task, module: Any) -> tuple[int, int, float]:

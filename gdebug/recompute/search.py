@@ -1,9 +1,11 @@
 """Searching for cheap plans with a low peak. Every plan is judged by its exact memory curve.
 
-A price for a byte of peak rises step by step, and each move that pays at that price is taken:
-this traces the frontier. To fit a budget, the nearest plans are then trimmed and shaken.
-A step with few activations is searched exhaustively.
-The effort is counted in trials, not in seconds, so the answer is the same on every machine.
+A Lagrangian sweep traces the frontier: local search minimizes `flops + price * peak`, at a price
+that doubles each time. Simulated annealing then lowers the lowest peak. To fit a budget, iterated
+local search perturbs the best plan, repairs it until it fits, and trims what it need not recompute.
+A step with few activations is searched exhaustively instead.
+
+Effort is counted in trials, not in seconds, so the answer is the same on every machine.
 """
 
 import math
@@ -22,8 +24,10 @@ from gdebug.recompute.timeline import Curve, Timeline, Trial
 _PRICE_STEP = 2.0
 _SOFTNESS = 0.01
 _HEAVY = 4  # FLOPs for each byte made, above which an op is a product and not elementwise
-_SHAKING_TRIALS = 2500
-_LEAST_SHARE = 1 / 256  # of the largest activation; smaller ones are not worth a move
+_PERTURBING_TRIALS = 2500
+_ANNEALING_WINDOW = 16
+_TEMPERATURES = np.geomspace(1, 0.05, 100).tolist()  # in units of the window's mean size
+_LEAST_SHARE = 1 / 256  # of the median activation; smaller ones are not worth a move
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Found:
 
 
 def _soft_peak(curve: Curve, softness: float) -> float:
-    """Nearly the peak, but it also falls when one of several equal peaks does."""
+    """Log-sum-exp: a smooth maximum, which also falls when one of several equal peaks does."""
     top = curve.max()
     return float(top + softness * math.log(np.exp((curve - top) / softness).sum()))
 
@@ -58,7 +62,7 @@ class PlanSearch:
         self._note()
         self._is_exact = len(self._movable) <= most_exhaustive
         self._stages: deque[Callable[[], None]] = deque(
-            [self._enumerate] if self._is_exact else self._plan_stages(seeds)
+            [self._enumerate] if self._is_exact else self._sweep(seeds)
         )
         self._reached: list[int] = []
         """The plan at which the last stage ended."""
@@ -74,8 +78,11 @@ class PlanSearch:
         return self._line.trial(flips)
 
     def _moves(self, buffer: int) -> Iterator[dict[int, bool]]:
-        """Keep a dropped buffer, or drop a kept one. What a repeat then needs and nothing else does
-        is dropped too: all of it, only up to the nearest products, or none of it."""
+        """The neighborhood: keep a dropped buffer, or drop a kept one.
+
+        Recomputing it may need inputs that the backward pass did not. Those are dropped too: all
+        of them, those up to the nearest products, or none.
+        """
         line, problem = self._line, self._problem
         if not line.lives[buffer][2]:
             return
@@ -96,13 +103,14 @@ class PlanSearch:
             last = flips
 
     def _enumerate(self) -> None:
-        """Every plan, in an order in which each differs from the last by one buffer."""
+        """Every plan, in Gray code order, so that each differs from the last by one buffer."""
         for count in range(1, 1 << len(self._movable)):
             buffer = self._movable[(count & -count).bit_length() - 1]
             self._line.accept(self._try({buffer: not self._line.dropped[buffer]}))
             self._note()
 
-    def _plan_stages(self, seeds: Sequence[Sequence[int]]) -> Iterator[Callable[[], None]]:
+    def _sweep(self, seeds: Sequence[Sequence[int]]) -> Iterator[Callable[[], None]]:
+        """The stages of the Lagrangian sweep. The price is in FLOPs for a byte of peak."""
         line, problem = self._line, self._problem
         ratios = [line.cost[problem.maker[at]] / problem.size[at] for at in self._movable]
         price, highest = max(min(ratios), 0.05), 64 * max(*ratios, 1)
@@ -118,11 +126,43 @@ class PlanSearch:
             self._note()
             for softness in (_SOFTNESS, _SOFTNESS / 8):
                 self._descend(price, softness, dict.fromkeys(self._movable, 0.0))
-        self._trials = _SHAKING_TRIALS // 2
-        self._shake(None)
+        self._anneal()
+
+    def _anneal(self) -> None:
+        """Lower the lowest peak by simulated annealing, on one window of buffers at a time.
+
+        A lower peak often needs the checkpoints in other places, and each single move towards
+        them raises the peak, so local search cannot get there.
+        """
+        line, movable, rng = self._line, self._movable, random.Random(0)
+        # Trials cost less on a small graph, so it gets more rounds.
+        for _ in range(max(12, 800 // max(len(movable), _ANNEALING_WINDOW))):
+            check_cancelled()
+            start = rng.randint(0, max(len(movable) - _ANNEALING_WINDOW, 0))
+            window = movable[start : start + _ANNEALING_WINDOW]
+            unit = sum(self._problem.size[at] for at in window) / len(window)
+            line.move_to(self._best(0).plan)
+            softness = _SOFTNESS * line.peak
+            level = _soft_peak(line.curve, softness)
+            for temperature in _TEMPERATURES:
+                trial = self._try(self._random_move(window, rng))
+                soft = _soft_peak(trial.curve, softness)
+                if soft - level < temperature * unit * rng.expovariate(1):
+                    line.accept(trial)
+                    level = soft
+                    self._note()
+
+    def _random_move(self, window: Sequence[int], rng: random.Random) -> dict[int, bool]:
+        """Flip one buffer or, half the time, swap it with a near one: that shifts a checkpoint."""
+        dropped, at = self._line.dropped, rng.randrange(len(window))
+        flipped = [window[at]]
+        near = [b for b in window[max(at - 3, 0) : at + 4] if dropped[b] != dropped[window[at]]]
+        if near and rng.random() < 0.5:
+            flipped.append(rng.choice(near))
+        return {buffer: not dropped[buffer] for buffer in flipped}
 
     def trace(self, budget: int = -1) -> list[Found]:
-        """Go on until a plan fits and one more price has been tried or, by default, to the end."""
+        """The frontier so far. The sweep pauses one stage after a plan fits the budget."""
         fits = False
         while self._stages and not fits:
             fits = self._best(budget).peak <= budget
@@ -133,7 +173,10 @@ class PlanSearch:
         return self.found
 
     def _descend(self, price: float, softness: float, due: dict[int, float]) -> None:
-        """Take every move that pays. `due` has the price at which to try a buffer again."""
+        """Local search: take each move that lowers `flops + price * peak`, until none does.
+
+        `due` has the lowest price at which a buffer is worth trying again.
+        """
         line, problem = self._line, self._problem
         softness *= line.peak
         level, again = _soft_peak(line.curve, softness), True
@@ -144,7 +187,7 @@ class PlanSearch:
                 if due[buffer] > price or not line.lives[buffer][2]:
                     continue
                 best: tuple[float, Trial | None, float] = -1e-9 * price * level, None, level
-                next_look = price * _PRICE_STEP**3
+                retry_price = price * _PRICE_STEP**3
                 for flips in self._moves(buffer):
                     trial = self._try(flips)
                     soft = _soft_peak(trial.curve, softness)
@@ -152,8 +195,8 @@ class PlanSearch:
                     if balance < best[0]:
                         best = balance, trial, soft
                     elif soft < level:
-                        next_look = min(next_look, (trial.flops - line.flops) / (level - soft))
-                due[buffer] = max(next_look, price * 1.01)
+                        retry_price = min(retry_price, (trial.flops - line.flops) / (level - soft))
+                due[buffer] = max(retry_price, price * 1.01)
                 if best[1] is not None:
                     line.accept(best[1])
                     level, again = best[2], True
@@ -176,19 +219,15 @@ class PlanSearch:
             self._trials = 0
             for start in ordered[max(at - 1, 0) : at + 1]:
                 self._line.move_to(start.plan)
-                self._settle(budget, set())
-            self._shake(budget)
+                self._refit(budget, set())
+            self._perturb(budget)
         return self._best(budget)
 
-    def _shake(self, limit: int | None) -> None:
-        """Undo or add a few choices of the best plan at random, and make the best of the rest.
-
-        Without a limit, the aim is a lower peak than any so far.
-        """
+    def _perturb(self, budget: int) -> None:
+        """Iterated local search: flip a few buffers of the best plan, then repair and trim it."""
         line, rng = self._line, random.Random(0)
-        while self._trials < _SHAKING_TRIALS:
+        while self._trials < _PERTURBING_TRIALS:
             check_cancelled()
-            budget = self._best(0).peak - 1 if limit is None else limit
             plan = self._best(budget).plan
             line.move_to(plan)
             weights = [1 + line.cost[self._problem.maker[buffer]] for buffer in plan]
@@ -198,18 +237,19 @@ class PlanSearch:
             for buffer in rng.choices(self._movable, k=rng.randint(0, 3)):
                 flips[buffer] = not line.dropped[buffer]
             line.accept(self._try(flips))
-            self._settle(budget, set(flips))
+            self._refit(budget, set(flips))
 
-    def _settle(self, budget: int, barred: set[int]) -> None:
-        if self._repair(budget, barred):
+    def _refit(self, budget: int, fixed: set[int]) -> None:
+        if self._repair(budget, fixed):
             self._trim(budget)
         self._note()
 
     def _best(self, budget: int) -> Found:
+        """The cheapest plan that fits or, if none does, the one with the lowest peak."""
         return min(self.found, key=lambda found: (max(found.peak, budget), found.flops))
 
-    def _repair(self, budget: int, barred: set[int]) -> bool:
-        """Take the moves that remove the most excess for their FLOPs, until there is none."""
+    def _repair(self, budget: int, fixed: set[int]) -> bool:
+        """Greedily take the moves that remove most excess per FLOP. Whether the plan now fits."""
         line = self._line
 
         def excess(curve: Curve) -> float:
@@ -226,7 +266,7 @@ class PlanSearch:
                 (rated(flips)[0], flips)
                 for buffer in self._movable
                 for flips in self._moves(buffer)
-                if all(flips[at] == line.dropped[at] for at in barred.intersection(flips))
+                if all(flips[at] == line.dropped[at] for at in fixed.intersection(flips))
             ]
             moves = sorted((move for move in moves if move[0] < math.inf), key=lambda move: move[0])
             if not moves:
@@ -240,7 +280,7 @@ class PlanSearch:
         return True
 
     def _trim(self, budget: int) -> None:
-        """Keep what the budget has room for, dearest first."""
+        """Stop recomputing what the budget has room to keep, costliest first."""
         line, problem = self._line, self._problem
         for buffer in sorted(line.plan(), key=lambda at: -line.cost[problem.maker[at]]):
             if line.lives[buffer][2]:
