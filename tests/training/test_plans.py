@@ -130,12 +130,14 @@ def test_on_a_small_graph_fit_finds_what_exhaustive_search_finds(debug):
     widths = [16, 96, 24, 128, 40, 8]
     layers = [m for pair in itertools.pairwise(widths) for m in (nn.Linear(*pair), nn.GELU())]
     session = debug(nn.Sequential(*layers), torch.randn(512, 16), train=True, loss=torch.sum)
-    planner = session.recompute._planner()
     names = [n.outputs[0] for n in session.optimized.nodes if n.op in ("addmm", "gelu")][:-1]
     subsets = (s for size in range(len(names) + 1) for s in itertools.combinations(names, size))
-    prices = [planner.price(frozenset(subset)) for subset in subsets]
-    for budget in sorted({price.peak_bytes for price in prices})[:25]:
-        best = min(price.extra_flops for price in prices if price.peak_bytes <= budget)
+    prices = []
+    for subset in subsets:
+        session.recompute.plan = subset
+        prices.append((session.recompute.peak_bytes, session.recompute.extra_flops))
+    for budget in sorted({peak for peak, _ in prices})[:25]:
+        best = min(flops for peak, flops in prices if peak <= budget)
         assert session.recompute.fit(budget).extra_flops == best
 
 
