@@ -84,11 +84,11 @@ def own_work(path: Path) -> dict[str, float]:
     with timed("opening and the exported graph's document"):
         session = gdebug.debug(path)
         paths = outline(session.exported)
-        documents = [graph_document(session.exported, paths)]
+        documents = [graph_document("exported", session.exported, paths)]
     with timed("optimizing, the diff and its document"):
         session.diff()
         inherited = inherit_outline(session.optimized, session.exported, paths)
-        documents.append(graph_document(session.optimized, inherited))
+        documents.append(graph_document("exported", session.optimized, inherited))
     with timed("liveness, clusters and arena"):
         memory = session.memory()
         assert memory.clusters and memory.arena_bytes
@@ -124,7 +124,7 @@ def _plain(path: Path, x: Any) -> tuple[float, Any]:
 def _drawing(path: Path) -> float:
     warm_up()
     with peak_added() as peak, gdebug.debug(path) as session:
-        graph_document(session.exported, outline(session.exported))
+        graph_document("exported", session.exported, outline(session.exported))
         time.sleep(1)  # its worker has started by then
     return peak[0]
 

@@ -23,7 +23,7 @@ from gdebug.errors import (
 )
 
 if TYPE_CHECKING:
-    from gdebug.api import debug
+    from gdebug.api import debug, load
     from gdebug.engine.switches import Pass
     from gdebug.execution.profile import Profile
     from gdebug.execution.stepper import Run
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from gdebug.memory.packing import pack
     from gdebug.memory.report import Memory
     from gdebug.recompute.api import Recompute, RecomputeOption
-    from gdebug.saved.loading import load
     from gdebug.session import Session
     from gdebug.verdicts.blame import Blame
     from gdebug.verdicts.comparison import Comparison
@@ -88,8 +87,7 @@ _HOMES = {
     "recompute.api": ("Recompute", "RecomputeOption"),
     "memory.report": ("Memory",),
     "engine.switches": ("Pass",),
-    "api": ("debug",),
-    "saved.loading": ("load",),
+    "api": ("debug", "load"),
     "session": ("Session",),
 }
 
@@ -107,9 +105,9 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(ipython: Any) -> None:
     """`%load_ext gdebug` adds the `%gdebug` magic."""
-    import_module("gdebug.ui.magic").register(ipython)
+    import_module("gdebug.magic").register(ipython)
 
 
 def unload_ipython_extension(ipython: Any) -> None:
     """`%unload_ext gdebug` removes it."""
-    import_module("gdebug.ui.magic").unregister(ipython)
+    import_module("gdebug.magic").unregister(ipython)

@@ -1,14 +1,15 @@
-"""`gdebug.debug`: choosing the backend for a model, and opening a session on it."""
+"""`gdebug.debug` and `gdebug.load`."""
 
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from gdebug.backend.protocol import Backend, Spec
-from gdebug.engine.settings import TARGETS, changed
-from gdebug.errors import SetupError, UsageError
+from gdebug.backend.capabilities import require
+from gdebug.backend.request import OpenRequest
+from gdebug.engine.engine import Engine, first_config
+from gdebug.engine.settings import with_changes
+from gdebug.errors import InputError
 from gdebug.limits import Limits, limits_from
 from gdebug.session import Session
 
@@ -27,6 +28,7 @@ def debug(
     against: Any = None,
     custom_ops: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     limits: Limits | Mapping[str, int] | None = None,
+    **options: Any,
 ) -> Session:
     """Open a model in the debugger. The model is never changed.
 
@@ -49,45 +51,55 @@ def debug(
         against: A second ONNX model to stand on the right, in place of the optimizer's result.
         custom_ops: The path of an ONNX Runtime custom-op library, or a list of them.
         limits: Other bounds than the default `Limits` on the size of an ONNX model.
+        options: Any other setting that `Session.configure` takes, such as `level`.
     """
-    if not (loss is None or callable(loss) or (isinstance(loss, str) and not callable(model))):
-        raise UsageError(f"loss= takes a function from the outputs to a scalar, not {loss!r}.")
+    request = OpenRequest(model, loss, runtime, against, custom_ops, limits_from(limits))
+    config = first_config(request, target, bool(train), inputs)
+    changes = {"device": device, "dims": dims, "precision": precision, **options}
+    engine = Engine(request, with_changes(config, changes))
+    try:
+        if request.is_onnx:
+            _check_sizes_agree(engine)
+    except BaseException:
+        engine.close()
+        raise
+    return _announced(engine)
 
-    bounds = limits_from(limits)
 
-    def open_backend(spec: Spec) -> Backend:
-        if spec.train and (against is not None or custom_ops):
-            raise UsageError("A training step takes neither against= nor custom_ops=.")
-        if spec.target == "onnx" and spec.train:
-            from gdebug.backends.onnx.training.factory import open_backend as open_step
+def _check_sizes_agree(engine: Engine) -> None:
+    """Given together, two sizes for one dimension are more likely a slip than a wish to resize."""
+    snapshot = engine.snapshot()
+    config = snapshot.base
+    sizes = require(snapshot.can.new_inputs)(config, config.inputs.data)
+    for name, size in config.dims:
+        if sizes.get(name, size) != size:
+            raise InputError(
+                f'dims gives "{name}" the size {size}, but the inputs have {sizes[name]}.'
+            )
 
-            return open_step(model, inputs, loss, spec, runtime, bounds)
-        if spec.target == "onnx":
-            from gdebug.backends.onnx.factory import open_backend as open_onnx
 
-            return open_onnx(model, inputs, spec, runtime, against, custom_ops, bounds)
-        if against is not None:
-            raise UsageError('against= compares ONNX models, and needs target="onnx".')
-        try:
-            from gdebug.backends.aten.backend import open_backend as open_torch
-            from gdebug.backends.aten.training.backend import open_backend as open_torch_step
-        except ImportError as error:
-            raise SetupError(
-                f'target="torch" needs PyTorch: `pip install torch`. {error}'
-            ) from None
-        return open_torch_step(model, inputs, loss) if spec.train else open_torch(model, inputs)
+def load(
+    path: str | os.PathLike[str], model: Any = None, inputs: Any = None, **options: Any
+) -> Session:
+    """Open what `Session.save` wrote: its graphs, choices, breakpoints and results.
 
-    is_torch = callable(model) or hasattr(model, "graph_signature")
-    target = target or (
-        "torch" if train and is_torch and not hasattr(model, "model_proto") else None
-    )
-    choices = {"target": target, "train": train, "device": device, "dims": dims}
-    spec = changed(Spec(), choices | {"precision": precision})
-    source = (
-        Path(os.path.expanduser(model)).absolute() if isinstance(model, str | os.PathLike) else None
-    )
-    targets = TARGETS if is_torch and against is None else ()
-    session = Session(open_backend, spec, targets, against is not None, source, inputs)
-    for notice in session._backend.notices():
-        warnings.warn(notice, stacklevel=2)
-    return session
+    That takes neither the model nor PyTorch, and runs no code from the file.
+
+    Args:
+        path: The saved session.
+        model: The model that was saved, which is checked by hash. The session is then live.
+        inputs: As for `debug`. The default is the saved ones. With others, or on another device,
+            the saved results are dropped.
+        options: What `debug` was given that a file cannot hold, such as `loss`, `runtime` and
+            `against`; or another `device`.
+    """
+    from gdebug.saved.loading import load_engine
+
+    engine = load_engine(path, model, inputs, options)
+    return _announced(engine) if engine.is_live else Session(engine)
+
+
+def _announced(engine: Engine) -> Session:
+    for notice in engine.snapshot().exported.notices:
+        warnings.warn(notice, stacklevel=3)
+    return Session(engine)

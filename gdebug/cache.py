@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gdebug.progress import holding
 
@@ -44,6 +44,30 @@ class Cache(Generic[Key, Entry]):
                     total -= self._weigh(self._entries.popitem(last=False)[1])
             return entry
 
+    def values(self) -> list[Entry]:
+        """The most recently used first."""
+        with self._guard:
+            return list(reversed(self._entries.values()))
+
     def clear(self) -> None:
         with self._guard:
             self._entries.clear()
+
+
+class Caches:
+    """The caches of one session that can be emptied at any time."""
+
+    def __init__(self) -> None:
+        self._clears: list[Callable[[], None]] = []
+
+    def new(self, limit: int) -> Cache[Any, Any]:
+        cache: Cache[Any, Any] = Cache(limit)
+        self.on_clear(cache.clear)
+        return cache
+
+    def on_clear(self, clear: Callable[[], None]) -> None:
+        self._clears.append(clear)
+
+    def clear(self) -> None:
+        for clear in self._clears:
+            clear()

@@ -1,9 +1,10 @@
 """What an optimizer offers, and what it gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
-from gdebug.graph.model import Graph, Provenance
+from gdebug.graph.model import LIVE_ONLY, Graph, Provenance
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,28 @@ class PassInfo:
     """The pass that holds this rule. Such a rule reports nothing, and shows only by its effect."""
     required: bool = False
     """The runtime runs it even when it is switched off."""
-    tidies: bool = False
+    is_cleanup: bool = False
     """It keeps the model valid after other passes."""
+
+
+class PrecisionLoss(IntEnum):
+    """How far a correct stage may move a model's values."""
+
+    NONE = 0  # no further than the order of a sum does
+    FLOAT = 1  # it computes in narrower float types
+    ANY = 2  # it may quantize too
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    name: str
+    passes: tuple[PassInfo, ...] = ()
+    loses: PrecisionLoss = PrecisionLoss.NONE
+    replaces_model: bool = False
+    """Its result is another model of the user's, and no rewrite of the first."""
+
+    def is_on(self, disabled: Collection[str]) -> bool:
+        return not self.passes or any(p.required or p.name not in disabled for p in self.passes)
 
 
 @dataclass(frozen=True)
@@ -44,9 +65,9 @@ class Optimized:
     """An optimized graph, with what the optimizer itself told of its work."""
 
     graph: Graph
-    provenance: Provenance
-    fingerprint: str
-    """Equal for two results only if they are the same model."""
+    provenance: Provenance = field(metadata=LIVE_ONLY)
+    fingerprint: str | None
+    """Equal for two results only if they are the same model. None is equal to nothing."""
     fired: tuple[str, ...] = ()
     """The passes that reported a change, in the order in which they ran."""
     effects: Mapping[str, Effect] = field(default_factory=dict)
@@ -61,6 +82,8 @@ class Optimized:
     """right node → left node, where names do not tell which are the same"""
     rules: tuple[str, ...] | None = None
     """The hidden rules that fired, where that is known already."""
+    earlier: Mapping[str, Graph] = field(default_factory=dict)
+    """The results of the stages before the last, by stage."""
 
 
 MAKER = "Recompute"

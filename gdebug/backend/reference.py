@@ -1,9 +1,10 @@
 """What a model gave in its own framework, which every verdict is held to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gdebug.backend.capabilities import Unavailable
 from gdebug.graph.model import Trait
 
 
@@ -27,3 +28,11 @@ class EagerRecord:
     """By parameter, where the exported graph is only the forward pass."""
     tf32: Trait = Trait.NONE
     """The ops that ran in TF32."""
+
+    def named(self, names: Sequence[str]) -> "EagerRecord | Unavailable":
+        """With its outputs under the names that a graph gives them, in the same order."""
+        if len(names) != len(self.outputs):
+            return Unavailable(
+                f"PyTorch gives {len(self.outputs)} tensors, but the graph {len(names)}."
+            )
+        return replace(self, outputs=dict(zip(names, self.outputs.values(), strict=True)))

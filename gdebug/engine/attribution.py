@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from gdebug.backend.config import Config
 from gdebug.backend.optimized import Effect, Optimized, PassInfo
-from gdebug.backend.protocol import Spec
 from gdebug.errors import CrashError, OptimizerError
 from gdebug.graph.model import Node
 
@@ -37,27 +37,32 @@ class Attribution:
 
     def __init__(
         self,
-        spec: Spec,
+        config: Config,
         result: Optimized,
         passes: Sequence[PassInfo],
-        optimize: Callable[[Spec], Optimized],
+        optimize: Callable[[Config], Optimized],
     ) -> None:
-        self._spec, self._result, self._optimize = spec, result, optimize
+        self._config, self._result, self._optimize = config, result, optimize
         self._passes = {info.name: info for info in passes}
         self._rules = None if result.rules is None else list(result.rules)
         self._findings: dict[str, _Finding] = {}
 
     def _without(self, names: Iterable[str]) -> Optimized | None:
-        spec = replace(self._spec, disabled=self._spec.disabled.union(names), order=Spec.order)
+        disabled, options = (
+            self._config.disabled.union(names),
+            self._config.options.for_attribution(),
+        )
+        config = replace(self._config, disabled=disabled, options=options)
         try:
-            return self._optimize(spec)
+            return self._optimize(config)
         except (OptimizerError, CrashError):
             return None
 
     def _matter(self, names: list[str]) -> list[str]:
         """Those of `names` whose absence shows, by testing them in halves."""
         other = self._without(names) if names else self._result
-        if other is not None and other.fingerprint == self._result.fingerprint:
+        fingerprint = other and other.fingerprint
+        if other is self._result or (fingerprint and fingerprint == self._result.fingerprint):
             return []
         half = len(names) // 2
         return self._matter(names[:half]) + self._matter(names[half:]) if half else names
@@ -67,7 +72,7 @@ class Attribution:
             hidden = [
                 name
                 for name, info in self._passes.items()
-                if info.inside in self._result.fired and name not in self._spec.disabled
+                if info.inside in self._result.fired and name not in self._config.disabled
             ]
             self._rules = self._matter(hidden)
         return self._rules

@@ -1,10 +1,13 @@
-"""The optimized graphs of one model, made on demand and cached by specialization."""
+"""The optimized graphs of one backend, made on demand and cached by config."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from gdebug.backend.config import NO_INPUTS, Config
 from gdebug.backend.optimized import Optimized
-from gdebug.backend.protocol import Backend, Spec
+from gdebug.backend.protocol import Backend
+from gdebug.backend.subject import Subject
 from gdebug.cache import Cache
 from gdebug.engine.attribution import Attribution
 from gdebug.graph.diff import Diff, diff
@@ -15,40 +18,58 @@ _LEAST_WEIGHT = 2_000  # so at most 50 graphs, however small
 
 
 @dataclass(eq=False)
-class Specialization:
+class Optimization:
+    """All that the optimizer made of one config."""
+
     exported: Graph
     result: Optimized
     attribution: Attribution
+    last_stage: str | None
 
     @cached_property
     def diff(self) -> Diff:
         return diff(self.exported, self.result.graph, self.result.pairs)
 
+    @property
+    def graphs(self) -> Mapping[str, Graph]:
+        """In pipeline order, each once: the last stage's is "optimized"."""
+        return {"exported": self.exported, **self.result.earlier, "optimized": self.result.graph}
+
+    def diff_between(self, left: str, right: str) -> Diff:
+        if (left, right) == ("exported", "optimized"):
+            return self.diff
+        pairs = self.result.pairs if "exported" in (left, right) else None
+        if pairs and right == "exported":
+            pairs = {old: new for new, old in pairs.items()}
+        return diff(self.graphs[left], self.graphs[right], pairs)
+
 
 class Optimizer:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._cache: Cache[tuple[Graph, Spec], Specialization] = Cache(
+        self._cache: Cache[Hashable, Optimization] = Cache(
             _MOST_NODES, lambda entry: max(len(entry.result.graph.nodes), _LEAST_WEIGHT)
         )
 
-    def get(self, spec: Spec) -> Specialization:
-        exported = self._backend.export(spec)
+    def _key(self, config: Config) -> Hashable:
+        """The inputs count only through the exported graph."""
+        return self._backend.export(config).graph, replace(config, inputs=NO_INPUTS, dims=())
 
-        def make() -> Specialization:
-            result = self._backend.optimize(spec)
+    def get(self, config: Config) -> Optimization:
+        def make() -> Optimization:
+            subject, result = Subject(self._backend, config), self._backend.optimize(config)
             attribution = Attribution(
-                spec, result, self._backend.passes(), lambda other: self.get(other).result
+                config, result, subject.passes, lambda other: self.get(other).result
             )
             result.provenance.maker_of = attribution.maker
-            return Specialization(exported, result, attribution)
+            on = [stage.name for stage in subject.stages if stage.is_on(config.disabled)]
+            return Optimization(subject.exported.graph, result, attribution, on[-1] if on else None)
 
-        return self._cache.get((exported, spec), make)
+        return self._cache.get(self._key(config), make)
 
-    def peek(self, spec: Spec) -> Specialization | None:
-        """The graph for this setting, if it has been made."""
-        return self._cache.peek((self._backend.export(spec), spec))
+    def peek(self, config: Config) -> Optimization | None:
+        """The graph for this config, if it has been made."""
+        return self._cache.peek(self._key(config))
 
     def clear(self) -> None:
         self._cache.clear()
-        self._backend.clear_cache()

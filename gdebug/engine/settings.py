@@ -5,66 +5,67 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from gdebug.backend.protocol import Spec
-from gdebug.errors import InputError, UsageError
+from gdebug.backend.config import Config, Mode
+from gdebug.backend.options import Option
+from gdebug.backends import registry
+from gdebug.errors import InputError, UsageError, suggestion
 
-TARGETS = ("onnx", "torch")
-_TRAINING_BUILD = ("cast_strategy", "cast_level", "layer_norm_fp32", "shapes", "trainable")
-_PER_MODE = ("order", "level", "precision", "allow", "block")
-"""ONNX Runtime's two builds take different values for these."""
-_PRECISIONS = {
-    **dict.fromkeys(("None", "fp32", "float32")),
-    **dict.fromkeys(("fp16", "float16"), "fp16"),
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
-}
+_EVERYWHERE = ("precision", "level", "order", "allow", "block")
+"""Every session lists these and takes their defaults, so one script serves all targets."""
 
 
-def shown(spec: Spec) -> dict[str, Any]:
-    """The settings that apply to this target and mode."""
-    names = ["target", "device", "train", "precision", "level", "order"]
-    if spec.train and spec.target == "onnx":
-        names += ["cast_strategy", "cast_level", "layer_norm_fp32", "shapes"]
-        return {name: getattr(spec, name) for name in names} | {"allow": sorted(spec.allow)}
-    return {name: getattr(spec, name) for name in names}
+def declarations() -> dict[str, dict[Mode, Option]]:
+    """option → the backends that have it"""
+    found: dict[str, dict[Mode, Option]] = {}
+    for mode in registry.BACKENDS:
+        for name, option in registry.options_of(mode).declared().items():
+            found.setdefault(name, {})[mode] = option
+    return found
 
 
-def changed(spec: Spec, changes: dict[str, Any]) -> Spec:
-    changes = dict(changes)
-    train = bool(changes.pop("train", spec.train))
-    target = changes.pop("target", None) or spec.target
-    if target not in TARGETS:
-        raise UsageError(f'target= is "onnx" or "torch", not {target!r}.')
-    if target != spec.target:  # the other settings are the old target's own
-        spec = Spec(target=target, device=spec.device, dims=spec.dims)
-    if train != spec.train:
-        fresh = ("recompute", *_TRAINING_BUILD, *(_PER_MODE if target == "onnx" else ()))
-        spec = replace(spec, train=train, **{name: getattr(Spec, name) for name in fresh})
-        if train and target == "onnx":  # as ORTModule, since recompute saves little in another
-            spec = replace(spec, order="memory_efficient")
-    for name in changes.keys() & _TRAINING_BUILD if not (train and target == "onnx") else ():
-        raise UsageError(f'{name}= is onnxruntime-training\'s: it needs train=True, target="onnx".')
-    if "cast_strategy" in changes:
-        strategy = changes["cast_strategy"]
-        changes["cast_strategy"] = str(getattr(strategy, "name", strategy)).upper()
-    if str(changes.get("cast_level")).isdecimal():
-        changes["cast_level"] = int(changes["cast_level"])
-    if "precision" in changes:
-        text = str(changes["precision"]).removeprefix("torch.")
-        if text not in _PRECISIONS:
-            raise UsageError(f'precision= is "fp16", "bf16" or None, not {text!r}.')
-        changes["precision"] = _PRECISIONS[text]
-    for name in changes.keys() & {"allow", "block", "trainable"}:
-        given = changes[name]
-        names = frozenset([given] if isinstance(given, str) else given or ())
-        changes[name] = None if given is None and name == "trainable" else names
-    if "device" in changes:
-        changes["device"] = str(changes["device"])
-    if "dims" in changes:
-        dims = changes["dims"]
-        changes["dims"] = (
-            () if dims is None else tuple(sorted(dict((*spec.dims, *checked_dims(dims))).items()))
-        )
-    return replace(spec, **changes)
+def settings_of(config: Config, sizes: Mapping[str, int]) -> dict[str, Any]:
+    first = {name: next(iter(declarations()[name].values())) for name in _EVERYWHERE}
+    return {
+        "target": config.target,
+        "device": config.device,
+        "train": config.train,
+        **{name: [] if o.kind == "names" else o.default for name, o in first.items()},
+        **config.options.to_dict(),
+        "dims": dict(sizes),
+    }
+
+
+def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
+    """`changes` holds the device, the sizes and options of the config's own backend."""
+    own, options = config.options.declared(), {}
+    for name, given in changes.items():
+        if name == "device":
+            config = replace(config, device=str(given))
+        elif name == "dims":
+            dims = {} if given is None else dict((*config.dims, *checked_dims(given)))
+            config = replace(config, dims=tuple(sorted(dims.items())))
+        elif name in own:
+            options[name] = own[name].read(name, given)
+        else:
+            _refuse_unless_idle(name, given)
+    return replace(config, options=replace(config.options, **options))
+
+
+def _refuse_unless_idle(name: str, given: Any) -> None:
+    known = declarations()
+    if name not in known:
+        names = ("target", "train", "device", "dims", "inputs", *known)
+        raise UsageError(f"There is no setting {name}=.{suggestion(name, names)}")
+    option = next(iter(known[name].values()))
+    if name in _EVERYWHERE and option.read(name, given) == option.default:
+        return
+    places = (
+        f'target="{target}"'
+        if (target, not train) in known[name]
+        else f'target="{target}" with train={train}'
+        for target, train in known[name]
+    )
+    raise UsageError(f"{name}= needs {' or '.join(dict.fromkeys(places))}. {option.advice}".strip())
 
 
 def checked_dims(dims: Any) -> list[tuple[str, int]]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from gdebug.backend.optimized import Effect, PassInfo
 from gdebug.engine.attribution import Attribution
+from gdebug.engine.engine import Engine
 from gdebug.errors import CrashError, OptimizerError, UsageError, suggestion
 from gdebug.tables import Result, Row, Table
 
@@ -45,22 +46,19 @@ class Pass:
 class PassList(Result):
     """Iterate over it, or index it by name. A stage's name stands for all its passes."""
 
-    def __init__(
-        self,
-        listed: Callable[[], Sequence[PassInfo]],
-        attribution: Callable[[], Attribution],
-        on_change: Callable[[], None],
-        register: Callable[[Callable[..., Any], str, str], None],
-    ) -> None:
-        self._listed, self._attribution, self._on_change = listed, attribution, on_change
-        self._register = register
-        self._choices: dict[str, bool] = {}
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def _listed(self) -> Sequence[PassInfo]:
+        return self._engine.snapshot().passes
+
+    def _attribution(self) -> Attribution:
+        return self._engine.snapshot().optimized.attribution
 
     @property
     def disabled(self) -> frozenset[str]:
         """The names of the passes that are off."""
-        chosen = self._choices
-        return frozenset(p.name for p in self._listed() if not chosen.get(p.name, p.default))
+        return self._engine.snapshot().disabled
 
     def __iter__(self) -> Iterator[Pass]:
         for info in self._listed():
@@ -85,7 +83,7 @@ class PassList(Result):
         return UsageError(f'There is no pass or stage "{name}".{near}')
 
     def _switch(self, names: Sequence[Any], on: bool) -> None:
-        chosen = dict(self._choices)
+        chosen: dict[str, bool] = {}
         for given in (
             n for item in names for n in (item if isinstance(item, list | tuple | set) else [item])
         ):
@@ -96,8 +94,7 @@ class PassList(Result):
             if not on and found[0].name == name and found[0].required:
                 warnings.warn(f"The runtime runs {name} even when it is off.", stacklevel=3)
             chosen.update(dict.fromkeys((info.name for info in found), on))
-        self._choices = chosen
-        self._on_change()
+        self._engine.switch(chosen)
 
     def disable(self, *names: str) -> None:
         """Switch passes or stages off. One unknown name changes nothing."""
@@ -116,25 +113,23 @@ class PassList(Result):
         if not callable(function):
             raise UsageError(f"A pass is a function of a GraphModule, not {function!r}.")
         about = (function.__doc__ or "A pass of your own.").strip().splitlines()[0]
-        self._register(
-            function, name or getattr(function, "__name__", type(function).__name__), about
-        )
-        self._on_change()
+        name = name or getattr(function, "__name__", type(function).__name__)
+        self._engine.add_pass(function, name, about)
         return function
 
     def reset(self) -> None:
         """Go back to the defaults."""
-        self._choices = {}
-        self._on_change()
+        self._engine.switch(None)
 
     def to_dict(self) -> dict[str, Any]:
-        disabled, error = self.disabled, None
+        snapshot, error = self._engine.snapshot(), None
+        disabled = snapshot.disabled
         try:
-            attribution = self._attribution()
+            attribution = snapshot.optimized.attribution
         except (OptimizerError, CrashError) as failure:
             attribution, error = None, str(failure)
         passes = []
-        for info in self._listed():
+        for info in snapshot.passes:
             effect = attribution.effect(info.name) if attribution else None
             passes.append(
                 {name: getattr(info, name) for name in ("name", "stage", "description", "inside")}

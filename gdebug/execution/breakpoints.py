@@ -1,11 +1,11 @@
 """Conditions that stop a run after a node."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gdebug.errors import UsageError, suggestion
-from gdebug.graph.model import Graph, Node
+from gdebug.graph.model import LIVE_ONLY, Graph, Node
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Breakpoint:
     op: str | None = None
     scope: str | None = None
     nonfinite: bool = False
-    when: Callable[[Any], object] | None = None
+    when: Callable[[Any], object] | None = field(default=None, metadata=LIVE_ONLY)
 
     def __str__(self) -> str:
         parts = [

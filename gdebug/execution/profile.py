@@ -5,18 +5,19 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gdebug.backend.capabilities import require
 from gdebug.backend.measurements import Measurement, Sample
-from gdebug.backend.protocol import Backend
+from gdebug.backend.subject import Subject
 from gdebug.errors import UsageError
 from gdebug.execution.machine import Machine
 from gdebug.files import writing
-from gdebug.graph.model import Graph, Node
+from gdebug.graph.model import LIVE_ONLY, Graph, Node
 from gdebug.progress import report
 from gdebug.tables import Result, Row, Table, format_seconds
 
@@ -40,7 +41,7 @@ class Timing:
 class Profile(Result):
     """Timings, slowest first. A scope includes the scopes inside it, and a Loop its body."""
 
-    graph: Graph
+    graph: Graph = field(metadata=LIVE_ONLY)
     nodes: tuple[Timing, ...]
     ops: tuple[Timing, ...]
     scopes: tuple[Timing, ...]
@@ -108,20 +109,26 @@ class Profile(Result):
             path.write_text(json.dumps(self.trace()), encoding="utf-8")
 
 
-def profile(backend: Backend, graph: Graph, device: str, warmup: int, repeats: int) -> Profile:
+def profile(subject: Subject, graph: Graph, warmup: int, repeats: int) -> Profile:
     if not isinstance(warmup, int) or not isinstance(repeats, int) or warmup < 0 or repeats < 1:
         raise UsageError(
             f"warmup must be 0 or more and repeats 1 or more, not {warmup!r} and {repeats!r}."
         )
-    measured = backend.measure(graph, warmup, repeats)
-    if device != "cpu" and not measured.has_waited:
-        measured = replace(measured, runs=_waited_runs(backend, graph, repeats))
+    measured = require(subject.can.profile)(graph, subject.exported.inputs, warmup, repeats)
+    if subject.config.device != "cpu" and not measured.has_waited:
+        measured = replace(measured, runs=_waited_runs(subject, graph, repeats))
     return _summarize(graph, measured)
 
 
-def _waited_runs(backend: Backend, graph: Graph, repeats: int) -> tuple[tuple[Sample, ...], ...]:
+def runs_within(seconds: float, rough: Profile) -> tuple[int, int] | None:
+    """The warm-up and timed runs of a better profile that takes about this long, if any does."""
+    runs = int(seconds / max(rough.seconds, 1e-9)) - 1  # the first run stands apart
+    return (2, 10) if runs >= 12 else (0, runs) if runs >= 3 else None
+
+
+def _waited_runs(subject: Subject, graph: Graph, repeats: int) -> tuple[tuple[Sample, ...], ...]:
     """A device queues its work, so a profiler sees only the queueing. Wait after each node."""
-    executor = backend.executor(graph)
+    executor = subject.executor(graph)
     machine, runs = Machine(graph, executor), []
     for at in range(repeats + 1):  # the first compiles the kernels
         report(f"Timing each node on the device: run {at + 1} of {repeats + 1}")

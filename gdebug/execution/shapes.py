@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from gdebug.backend.protocol import Backend
+from gdebug.backend.capabilities import Unavailable
+from gdebug.backend.subject import Subject
 from gdebug.errors import CrashError, OptimizerError, RunError, SetupError
 from gdebug.execution.evaluation import Evaluation
 from gdebug.graph.model import Graph
@@ -10,16 +11,16 @@ from gdebug.graph.sizes import UNKNOWN
 from gdebug.progress import report
 
 
-def measure_sizes(backend: Backend, graph: Graph) -> tuple[Graph, dict[str, int | None]]:
+def measure_sizes(subject: Subject, graph: Graph) -> tuple[Graph, dict[str, int | None]]:
     """The graph with measured shapes, and every value's bytes. What cannot run stays unknown."""
     values = dict(graph.values)
     sizes = {name: value.nbytes for name, value in values.items()}
     missing = [n for n in (*graph.inputs, *graph.producers) if sizes[n] is None]
-    if not missing:
+    if not missing or isinstance(subject.can.step, Unavailable):
         return graph, sizes
     report("Measuring the sizes that depend on the data")
     try:
-        evaluation = Evaluation(graph, backend.executor(graph), missing)
+        evaluation = Evaluation(graph, subject.executor(graph), missing)
         for name in missing:
             handle, value = evaluation.take(name), values[name]
             sizes[name] = handle.nbytes

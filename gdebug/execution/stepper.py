@@ -34,7 +34,7 @@ class Run(Result):
     """
 
     def __init__(
-        self, graph: Graph, executor: Executor, history_bytes: int, on_move: Callable[[], None]
+        self, graph: Graph, executor: Executor, history_bytes: int, on_move: Callable[["Run"], None]
     ) -> None:
         self.graph = graph
         self.breakpoints: list[Breakpoint] = []
@@ -106,7 +106,7 @@ class Run(Result):
                 self.error = self._innermost(error)
                 raise self.error from None
             finally:
-                self._on_move()
+                self._on_move(self)
 
     def _innermost(self, error: NodeError) -> NodeError:
         """A body that failed as a whole is entered, to stop at the node at fault."""
@@ -239,7 +239,7 @@ class Run(Result):
             raise UsageError("break_on needs a node, an op, a scope, nonfinite=True or when=.")
         if point not in self.breakpoints:
             self.breakpoints.append(point)
-        self._on_move()
+        self._on_move(self)
         return self
 
     def _hit(self, point: Breakpoint, previous: Node | None) -> str | None:

@@ -54,7 +54,7 @@ def diff(exported: Graph, optimized: Graph, pairs: Mapping[str, str] | None = No
     def visit(before: Graph, after: Graph) -> bool:
         for node in after.nodes:
             old = exported.by_name.get(node.name if pairs is None else pairs.get(node.name, ""))
-            if old is None or old.op != node.op or old.name not in node.origins:
+            if old is None or old.op != node.op or set(old.origins).isdisjoint(node.origins):
                 continue
             bodies = [
                 key in old.subgraphs and visit(old.subgraphs[key], body)
@@ -79,4 +79,4 @@ def diff(exported: Graph, optimized: Graph, pairs: Mapping[str, str] | None = No
 
 
 def _is_kept(old: Node, new: Node, before: Graph, after: Graph) -> bool:
-    return len(new.origins) == 1 and is_same_work(old, new, before, after)
+    return new.origins == old.origins and is_same_work(old, new, before, after)

@@ -10,6 +10,8 @@ from gdebug.errors import UsageError, suggestion
 from gdebug.graph.sizes import Dim, nbytes_of
 from gdebug.tables import Result, Row, Table, counted, format_bytes, plain
 
+LIVE_ONLY = {"is_saved": False}
+"""The metadata of a field that a saved session leaves out. It is None after loading."""
 Kind = Literal["input", "weight", "constant", "activation", "output"]
 Phase = Literal["forward", "backward", "recompute"]
 ShapeOrigin = Literal["model", "inference", "lineage", "measured"]
@@ -124,7 +126,7 @@ class Node:
     traits: Trait = Trait.NONE
     signature: Hashable = None
     """Equal for two nodes that have the same op and settings."""
-    provenance: Provenance | None = None
+    provenance: Provenance | None = field(default=None, metadata=LIVE_ONLY)
     scratch_bytes: int = 0
     """What its kernel is predicted to allocate only while it runs."""
     phase: Phase = "forward"
@@ -189,7 +191,7 @@ class Graph(Result):
     name: str = ""
     dims: Mapping[str, int] = field(default_factory=dict)
     """The sizes of the symbolic dimensions, for the session's inputs."""
-    program: Any = None
+    program: Any = field(default=None, metadata=LIVE_ONLY)
     """What the backend needs to run this graph. Opaque to all other code."""
     training: Training | None = None
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from gdebug.backend.capabilities import Unavailable, require
 from gdebug.backend.measurements import Sample
 from gdebug.errors import CrashError, OptimizerError, RunError, SetupError, UsageError, suggestion
 from gdebug.graph.model import Graph
@@ -59,12 +60,16 @@ class Memory(Result):
         self,
         graph: Graph,
         sizes: Mapping[str, int | None],
-        watch: Callable[[bool], Sequence[Sample]] | None = None,
-        place: Place | None = None,
+        watch: Callable[[bool], Sequence[Sample]] | Unavailable,
+        place: Place | Unavailable,
+        record: "MemoryRecord | None" = None,
+        on_measured: Callable[[], None] = lambda: None,
     ) -> None:
         self.graph, self._sizes, self._watch, self._place = graph, sizes, watch, place
+        self._on_measured = on_measured
         self._lives = liveness(graph, sizes)
-        self._measured: dict[bool, Measured | None] = {}
+        known = {False: record.reuse_off, True: record.reuse_on} if record else {}
+        self._measured: dict[bool, Measured | None] = {k: m for k, m in known.items() if m}
         self.buffers: tuple[Buffer, ...] = self._lives.buffers
         self.unknown = tuple(buffer.name for buffer in self._lives.unknown)
         """Buffers of unknown size. With any, every figure is a lower bound."""
@@ -138,18 +143,17 @@ class Memory(Result):
 
         None if this is a forecast for other sizes, or the runtime's allocator does not report.
         """
-        if reuse not in self._measured:
-            held = {s.node: s.bytes_in_use for s in self._watch(reuse)} if self._watch else {}
+        if reuse not in self._measured and not isinstance(self._watch, Unavailable):
+            held = {sample.node: sample.bytes_in_use for sample in self._watch(reuse)}
             peak = max((count or 0 for count in held.values()), default=0)
             curve = tuple(held.get(node.name) for node in self.graph.nodes)
             self._measured[reuse] = Measured(peak, curve) if peak else None
-        return self._measured[reuse]
+            self._on_measured()
+        return self._measured.get(reuse)
 
     def check(self, offsets: Mapping[str, int] | None = None) -> CheckedRun:
         """Run with results written into an arena: an aligned plan of ours, or your `offsets`."""
-        if self._place is None:
-            raise UsageError("A forecast for other sizes cannot be run.")
-        return check(self.buffers, offsets, self._place)
+        return check(self.buffers, offsets, require(self._place))
 
     def live_at(self, step: int | None = None) -> list[Buffer]:
         """The buffers that are live at a step, largest first. The default is the peak."""
@@ -259,6 +263,30 @@ class Memory(Result):
                 if found
             },
         }
+
+
+@dataclass(frozen=True)
+class MemoryRecord:
+    """What a file holds of a `Memory`. The rest follows from the graph."""
+
+    sizes: Mapping[str, int]
+    """Bytes that only a run showed."""
+    reuse_off: Measured | None = None
+    reuse_on: Measured | None = None
+
+    @staticmethod
+    def of(memory: Memory) -> "MemoryRecord":
+        values = memory.graph.values
+        sizes = {
+            name: size
+            for name, size in memory._sizes.items()
+            if size is not None
+            and (values[name].nbytes is None or values[name].shape_from == "measured")
+        }
+        return MemoryRecord(sizes, memory._measured.get(False), memory._measured.get(True))
+
+    def all_sizes(self, graph: Graph) -> dict[str, int | None]:
+        return {name: self.sizes.get(name, value.nbytes) for name, value in graph.values.items()}
 
 
 def _largest(group: Sequence[Buffer]) -> int:

@@ -3,35 +3,23 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from gdebug.backend.protocol import CONFIG_VARIABLE, LEVEL_VARIABLE, Spec, TrainingBackend
-from gdebug.cache import Cache
-from gdebug.errors import BudgetError, SetupError, UsageError, suggestion
+from gdebug.backend.capabilities import require
+from gdebug.backend.config import Mode
+from gdebug.backend.planner import Occurrence, Pattern, Plan, Planner, Point
+from gdebug.errors import BudgetError, SetupError, UsageError
 from gdebug.files import write_whole
-from gdebug.graph.model import Graph
 from gdebug.recompute.checkpoint_code import checkpoint_code
 from gdebug.recompute.footprint import Footprint, footprint
-from gdebug.recompute.graph_planner import GraphPlanner
-from gdebug.recompute.parse import parse_config, parse_size
-from gdebug.recompute.plans import Occurrence, Pattern, Plan, Planner, Point, switched
-from gdebug.recompute.runtime_planner import RuntimePlanner
+from gdebug.recompute.parse import parse_size
+from gdebug.recompute.plans import switched
+from gdebug.recompute.runtime_planner import CONFIG_VARIABLE, LEVEL_VARIABLE
+from gdebug.recompute.step import PlannedStep
 from gdebug.tables import Result, Row, Table, format_bytes, format_flops
-
-
-@dataclass(frozen=True)
-class Step:
-    """A training step under the session's present setting."""
-
-    backend: TrainingBackend
-    spec: Spec
-    optimized: Callable[[Spec], Graph]
-
-    def under(self, plan: Plan) -> Graph:
-        return self.optimized(replace(self.spec, recompute=plan))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +39,7 @@ class RecomputeOption:
     @property
     def chosen(self) -> int:
         """How many of its occurrences are recomputed."""
-        plan = self._owner._step().spec.recompute
+        plan = self._owner.plan
         return sum(occurrence.name in plan for occurrence in self.occurrences)
 
     @property
@@ -79,27 +67,17 @@ class RecomputeOption:
 class Recompute(Result):
     """Iterate over it for the options, or index it by id. All its figures are predicted."""
 
-    def __init__(self, step: Callable[[], Step], set_plan: Callable[[Plan], None]) -> None:
+    def __init__(
+        self, step: Callable[[], PlannedStep], set_plan: Callable[[Mode, Plan, int], None]
+    ) -> None:
         self._step, self._set_plan = step, set_plan
-        self._planners: Cache[Graph, Planner] = Cache(4)
-        self._level = 0
-        """The last one asked for. Two levels can come to the same plan."""
 
     def _planner(self) -> Planner:
-        step = self._step()
-        graph, backend = step.under(Plan()), step.backend
+        return self._step().planner
 
-        def make() -> Planner:
-            if backend.clusters(step.spec, False) is None:
-                return GraphPlanner(graph, lambda: backend.formulas(step.spec))
-            return RuntimePlanner(
-                lambda within: backend.clusters(step.spec, within) or (), step.under
-            )
-
-        return self._planners.get(graph, make)
-
-    def _adopt(self, plan: Plan) -> "Recompute":
-        self._set_plan(self._planner().settled(plan))
+    def _adopt(self, step: PlannedStep, plan: Plan, level: int | None = None) -> "Recompute":
+        level = step.config.recompute_level if level is None else level
+        self._set_plan(step.config.mode, step.planner.settled(plan), level)
         return self
 
     def __iter__(self) -> Iterator[RecomputeOption]:
@@ -122,44 +100,22 @@ class Recompute(Result):
         for option in self:
             if option.id == id:
                 return option
-        raise self._unknown(f'There is no recompute option "{id}".', id)
-
-    def _unknown(self, problem: str, id: object) -> UsageError:
-        near = suggestion(id, (pattern.id for pattern in self._planner().patterns))
-        return UsageError(problem + (near or " print(session.recompute) lists them."))
-
-    def _occurrences(
-        self, id: Any, count: int = -1, strategy: int | None = None
-    ) -> Sequence[Occurrence]:
-        """Those of an option, or the one that makes an activation."""
-        planner, id = self._planner(), getattr(id, "id", getattr(id, "name", id))
-        matching = [p for p in planner.patterns if p.id == id and strategy in (None, p.strategy)]
-        everyone = (o for pattern in planner.patterns for o in pattern.occurrences)
-        single = [o for o in everyone if planner.can_pick and isinstance(id, str) and id in o.owns]
-        found = matching[0].occurrences if matching else single
-        if not found:
-            how = f" with strategy {strategy}" if id in self else ""
-            raise self._unknown(f'There is no recompute option "{id}"{how}.', id)
-        if not planner.can_pick and 0 < count < len(found):
-            raise UsageError(
-                f'This runtime recomputes every occurrence of "{id}" whatever the count, so '
-                f'{count} of {len(found)} cannot be had. Use -1, or target="torch".'
-            )
-        return found
+        raise self._step().unknown(f'There is no recompute option "{id}".', id)
 
     def enable(self, id: str, count: int = -1) -> "Recompute":
         """Recompute the first `count` occurrences of an option (-1: all), or one activation."""
         if not isinstance(count, Integral) or count < -1:
             raise UsageError(f"count is a whole number, or -1 for all, not {count!r}.")
-        return self._adopt(switched(self.plan, self._occurrences(id, count), count))
+        step = self._step()
+        return self._adopt(step, switched(step.plan, step.occurrences(id, count), count))
 
     def disable(self, id: str) -> "Recompute":
         """Keep the activations of an option, or one activation."""
-        return self._adopt(switched(self.plan, self._occurrences(id), 0))
+        return self.enable(id, 0)
 
     def reset(self) -> "Recompute":
         """Recompute nothing."""
-        return self._adopt(Plan())
+        return self._adopt(self._step(), Plan())
 
     def configure(self, text: str = "", *, level: int = 0) -> "Recompute":
         """Replace the plan. One bad entry changes nothing.
@@ -168,31 +124,8 @@ class Recompute(Result):
         for all. Level 1 begins with every option within each layer. ONNX Runtime also has
         strategy 2 and level 2: its compromised recompute.
         """
-        plan, self._level = self._configured(text, level), level
-        return self._adopt(plan)
-
-    def _default(self) -> Plan:
-        text, level, where = self._step().backend.default_plan()
-        self._level = level
-        try:
-            return self._configured(text, level) if text or level else Plan()
-        except UsageError as error:
-            raise UsageError(f"In {where}: {error}") from None
-
-    def _configured(self, text: str, level: int) -> Plan:
-        planner = self._planner()
-        if level not in planner.strategies:
-            raise UsageError(f"level is one of {list(planner.strategies)} here, not {level!r}.")
-        plan = planner.level(level)
-        for entry in parse_config(text, planner.strategies):
-            try:
-                found = self._occurrences(
-                    entry.id, entry.count * bool(entry.strategy), entry.strategy or None
-                )
-            except UsageError as error:
-                raise UsageError(f'The entry "{entry.text}" cannot be used. {error}') from None
-            plan = switched(plan, found, entry.count if entry.strategy else 0)
-        return plan
+        step = self._step()
+        return self._adopt(step, step.configured(text, level), level)
 
     @property
     def level(self) -> int:
@@ -200,8 +133,9 @@ class Recompute(Result):
 
         It can be set.
         """
-        planner, plan = self._planner(), self.plan
-        levels = sorted(planner.strategies, key=lambda level: level != self._level)
+        step = self._step()
+        planner, plan = step.planner, step.plan
+        levels = sorted(planner.strategies, key=lambda level: level != step.config.recompute_level)
         return next(
             (n for n in levels if n and plan and planner.settled(planner.level(n)) == plan), 0
         )
@@ -213,13 +147,13 @@ class Recompute(Result):
     @property
     def plan(self) -> Plan:
         """The exact plan, as a set of names. It can be set, to a point of `frontier()` too."""
-        return self._step().spec.recompute
+        return self._step().plan
 
     @plan.setter
     def plan(self, plan: Iterable[str] | Point) -> None:
         if isinstance(plan, str):
             raise UsageError(f'A plan is a set of names. For the text "{plan}", use configure().')
-        self._adopt(plan.plan if isinstance(plan, Point) else Plan(plan))
+        self._adopt(self._step(), plan.plan if isinstance(plan, Point) else Plan(plan))
 
     @property
     def config(self) -> str:
@@ -273,7 +207,8 @@ class Recompute(Result):
         """
         if (budget is None) == (total is None):
             raise UsageError('fit takes a budget for the peak, or total="24 GiB" for a whole card.')
-        planner, held = self._planner(), self.footprint(optimizer)
+        step, held = self._step(), self.footprint(optimizer)
+        planner = step.planner
         asked = parse_size(budget if total is None else total)
         apart = 0 if total is None else held.total_bytes - held.peak_bytes
         point = planner.price(Plan())
@@ -286,7 +221,7 @@ class Recompute(Result):
                 "Try a smaller batch with gradient accumulation, or mixed precision.",
                 lowest,
             )
-        return self._adopt(point.plan)
+        return self._adopt(step, point.plan)
 
     def apply(self) -> Any:
         """A module that trains with this plan, on the model's own parameters.
@@ -294,7 +229,7 @@ class Recompute(Result):
         It is called as the model is, and outlives the session.
         """
         step = self._step()
-        return step.backend.apply(step.spec)
+        return require(step.can.apply)(step.config)
 
     def checkpoint_code(self) -> str:
         """The nearest plain `torch.utils.checkpoint` code, with its predicted cost."""
@@ -305,53 +240,16 @@ class Recompute(Result):
         nearest = planner.checkpointing(now.peak_bytes if self.plan else 0)
         if nearest is None:
             return "# This model has no layers to checkpoint."
-        return checkpoint_code(nearest, now, self._step().backend.checkpoint_caveats())
+        return checkpoint_code(nearest, now, self._step().can.checkpoint_caveats())
 
     def to_dict(self) -> dict[str, Any]:
         try:
-            found = self._figures(with_peaks=True)
+            found = figures(self._step(), with_peaks=True)
         except SetupError:  # a file holds only the plans that had been built
-            found = self._figures(with_peaks=False)
+            found = figures(self._step(), with_peaks=False)
         for entry, option in zip(found["options"], self, strict=True):
             entry["formula"] = option.formula
         return found
-
-    def _figures(self, with_peaks: bool) -> dict[str, Any]:
-        """All that needs no further look at the model."""
-        planner, plan = self._planner(), self.plan
-        figures = (
-            "id",
-            "count",
-            "chosen",
-            "enabled",
-            "strategy",
-            "saved_bytes",
-            "stated_bytes",
-            "flops",
-        )
-        options = [
-            {name: getattr(option, name) for name in figures}
-            | {
-                "peak_change": option.peak_change if with_peaks else None,
-                "occurrences": [
-                    {name: getattr(o, name) for name in ("name", "scope", "saved_bytes", "flops")}
-                    | {"enabled": o.name in plan}
-                    for o in option.occurrences
-                ],
-            }
-            for option in self
-        ]
-        return {
-            "options": options,
-            "plan": sorted(plan),
-            "config": self.config,
-            "level": self.level,
-            "peak_bytes": self.peak_bytes,
-            "unplanned_peak_bytes": planner.price(Plan()).peak_bytes,
-            "extra_flops": self.extra_flops,
-            "step_flops": sum(node.flops for node in self._step().under(Plan()).nodes),
-            "footprint": asdict(self.footprint()),
-        }
 
     def table(self) -> Table:
         found = self.to_dict()
@@ -384,3 +282,41 @@ class Recompute(Result):
             return super().__repr__()
         except UsageError as error:
             return f"<gdebug.Recompute: {error}>"
+
+
+def view_of(step: PlannedStep) -> Recompute:
+    """For reading one step alone."""
+
+    def refuse(*_arguments: Any) -> None:
+        raise AssertionError("A view changes no plan.")
+
+    return Recompute(lambda: step, refuse)
+
+
+def figures(step: PlannedStep, with_peaks: bool) -> dict[str, Any]:
+    """All that needs no further look at the model."""
+    view, plan = view_of(step), step.plan
+    names = ("id", "count", "chosen", "enabled", "strategy", "saved_bytes", "stated_bytes", "flops")
+    options = [
+        {name: getattr(option, name) for name in names}
+        | {
+            "peak_change": option.peak_change if with_peaks else None,
+            "occurrences": [
+                {name: getattr(o, name) for name in ("name", "scope", "saved_bytes", "flops")}
+                | {"enabled": o.name in plan}
+                for o in option.occurrences
+            ],
+        }
+        for option in view
+    ]
+    return {
+        "options": options,
+        "plan": sorted(plan),
+        "config": view.config,
+        "level": view.level,
+        "peak_bytes": view.peak_bytes,
+        "unplanned_peak_bytes": step.planner.price(Plan()).peak_bytes,
+        "extra_flops": view.extra_flops,
+        "step_flops": sum(node.flops for node in step.under(Plan()).nodes),
+        "footprint": asdict(view.footprint()),
+    }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gdebug.recompute.plans import Checkpointing, Point
+from gdebug.backend.planner import Checkpointing, Point
 from gdebug.tables import format_bytes, format_flops
 
 

@@ -7,19 +7,11 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 
+from gdebug.backend.planner import Checkpointing, Curve, Occurrence, Pattern, Plan, Point
 from gdebug.graph.model import Graph
 from gdebug.progress import holding, report
 from gdebug.recompute.layers import Layers, find_layers, interior
-from gdebug.recompute.plans import (
-    Checkpointing,
-    Curve,
-    Occurrence,
-    Pattern,
-    Plan,
-    Point,
-    switched,
-    undominated,
-)
+from gdebug.recompute.plans import switched, undominated
 from gdebug.recompute.problem import NEVER, problem_of
 from gdebug.recompute.search import Found, PlanSearch
 from gdebug.recompute.timeline import Timeline
@@ -96,14 +88,14 @@ class GraphPlanner:
         return sorted((p for p in patterns if savings[p] >= least), key=lambda p: -savings[p])
 
     @cached_property
-    def _formulas(self) -> Mapping[str, str]:
+    def formulas(self) -> Mapping[str, str]:
         return self._find_formulas()
 
     def formula(self, pattern: Pattern) -> str:
         """Terms with the same symbols are added up."""
         sums: dict[str, Fraction] = {}
         for name in sorted(name for o in pattern.occurrences for name in o.owns):
-            known = self._formulas.get(name) or str(self._graph.values[name].nbytes)
+            known = self.formulas.get(name) or str(self._graph.values[name].nbytes)
             symbols, _, factor = known.rpartition(" × ")
             sums[symbols] = sums.get(symbols, Fraction()) + Fraction(factor)
         return " + ".join(f"{symbols} × {n}".removeprefix(" × ") for symbols, n in sums.items())

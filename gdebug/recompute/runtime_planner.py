@@ -1,22 +1,15 @@
 """Planning with a runtime's own memory optimizer. A price is read off the graph it builds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 
-from gdebug.backend.protocol import WITHIN_LAYERS, Cluster
+from gdebug.backend.planner import Checkpointing, Cluster, Curve, Occurrence, Pattern, Plan, Point
 from gdebug.graph.model import Graph
 from gdebug.memory.buffers import live_bytes
 from gdebug.memory.liveness import liveness
 from gdebug.progress import report
-from gdebug.recompute.plans import (
-    Checkpointing,
-    Curve,
-    Occurrence,
-    Pattern,
-    Plan,
-    Point,
-    undominated,
-)
+from gdebug.recompute.plans import undominated
 
 
 def _entry(cluster: Cluster) -> str:
@@ -26,6 +19,7 @@ def _entry(cluster: Cluster) -> str:
 class RuntimePlanner:
     strategies = (0, 1, 2)
     can_pick = False
+    formulas: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self, clusters: Callable[[bool], Sequence[Cluster]], graph: Callable[[Plan], Graph]
@@ -133,3 +127,10 @@ class RuntimePlanner:
 
     def checkpointing(self, peak: int = 0) -> Checkpointing | None:
         return None
+
+
+LEVEL_VARIABLE, CONFIG_VARIABLE = "ORTMODULE_MEMORY_OPT_LEVEL", "ORTMODULE_MEMORY_OPT_CONFIG"
+
+
+WITHIN_LAYERS = "within layers"
+"""In a runtime's plan: its clusters end at the bounds of each layer."""

@@ -4,16 +4,17 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import gdebug
 from gdebug.errors import ModelError
-from gdebug.files import write_whole
 from gdebug.saved.codec import Decoded, decode, encode
+from gdebug.saved.upgrade import from_v1
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 _FORMAT = "gdebug session"
 _MOST_BYTES = 4 << 30
@@ -23,7 +24,7 @@ def as_json(item: Any) -> bytes:
     return json.dumps(encode(item), separators=(",", ":"), allow_nan=False, default=str).encode()
 
 
-def write(path: Path, members: Mapping[str, bytes]) -> None:
+def pack(members: Mapping[str, bytes]) -> bytes:
     manifest = {"format": _FORMAT, "version": VERSION, "written_by": gdebug.__version__}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -32,14 +33,14 @@ def write(path: Path, members: Mapping[str, bytes]) -> None:
             **members,
         }.items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
-    write_whole(path, buffer.getvalue())
+    return buffer.getvalue()
 
 
 class Archive:
     """Read whole and checked at once, so that the file may then change or go."""
 
     def __init__(self, path: Path) -> None:
-        self._name = path.name
+        self._name, self._version = path.name, VERSION
         try:
             raw = path.read_bytes()
         except (OSError, ValueError) as error:
@@ -64,10 +65,11 @@ class Archive:
                 f"({manifest.get('written_by')}). This one reads up to version {VERSION}: "
                 "`pip install --upgrade gdebug`."
             )
-        if version != VERSION or not isinstance(members, list):
+        if type(version) is not int or version < 1 or not isinstance(members, list):
             raise self.damaged("its manifest is not valid")
-        for name in (name for name in members if name not in self._zip.namelist()):
-            raise self.damaged(f"{name} is missing")
+        if missing := [name for name in members if name not in self._zip.namelist()]:
+            raise self.damaged(f"{missing[0]} is missing")
+        self._version = version
 
     def _foreign(self) -> ModelError:
         return ModelError(f"{self._name} is not a saved session. gdebug.debug opens a model.")
@@ -80,8 +82,19 @@ class Archive:
             raise self.damaged(f"{member} is missing")
         return self._zip.read(member)
 
-    def read(self, kind: type[Decoded], member: str) -> Decoded:
+    @contextmanager
+    def checking(self, what: str) -> Iterator[None]:
+        """`what` goes before "not valid"."""
         try:
-            return decode(kind, json.loads(self.raw(member)))
-        except (TypeError, ValueError, KeyError, RecursionError) as error:
-            raise self.damaged(f"{member} is not valid ({error})") from None
+            yield
+        except (TypeError, ValueError, KeyError, AttributeError, RecursionError) as error:
+            raise self.damaged(f"{what} not valid ({error})") from None
+
+    def decode(self, kind: type[Decoded], data: Any, member: str) -> Decoded:
+        with self.checking(f"{member} is"):
+            return decode(kind, data)
+
+    def read(self, kind: type[Decoded], member: str) -> Decoded:
+        with self.checking(f"{member} is"):
+            data = json.loads(self.raw(member))
+            return decode(kind, from_v1(member, data) if self._version == 1 else data)

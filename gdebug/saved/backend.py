@@ -1,99 +1,80 @@
 """A backend that answers from a file. What needs the model says so."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 
-from gdebug.backend.optimized import Optimized, PassInfo, with_repeats
-from gdebug.backend.protocol import Cluster, Spec
+from gdebug.backend.capabilities import Capabilities, Inputs, Recomputing, Unavailable
+from gdebug.backend.config import Config
+from gdebug.backend.optimized import Optimized, StageInfo, with_repeats
+from gdebug.backend.planner import Plan, Planner
+from gdebug.backend.protocol import BackendInfo, Exported
 from gdebug.errors import OptimizerError, SetupError
 from gdebug.graph.model import Graph, Provenance
 from gdebug.graph.recompute import recomputed
+from gdebug.recompute.graph_planner import GraphPlanner
+from gdebug.recompute.runtime_planner import RuntimePlanner
 from gdebug.saved.archive import Archive
-from gdebug.saved.contents import Contents, SavedRecompute
-from gdebug.saved.saving import EXPORTED
+from gdebug.saved.contents import EXPORTED, Contents, SavedRecompute
 
 NEEDS_MODEL = "needs the model. Give it to gdebug.load(path, model)."
+_NO_MODEL = Unavailable(f"This session was loaded from a file, and that {NEEDS_MODEL}", SetupError)
 
 
 class SavedBackend:
-    runs_in_kernel = False
-
-    def __init__(self, archive: Archive, contents: Contents) -> None:
-        self._archive, self._contents, self.title = archive, contents, contents.title
-        self._exported = self._checked(archive.read(Graph, EXPORTED))
+    def __init__(self, archive: Archive, contents: Contents, config: Config) -> None:
+        self._archive, self._contents, self._config = archive, contents, config
+        graph = self._checked(archive.read(Graph, EXPORTED))
+        self._exported = Exported(
+            graph, Inputs({}), lambda: contents.model_digest, contents.notices
+        )
         self._settings = {(s.disabled, s.recompute): s for s in contents.settings}
-        self._recompute = contents.recompute or SavedRecompute()
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        """Running, measuring and all else that a file cannot do."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-
-        def refuse(*_arguments: Any, **_options: Any) -> NoReturn:
-            raise SetupError(f"This session was loaded from a file, and that {NEEDS_MODEL}")
-
-        return refuse
+        self._recompute = recompute = contents.recompute or SavedRecompute()
+        self.info = BackendInfo(contents.title, lambda: contents.versions)
+        planning = Recomputing(
+            self._planner, _NO_MODEL, checkpoint_caveats=lambda: recompute.caveats
+        )
+        self.can = replace(
+            Capabilities(**{field.name: _NO_MODEL for field in fields(Capabilities)}),
+            recompute=planning if config.train else Capabilities.recompute,
+        )
 
     def _checked(self, graph: Graph) -> Graph:
         used = (name for node in graph.nodes for name in node.inputs + node.outputs if name)
-        for name in (name for name in (*used, *graph.inputs) if name not in graph.values):
+        if name := next((n for n in (*used, *graph.inputs) if n not in graph.values), None):
             raise self._archive.damaged(f'a graph lacks its value "{name}"')
         return graph
 
-    def notices(self) -> Sequence[str]:
-        return self._contents.notices
-
-    def choices(self) -> Mapping[str, Sequence[str]]:
-        return {}
-
-    def resolve(self, spec: Spec) -> Spec:
-        if replace(spec, recompute=self._contents.spec.recompute) != self._contents.spec:
+    def resolve(self, config: Config) -> Config:
+        if replace(config, recompute=self._config.recompute) != self._config:
             raise SetupError(f"The file holds one target and mode. Another setting {NEEDS_MODEL}")
-        return spec
+        return config
 
-    def specialize(self, spec: Spec) -> Spec:
-        return spec
+    def stages(self, config: Config) -> Sequence[StageInfo]:
+        return self._contents.stages
 
-    def export(self, spec: Spec) -> Graph:
+    def export(self, config: Config) -> Exported:
         return self._exported
 
-    def passes(self) -> Sequence[PassInfo]:
-        return self._contents.passes
-
-    def optimize(self, spec: Spec) -> Optimized:
-        if spec.recompute and self._recompute.clusters is None:
-            plain = self.optimize(replace(spec, recompute=frozenset()))
-            return with_repeats(plain, recomputed(plain.graph, spec.recompute)[0])
-        setting = self._settings.get((spec.disabled, spec.recompute))
+    def optimize(self, config: Config) -> Optimized:
+        if config.recompute and self._recompute.clusters is None:
+            plain = self.optimize(replace(config, recompute=Plan()))
+            return with_repeats(plain, recomputed(plain.graph, config.recompute)[0])
+        setting = self._settings.get((config.disabled, config.recompute))
         if setting is None:
             raise SetupError(f"The file does not hold this setting. Optimizing it {NEEDS_MODEL}")
         if setting.member is None:
             raise OptimizerError(setting.error)
         result, provenance = self._archive.read(Optimized, setting.member), Provenance()
         graph = _with_provenance(self._checked(result.graph), provenance)
-        return replace(result, graph=graph, provenance=provenance)
+        earlier = {name: self._checked(graph) for name, graph in result.earlier.items()}
+        return replace(result, graph=graph, provenance=provenance, earlier=earlier)
 
-    def clusters(self, spec: Spec, within_layers: bool) -> Sequence[Cluster] | None:
-        return self._recompute.clusters_within_layers if within_layers else self._recompute.clusters
-
-    def formulas(self, spec: Spec) -> Mapping[str, str]:
-        return self._recompute.formulas
-
-    def checkpoint_caveats(self) -> Sequence[str]:
-        return self._recompute.caveats
-
-    def default_plan(self) -> tuple[str, int, str]:
-        return "", 0, ""
-
-    def digest(self, spec: Spec) -> str:
-        return self._contents.model_digest
-
-    def versions(self) -> Mapping[str, str]:
-        return self._contents.versions
-
-    def clear_cache(self) -> None:
-        """Nothing is cached here."""
+    def _planner(self, config: Config, under: Callable[[Plan], Graph]) -> Planner:
+        saved = self._recompute
+        if saved.clusters is None:
+            return GraphPlanner(under(Plan()), lambda: saved.formulas)
+        offers = {False: saved.clusters, True: saved.clusters_within_layers or ()}
+        return RuntimePlanner(offers.__getitem__, under)
 
     def close(self) -> None:
         """The file was closed once it had been read."""

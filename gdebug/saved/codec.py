@@ -5,47 +5,40 @@ import hashlib
 import types
 import typing
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from enum import Flag
+from enum import Enum, Flag
 from functools import cache
 from typing import Any, Literal, TypeVar
 
-from gdebug.backend.optimized import Optimized
-from gdebug.execution.breakpoints import Breakpoint
-from gdebug.execution.profile import Profile
-from gdebug.graph.model import Graph, Node
+from gdebug.graph.model import LIVE_ONLY
 from gdebug.tables import plain
-from gdebug.verdicts.blame import Blame
 
 Decoded = TypeVar("Decoded")
-_LIVE_ONLY = {
-    Graph: "program",
-    Node: "provenance",
-    Optimized: "provenance",
-    Blame: "_reduction",
-    Profile: "graph",
-    Breakpoint: "when",
-}
-"""The field of each that is not stored. It is None after reading."""
 
 
 @cache
-def _fields(kind: Any) -> dict[str, Any]:
+def stored_fields(kind: Any) -> dict[str, Any]:
+    """name → type, without the fields that only a live object has"""
     hints = typing.get_type_hints(kind)
-    return {
-        f.name: hints[f.name] for f in dataclasses.fields(kind) if f.name != _LIVE_ONLY.get(kind)
-    }
+    return {f.name: hints[f.name] for f in dataclasses.fields(kind) if f.metadata != LIVE_ONLY}
+
+
+@cache
+def _live_fields(kind: Any) -> dict[str, None]:
+    return {f.name: None for f in dataclasses.fields(kind) if f.metadata == LIVE_ONLY}
 
 
 def encode(item: Any) -> Any:
     if dataclasses.is_dataclass(item):
         kind: Any = type(item)
-        fields = _fields(kind)
+        fields = stored_fields(kind)
         return {
             name: _token(getattr(item, name)) if hint is Hashable else encode(getattr(item, name))
             for name, hint in fields.items()
         }
     if isinstance(item, Flag):
         return [member.name for member in item]
+    if isinstance(item, Enum):
+        return item.name
     if isinstance(item, Mapping):
         return {key: encode(inner) for key, inner in item.items()}
     if isinstance(item, list | tuple | frozenset):
@@ -83,7 +76,9 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if kind is Hashable:
         return _reader(str)
     if isinstance(kind, type) and issubclass(kind, Flag):
-        return lambda data: kind(sum(kind[name].value for name in _checked(data, list)))
+        return lambda data: kind(sum(kind[name].value for name in _checked(data, list, tuple)))
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        return lambda data: kind[_checked(data, str)]
     if origin is Literal:
         return lambda data: arguments[arguments.index(data)]
     if origin in (types.UnionType, typing.Union):
@@ -93,21 +88,20 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         return lambda data: {key: read(item) for key, item in _checked(data, dict).items()}
     if origin is tuple and arguments[-1] is not Ellipsis:
         return lambda data: tuple(
-            _reader(a)(i) for a, i in zip(arguments, _checked(data, list), strict=True)
+            _reader(a)(i) for a, i in zip(arguments, _checked(data, list, tuple), strict=True)
         )
     if origin in (tuple, list, frozenset, Sequence):
         read, collect = _reader(arguments[0]), list if origin is Sequence else origin
-        return lambda data: collect(map(read, _checked(data, list)))
+        return lambda data: collect(map(read, _checked(data, list, tuple)))
     assert kind is Any, f"{kind} cannot be stored"
     return lambda data: data
 
 
 def _build(kind: Any, data: dict[str, Any]) -> Any:
-    """A field that the file lacks takes its default, so later releases can add fields."""
-    given = {
-        name: _reader(hint)(data[name]) for name, hint in _fields(kind).items() if name in data
-    }
-    return kind(**given, **({_LIVE_ONLY[kind]: None} if kind in _LIVE_ONLY else {}))
+    """A field that the file lacks takes its default. One that the class lacks is an error."""
+    fields = stored_fields(kind)
+    given = {name: _reader(fields[name])(item) for name, item in data.items()}
+    return kind(**given, **_live_fields(kind))
 
 
 def _first_fit(kinds: Sequence[Any], data: Any) -> Any:

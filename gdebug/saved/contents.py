@@ -1,48 +1,51 @@
-"""What a saved session holds. These fields are the format: add to them, and never rename one."""
+"""What a saved session holds.
+
+These classes, and the graphs and results in them, are the format. `tests/saved/format.json` pins
+their fields: to change one that was released, raise the version and add to `upgrade.py`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gdebug.backend.optimized import PassInfo
-from gdebug.backend.protocol import Cluster, Spec
+from gdebug.backend.optimized import StageInfo
+from gdebug.backend.planner import Cluster
+from gdebug.engine.cursor import Selection
 from gdebug.execution.breakpoints import Breakpoint
-from gdebug.execution.profile import Profile
-from gdebug.memory.report import Measured
-from gdebug.verdicts.blame import Blame
-from gdebug.verdicts.comparison import Comparison
+
+CONTENTS, EXPORTED = "session.json", "graphs/exported.json"
 
 
 @dataclass(frozen=True)
-class SavedMemory:
-    """The rest follows from the graph."""
-
-    sizes: Mapping[str, int]
-    """Bytes that only a run showed."""
-    reuse_off: Measured | None = None
-    reuse_on: Measured | None = None
-
-
-@dataclass(frozen=True)
-class Findings:
-    """The results for one graph."""
-
-    compare: Comparison | None = None
-    blame: Blame | None = None
-    profile: Profile | None = None
-    memory: SavedMemory | None = None
+class SavedConfig:
+    target: str
+    train: bool
+    device: str
+    dims: Mapping[str, int]
+    options: Mapping[str, Any]
+    recompute: frozenset[str]
+    recompute_level: int = 0
 
 
 @dataclass(frozen=True)
-class Setting:
-    """One set of switches and one plan. Its graph is a member of its own."""
+class SavedResult:
+    name: str
+    graph: str
+    parameters: Mapping[str, Any] | None
+    record: Any
+    """In the record type of its analysis."""
+
+
+@dataclass(frozen=True)
+class SavedSetting:
+    """One set of switches and one plan. Its graphs are a member of their own."""
 
     disabled: frozenset[str]
     recompute: frozenset[str]
     member: str | None
     """None if the optimizer failed, or if the graph follows from the one without a plan."""
     error: str | None = None
-    findings: Findings = Findings()
+    results: tuple[SavedResult, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,27 +53,26 @@ class SavedRecompute:
     formulas: Mapping[str, str] = field(default_factory=dict)
     caveats: tuple[str, ...] = ()
     clusters: tuple[Cluster, ...] | None = None
+    """A runtime's offers. None where gdebug plans by itself."""
     clusters_within_layers: tuple[Cluster, ...] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Contents:
     title: str
     model_digest: str
     versions: Mapping[str, str]
     notices: tuple[str, ...]
-    is_pair: bool
-    spec: Spec
-    passes: tuple[PassInfo, ...]
-    choices: Mapping[str, bool]
-    """The switches that the user set."""
-    selection: tuple[str, str] | None
+    config: SavedConfig
+    stages: tuple[StageInfo, ...]
+    switches: Mapping[str, bool]
+    """Those that the user set."""
+    selection: Selection | None
     breakpoints: tuple[Breakpoint, ...]
-    settings: tuple[Setting, ...]
+    settings: tuple[SavedSetting, ...]
     """The first is the one that was shown."""
-    exported_findings: Findings
     recompute: SavedRecompute | None
     inputs_digest: str | None
-    """None if the inputs were made up."""
+    """None if the inputs were synthetic."""
     inputs: Any
     """Their structure, with the member of each array; None if they are left out."""

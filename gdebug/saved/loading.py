@@ -1,39 +1,28 @@
-"""`gdebug.load`."""
+"""An engine from a saved session, with its model or without."""
 
 import os
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from gdebug.api import debug
-from gdebug.backend.protocol import Backend, Spec
-from gdebug.errors import GdebugError, ModelError, UsageError
-from gdebug.graph.model import Graph
-from gdebug.memory.report import Memory
+from gdebug.backend.config import Config, GivenInputs
+from gdebug.backend.request import OpenRequest
+from gdebug.backends import registry
+from gdebug.engine.analyses import ANALYSES
+from gdebug.engine.engine import Engine
+from gdebug.engine.settings import with_changes
+from gdebug.errors import Cancelled, GdebugError, ModelError, UsageError
+from gdebug.limits import limits_from
 from gdebug.saved import inputs as stored_inputs
 from gdebug.saved.archive import Archive
 from gdebug.saved.backend import SavedBackend
-from gdebug.saved.contents import Contents, Findings, SavedMemory
-from gdebug.saved.saving import CONTENTS
-from gdebug.session import Session
+from gdebug.saved.contents import CONTENTS, Contents
+
+_OPENING = ("loss", "runtime", "against", "custom_ops", "limits")
 
 
-def load(
-    path: str | os.PathLike[str], model: Any = None, inputs: Any = None, **options: Any
-) -> Session:
-    """Open what `Session.save` wrote: its graphs, choices, breakpoints and results.
-
-    That takes neither the model nor PyTorch, and runs no code from the file.
-
-    Args:
-        path: The saved session.
-        model: The model that was saved, which is checked by hash. The session is then live.
-        inputs: As for `debug`. The default is the saved ones. With others, or on another device,
-            the saved results are dropped.
-        options: What `debug` was given that a file cannot hold, such as `loss`, `runtime` and
-            `against`; or another `device`.
-    """
+def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> Engine:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"load takes the path of a saved session, not {type(path).__name__}.")
     archive = Archive(Path(os.path.expanduser(path)))
@@ -42,109 +31,108 @@ def load(
         raise UsageError("Inputs and options are for a live session: give the model too.")
     given = _saved_inputs(archive, contents) if inputs is None else inputs
     if model is not None and given is None and contents.inputs_digest:
-        warnings.warn("The file does not hold the inputs. Give them as inputs=.", stacklevel=2)
+        warnings.warn("The file does not hold the inputs. Give them as inputs=.", stacklevel=3)
+    config = _config(archive, contents, given)
     if model is None:
-        backend = cast(Backend, SavedBackend(archive, contents))
-        session = Session(
-            lambda _: backend, contents.spec, (), contents.is_pair, None, given, live=False
-        )
+        saved = SavedBackend(archive, contents, config)
+        engine = Engine(OpenRequest(None), config, saved, has_plan=True)
     else:
-        session = _live(contents, model, given, options)
+        config = replace(config, device=str(options.pop("device", config.device)))
+        engine = Engine(_request(contents, model, options), config, has_plan=True)
     try:
-        _restore_choices(session, contents)
-        if model is None or _is_same_run(session, contents, given):
-            _restore_results(session, contents)
+        _check_digest(engine, contents)
+        _restore_choices(engine, contents)
+        if model is None or _is_same_run(engine, contents):
+            _restore_results(engine, archive, contents)
     except BaseException:
-        session.close()
+        engine.close()
         raise
-    return session
+    return engine
 
 
 def _saved_inputs(archive: Archive, contents: Contents) -> Any:
-    try:
+    with archive.checking("its inputs are"):
         return contents.inputs and stored_inputs.restore(contents.inputs, archive.raw)
-    except (TypeError, ValueError, KeyError, AttributeError, RecursionError) as error:
-        raise archive.damaged(f"its inputs are not valid ({error})") from None
 
 
-def _live(contents: Contents, model: Any, inputs: Any, options: dict[str, Any]) -> Session:
-    spec = replace(contents.spec, device=options.pop("device", contents.spec.device))
-    for name in options.keys() - {"loss", "runtime", "against", "custom_ops", "limits"}:
-        raise UsageError(f"load takes no {name}=. Load the session, then call configure.")
-    if contents.is_pair and options.get("against") is None:
-        raise UsageError("This session compares two models. Give the second as against=.")
-    opening = {name: getattr(spec, name) for name in ("target", "train", "device", "precision")}
-    session = debug(model, inputs, dims=dict(spec.dims), **opening, **options)
+def _config(archive: Archive, contents: Contents, inputs: Any) -> Config:
+    saved = contents.config
     try:
-        session._base = session._settle(spec)
-        if session._backend.digest(session._spec) != contents.model_digest:
-            if spec.train and spec.device != contents.spec.device:
-                raise UsageError(
-                    f"This step was recorded for {contents.spec.device}, and has other ops on "
-                    f"{spec.device}. Load the file without a model, or debug this one afresh."
-                )
-            raise ModelError(
-                f"This is not the model that was saved ({contents.title}): the hash of its ops "
-                "and weights differs. Load the file without a model, or debug this one afresh."
-            )
-    except BaseException:
-        session.close()
-        raise
-    return session
+        options = registry.options_of((saved.target, saved.train))()
+        config = Config(saved.target, saved.train, inputs=GivenInputs(inputs), options=options)
+        config = with_changes(config, {**saved.options, "device": saved.device, "dims": saved.dims})
+    except GdebugError as error:
+        raise archive.damaged(f"its settings are not valid ({error})") from None
+    return replace(config, recompute=saved.recompute, recompute_level=saved.recompute_level)
 
 
-def _is_same_run(session: Session, contents: Contents, inputs: Any) -> bool:
-    is_same_device = session._base.device == contents.spec.device
-    digest = stored_inputs.flatten(inputs)[2]
-    return is_same_device and digest == contents.inputs_digest != stored_inputs.UNKNOWN
+def _request(contents: Contents, model: Any, options: dict[str, Any]) -> OpenRequest:
+    if name := min(options.keys() - _OPENING, default=None):
+        raise UsageError(f"load takes no {name}=. Load the session, then call configure.")
+    if any(stage.replaces_model for stage in contents.stages) and options.get("against") is None:
+        raise UsageError("This session compares two models. Give the second as against=.")
+    limits = limits_from(options.pop("limits", None))
+    return OpenRequest(model, limits=limits, **options)
 
 
-def _restore_choices(session: Session, contents: Contents) -> None:
-    session._base = replace(session._base, recompute=contents.spec.recompute)
-    session.passes._choices = dict(contents.choices)
-    session._selected, session._inherited = contents.selection, contents.breakpoints
-    spec = session._spec
-    session._seen = dict.fromkeys(
-        replace(spec, disabled=setting.disabled, recompute=setting.recompute)
-        for setting in reversed(contents.settings)
+def _check_digest(engine: Engine, contents: Contents) -> None:
+    snapshot, saved = engine.snapshot(), contents.config
+    if snapshot.exported.digest() == contents.model_digest:
+        return
+    if saved.train and snapshot.base.device != saved.device:
+        raise UsageError(
+            f"This step was recorded for {saved.device}, and has other ops on "
+            f"{snapshot.base.device}. Load the file without a model, or debug this one afresh."
+        )
+    raise ModelError(
+        f"This is not the model that was saved ({contents.title}): the hash of its ops "
+        "and weights differs. Load the file without a model, or debug this one afresh."
     )
-    if missing := [info.name for info in contents.passes if info.name not in session.passes]:
+
+
+def _is_same_run(engine: Engine, contents: Contents) -> bool:
+    config = engine.snapshot().base
+    digest = stored_inputs.flatten(config.inputs.data)[2]
+    is_same_input = digest == contents.inputs_digest != stored_inputs.UNKNOWN
+    return is_same_input and config.device == contents.config.device
+
+
+def _restore_choices(engine: Engine, contents: Contents) -> None:
+    engine.switch(contents.switches)
+    engine.cursor.selection = contents.selection
+    engine.cursor.next_breakpoints = contents.breakpoints
+    now = engine.snapshot()
+    for setting in reversed(contents.settings):
+        engine.results.visit(now.under(setting.disabled, setting.recompute).config)
+    known = {info.name for info in now.passes}
+    saved = (info.name for stage in contents.stages for info in stage.passes)
+    if missing := [name for name in saved if name not in known]:
         warnings.warn(
             f"The saved session had passes that this one lacks: {', '.join(missing[:8])}.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
-def _restore_results(session: Session, contents: Contents) -> None:
-    _restore_findings(session, session._spec, "exported", contents.exported_findings)
-    for setting in reversed(contents.settings):
-        if setting.findings != Findings():
-            spec = replace(session._spec, disabled=setting.disabled, recompute=setting.recompute)
-            _restore_findings(session, spec, "optimized", setting.findings)
-
-
-def _restore_findings(session: Session, spec: Spec, side: str, findings: Findings) -> None:
-    try:
-        graph = (
-            session.exported if side == "exported" else session._optimizer.get(spec).result.graph
-        )
-    except GdebugError:  # blame has an answer for that too
-        graph = session.exported
-    found: dict[str, Any] = {"compare": findings.compare}
-    if (blame := findings.blame) is not None:
-        found["blame"] = replace(
-            blame, node=blame.node and graph.by_name.get(blame.node.name, blame.node)
-        )
-    if (profile := findings.profile) and all(t.name in graph.by_name for t in profile.nodes):
-        found["profile"] = replace(profile, graph=graph)
-    found["memory"] = findings.memory and _memory(graph, findings.memory)
-    for name, result in found.items():
-        if result is not None:
-            session._results.keep(name, spec, side, result)
-
-
-def _memory(graph: Graph, saved: SavedMemory) -> Memory:
-    sizes = {name: saved.sizes.get(name, value.nbytes) for name, value in graph.values.items()}
-    memory = Memory(graph, sizes)
-    memory._measured = {False: saved.reuse_off, True: saved.reuse_on}
-    return memory
+def _restore_results(engine: Engine, archive: Archive, contents: Contents) -> None:
+    now = engine.snapshot()
+    for setting in contents.settings:
+        own = now.under(setting.disabled, setting.recompute)
+        for saved in setting.results:
+            analysis = ANALYSES.get(saved.name)
+            if analysis is None or analysis.record is None:
+                raise archive.damaged(f'it holds a result of the unknown kind "{saved.name}"')
+            record: Any = archive.decode(analysis.record, saved.record, CONTENTS)
+            try:
+                value = analysis.restore(engine.question(saved.name, own, saved.graph), record)
+            except (Cancelled, ModelError):
+                raise
+            except GdebugError:  # this installation's optimizer fails on that setting
+                value = None
+            if value is not None:
+                engine.store(saved.name, own, saved.graph, value, saved.parameters)
+            else:
+                warnings.warn(
+                    f"The saved {saved.name}() is of another graph than this installation builds, "
+                    "and is left out.",
+                    stacklevel=4,
+                )

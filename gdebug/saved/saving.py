@@ -1,70 +1,95 @@
 """`session.save()`."""
 
-import warnings
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, cast
 
 from gdebug.backend.optimized import Optimized
-from gdebug.backend.protocol import Spec, TrainingBackend
-from gdebug.engine.optimizer import Specialization
+from gdebug.backend.planner import Plan
+from gdebug.engine.analyses import ANALYSES
+from gdebug.engine.engine import Engine
+from gdebug.engine.optimizer import Optimization
+from gdebug.engine.results import Stored
+from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import GdebugError, SetupError
-from gdebug.memory.report import Memory
 from gdebug.saved import archive
 from gdebug.saved import inputs as stored_inputs
-from gdebug.saved.contents import Contents, Findings, SavedMemory, SavedRecompute, Setting
-from gdebug.saved.settings import Outcome, outcome_of, stored_settings
-from gdebug.session import Session
+from gdebug.saved.contents import (
+    CONTENTS,
+    EXPORTED,
+    Contents,
+    SavedConfig,
+    SavedRecompute,
+    SavedResult,
+    SavedSetting,
+)
+from gdebug.saved.settings import Attempt, attempt, omissions, stored_settings
 
-CONTENTS, EXPORTED = "session.json", "graphs/exported.json"
+_Attempts = dict[tuple[frozenset[str], Plan], tuple[Snapshot, Attempt]]
 
 
-def save(session: Session, path: Path, with_inputs: bool) -> None:
-    backend, spec = session._backend, session._spec
-    members = {EXPORTED: archive.as_json(session.exported)}
-    outcomes = dict(stored_settings(session))
-    recompute = _recompute(session, outcomes) if spec.train else None
-    settings: list[Setting] = []
-    for own, outcome in outcomes.items():
-        member, error = None, str(outcome) if isinstance(outcome, GdebugError) else None
-        follows = own.recompute and recompute and recompute.clusters is None
-        if isinstance(outcome, Specialization) and not follows:
+def archive_of(engine: Engine, now: Snapshot, with_inputs: bool) -> tuple[bytes, list[str]]:
+    """The file, and a sentence for each thing that it cannot hold."""
+    config, exported = now.config, now.exported
+    members = {EXPORTED: archive.as_json(exported.graph)}
+    attempts = {
+        (own.disabled, own.base.recompute): (own, found)
+        for own, found in stored_settings(now, engine.is_live, other_plans=True)
+    }
+    recompute = _recompute(now, attempts) if config.train else None
+    settings: list[SavedSetting] = []
+    held: set[Stored] = set()
+    for (disabled, plan), (own, found) in attempts.items():
+        results = [s for s in now.results.under(own.config) if ANALYSES[s.name].record]
+        results = [stored for stored in results if stored not in held]
+        held.update(results)
+        member, error = None, str(found) if isinstance(found, GdebugError) else None
+        follows = plan and recompute and recompute.clusters is None
+        if isinstance(found, Optimization) and not follows:
             member = f"graphs/optimized-{len(settings)}.json"
-            is_shown = own.disabled == spec.disabled and (own == spec or not own.recompute)
-            members[member] = archive.as_json(_attributed(outcome) if is_shown else outcome.result)
-        settings.append(
-            Setting(
-                own.disabled, own.recompute, member, error, _findings(session, own, "optimized")
-            )
-        )
-    tree, arrays, digest = stored_inputs.flatten(session._inputs)
+            is_shown = disabled == config.disabled and plan in (config.recompute, Plan())
+            result = _attributed(found) if is_shown else found.result
+            if not is_shown and not any(stored.graph in result.earlier for stored in results):
+                result = replace(result, earlier={})
+            members[member] = archive.as_json(result)
+        settings.append(SavedSetting(disabled, plan, member, error, tuple(map(_saved, results))))
+    tree, arrays, digest = stored_inputs.flatten(config.inputs.data)
     if not with_inputs or sum(map(len, arrays.values())) > stored_inputs.MOST_BYTES:
         tree, arrays = None, {}
-    points = tuple(point for point in session.breakpoints if point.when is None)
-    if len(points) < len(session.breakpoints):
-        warnings.warn("A breakpoint with a Python condition cannot be saved.", stacklevel=3)
+    points = engine.cursor.breakpoints
+    left_out = omissions(now, held)
+    if any(point.when for point in points):
+        left_out.append("A breakpoint with a Python condition cannot be saved.")
     contents = Contents(
-        backend.title,
-        backend.digest(spec),
-        backend.versions(),
-        tuple(backend.notices()),
-        session._is_pair,
-        session._base,
-        tuple(backend.passes()),
-        session.passes._choices,
-        session._selected,
-        points,
-        tuple(settings),
-        _findings(session, spec, "exported"),
-        recompute,
-        digest,
-        tree,
+        title=now.backend.info.title,
+        model_digest=exported.digest(),
+        versions=now.backend.info.versions(),
+        notices=tuple(exported.notices),
+        config=SavedConfig(
+            *config.mode,
+            config.device,
+            dict(config.dims),
+            config.options.to_dict(),
+            config.recompute,
+            config.recompute_level,
+        ),
+        stages=tuple(now.subject.stages),
+        switches=now.switches,
+        selection=engine.cursor.selection,
+        breakpoints=tuple(point for point in points if point.when is None),
+        settings=tuple(settings),
+        recompute=recompute,
+        inputs_digest=digest,
+        inputs=tree,
     )
-    archive.write(path, {CONTENTS: archive.as_json(contents), **members, **arrays})
+    return archive.pack({CONTENTS: archive.as_json(contents), **members, **arrays}), left_out
 
 
-def _attributed(now: Specialization) -> Optimized:
+def _saved(stored: Stored) -> SavedResult:
+    record = ANALYSES[stored.name].to_record(stored.value)
+    return SavedResult(stored.name, stored.graph, stored.parameters, record)
+
+
+def _attributed(now: Optimization) -> Optimized:
     """With all that attribution finds, which takes runs of the optimizer."""
     attribution, result = now.attribution, now.result
     with suppress(SetupError):  # a loaded setting that never had it
@@ -81,38 +106,18 @@ def _attributed(now: Specialization) -> Optimized:
     return result
 
 
-def _recompute(session: Session, outcomes: dict[Spec, Outcome]) -> SavedRecompute:
-    """Adds the graphs that planning reads to `outcomes`."""
-    backend, spec = cast(TrainingBackend, session._backend), session._spec
-    if isinstance(outcomes[spec], GdebugError):
+def _recompute(now: Snapshot, attempts: _Attempts) -> SavedRecompute:
+    """Adds the graphs that planning reads to `attempts`."""
+    if isinstance(attempts[now.disabled, now.base.recompute][1], GdebugError):
         return SavedRecompute()
-    wanted = [replace(own, recompute=frozenset()) for own in outcomes]
-    planner = session.recompute._planner()
-    wanted += [replace(spec, recompute=plan) for plan in planner.built_plans()]
-    outcomes |= {own: outcome_of(session, own) for own in wanted if own not in outcomes}
-    clusters = map(planner.clusters, (False, True))
+    step = now.step
+    wanted = [(disabled, Plan()) for disabled, _ in attempts]
+    wanted += [(now.disabled, plan) for plan in step.planner.built_plans()]
+    for key in (key for key in wanted if key not in attempts):
+        attempts[key] = (own := now.under(*key)), attempt(own)
+    clusters = map(step.planner.clusters, (False, True))
     return SavedRecompute(
-        backend.formulas(spec),
-        tuple(backend.checkpoint_caveats()),
+        step.planner.formulas,
+        tuple(step.can.checkpoint_caveats()),
         *(None if found is None else tuple(found) for found in clusters),
     )
-
-
-def _findings(session: Session, spec: Spec, side: str) -> Findings:
-    found: dict[str, Any] = {
-        name: _memory(result) if isinstance(result, Memory) else result
-        for (name, own), result in session._results.under(spec).items()
-        if own == side
-    }
-    return Findings(**found)
-
-
-def _memory(memory: Memory) -> SavedMemory:
-    values = memory.graph.values
-    sizes = {
-        name: size
-        for name, size in memory._sizes.items()
-        if size is not None
-        and (values[name].nbytes is None or values[name].shape_from == "measured")
-    }
-    return SavedMemory(sizes, memory._measured.get(False), memory._measured.get(True))

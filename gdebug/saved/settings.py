@@ -1,53 +1,78 @@
 """The settings that a file or a page holds, so that its pass switches work without the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gdebug.backend.protocol import Spec
-from gdebug.engine.optimizer import Specialization
+from gdebug.backend.config import Config
+from gdebug.engine.analyses import ANALYSES
+from gdebug.engine.optimizer import Optimization
+from gdebug.engine.results import Stored
+from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import Cancelled, GdebugError
 from gdebug.progress import report
-from gdebug.session import Session
 
 _MOST_NODES = 60_000
-Outcome = Specialization | GdebugError
+Attempt = Optimization | GdebugError
 
 
-def outcome_of(session: Session, spec: Spec) -> Outcome:
+def attempt(snapshot: Snapshot) -> Attempt:
     try:
-        return session._optimizer.get(spec)
+        return snapshot.optimize()
     except Cancelled:
         raise
     except GdebugError as error:
         return error
 
 
-def stored_settings(session: Session) -> Iterator[tuple[Spec, Outcome]]:
-    """The present one, those that the user has seen, and each pass that fired switched off.
+def stored_settings(
+    now: Snapshot, is_live: bool, other_plans: bool
+) -> Iterator[tuple[Snapshot, Attempt]]:
+    """The present one and each that has a result. Then, up to a total of nodes, those that the
+    user has seen and each pass that fired switched off."""
+    config, first = now.config, attempt(now)
+    yield now, first
 
-    The last two stop at a total of nodes. A pass of the training build is left out, since each
-    would take a run.
-    """
-    spec = session._spec
-    now = outcome_of(session, spec)
-    yield spec, now
-    seen = [other for other in session._seen if replace(other, disabled=spec.disabled) == spec]
-    blamed = [
-        found.passes for (name, _), found in session._results.under(spec).items() if name == "blame"
-    ]
-    offs = [*blamed, *([name] for name in _switchable(session, now))] if session.live else []
-    others = [*reversed(seen), *(replace(spec, disabled=spec.disabled.union(off)) for off in offs)]
+    def near(
+        others: Iterable[Config], any_plan: bool
+    ) -> list[tuple[frozenset[str], frozenset[str]]]:
+        return [
+            (other.disabled, other.recompute)
+            for other in others
+            if replace(other, disabled=config.disabled, recompute=config.recompute) == config
+            and (any_plan or other.recompute == config.recompute)
+        ]
+
+    results = (s for s in now.results.all() if s.graph != "exported" and ANALYSES[s.name].record)
+    needed = dict.fromkeys(near((stored.config for stored in results), other_plans))
+    wanted = near(now.results.visited, any_plan=False)
+    if is_live:
+        blamed = [s.value.passes for s in now.results.under(config) if s.name == "blame"]
+        offs = [*blamed, *([name] for name in _switchable(now, first))]
+        wanted += [(config.disabled.union(off), config.recompute) for off in offs]
     budget = _MOST_NODES
-    for other in (other for other in dict.fromkeys(others) if other != spec):
-        budget -= len(session.exported.nodes)
-        if budget < 0:
-            return
-        report("Optimizing the settings to store")
-        yield other, outcome_of(session, other)
+    for key in dict.fromkeys([*needed, *wanted]):
+        if key != (config.disabled, config.recompute):
+            budget -= len(now.exported.graph.nodes)
+            if budget < 0 and key not in needed:
+                return
+            report("Optimizing the settings to store")
+            yield (other := now.under(*key)), attempt(other)
 
 
-def _switchable(session: Session, now: Outcome) -> list[str]:
-    if isinstance(now, GdebugError) or (session._base.train and session._base.target == "onnx"):
+def _switchable(now: Snapshot, first: Attempt) -> list[str]:
+    if isinstance(first, GdebugError) or now.backend.info.optimizes_by_running:
         return []
-    required = {info.name for info in session._backend.passes() if info.required}
-    return [name for name in now.attribution.all_fired() if name not in required]
+    required = {info.name for info in now.passes if info.required}
+    return [name for name in first.attribution.all_fired() if name not in required]
+
+
+def omissions(now: Snapshot, held: Iterable[Stored]) -> list[str]:
+    """A sentence about the results that are not among those held, if there are any."""
+    kept = set(held)
+    lost = {s.name: None for s in now.results.all() if s not in kept and ANALYSES[s.name].record}
+    if not lost:
+        return []
+    return [
+        f"Results of {', '.join(f'{name}()' for name in lost)} that were computed under other "
+        "settings, inputs or tolerances are left out. Go back to those and save again to keep them."
+    ]

@@ -1,126 +1,170 @@
-"""What the page can ask of the kernel."""
+"""What the page can ask of the kernel. A method's signature is the type of its request."""
 
 import base64
-import tempfile
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, TypeVar, get_type_hints
 
-from gdebug.errors import Cancelled, CrashError, OptimizerError, RunError, SetupError, UsageError
+import msgspec
+
+from gdebug.engine.analyses import ANALYSES
+from gdebug.engine.switches import PassList
+from gdebug.errors import Cancelled, CrashError, OptimizerError, RunError, UsageError
 from gdebug.execution.stepper import Run
-from gdebug.progress import check_cancelled
+from gdebug.progress import check_cancelled, report
+from gdebug.saved.saving import archive_of
 from gdebug.tables import plain
 from gdebug.ui.cells import between_cells, watch_cells
-from gdebug.ui.documents.recompute import frontier_document
-from gdebug.ui.documents.state import result_document
 from gdebug.ui.export.page import page_html
 from gdebug.ui.presenter import Presenter, message_of
-from gdebug.ui.timing import profile_in_good_time
+from gdebug.ui.protocol.messages import Download, Reply
+from gdebug.ui.protocol.names import Side
+from gdebug.ui.protocol.values import InspectedDoc, WindowRequest
 
-_MOVES = ("step", "back", "step_into", "step_over", "step_out", "resume", "restart")
-# command → what the page shows while it runs, and whether a change of setting cancels it
-_QUEUED: dict[str, tuple[str | None, bool]] = {
-    "switch": (None, False),
-    "configure": ("Changing the setting", False),
-    "move": ("Running", False),
-    "breakpoint": (None, False),
-    "replace": (None, False),
-    "inspect": (None, False),
-    "compare": ("Comparing", True),
-    "blame": ("Looking for the cause", True),
-    "repro": ("Reducing the model", True),
-    "memory": ("Planning memory", True),
-    "profile": ("Profiling", True),
-    "trace": (None, False),
-    "page": ("Making the page", False),
-    "archive": ("Saving the session", False),
-    "plan": ("Planning", False),
-    "frontier": ("Searching for plans", False),
-}
+Method = TypeVar("Method", bound=Callable[..., Any])
+Move = Literal[
+    "step", "back", "step_into", "step_over", "step_out", "resume", "restart", "goto"
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: type[msgspec.Struct]
+    result: Any
+    label: str | None = None
+    """What the page shows while it runs."""
+    is_queued: bool = True
+    cancel_on_change: bool = False
+    changes_config: bool = False
+    """It cancels the jobs that a change would, without waiting for its turn."""
+    touches_model: bool = True
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def command(label: str | None = None, **traits: bool) -> Callable[[Method], Method]:
+    def register(method: Method) -> Method:
+        hints, (_, *parameters) = (
+            get_type_hints(method),
+            inspect.signature(method).parameters.values(),
+        )
+        fields: list[Any] = [
+            (p.name, hints[p.name], *([] if p.default is p.empty else [p.default]))
+            for p in parameters
+        ]
+        name = f"{method.__name__.capitalize()}Arguments"
+        arguments = msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
+        COMMANDS[method.__name__] = Command(arguments, hints["return"], label, **traits)
+        return method
+
+    return register
 
 
 class Commands:
     def __init__(self, presenter: Presenter) -> None:
-        self._page, self._session = presenter, presenter.session
-        if self._session._targets:
+        self._page, self._engine = presenter, presenter.engine
+        if self._engine.request.is_pytorch:
             watch_cells()
 
-    def _result(self, name: str, side: str) -> Any:
-        found = self._session._results.under(self._session._spec).get((name, side))
-        if found is None:
-            raise UsageError(f"There is no {name} result for this setting yet.")
-        return found
-
-    def handle(self, message: Mapping[str, Any], send: Callable[[Any], None]) -> None:
+    def handle(self, message: Mapping[str, Any], send: Callable[[Reply], None]) -> None:
         """Queue a request, and return at once."""
-        method, arguments = message.get("method"), message.get("arguments") or {}
+        method = str(message.get("method"))
+        known = COMMANDS.get(method)
 
         def answer() -> None:
-            reply: dict[str, Any] = {}
+            reply: Reply = {"id": str(message.get("id")), "revision": 0}
             try:
                 check_cancelled()
-                if method not in (*_QUEUED, "select", "cancel", "retry"):
-                    raise UsageError(f'The kernel knows no request "{method}". Reload the page.')
-                with between_cells() if self._touches_torch(method, arguments) else nullcontext():
-                    reply["result"] = plain(getattr(self, str(method))(**arguments))
+                reply["result"] = plain(self._call(method, message.get("arguments") or {}))
             except Cancelled:
                 reply["cancelled"] = True
             except Exception as error:
                 reply["error"] = message_of(error)
-            send({"id": message.get("id"), "revision": self._page.revision, **reply})
+            reply["revision"] = self._page.revision
+            send(reply)
 
-        if method not in _QUEUED:
+        if known is None or not known.is_queued:
             answer()
             return
-        if method in ("switch", "configure", "plan"):
+        if known.changes_config:
             self._page.jobs.cancel()
-        label, yields = _QUEUED[method]
-        self._page.submit(answer, label, yields=yields)
+        self._page.submit(answer, known.label, cancel_on_change=known.cancel_on_change)
 
-    def _touches_torch(self, method: Any, arguments: Mapping[str, Any]) -> bool:
-        """Another target means an export; a run draws from the random generators."""
-        works = method in _QUEUED and method not in ("switch", "plan")
-        return works and (
-            "target" in arguments or "train" in arguments or self._session._backend.runs_in_kernel
-        )
+    def _call(self, method: str, given: Any) -> Any:
+        try:
+            known = COMMANDS[method]
+            arguments = msgspec.structs.asdict(msgspec.convert(given, known.arguments))
+        except (KeyError, msgspec.ValidationError) as error:
+            raise UsageError(
+                f'The kernel knows no such request "{method}" ({error}). Reload the page.'
+            ) from None
+        # An export and a run of an ATen graph share PyTorch's global state with the user's cells.
+        exports = method == "configure" and self._engine.request.is_pytorch
+        shares_state = exports or self._engine.snapshot().backend.info.runs_in_kernel
+        waits = known.is_queued and known.touches_model and shares_state
+        with between_cells() if waits else nullcontext():
+            return getattr(self, method)(**arguments)
 
-    def select(self, side: str | None = None, name: str | None = None) -> None:
-        self._session._select((side, name) if side and name else None)
+    def _stored(self, name: str, graph: str) -> Any:
+        found = self._engine.results.latest(self._engine.snapshot().config).get((name, graph))
+        if found is None:
+            raise UsageError(f"There is no {name} result for this setting yet.")
+        return found.value
 
+    @command(is_queued=False)
+    def select(self, graph: str = "exported", name: str | None = None) -> None:
+        self._engine.cursor.select(graph, self._page.panes.node(graph, name) if name else None)
+
+    @command(is_queued=False)
+    def show(self, side: Side, graph: str) -> None:
+        self._page.show_in(side, graph)
+
+    @command(is_queued=False)
     def cancel(self) -> None:
         self._page.jobs.cancel(everything=True)
 
+    @command(is_queued=False)
     def retry(self) -> None:
         self._page.refresh()
 
+    @command(changes_config=True, touches_model=False)
     def switch(self, names: list[str], on: bool | None) -> None:
         """`on` is None to go back to the defaults."""
-        passes = self._session.passes
+        passes = PassList(self._engine)
         if on is None:
             passes.reset()
         else:
             (passes.enable if on else passes.disable)(*names)
 
-    def configure(self, **settings: Any) -> None:
-        self._session.configure(**settings)
+    @command("Changing the setting", changes_config=True)
+    def configure(self, settings: dict[str, str | bool | dict[str, int]]) -> None:
+        self._change(lambda: self._engine.configure(settings))
 
-    def _run_on(self, side: str) -> Run:
-        """The session's run if it is of that graph, else a new one with the same breakpoints."""
-        old = self._session._run
-        if old is not None and self._page.side_of(old.graph) == side:
-            return old
-        run = self._session.run(side)
-        for point in old.breakpoints if old else ():
-            with suppress(UsageError):  # this graph has no such node
-                run.break_on(**vars(point))
-        return run
-
-    def move(self, side: str, how: str, node: str | None = None) -> None:
-        run = self._run_on(side)
+    def _change(self, change: Callable[[], object]) -> None:
+        """Asking for it has cancelled a redraw, which a refusal must not leave undone."""
         try:
-            if how in _MOVES:
+            change()
+        except Exception:
+            if (status := self._page.documents.get("status")) and status.get("stopped"):
+                self._page.refresh()
+            raise
+
+    def _run_on(self, graph: str) -> Run:
+        """The latest run if it is of that graph, else a new one with the same breakpoints."""
+        cursor, now = self._engine.cursor, self._engine.snapshot()
+        if cursor.active and cursor.active.graph == graph and cursor.active.is_of(now):
+            return cursor.active.run
+        return cursor.start_run(now, graph, breakpoints=cursor.breakpoints)
+
+    @command("Running")
+    def move(self, graph: str, how: Move, node: str | None = None) -> None:
+        """`goto` with no node goes back to the start."""
+        run = self._run_on(graph)
+        try:
+            if how != "goto":
                 getattr(run, how)()
             elif node is None:
                 run.back(run.position)
@@ -132,32 +176,45 @@ class Commands:
         finally:
             self._page.show_run()
 
-    def breakpoint(self, side: str, remove: int | None = None, **conditions: Any) -> None:
-        run = self._run_on(side)
+    @command()
+    def breakpoint(
+        self,
+        graph: str,
+        remove: int | None = None,
+        node: str | None = None,
+        op: str | None = None,
+        scope: str | None = None,
+        nonfinite: bool = False,
+    ) -> None:
+        run = self._run_on(graph)
         if remove is None:
-            run.break_on(**conditions)
+            run.break_on(node, op, scope, nonfinite)
         else:
             del run.breakpoints[remove : remove + 1]
         self._page.show_run()
 
-    def replace(self, side: str, value: str, text: str) -> None:
+    @command()
+    def replace(self, graph: str, value: str, text: str) -> None:
         try:
             number = float(text)
         except ValueError:
             raise UsageError(
                 f'"{text}" is not a number. From Python: run.replace(name, array).'
             ) from None
-        self._run_on(side).replace(value, number)
+        self._run_on(graph).replace(value, number)
 
-    def inspect(self, side: str, value: str, window: Mapping[str, Any]) -> Any:
+    @command()
+    def inspect(self, graph: str, value: str, window: WindowRequest) -> InspectedDoc | None:
         """A summary and a window of a value, or None if no run has reached it."""
-        run = self._session._run
-        if run is None or self._page.side_of(run.graph) != side:
-            graph = self._session._graph(side)
-            known = graph.values.get(value)
+        active, now = self._engine.cursor.active, self._engine.snapshot()
+        if active and active.graph == graph and active.is_of(now):
+            run = active.run
+        else:
+            chosen = now.graph(graph)
+            known = chosen.values.get(value)
             if known is None or not (known.is_constant or known.kind == "input"):
                 return None
-            run = Run(graph, self._session._backend.executor(graph), 0, lambda: None)
+            run = Run(chosen, now.subject.executor(chosen), 0, lambda _run: None)
         stored = run.graph.values.get(value)
         if stored and stored.layout and stored.origin:
             value = stored.origin  # read in the exported graph's order, not the runtime's
@@ -165,57 +222,73 @@ class Commands:
             summary = run.summary(value)
         except UsageError:
             return None
-        return {"summary": summary.to_dict(), "window": asdict(run.window(value, **window))}
+        found = {"summary": summary.to_dict(), "window": asdict(run.window(value, **window))}
+        return msgspec.convert(plain(found), InspectedDoc)
 
-    def compare(self) -> None:
-        self._session.compare()
+    @command("Working", cancel_on_change=True)
+    def analyze(self, name: str) -> None:
+        """Of the graphs that the panes show. Its result arrives as a document."""
+        if name not in ANALYSES:
+            raise UsageError(f'There is no analysis "{name}". Reload the page.')
+        analysis, now = ANALYSES[name], self._engine.snapshot()
+        report(analysis.label)
+        if analysis.needs == "profile":
+            self._page.background.wait()  # its work would show in the timings
+        graphs = self._page.panes.shown[::-1] if analysis.is_per_graph else ["optimized"]
+        rounds = [self._engine.refine(name, now, graph) for graph in graphs]
+        for results in rounds * 2:  # a first answer for each graph, and then a better one
+            is_drawn = self._page.documents.get("right") is not None
+            with nullcontext() if is_drawn or len(rounds) == 1 else suppress(*_SHOWN_IN_THE_PANE):
+                next(results, None)
+        if analysis.needs == "recompute":
+            self._page.show_plan(now)
 
-    def blame(self) -> None:
-        self._session.blame()
-
+    @command("Reducing the model", cancel_on_change=True)
     def repro(self, folder: str) -> str:
-        saved = self._result("blame", "optimized").save_repro(folder)
+        saved = self._stored("blame", "optimized").save_repro(folder)
         return f"Saved {len(saved.nodes)} nodes to {saved.folder.absolute()}. {saved.privacy}"
 
-    def memory(self) -> None:
-        spec = self._session._spec
-        sides = ["optimized"] + ["exported"] * (not self._page.has_result("memory", "exported"))
-        plans = {}
-        for side in sides:
-            with suppress(OptimizerError, CrashError):  # the right pane shows that
-                plans[side] = self._session.memory(side)
-                self._page.show_result("memory", spec, side, result_document(plans[side]))
-        for side, plan in plans.items():
-            with suppress(OptimizerError, RunError, CrashError, SetupError):
-                for reuse in (False, True):
-                    plan.measured(reuse)
-            self._page.show_result("memory", spec, side, result_document(plan))
+    @command("Planning", changes_config=True, touches_model=False)
+    def plan(
+        self,
+        how: Literal["enable", "disable", "reset", "configure", "fit", "take"],
+        id: str = "",
+        level: int = 0,
+        budget: str | None = None,
+        total: str | None = None,
+        optimizer: str = "adam",
+        peak: int = 0,
+    ) -> None:
+        recompute = self._engine.recompute()
 
-    def plan(self, how: str, **given: Any) -> None:
-        recompute = self._session.recompute
-        if how == "take":  # by its peak, since a fit may have added points since the drawing
-            recompute.plan = next(p for p in recompute.frontier() if p.peak_bytes <= given["peak"])
-        elif how in ("enable", "disable", "reset", "configure", "fit"):
-            getattr(recompute, how)(**given)
-        self._page.show_plan(self._session._spec)  # with the reply, so that no tick springs back
+        def take() -> None:  # by its peak, since a fit may have added points since the drawing
+            recompute.plan = next(p for p in recompute.frontier() if p.peak_bytes <= peak)
 
-    def frontier(self) -> None:
-        document = frontier_document(self._session.recompute)
-        self._page.show_result("frontier", self._session._spec, "optimized", document)
-        self._page.show_plan(self._session._spec)
+        changes: dict[str, Callable[[], object]] = {
+            "enable": lambda: recompute.enable(id),
+            "disable": lambda: recompute.disable(id),
+            "reset": recompute.reset,
+            "configure": lambda: recompute.configure(level=level),
+            "fit": lambda: recompute.fit(budget, total=total, optimizer=optimizer),
+            "take": take,
+        }
+        self._change(changes[how])
+        # Before the reply, or the checkbox would show its old state until the redraw.
+        self._page.show_plan(self._engine.snapshot())
 
-    def profile(self) -> None:
-        self._page.background.wait()  # its work would show in the timings
-        for side in ("optimized", "exported"):
-            profile_in_good_time(self._session, side)
+    @command()
+    def trace(self, graph: str) -> dict[str, Any]:
+        return dict(self._stored("profile", graph).trace())
 
-    def trace(self, side: str) -> Any:
-        return self._result("profile", side).trace()
+    @command("Making the page")
+    def page(self, source: bool) -> Download:
+        html, omissions = page_html(self._engine, self._engine.snapshot(), source)
+        return {"data": html, "omissions": omissions}
 
-    def page(self, source: bool) -> str:
-        return page_html(self._session, source)
+    @command("Saving the session")
+    def archive(self, inputs: bool) -> Download:
+        data, omissions = archive_of(self._engine, self._engine.snapshot(), inputs)
+        return {"data": base64.b64encode(data).decode(), "omissions": omissions}
 
-    def archive(self, inputs: bool) -> str:
-        with tempfile.TemporaryDirectory() as folder:
-            self._session.save(path := Path(folder, "session"), inputs=inputs)
-            return base64.b64encode(path.read_bytes()).decode()
+
+_SHOWN_IN_THE_PANE = (OptimizerError, CrashError)

@@ -1,4 +1,4 @@
-"""What a notebook cell shows of a session: the widget, and a still picture that stands in for it.
+"""What a notebook cell shows of a session: the widget, and a static preview that stands in for it.
 
 The picture is an output of its own, which follows the page and which the live page hides. So a
 saved notebook holds the latest state, and a notebook whose kernel is gone shows it again.
@@ -11,30 +11,22 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle
 
-from gdebug.ui.export.static_preview import still_html, still_svg, summary
+from gdebug.ui.export.static_preview import preview_html, preview_svg, summary
 from gdebug.ui.jobs import Job
 from gdebug.ui.presenter import Presenter
 
-_PICTURED = (
-    "exported",
-    "optimized",
-    "state",
-    "attribution",
-    "compare",
-    "blame",
-    "memory",
-    "recompute",
-)
+_PICTURED = ("left", "right", "status", "attribution", "compare", "blame", "memory", "recompute")
 
 
-class Still:
+class Preview:
     def __init__(self, presenter: Presenter, name: str) -> None:
         self._presenter, self._name = presenter, name
         self._handle: Any = None
         self._shown = ""
 
     def _documents(self) -> dict[str, Any]:
-        return {name: json.loads(self._presenter.documents[name]) for name in _PICTURED}
+        """A copy, since a job may be adding to the presenter's own."""
+        return {n: json.loads(self._presenter.texts[n]) for n in (*_PICTURED, "state", "diff")}
 
     def beside(self, bundle: dict[str, Any]) -> dict[str, Any]:
         """The widget's bundle with forms for viewers that have no widgets."""
@@ -43,7 +35,7 @@ class Still:
         if kernel is None or not kernel.get_parent().get("content", {}).get("allow_stdin"):
             self._presenter.jobs.wait()  # no one is watching, and no later update would be kept
         documents = self._documents()
-        lines, html = summary(documents), still_html(documents, self._name)
+        lines, html = summary(documents), preview_html(documents, self._name)
         if kernel is not None:
             self._handle = self._handle or DisplayHandle()  # type: ignore[no-untyped-call]
             self._handle.display({"text/html": html, "text/plain": ""}, raw=True)
@@ -54,17 +46,17 @@ class Still:
         return bundle | {
             "text/plain": "\n".join(lines),
             "text/html": html,
-            "image/svg+xml": still_svg(documents),
+            "image/svg+xml": preview_svg(documents),
         }
 
     def follow(self, changed: Any) -> None:
         if self._handle is not None and not set(changed).isdisjoint(_PICTURED):
-            self._presenter.background.submit(Job(self._update, "still"))
+            self._presenter.background.submit(Job(self._update, "preview"))
 
     def _update(self) -> None:
-        if json.loads(self._presenter.documents["state"])["busy"]:
+        if (self._presenter.documents.get("status") or {"busy": True})["busy"]:
             return
-        html = still_html(self._documents(), self._name)
+        html = preview_html(self._documents(), self._name)
         if html != self._shown:
             self._shown = html
             self._handle.update({"text/html": html, "text/plain": ""}, raw=True)

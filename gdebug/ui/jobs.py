@@ -15,8 +15,7 @@ class Job:
     """It handles its own errors, `Cancelled` included."""
     key: str | None = None
     """A waiting job is dropped when another with its key arrives."""
-    yields: bool = False
-    """A change of setting cancels it."""
+    cancel_on_change: bool = False
     task: Task = field(default_factory=Task)
 
 
@@ -38,6 +37,10 @@ class JobThread:
                 self._is_started = True
                 threading.Thread(target=self._work, name="gdebug-jobs", daemon=True).start()
 
+    def is_waiting(self, key: str) -> bool:
+        with self._lock:
+            return any(job.key == key for job in self._waiting)
+
     def wait(self) -> None:
         """Return once there is no work left."""
         while self._is_started:
@@ -47,7 +50,7 @@ class JobThread:
     def cancel(self, everything: bool = False) -> None:
         with self._lock:
             for job in (self._running, *self._waiting):
-                if job is not None and (everything or job.yields):
+                if job is not None and (everything or job.cancel_on_change):
                     job.task.cancel()
 
     def _work(self) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gdebug.progress import Task, current_task
+
 _QUIET_SECONDS = 1.0
 
 
@@ -42,3 +44,13 @@ def status_line(after: float = _QUIET_SECONDS) -> Iterator[Callable[[str], None]
             handle.update({"text/html": "<span></span>", "text/plain": ""}, raw=True)
         elif handle is not None:
             handle.stop()
+
+
+@contextmanager
+def with_progress(progress: Callable[[str], None] | None = None) -> Iterator[None]:
+    """Report the block's progress to `progress`, or else in a status line."""
+    if progress is None and current_task() is not None:  # the page follows it already
+        yield
+        return
+    with status_line() as show, Task(progress or show).active():
+        yield

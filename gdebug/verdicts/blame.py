@@ -6,20 +6,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.optimized import Optimized
-from gdebug.backend.protocol import Backend
+from gdebug.backend.subject import Subject
 from gdebug.errors import UsageError
 from gdebug.execution.evaluation import Evaluation
 from gdebug.execution.machine import NodeError
-from gdebug.graph.model import Graph, Node, Source
+from gdebug.graph.model import LIVE_ONLY, Graph, Node, Source
 from gdebug.progress import report
 from gdebug.tables import Result, Table
 from gdebug.tensors.summary import count_nonfinite
-from gdebug.verdicts.compare import default_tolerances
-from gdebug.verdicts.comparison import Comparison
+from gdebug.verdicts.compare import compare
 from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.eager import check_export
 from gdebug.verdicts.reduce import Reduction, Repro
+from gdebug.verdicts.tolerances import Overrides
 from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials
 
 _HARM = {
@@ -53,7 +54,7 @@ class Blame(Result):
     unoptimized: bool = False
     """The fault is there with no optimization at all."""
     trials: int = 0
-    _reduction: Callable[[], Reduction] | None = None
+    _reduction: Callable[[], Reduction] | None = field(default=None, metadata=LIVE_ONLY)
 
     @property
     def source(self) -> Source | None:
@@ -98,13 +99,9 @@ class Blame(Result):
         }
 
 
-def blame(
-    trials: Trials,
-    optimize: Callable[[], Optimized],
-    compare: Callable[[], Comparison],
-    is_pair: bool,
-) -> Blame:
-    backend, spec = trials.backend, trials.spec
+def blame(subject: Subject, overrides: Overrides, optimize: Callable[[], Optimized]) -> Blame:
+    trials, config = Trials(subject, overrides), subject.config
+    is_second = any(stage.replaces_model for stage in subject.stages)
     if trials.unoptimized.is_error:
         return _broken_already(trials)
     report("Running the optimized model")
@@ -114,9 +111,9 @@ def blame(
             result = optimize()
             fired = result.fired
             if outcome.symptom == "run":
-                node = _failing_node(backend, result.graph)
+                node = _failing_node(subject, result.graph)
             elif not outcome.is_error:
-                comparison = compare()
+                comparison = compare(subject, result.graph, overrides, trials.actual)
                 value = comparison.first_bad
                 node = next(
                     (
@@ -131,18 +128,19 @@ def blame(
     except FAILURES:  # the search needs none of this; it only sharpens the answer
         pass
     if outcome.symptom == "none":
-        return _without_fault(trials, is_pair)
+        return _without_fault(trials, is_second)
     found = Blame(outcome.symptom, "", outcome.detail, value=value, node=node)
     harm = _HARM[outcome.symptom]
-    if is_pair:
+    if is_second:
         return replace(found, headline=f"The second model gives {harm}.")
 
     def without(off: Collection[str], last: Collection[str] = ()) -> Outcome:
         report(f"Searching the passes: trial {trials.count + 1}")
         return trials.without(off, last)
 
-    passes = [p for p in backend.passes() if p.name not in spec.disabled and not p.required]
+    passes = [p for p in subject.passes if p.name not in config.disabled and not p.required]
     guilty, enablers = CulpritSearch(passes, without, fired).culprits() or ([], [])
+    avoid = subject.can.workaround
     return replace(
         found,
         headline=f"{' and '.join(guilty)} {'cause' if len(guilty) > 1 else 'causes'} {harm}."
@@ -150,14 +148,14 @@ def blame(
         else f"Optimization gives {harm} even with every pass off. Try a lower level.",
         passes=guilty,
         enablers=enablers,
-        workaround=backend.workaround(spec, guilty),
+        workaround="" if isinstance(avoid, Unavailable) else avoid(config, guilty),
         trials=trials.count,
         _reduction=lambda: Reduction(trials, outcome, guilty),
     )
 
 
-def _failing_node(backend: Backend, graph: Graph) -> Node | None:
-    evaluation = Evaluation(graph, backend.executor(graph), graph.outputs)
+def _failing_node(subject: Subject, graph: Graph) -> Node | None:
+    evaluation = Evaluation(graph, subject.executor(graph), graph.outputs)
     try:
         for name in graph.outputs:
             evaluation.take(name)
@@ -175,25 +173,24 @@ def _broken_already(trials: Trials) -> Blame:
         outcome.symptom,
         f"The model already {verb} unoptimized, so no pass is at fault.",
         outcome.detail,
-        node=_failing_node(trials.backend, trials.exported),
+        node=_failing_node(trials.subject, trials.exported),
         unoptimized=True,
         _reduction=lambda: Reduction(trials, outcome, []),
     )
 
 
-def _without_fault(trials: Trials, is_pair: bool) -> Blame:
-    backend, exported, check = trials.backend, trials.exported, None
-    if record := backend.eager(trials.spec):
-        tf32 = backend.tf32(trials.spec) | record.tf32
-        tolerances = default_tolerances(exported, trials.overrides, tf32)
-        check = check_export(backend, exported, record, trials.expected, tolerances)
+def _without_fault(trials: Trials, is_second: bool) -> Blame:
+    exported, check = (
+        trials.exported,
+        check_export(trials.subject, trials.overrides, trials.expected),
+    )
     if check and not check.ok:
         headline = "The model is already wrong unoptimized, so no pass is at fault."
         inside = (n for n in reversed(exported.nodes) if ".".join(n.scope) == check.module)
         return Blame(
             check.deviation.verdict, headline, str(check), node=next(inside, None), unoptimized=True
         )
-    headline = f"The {'second' if is_pair else 'optimized'} model agrees on these inputs."
+    headline = f"The {'second' if is_second else 'optimized'} model agrees on these inputs."
     bad = [name for name, data in trials.expected.items() if any(count_nonfinite(data))]
     detail = bad and (
         f'But the output "{bad[0]}" already has NaN or Inf unoptimized. '

@@ -13,109 +13,67 @@ from dataclasses import replace
 from typing import Any
 
 from gdebug.backend.executor import Handle
-from gdebug.backend.protocol import Backend, Spec
+from gdebug.backend.optimized import PrecisionLoss
+from gdebug.backend.subject import Subject
 from gdebug.execution.evaluation import Evaluation, ancestors
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.progress import report
 from gdebug.tensors.arrays import numpy_dtype
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
 from gdebug.verdicts.comparison import ComparedValue, Comparison, Status
-from gdebug.verdicts.eager import check_export, check_gradients
+from gdebug.verdicts.eager import check_export
 from gdebug.verdicts.tolerances import (
     CANCELLATION,
     ErrorModel,
     Overrides,
     error_models,
     for_gradients,
+    random_values,
     tolerance_for,
 )
-
-
-def random_values(graph: Graph) -> set[str]:
-    """The values that depend on a random node."""
-    found: set[str] = set()
-    for node in graph.nodes:
-        if Trait.RANDOM in node.traits or not found.isdisjoint(node.reads):
-            found.update(node.writes)
-    return found
 
 
 def is_quantized(graph: Graph) -> bool:
     return any(node.traits & (Trait.QUANTIZES | Trait.DEQUANTIZES) for node in graph.walk())
 
 
-def default_tolerances(graph: Graph, overrides: Overrides, tf32: Trait) -> dict[str, Tolerance]:
-    """For each value that two whole runs should agree on."""
-    found, random = error_models(graph, tf32), random_values(graph)
-    return {
-        name: tolerance_for(value.dtype, found[name], overrides)
-        for name, value in graph.values.items()
-        if name not in random
-    }
+def resynchronizes(subject: Subject, overrides: Overrides) -> bool:
+    is_lossy = subject.loses is PrecisionLoss.ANY
+    return is_quantized(subject.exported.graph) and not is_lossy and not overrides
 
 
 def compare(
-    backend: Backend,
-    spec: Spec,
-    left: Graph,
-    right: Graph,
-    overrides: Overrides,
-    is_pair: bool,
-    whole_run: Mapping[str, Any] | None = None,
+    subject: Subject, right: Graph, overrides: Overrides, whole_run: Mapping[str, Any] | None = None
 ) -> Comparison:
-    """`is_pair` says that the right graph is another model, which may use other float types.
-
-    `whole_run` holds the outputs of a trial of this setting, if one was made already.
-    """
-    resynchronizes = is_quantized(left) and not is_pair and not overrides
-    tf32 = backend.tf32(spec)
-    walk = _Walk(backend, left, right, overrides, tf32, is_pair, resynchronizes)
-    walk.any_float |= spec.precision is not None
+    """`whole_run` holds the outputs of a run of this config, if one was made already."""
+    left = subject.exported.graph
+    walk = _Walk(subject, right, overrides, resynchronizes(subject, overrides))
     walk.run()
-    if is_pair:  # a node's own share of the error shows only when its inputs are right
-        alone = _Walk(backend, left, right, overrides, tf32, is_pair, resynchronizes=True)
+    if walk.is_lossy:  # a node's own share of the error shows only when its inputs are right
+        alone = _Walk(subject, right, overrides, resynchronizes=True)
         alone.run()
         walk.rows = {n: replace(row, added=alone.rows[n].added) for n, row in walk.rows.items()}
     is_random = bool(random_values(left) or random_values(right))
+    gradients = {}
     if not is_random:
         # One session for the whole graph packs weights and reuses memory, as production does.
         report("Running the whole model")
-        whole_run = whole_run or backend.trial(spec)
+        whole_run = whole_run or subject.outputs()
         walk.check_whole_run(whole_run)
-    record, export = backend.eager(spec), None
-    if record is not None:
-        report("Checking the export against PyTorch")
-        tolerances = default_tolerances(left, overrides, tf32 | record.tf32)
-        if record.tf32 in tf32:
-            tolerances |= {name: t for name, t in walk.allowed.items() if name in tolerances}
-        export = check_export(backend, left, record, walk.outputs, tolerances)
-        if (
-            record.gradients
-            and right.training
-            and whole_run
-            and not is_random
-            and export
-            and export.ok
-        ):
-            actual = {name: whole_run[value] for name, value in right.training.gradients.items()}
-            export = check_gradients(record.gradients, actual, spec.precision is not None) or export
+        if right.training and not left.training:
+            gradients = {name: whole_run[value] for name, value in right.training.gradients.items()}
+    export = check_export(subject, overrides, walk.outputs, gradients, walk.allowed)
     rows, first_bad = walk.judge()
     return Comparison(rows, first_bad, export, {name: walk.allowed[name] for name in walk.outputs})
 
 
 class _Walk:
     def __init__(
-        self,
-        backend: Backend,
-        left: Graph,
-        right: Graph,
-        overrides: Overrides,
-        tf32: Trait,
-        is_pair: bool,
-        resynchronizes: bool,
+        self, subject: Subject, right: Graph, overrides: Overrides, resynchronizes: bool
     ) -> None:
-        self.overrides, self.is_pair = overrides, is_pair
-        self.any_float = is_pair
+        left, tf32 = subject.exported.graph, subject.exported.tf32()
+        self.overrides, self.is_lossy = overrides, subject.loses is PrecisionLoss.ANY
+        self.any_float = subject.loses >= PrecisionLoss.FLOAT
         needed = {node.name for node in ancestors(right, right.outputs)}
         self.nodes = [node for node in right.nodes if node.name in needed]
         used = [*(name for node in self.nodes for name in node.reads + node.writes), *right.outputs]
@@ -133,9 +91,9 @@ class _Walk:
             for origin in self.counterparts.values()
             for n in (origin, *self.terms.get(origin, ()))
         ]
-        self.left = Evaluation(left, backend.executor(left), wanted)
+        self.left = Evaluation(left, subject.executor(left), wanted)
         self.right = Evaluation(
-            right, backend.executor(right), [*self.counterparts, *right.outputs]
+            right, subject.executor(right), [*self.counterparts, *right.outputs]
         )
         self.resynchronizes = resynchronizes
         same = {
@@ -212,7 +170,7 @@ class _Walk:
             status = "aligned"
         elif (name in self.unaligned and found.verdict not in ("shape", "dtype")) or (
             # The runtime's own stand-in for a value may be stored in a type of its own.
-            name != origin and not self.is_pair and found.verdict in ("shape", "dtype")
+            name != origin and not self.is_lossy and found.verdict in ("shape", "dtype")
         ):
             status, found = "not comparable", Deviation("none", found.expected, found.actual)
         relative = found.relative if found.relative and math.isfinite(found.relative) else 0.0
@@ -225,7 +183,7 @@ class _Walk:
             added=max(0.0, relative - self.error.get(name, 0.0)),
         )
         self.error[name], self.allowed[origin] = relative, tolerance
-        is_close = status == "agrees" or (self.is_pair and found.verdict == "values")
+        is_close = status == "agrees" or (self.is_lossy and found.verdict == "values")
         if self.resynchronizes and is_close and not layout:
             if expected.dtype != actual.dtype:
                 expected = executor.put(executor.fetch(expected).astype(numpy_dtype(actual.dtype)))
@@ -248,9 +206,8 @@ class _Walk:
             origin = self.counterparts.get(name, "")
             if origin in outputs and self.rows[name].verdict == "none":
                 found = deviation(self.outputs[origin], outputs[origin], self.allowed[origin])
-                if (
-                    self.resynchronizes and found.verdict == "values"
-                ):  # the flips, grown: show, but allow
+                # Rounding flips accumulate in a whole run. Report the error, but do not fail on it.
+                if self.resynchronizes and found.verdict == "values":
                     found = replace(found, verdict="none", wrong=0)
                 if self.resynchronizes or found.verdict != "none":
                     self.rows[name] = replace(self.rows[name], **vars(found))

@@ -26,7 +26,7 @@ class CulpritSearch:
         holders = {info.inside for info in self.passes}
         # Tidying passes go first, so that they are on whenever a pass that needs them is.
         rules = sorted(
-            (p for p in self.passes if p.name not in holders), key=lambda p: not p.tidies
+            (p for p in self.passes if p.name not in holders), key=lambda p: not p.is_cleanup
         )
         for units in (rules, [info for info in self.passes if info.inside is None]):
             if not self._fails([info.name for info in units]):
@@ -78,7 +78,11 @@ class CulpritSearch:
 
         symptom = self.without(()).symptom
         return curing(
-            [p.name for p in units if p.name not in guilty and self._is_likely(p) and not p.tidies]
+            [
+                p.name
+                for p in units
+                if p.name not in guilty and self._is_likely(p) and not p.is_cleanup
+            ]
         )
 
     def _roles(self, guilty: list[str], enablers: list[str]) -> tuple[list[str], list[str]]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gdebug.backend.protocol import Backend
 from gdebug.backend.reference import EagerRecord
+from gdebug.backend.subject import Subject
 from gdebug.execution.evaluation import Evaluation
-from gdebug.graph.model import Graph
+from gdebug.progress import report
 from gdebug.tensors.deviation import SEVERITY, Deviation, Tolerance, deviation
-from gdebug.verdicts.tolerances import for_gradients
+from gdebug.verdicts.tolerances import Overrides, default_tolerances, for_gradients, largest_finite
 
 
 @dataclass(frozen=True)
@@ -44,39 +44,47 @@ class ExportCheck:
 
 
 def check_export(
-    backend: Backend,
-    graph: Graph,
-    record: EagerRecord,
+    subject: Subject,
+    overrides: Overrides,
     outputs: Mapping[str, Any],
-    tolerances: Mapping[str, Tolerance],
+    gradients: Mapping[str, Any] | None = None,
+    explained: Mapping[str, Tolerance] | None = None,
 ) -> ExportCheck | None:
-    """`tolerances` has the values that can be compared at all."""
-    tolerances = {**tolerances, **for_gradients(graph, tolerances, record.outputs)}
-    checks = [
-        ExportCheck(name, deviation(data, outputs[name], tolerances[name]))
-        for name, data in record.outputs.items()
-        if name in tolerances
-    ]
-    worst = _worst(checks)
-    if worst is None or worst.ok:
-        return worst
-    return replace(worst, module=_first_module(backend, graph, record, tolerances))
+    """`gradients` are by parameter, where the exported graph is only the forward pass.
 
-
-def check_gradients(
-    expected: Mapping[str, Any], actual: Mapping[str, Any], is_low_precision: bool
-) -> ExportCheck | None:
-    """A gradient that should be zero holds only noise, so the largest one sets the scale."""
-    share = 2e-2 if is_low_precision else 1e-4
-    scale = max(float(np.abs(data).max(initial=0)) for data in expected.values())
-    tolerance = Tolerance(atol=share * scale, rtol=10 * share)
-    return _worst(
+    `explained` has what a comparison found that rounding explains, in the exported graph alone.
+    """
+    record, graph, tf32 = (
+        subject.exported.reference(),
+        subject.exported.graph,
+        subject.exported.tf32(),
+    )
+    if not isinstance(record, EagerRecord):
+        return None
+    report("Checking the export against PyTorch")
+    tolerances = default_tolerances(graph, overrides, tf32 | record.tf32)
+    tolerances |= for_gradients(graph, tolerances, record.outputs)
+    if explained and record.tf32 in tf32:
+        tolerances |= {name: found for name, found in explained.items() if name in tolerances}
+    worst = _worst(
         [
-            ExportCheck(name, deviation(expected[name], data, tolerance), is_gradient=True)
-            for name, data in actual.items()
-            if name in expected
+            ExportCheck(name, deviation(data, outputs[name], tolerances[name]))
+            for name, data in record.outputs.items()
+            if name in tolerances
         ]
     )
+    if worst is not None and not worst.ok:
+        return replace(worst, module=_first_module(subject, record, tolerances))
+    if worst is None or not gradients or not record.gradients:
+        return worst
+    share = 2e-2 if subject.loses else 1e-4
+    tolerance = Tolerance(atol=share * largest_finite(record.gradients.values()), rtol=10 * share)
+    checks = [
+        ExportCheck(name, deviation(record.gradients[name], data, tolerance), is_gradient=True)
+        for name, data in gradients.items()
+        if name in record.gradients
+    ]
+    return _worst(checks) or worst
 
 
 def _worst(checks: list[ExportCheck]) -> ExportCheck | None:
@@ -88,9 +96,10 @@ def _worst(checks: list[ExportCheck]) -> ExportCheck | None:
 
 
 def _first_module(
-    backend: Backend, graph: Graph, record: EagerRecord, tolerances: Mapping[str, Tolerance]
+    subject: Subject, record: EagerRecord, tolerances: Mapping[str, Tolerance]
 ) -> str:
     """A module differs if none of the values that leave its scope is what it returned."""
+    graph = subject.exported.graph
     leaving: dict[str, list[str]] = {}
     for node in graph.nodes:
         for name in (name for name in node.writes if name in tolerances):
@@ -101,7 +110,7 @@ def _first_module(
                 if name in graph.outputs or again or any(user[:depth] != scope for user in users):
                     leaving.setdefault(".".join(scope), []).append(name)
     wanted = [name for module in record.modules for name in leaving.get(module.scope, [])]
-    evaluation = Evaluation(graph, backend.executor(graph), wanted)
+    evaluation = Evaluation(graph, subject.executor(graph), wanted)
     for module in record.modules:
         verdicts = []
         for name in leaving.get(module.scope, []):

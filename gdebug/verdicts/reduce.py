@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gdebug.backend.capabilities import require
+from gdebug.backend.config import NO_INPUTS
+from gdebug.backend.subject import Subject
 from gdebug.errors import StorageError
 from gdebug.execution.evaluation import Evaluation, ancestors
 from gdebug.files import writing
@@ -69,8 +72,9 @@ class Reduction:
 
     def __init__(self, whole: Trials, outcome: Outcome, guilty: Sequence[str]) -> None:
         self.whole, self.outcome, self.guilty = whole, outcome, guilty
+        self._can = require(whole.subject.can.reduce)
         self.graph = graph = whole.exported
-        self._values = Evaluation(graph, whole.backend.executor(graph), list(graph.values))
+        self._values = Evaluation(graph, whole.subject.executor(graph), list(graph.values))
         self._order = {node.name: at for at, node in enumerate(graph.nodes)}
 
     def _cut(self, nodes: Sequence[Node]) -> Trials:
@@ -81,8 +85,11 @@ class Reduction:
             for name in outside
             if self.graph.values[name].kind != "weight"
         }
-        backend = self.whole.backend.extract(nodes, values, self.whole.spec)
-        return Trials(backend, replace(self.whole.spec, dims=()), self.whole.overrides, False)
+        config = self.whole.subject.config
+        part = self._can.extract(config, nodes, values)
+        return Trials(
+            Subject(part, replace(config, dims=(), inputs=NO_INPUTS)), self.whole.overrides
+        )
 
     def _fails(self, nodes: list[Node]) -> bool:
         report(f"Reducing: trying {counted(len(nodes), 'node')}")
@@ -131,7 +138,9 @@ class Reduction:
         }
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            trials.backend.write_repro(trials.spec, folder, self.guilty, bounds)
+            require(trials.subject.can.reduce).write(
+                trials.subject.config, folder, self.guilty, bounds
+            )
             (folder / "report.md").write_text(
                 self._report(repro, trials, findings), encoding="utf-8"
             )
@@ -146,14 +155,16 @@ class Reduction:
             + (f" {dict(node.attributes)}" if node.attributes else "")
             for node in graph.nodes
         ]
-        versions = [f"- {name}: {text}" for name, text in trials.backend.versions().items()]
+        versions = [
+            f"- {name}: {text}" for name, text in trials.subject.backend.info.versions().items()
+        ]
         parts = [
             f"# {findings[0]}",
             outcome.detail,
             *findings[1:],
             "## To reproduce",
             "Run `python repro.py`. It runs the model without and with "
-            f"optimization, on {trials.spec.device}. The model is:",
+            f"optimization, on {trials.subject.config.device}. The model is:",
             "```\n" + "\n".join(listing) + "\n```",
             repro.privacy,
             "## Versions",

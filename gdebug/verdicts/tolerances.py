@@ -1,6 +1,6 @@
 """How far a value may move through rounding alone, from what lies upstream of it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -127,6 +127,11 @@ def tolerance_for(dtype: str | None, model: ErrorModel, overrides: Overrides) ->
     return replace(floats, of_range=floats.of_range + steps / 127)
 
 
+def largest_finite(arrays: Iterable[Any]) -> float:
+    sizes = (np.abs(as_real(array)) for array in arrays)
+    return max((float(s.max(initial=0, where=np.isfinite(s))) for s in sizes), default=0.0)
+
+
 def for_gradients(
     graph: Graph, tolerances: Mapping[str, Tolerance], values: Mapping[str, Any]
 ) -> dict[str, Tolerance]:
@@ -134,10 +139,28 @@ def for_gradients(
     a batch norm, holds only the noise of terms that cancel. The largest one tells their size."""
     gradients = graph.training.gradients.values() if graph.training else ()
     names = [name for name in gradients if name in tolerances and name in values]
-    sizes = (np.abs(as_real(values[name])) for name in names)
-    scale = max((float(s.max(initial=0, where=np.isfinite(s))) for s in sizes), default=0.0)
+    scale = largest_finite(values[name] for name in names)
     return {
         name: replace(own, atol=own.atol + CANCELLATION * own.of_range * scale)
         for name in names
         for own in [tolerances[name]]
+    }
+
+
+def random_values(graph: Graph) -> set[str]:
+    """The values that depend on a random node."""
+    found: set[str] = set()
+    for node in graph.nodes:
+        if Trait.RANDOM in node.traits or not found.isdisjoint(node.reads):
+            found.update(node.writes)
+    return found
+
+
+def default_tolerances(graph: Graph, overrides: Overrides, tf32: Trait) -> dict[str, Tolerance]:
+    """For each value that two whole runs should agree on."""
+    found, random = error_models(graph, tf32), random_values(graph)
+    return {
+        name: tolerance_for(value.dtype, found[name], overrides)
+        for name, value in graph.values.items()
+        if name not in random
     }

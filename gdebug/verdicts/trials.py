@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from gdebug.backend.protocol import Backend, Spec
+from gdebug.backend.optimized import PrecisionLoss
+from gdebug.backend.subject import Subject
 from gdebug.errors import CrashError, GdebugError, OptimizerError, RunError
 from gdebug.tensors.deviation import SEVERITY, Tolerance, deviation
-from gdebug.verdicts.compare import compare, default_tolerances, is_quantized, random_values
-from gdebug.verdicts.tolerances import Overrides, for_gradients
+from gdebug.verdicts.compare import compare, resynchronizes
+from gdebug.verdicts.tolerances import Overrides, default_tolerances, for_gradients, random_values
 
 Symptom = Literal["none", "values", "shape", "dtype", "nonfinite", "load", "run", "crash"]
 FAILURES = (OptimizerError, RunError, CrashError)
@@ -32,18 +33,16 @@ def outcome_of(error: GdebugError) -> Outcome:
 
 
 class Trials:
-    def __init__(self, backend: Backend, spec: Spec, overrides: Overrides, is_pair: bool) -> None:
-        self.backend, self.spec, self.overrides = backend, spec, overrides
-        self.exported = backend.export(spec)
-        allowed = default_tolerances(self.exported, overrides, backend.tf32(spec))
+    def __init__(self, subject: Subject, overrides: Overrides) -> None:
+        self.subject, self.overrides, self.exported = subject, overrides, subject.exported.graph
+        allowed = default_tolerances(self.exported, overrides, subject.exported.tf32())
         self.tolerances: dict[str, Tolerance] = {
-            name: replace(allowed[name], any_float=is_pair or spec.precision is not None)
+            name: replace(allowed[name], any_float=subject.loses >= PrecisionLoss.FLOAT)
             for name in self.exported.outputs
             if name in allowed
         }
         self._is_random = bool(random_values(self.exported))
-        self._is_pair = is_pair
-        self._is_resynchronized = is_quantized(self.exported) and not is_pair and not overrides
+        self._is_resynchronized = resynchronizes(subject, overrides)
         if self._is_resynchronized:  # any difference at all is then judged value by value
             self.tolerances = dict.fromkeys(self.tolerances, Tolerance())
         self.actual: Mapping[str, Any] | None = None
@@ -51,7 +50,7 @@ class Trials:
         self.expected: Mapping[str, Any] = {}
         self.unoptimized = Outcome("none")
         try:
-            self.expected = backend.trial(spec, optimize=False)
+            self.expected = subject.outputs(optimize=False)
         except FAILURES as error:
             self.unoptimized = outcome_of(error)
         self.tolerances |= for_gradients(self.exported, self.tolerances, self.expected)
@@ -65,9 +64,7 @@ class Trials:
         key = frozenset(off), frozenset(last)
         if key not in self._outcomes:
             try:
-                self._outcomes[key] = self._try(
-                    replace(self.spec, disabled=self.spec.disabled | key[0]), last
-                )
+                self._outcomes[key] = self._try(self.subject.without(off), last)
             except FAILURES as error:
                 self._outcomes[key] = outcome_of(error)
         return self._outcomes[key]
@@ -79,11 +76,11 @@ class Trials:
             self._outcomes.clear()
         return self.without()
 
-    def _try(self, spec: Spec, last: Collection[str]) -> Outcome:
-        if spec != self.spec or last:
-            outputs = self.backend.trial(spec, last=last)
+    def _try(self, subject: Subject, last: Collection[str]) -> Outcome:
+        if subject.config != self.subject.config or last:
+            outputs = subject.outputs(last=last)
         else:
-            outputs = self.actual = self.actual or self.backend.trial(spec)
+            outputs = self.actual = self.actual or subject.outputs()
         found = {
             name: deviation(self.expected[name], outputs[name], tolerance)
             for name, tolerance in self.tolerances.items()
@@ -93,10 +90,8 @@ class Trials:
         # Only a stepped run can give both graphs the same draws, or tell a flip from a fault.
         if (self._is_random or flipped) and not last:
             found = {name: d for name, d in found.items() if not flipped or d.verdict != "values"}
-            right = self.backend.optimize(spec).graph
-            rows = compare(
-                self.backend, spec, self.exported, right, self.overrides, self._is_pair, outputs
-            ).rows
+            right = subject.backend.optimize(subject.config).graph
+            rows = compare(subject, right, self.overrides, outputs).rows
             found |= {row.name: row for row in rows if row.name in outputs and not row.ok}
         if not found:
             return Outcome("none")

@@ -58,8 +58,8 @@ class Worker:
         self._log = workspace.new_path(".log")
         self.generation = 0
         """Counts starts. What the worker held is gone when this changes."""
-        self.released: list[tuple[int, int]] = []
-        """(generation, key) of tensors to free with the next call."""
+        self.released: list[tuple[int, int | str]] = []
+        """(generation, key) of what it holds, to free with the next call."""
         self._deferred: list[tuple[str, tuple[Any, ...]]] = []
         self._keys = itertools.count(-1, -1)
 
@@ -108,6 +108,13 @@ class Worker:
             key = next(self._keys)
             self._deferred.append((method, (*arguments, key)))
             return key
+
+    def release(self, key: int | str) -> None:
+        """Free something large now. If that is cancelled, the next call does it."""
+        self.released.append((self.generation, key))
+        with contextlib.suppress(GdebugError):
+            if self.alive:
+                self.call("freeing memory", "free", ())
 
     def call(self, doing: str, method: str, *arguments: Any) -> Any:
         """Run `method` in the worker. `doing` completes "crashed while …"."""

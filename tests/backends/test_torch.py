@@ -406,8 +406,8 @@ def test_rounded_factors_are_allowed_only_where_the_device_uses_tf32(debug, monk
             setattr(module, node.target, getattr(module, node.target).half().float())
 
     assert session.blame().passes == ["ten_bits"]
-    monkeypatch.setattr(session._backend, "tf32", lambda _: Trait.MULTIPLIES)
+    monkeypatch.setattr("gdebug.backends.aten.base.tf32_on", lambda _: Trait.MULTIPLIES)
     assert not session.compare().ok
-    monkeypatch.setattr(session._backend, "tf32", lambda _: Trait.CONVOLVES)
+    monkeypatch.setattr("gdebug.backends.aten.base.tf32_on", lambda _: Trait.CONVOLVES)
     assert session.compare().ok
     assert session.blame().symptom == "none"

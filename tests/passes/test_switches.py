@@ -36,7 +36,7 @@ def test_disabling_conv_bn_fusion_keeps_batch_norm(debug):
 @pytest.mark.parametrize("heavy", [False, True], ids=["saved", "compiled"])
 def test_every_setting_equals_what_a_plain_session_saves(debug, tmp_path, monkeypatch, heavy):
     if heavy:
-        monkeypatch.setattr("gdebug.backends.onnx.backend._HEAVY_BYTES", 0)
+        monkeypatch.setattr("gdebug.backends.onnx.ort.running._HEAVY_BYTES", 0)
     model, chance = small_cnn(), random.Random(0)
     s = debug(model)
     fired = [p.name for p in s.passes if p.fired and not p.required]
@@ -53,7 +53,7 @@ def test_the_saved_model_stands_alone_and_gives_the_same_outputs(
     debug, tmp_path, monkeypatch, heavy
 ):
     if heavy:
-        monkeypatch.setattr("gdebug.backends.onnx.backend._HEAVY_BYTES", 0)
+        monkeypatch.setattr("gdebug.backends.onnx.ort.running._HEAVY_BYTES", 0)
     s = debug(small_cnn())
     s.save_model(tmp_path / "out.onnx")
     inputs, graph = inputs_of(s), s.optimized

@@ -156,8 +156,8 @@ def rewritten(source, target, change):
     ("change", "message"),
     [
         (
-            lambda n, d: d.replace(b'"version":1,', b'"version":2,'),
-            "format version 2, from a newer",
+            lambda n, d: d.replace(b'"version":2,', b'"version":3,'),
+            "format version 3, from a newer",
         ),
         (
             lambda n, d: None if n == "graphs/exported.json" else d,

@@ -14,11 +14,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:A CPU session", "ignore:The runt
 FOLDER = Path(__file__).with_name("v1")
 NAMES = ["onnx", "resaved", "resized", "module", "pair", "aten", "aten_training", "onnx_training"]
 LIVE_MARKS = dict.fromkeys(("module", "aten_training", "onnx_training"), pytest.mark.slow)
-LIVE_MARKS["resized"] = pytest.mark.xfail(
-    reason="load gives debug() the saved dims beside inputs of the size before configure()",
-    raises=gdebug.InputError,
-    strict=True,
-)
 PROSE = {("compare", "headline"), ("compare", "export", "text")}
 PROSE |= {("blame", "headline"), ("blame", "detail")}
 
@@ -39,7 +34,10 @@ def differences(old, new, path=()):
 
 
 def released(name):
-    return json.loads(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))
+    said = json.loads(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))
+    if name == "pair":  # it reported "all" for a second model that it did not optimize
+        said["choices"]["settings"]["level"] = "disable"
+    return said
 
 
 def changes(name, path):

@@ -63,7 +63,7 @@ def test_errors_lose_their_paths_and_names_keep_their_slashes(debug, tmp_path):
     text = data_of(tmp_path / "a.html")
     assert "cannot read m.data" in text
     assert not re.findall(f"my models|{tmp_path.name}", text)
-    assert json.loads(text)["common"]["exported"]["nodes"][1]["name"] == model.graph.node[1].name
+    assert json.loads(text)["common"]["left"]["nodes"][1]["name"] == model.graph.node[1].name
 
 
 def test_the_report_command_writes_every_result(tmp_path):

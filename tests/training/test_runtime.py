@@ -18,6 +18,7 @@ import gdebug
 from benchmarks.training_models import Task, bert, gpt2, resnet
 from gdebug.backends.onnx.model import torch_export
 from gdebug.examples.training import small_language_model
+from gdebug.session import engine_of
 from tests.training.oracles import assert_same, autograd
 
 pytestmark = [
@@ -66,7 +67,7 @@ def exports(monkeypatch):
 
 def directly(session, folder, tmp_path, *calls):
     """Calls in direct.py, on the model that the session gives its builder."""
-    built = session._backend._build(session._spec)
+    built = (now := engine_of(session).snapshot()).backend._build(now.config)
     model, weights = built.prepared.model, list(built.prepared.weights)
     run = session.run()
     feeds = {value.name: run.value(value.name) for value in model.graph.input}
@@ -205,7 +206,7 @@ def test_liveness_follows_the_order_that_runs(session):
     for order in ("default", "priority", "memory_efficient"):
         session.configure(order=order)
         names = [node.name for node in session.optimized.nodes if node.op != "YieldOp"]
-        (ran,) = session._backend.measure(session.optimized, 0, 1).runs
+        ran = session.profile(warmup=0, repeats=1).samples
         assert [sample.node for sample in ran] == names
         orders[order] = session.memory().peak_bytes
         assert session.recompute.peak_bytes == orders[order]

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import gdebug
 from gdebug.examples import small_cnn
-from gdebug.ui.magic import debug_arguments
+from gdebug.magic import debug_arguments
 
 NAMES = {"m": "model", "x": 1, "batch": {"ids": 2}}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gdebug.backend.capabilities import Inputs
 from gdebug.backend.measurements import PlacedRun
 from gdebug.backends.aten import ops
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound
@@ -15,7 +16,7 @@ from gdebug.backends.pytorch.private import storage_id
 from gdebug.graph.model import Graph, Node, Trait
 
 
-def run_in_arena(graph: Graph, offsets: Mapping[str, int], size: int) -> PlacedRun:
+def run_in_arena(graph: Graph, inputs: Inputs, offsets: Mapping[str, int], size: int) -> PlacedRun:
     program: AtenProgram = graph.program
     arena = torch.zeros(size, dtype=torch.uint8, device=program.device)
     placed: list[str] = []
@@ -46,14 +47,16 @@ def run_in_arena(graph: Graph, offsets: Mapping[str, int], size: int) -> PlacedR
                 made[result] = weakref.ref(data)
         return results
 
-    outputs = run_whole(graph, place)
+    outputs = run_whole(graph, inputs.values, place)
     kept = {storage_id(data) for data in outputs.values() if isinstance(data, torch.Tensor)}
     held = [
         name
         for name, ref in made.items()
         if (data := ref()) is not None and storage_id(data) not in kept
     ]
-    return PlacedRun(_on_host(run_whole(graph)), _on_host(outputs), tuple(placed), tuple(held))
+    return PlacedRun(
+        _on_host(run_whole(graph, inputs.values)), _on_host(outputs), tuple(placed), tuple(held)
+    )
 
 
 def _on_host(outputs: Mapping[str, Any]) -> dict[str, Any]:

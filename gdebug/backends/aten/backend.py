@@ -1,118 +1,148 @@
 """The torch backend: what torch.export gives in eval mode."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from gdebug.backend.protocol import Backend, Spec
+from gdebug.backend.capabilities import Inputs, Reducing, Unavailable
+from gdebug.backend.config import Config
+from gdebug.backend.protocol import Backend, Exported
 from gdebug.backend.reference import EagerRecord
+from gdebug.backend.request import OpenRequest
 from gdebug.backends.aten import pipeline, repro, running
-from gdebug.backends.aten.base import AtenBackend
+from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
+from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.program import AtenProgram, to_graph
-from gdebug.backends.aten.source import AtenSource, capture, check_model, find_device
+from gdebug.backends.aten.source import AtenSource, CapturedSource, find_device, source_of
+from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.private import version_of
-from gdebug.cache import Cache
-from gdebug.errors import CLOSED, StorageError, UsageError, suggestion
+from gdebug.cache import Cache, Caches
+from gdebug.errors import StorageError, UsageError, suggestion
 from gdebug.graph.model import Graph, Node
 
 
-def open_backend(model: Any, inputs: Any) -> Backend:
-    check_model(model)
-    title = getattr(model, "__name__", type(model).__name__)
-    return TorchBackend(title, lambda device, dims: capture(model, inputs, device, dims), [])
+def open_backend(request: OpenRequest, config: Config) -> Backend:
+    if request.against is not None:
+        raise UsageError('against= compares ONNX models, and needs target="onnx".')
+    title = getattr(request.model, "__name__", type(request.model).__name__)
+    return TorchBackend(title, source_of(request.model), [], request.caches)
+
+
+class _CallerState(NamedTuple):
+    revision: int
+    """Goes up when weights that are only borrowed are written to."""
+    autocast: str | None
+
+
+@dataclass(frozen=True)
+class _Recording:
+    graph: Graph
+    notices: Sequence[str]
+    call: Call
 
 
 class TorchBackend(AtenBackend):
     def __init__(
-        self,
-        title: str,
-        open_at: Callable[[torch.device, Mapping[str, int]], AtenSource],
-        users: list[pipeline.Listed],
+        self, title: str, source: AtenSource, users: list[pipeline.Listed], caches: Caches
     ) -> None:
-        super().__init__(title, users)
-        self._open_at, self._revision = open_at, 0
-        self._exports: Cache[Hashable, tuple[AtenSource, Graph, list[int]]] = Cache(4)
+        super().__init__(title, users, caches)
+        self._source, self._revision = source, 0
+        self._recordings: Cache[Hashable, _Recording] = Cache(4)
+        self._exports: Cache[Hashable, Exported] = Cache(4)
+        self.can = replace(
+            self.can, reduce=Reducing(self._extract, self._write_repro), save_model=_save
+        )
 
-    def resolve(self, spec: Spec) -> Spec:
-        self._check_settings(spec)
-        present = {node.op for node in self.export(spec).walk()}
-        for name in (spec.allow | spec.block) - present:
-            if not hasattr(torch.ops.aten, name):
-                raise UsageError(f'There is no op "{name}".' + suggestion(name, present))
-        self._notices = list(filter(None, [self._opened(spec)[0].notice]))
-        return spec
-
-    def specialize(self, spec: Spec) -> Spec:
+    def resolve(self, config: Config) -> Config:
         """Inside the caller's `torch.autocast`, its dtype is the precision unless one was set."""
-        spec = replace(spec, revision=sum(_versions(self.export(spec))))
-        if spec.revision != self._revision:
-            self._folded, self._revision = {}, spec.revision
-        return self._with_autocast(spec)
+        graph, options = self.export(config).graph, config.options_as(TorchOptions)
+        if unknown := {n for n in options.allow | options.block if not hasattr(torch.ops.aten, n)}:
+            present = {node.op for node in graph.walk()}
+            if name := min(unknown - present, default=None):
+                raise UsageError(f'There is no op "{name}".' + suggestion(name, present))
+        revision = sum(_versions(graph))
+        if revision != self._revision:
+            self._folded.clear()
+            self._revision = revision
+        autocast = None if options.precision else autocast_precision(config.device)
+        return replace(config, context=_CallerState(revision, autocast))
 
-    def _opened(self, spec: Spec) -> tuple[AtenSource, Graph, list[int]]:
-        def make() -> tuple[AtenSource, Graph, list[int]]:
-            device = find_device(spec.device)
-            opened = self._open_at(device, dict(spec.dims))
-            if not opened.notice:  # a trace has seen its shapes
-                self._shapes.refresh(opened.captured.module)
-            graph = to_graph(
-                AtenProgram(opened.captured.module, opened.captured.inputs, device), self.title
-            )
-            return opened, graph, _versions(graph)
+    def _options(self, config: Config) -> TorchOptions:
+        options, state = config.options_as(TorchOptions), cast(_CallerState | None, config.context)
+        return replace(options, precision=state.autocast) if state and state.autocast else options
 
-        if self._is_closed:
-            raise UsageError(CLOSED)
-        return self._exports.get((spec.device, spec.dims), make)
+    def export(self, config: Config) -> Exported:
+        self._check_open()
+        key = config.inputs, config.device, config.dims
+        return self._exports.get(key, lambda: self._export(config))
 
-    def export(self, spec: Spec) -> Graph:
-        return self._opened(spec)[1]
+    def _export(self, config: Config) -> Exported:
+        device = find_device(config.device)
+        call = self._source.call(config.inputs, dict(config.dims))
+        eager = self._source.run_eagerly(call)
+        key = self._source.signature(call, device), device
+        recording = self._recordings.peek(key)
+        if recording is not None and recording.notices:  # a trace holds for its own data alone
+            recording = self._record(call, device)
+        recording = recording or self._recordings.get(key, lambda: self._record(call, device))
+        graph, versions = recording.graph, _versions(recording.graph)
 
-    def save(self, spec: Spec, path: Path) -> None:
-        """An ExportedProgram with flat inputs and outputs, as `torch.export.load` reads it."""
-        graph = self.optimize(spec).graph
-        inputs = tuple(data.clone() for data in graph.program.inputs.values())
-        program = torch.export.export(_Runner(graph), inputs)
-        partial = path.with_name(f".{path.name}.saving.pt2")
-        try:
-            torch.export.save(program, partial)
-            partial.replace(path)
-        except (OSError, RuntimeError) as error:
-            partial.unlink(missing_ok=True)
-            raise StorageError(f"Cannot write to {path}: {error}") from None
+        def reference() -> EagerRecord | Unavailable | None:
+            if eager is not None and versions != _versions(graph):
+                return WEIGHTS_CHANGED
+            return eager and eager.named(graph.outputs)
 
-    def eager(self, spec: Spec) -> EagerRecord | None:
-        """None once the borrowed weights have changed, as the record is then out of date."""
-        opened, graph, versions = self._opened(spec)
-        if opened.eager is None or versions != _versions(graph):
-            return None
-        return opened.eager.record(graph.outputs)
+        values = graph.program.inputs if recording.call is call else inputs_from(call, graph)
+        return exported_for(graph, values, recording.notices, reference)
 
-    def extract(self, nodes: Sequence[Node], values: Mapping[str, Any], spec: Spec) -> Backend:
-        part = AtenSource(repro.cut(self.export(spec), nodes, values))
-        return TorchBackend(self.title, lambda _device, _dims: part, self._users)
+    def _record(self, call: Call, device: torch.device) -> _Recording:
+        captured, notices = self._source.capture(call, device)
+        if not notices:  # a trace has seen its shapes
+            self._shapes.refresh(captured.module)
+        program = AtenProgram(captured.module, captured.inputs, device)
+        return _Recording(to_graph(program, self.info.title), notices, call)
 
-    def write_repro(
+    def _extract(self, config: Config, nodes: Sequence[Node], values: Mapping[str, Any]) -> Backend:
+        part = CapturedSource(repro.cut(self.export(config).graph, nodes, values))
+        return TorchBackend(self.info.title, part, self._users, Caches())
+
+    def _write_repro(
         self,
-        spec: Spec,
+        config: Config,
         folder: Path,
         guilty: Collection[str],
         tolerances: Mapping[str, tuple[float, float]],
     ) -> None:
-        repro.write_script(folder, self.export(spec), self.optimize(spec).graph, tolerances)
+        exported, optimized = self.export(config).graph, self.optimize(config).graph
+        repro.write_script(folder, exported, optimized, tolerances)
 
     def close(self) -> None:
         super().close()
         self._exports.clear()
+        self._recordings.clear()
 
 
 def _versions(graph: Graph) -> list[int]:
     return [version_of(tensor) for tensor in graph.program.stored.values()]
 
 
-class _Runner(torch.nn.Module):
+def _save(graph: Graph, inputs: Inputs, path: Path) -> None:
+    """An ExportedProgram with flat inputs and outputs, as `torch.export.load` reads it."""
+    example = tuple(data.clone() for data in inputs.values.values())
+    program = torch.export.export(_Replay(graph), example)
+    partial = path.with_name(f".{path.name}.saving.pt2")
+    try:
+        torch.export.save(program, partial)
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        partial.unlink(missing_ok=True)
+        raise StorageError(f"Cannot write to {path}: {error}") from None
+
+
+class _Replay(torch.nn.Module):
     """Runs a graph's steps, for `torch.export` to record."""
 
     def __init__(self, graph: Graph) -> None:
@@ -120,6 +150,5 @@ class _Runner(torch.nn.Module):
         self.graph = graph
 
     def forward(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
-        given = dict(zip(self.graph.inputs, inputs, strict=True))
-        outputs = running.run_whole(self.graph, inputs=given)
+        outputs = running.run_whole(self.graph, dict(zip(self.graph.inputs, inputs, strict=True)))
         return tuple(outputs[name] for name in self.graph.outputs)

@@ -2,162 +2,179 @@
 
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from gdebug.backend.executor import Executor
-from gdebug.backend.measurements import Measurement, PlacedRun, Sample
-from gdebug.backend.optimized import Optimized, PassInfo
-from gdebug.backend.protocol import Spec
+from gdebug.backend.capabilities import Capabilities, Inputs, Pipeline, Runner
+from gdebug.backend.config import Config
+from gdebug.backend.measurements import Sample
+from gdebug.backend.optimized import Optimized, PrecisionLoss, StageInfo
+from gdebug.backend.protocol import BackendInfo, Exported, Reference
 from gdebug.backends.arrays import to_array
 from gdebug.backends.aten import pipeline, running
 from gdebug.backends.aten.arena import run_in_arena
-from gdebug.backends.aten.executor import TorchExecutor
+from gdebug.backends.aten.executor import TorchExecutor, fallbacks
+from gdebug.backends.aten.options import AtenOptions
 from gdebug.backends.aten.passes.context import Context
 from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram, to_graph
 from gdebug.backends.aten.shapes import Shapes
 from gdebug.backends.aten.tensors import to_python
 from gdebug.backends.digest import model_digest, wiring
+from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.private import has_elements
 from gdebug.backends.pytorch.tf32 import tf32_on
-from gdebug.errors import UsageError
+from gdebug.cache import Caches
+from gdebug.errors import CLOSED, UsageError
 from gdebug.graph.lineage import Evidence, link
-from gdebug.graph.model import Graph, Provenance, Trait
+from gdebug.graph.model import Graph, Provenance
 
 
 class AtenBackend(ABC):
-    runs_in_kernel = True
-
-    def __init__(self, title: str, users: list[pipeline.Listed]) -> None:
-        self.title, self._users = title, users
-        self._shapes = Shapes()
+    def __init__(self, title: str, users: list[pipeline.Listed], caches: Caches) -> None:
+        self._users, self._shapes, self._is_closed = users, Shapes(), False
         self._folded: dict[Hashable, Any] = {}
-        self._notices: Sequence[str] = ()
-        self._is_closed = False
+        caches.on_clear(self._folded.clear)
+        self.info = BackendInfo(title, _versions, _choices, runs_in_kernel=True)
+        self.can = Capabilities(
+            new_inputs=lambda _config, _inputs: {},  # shapes are static, so no size has a name
+            run=self._runner,
+            step=TorchExecutor,
+            fallbacks=fallbacks,
+            profile=running.time_runs,
+            measure_memory=_measure_memory,
+            arena=run_in_arena,
+            workaround=_workaround,
+            custom_passes=self._register,
+        )
 
     @abstractmethod
-    def export(self, spec: Spec) -> Graph: ...
+    def export(self, config: Config) -> Exported: ...
 
-    def notices(self) -> Sequence[str]:
-        return self._notices
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError(CLOSED)
 
-    def choices(self) -> Mapping[str, Sequence[str]]:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        return {
-            "device": ["cpu", *([accelerator.type] if accelerator else [])],
-            "precision": ["fp32", *LOW],
-        }
-
-    @staticmethod
-    def _check_settings(spec: Spec) -> None:
-        if (spec.level, spec.order) != (Spec.level, Spec.order):
-            raise UsageError('level= and order= are ONNX Runtime\'s, and need target="onnx".')
-
-    @staticmethod
-    def _with_autocast(spec: Spec) -> Spec:
-        kind = spec.device.partition(":")[0]
-        if spec.precision is not None or not torch.is_autocast_enabled(kind):
-            return spec
-        names = {dtype: name for name, dtype in LOW.items()}
-        return replace(spec, precision=names.get(torch.get_autocast_dtype(kind)))
-
-    def tf32(self, spec: Spec) -> Trait:
-        return tf32_on([self.export(spec).program.device])
+    def _options(self, config: Config) -> AtenOptions:
+        """As the passes see them."""
+        return config.options_as(AtenOptions)
 
     def _listed(self) -> list[pipeline.Listed]:
         return [*pipeline.CLEANING, *self._users, *pipeline.LOWERING]
 
-    def passes(self) -> Sequence[PassInfo]:
-        return [info for info, _ in self._listed()]
+    def stages(self, config: Config) -> Sequence[StageInfo]:
+        loses = PrecisionLoss.FLOAT if self._options(config).precision else PrecisionLoss.NONE
+        return [StageInfo(pipeline.STAGE, tuple(info for info, _ in self._listed()), loses)]
 
-    def register(self, function: Callable[..., Any], name: str, description: str) -> None:
-        if name in (
-            pipeline.STAGE,
-            *(info.name for info, _ in (*pipeline.CLEANING, *pipeline.LOWERING)),
-        ):
+    def _register(self, function: Callable[..., Any], name: str, description: str) -> None:
+        built_in = (info.name for info, _ in (*pipeline.CLEANING, *pipeline.LOWERING))
+        if name in (pipeline.STAGE, *built_in):
             raise UsageError(f'"{name}" is the name of a built-in pass. Give another as name=.')
         others = [listed for listed in self._users if listed[0].name != name]
         self._users[:] = [*others, pipeline.users_pass(function, name, description)]
 
-    def optimize(self, spec: Spec, last: Collection[str] = ()) -> Optimized:
-        exported = self.export(spec)
+    def optimize(self, config: Config, last: Collection[str] = ()) -> Optimized:
+        exported = self.export(config).graph
         source: AtenProgram = exported.program
         module = pipeline.copy_of(source.module)
-        enabled = [listed for listed in self._listed() if listed[0].name not in spec.disabled]
+        enabled = [listed for listed in self._listed() if listed[0].name not in config.disabled]
         enabled.sort(key=lambda listed: listed[0].name in last)
-        context = Context(spec, self._shapes, self._folded)
+        context = Context(
+            replace(config, options=self._options(config)), self._shapes, self._folded
+        )
         record = pipeline.run_passes(
             module, enabled, context, [info.name for info, _ in self._users]
         )
-        graph = self._graph_of(AtenProgram(module, source.inputs, source.device), spec)
+        graph = self._graph_of(AtenProgram(module, source.inputs, source.device), config)
         origins = {
             node.name: tuple(
                 name for name in record.origins.get(node.name, ()) if name in exported.by_name
             )
             for node in graph.nodes
         }
-        counterparts = record.counterparts | dict(
-            zip(graph.outputs, exported.outputs, strict=False)
-        )
+        ends = dict(zip(graph.outputs, exported.outputs, strict=False))
         provenance = Provenance()
-        graph = link(exported, graph, Evidence(counterparts, origins=origins), provenance)
+        evidence = Evidence(record.counterparts | ends, origins=origins)
         return Optimized(
-            graph,
+            link(exported, graph, evidence, provenance),
             provenance,
-            "",
-            tuple(record.effects),
-            record.effects,
-            record.makers,
-            record.removers,
+            fingerprint=None,
+            fired=tuple(record.effects),
+            effects=record.effects,
+            makers=record.makers,
+            removers=record.removers,
         )
 
-    def _graph_of(self, program: AtenProgram, spec: Spec) -> Graph:
-        return to_graph(program, self.title)
+    def _graph_of(self, program: AtenProgram, config: Config) -> Graph:
+        return to_graph(program, self.info.title)
 
-    def executor(self, graph: Graph) -> Executor:
-        return TorchExecutor(graph)
+    @contextmanager
+    def _runner(self, asked: Pipeline) -> Iterator[Runner]:
+        exported = self.export(asked.config).graph
+        graph = self.optimize(asked.config, asked.last).graph if asked.optimize else exported
 
-    def measure(self, graph: Graph, warmup: int, repeats: int) -> Measurement:
-        return running.time_runs(graph, warmup, repeats)
+        def run(inputs: Inputs) -> Mapping[str, Any]:
+            outputs = running.run_whole(graph, inputs.values)
+            ends = zip(exported.outputs, graph.outputs, strict=False)
+            return {old: to_python(outputs[new]) for old, new in ends}
 
-    def measure_memory(self, graph: Graph, reuse: bool) -> Sequence[Sample]:
-        return [] if reuse else running.watch_allocator(graph)  # PyTorch plans no reuse of its own
-
-    def run_in_arena(self, graph: Graph, offsets: Mapping[str, int], size: int) -> PlacedRun:
-        return run_in_arena(graph, offsets, size)
-
-    def trial(
-        self, spec: Spec, optimize: bool = True, last: Collection[str] = ()
-    ) -> Mapping[str, Any]:
-        exported = self.export(spec)
-        graph = self.optimize(spec, last).graph if optimize else exported
-        outputs = running.run_whole(graph)
-        return {
-            old: to_python(outputs[new])
-            for old, new in zip(exported.outputs, graph.outputs, strict=False)
-        }
-
-    def workaround(self, spec: Spec, guilty: Collection[str]) -> str:
-        return f"session.passes.disable({', '.join(map(repr, guilty))})" if guilty else ""
-
-    def digest(self, spec: Spec) -> str:
-        graph = self.export(spec)
-        named = {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
-        weights = (
-            t for name, t in graph.program.stored.items() if name in named and has_elements(t)
-        )
-        return model_digest(wiring(graph), ([to_array(tensor).tobytes()] for tensor in weights))
-
-    def versions(self) -> Mapping[str, str]:
-        return {"torch": torch.__version__, "python": platform.python_version()}
-
-    def clear_cache(self) -> None:
-        self._folded.clear()
+        yield run
 
     def close(self) -> None:
         self._is_closed = True
         self._folded.clear()
+
+
+def exported_for(
+    graph: Graph, values: Mapping[str, Any], notices: Sequence[str], reference: Reference
+) -> Exported:
+    return Exported(
+        graph,
+        Inputs(values),
+        lambda: _digest(graph),
+        notices,
+        reference,
+        lambda: tf32_on([graph.program.device]),
+    )
+
+
+def inputs_from(call: Call, graph: Graph) -> dict[str, Any]:
+    """For a call with the signature of the one that the graph was recorded on."""
+    program: AtenProgram = graph.program
+    pairs = zip(program.inputs, call.tensors(), strict=True)
+    return {name: tensor.detach().to(program.device) for name, tensor in pairs}
+
+
+def autocast_precision(device: str) -> str | None:
+    """Of the caller's `torch.autocast`, if it is in one."""
+    kind = device.partition(":")[0]
+    if not torch.is_autocast_enabled(kind):
+        return None
+    return {dtype: name for name, dtype in LOW.items()}.get(torch.get_autocast_dtype(kind))
+
+
+def _choices() -> Mapping[str, Sequence[str]]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return {"device": ["cpu", *([accelerator.type] if accelerator else [])]}
+
+
+def _versions() -> Mapping[str, str]:
+    return {"torch": str(torch.__version__), "python": platform.python_version()}
+
+
+def _measure_memory(graph: Graph, inputs: Inputs, reuse: bool) -> Sequence[Sample]:
+    return [] if reuse else running.watch_allocator(graph, inputs)  # PyTorch plans no reuse
+
+
+def _workaround(config: Config, guilty: Collection[str]) -> str:
+    return f"session.passes.disable({', '.join(map(repr, guilty))})" if guilty else ""
+
+
+def _digest(graph: Graph) -> str:
+    named = {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
+    weights = (t for name, t in graph.program.stored.items() if name in named and has_elements(t))
+    return model_digest(wiring(graph), ([to_array(tensor).tobytes()] for tensor in weights))

@@ -24,6 +24,13 @@ def from_program(program: Any, call: Call, device: torch.device) -> Captured:
     specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
     stored = {**program.state_dict, **program.constants}
     copies: dict[fx.Node, Any] = {}
+    tensors = (t for t in (*stored.values(), *call.tensors()) if isinstance(t, torch.Tensor))
+    homes = {tensor.device for tensor in tensors} or {torch.device("cpu")}
+
+    def moved(item: Any) -> Any:
+        """A device that the model was not on was named on purpose."""
+        return device if isinstance(item, torch.device) and item in homes else item
+
     for node in program.graph.nodes:
         if node.op == "placeholder" and specs[node.name].target in stored:
             spec = specs[node.name]
@@ -46,10 +53,8 @@ def from_program(program: Any, call: Call, device: torch.device) -> Captured:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if node.op == "get_attr":
                 setattr(root, node.target, getattr(program.graph_module, node.target))
-            elif "device" in node.kwargs:
-                copies[node].update_kwarg("device", device)
-            for at in (at for at, item in enumerate(node.args) if isinstance(item, torch.device)):
-                copies[node].update_arg(at, device)
+            arguments = copies[node].args, copies[node].kwargs
+            copies[node].args, copies[node].kwargs = fx.node.map_aggregate(arguments, moved)
     return Captured(fx.GraphModule(root, graph), inputs)
 
 

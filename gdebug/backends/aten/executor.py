@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gdebug.backend.capabilities import Inputs
 from gdebug.backend.executor import BodyCall, Handle, Placement
 from gdebug.backends.aten import tensors
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound, dtype_name
@@ -52,9 +53,9 @@ def _data(handle: Handle) -> Any:
 
 
 class TorchExecutor:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, inputs: Inputs) -> None:
         self._program: AtenProgram = graph.program
-        self._given = self._program.given()
+        self._given = self._program.given(inputs.values)
         self._bytes = [0]
 
     @property
@@ -108,10 +109,7 @@ class TorchExecutor:
         return self.run_node(node, values)
 
     def placement(self, node: Node) -> Placement:
-        asked, form = self._program.device, self._program.forms.get(next(iter(node.writes), ""))
-        if form is None or form.device.type == asked.type:
-            return Placement(str(asked).removesuffix(":0"))
-        return Placement(str(form.device), "the model itself puts this value there")
+        return _placement(self._program, node)
 
     def fetch(self, handle: Handle) -> Any:
         return tensors.to_python(_data(handle))
@@ -138,6 +136,17 @@ class TorchExecutor:
 
     def wait(self) -> None:
         synchronize(self._program.device)
+
+
+def _placement(program: AtenProgram, node: Node) -> Placement:
+    asked, form = program.device, program.forms.get(next(iter(node.writes), ""))
+    if form is None or form.device.type == asked.type:
+        return Placement(tensors.device_name(asked))
+    return Placement(str(form.device), "the model itself puts this value there")
+
+
+def fallbacks(graph: Graph) -> dict[str, str]:
+    return {n.name: why for n in graph.walk() if (why := _placement(graph.program, n).reason)}
 
 
 def _with_own_storage(step: OpCall, fed: dict[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,7 @@ def run_passes(
     for info, rewrite in passes:
         check_cancelled()
         try:
-            with torch.autocast(torch.device(context.spec.device).type, enabled=False):
+            with torch.autocast(torch.device(context.config.device).type, enabled=False):
                 if not rewrite(module, context):
                     continue
                 context.shapes.refresh(module)

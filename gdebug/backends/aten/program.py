@@ -54,6 +54,7 @@ class OpCall:
 class AtenProgram:
     module: fx.GraphModule
     inputs: Mapping[str, Any]
+    """The example that fixes its shapes."""
     device: torch.device
     steps: dict[str, OpCall] = field(default_factory=dict)
     stored: dict[str, Any] = field(default_factory=dict)
@@ -63,15 +64,15 @@ class AtenProgram:
     generators: dict[str, torch.device] = field(default_factory=dict)
     """The inputs that are the state of a device's random generator."""
 
-    def given(self) -> dict[str, Any]:
+    def given(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """What a run that begins now starts from."""
-        if not all(map(has_elements, (*self.stored.values(), *self.inputs.values()))):
+        if not all(map(has_elements, (*self.stored.values(), *inputs.values()))):
             raise SetupError(
                 "This model or its inputs were built without data, so it can be planned but "
                 "not run. Load its weights, and open it again."
             )
         states = {name: random_state(device) for name, device in self.generators.items()}
-        return {**self.stored, **self.inputs, **states}
+        return {**self.stored, **states, **inputs}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from gdebug.backend.capabilities import Inputs
 from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound
+from gdebug.backends.aten.tensors import device_name
 from gdebug.backends.pytorch.private import profiler_events
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.backends.quiet import quiet
@@ -19,7 +21,7 @@ from gdebug.errors import RunError
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled
 
-Runner = Callable[[Node, OpCall, Mapping[str, Any]], list[Any]]
+NodeRunner = Callable[[Node, OpCall, Mapping[str, Any]], list[Any]]
 
 
 def synchronize(device: torch.device) -> None:
@@ -42,11 +44,11 @@ def invoke(step: OpCall, values: Mapping[str, Any]) -> list[Any]:
 
 
 def run_whole(
-    graph: Graph, runner: Runner | None = None, inputs: Mapping[str, Any] | None = None
+    graph: Graph, inputs: Mapping[str, Any], runner: NodeRunner | None = None
 ) -> dict[str, Any]:
     """The outputs. Each value is dropped after its last use, and writes are made in place."""
     program: AtenProgram = graph.program
-    values = {**program.given(), **(inputs or {})}
+    values = program.given(inputs)
     values |= {name: values[name].clone() for name in program.mutated}
     last = {name: node for node in graph.nodes for name in node.writes + node.reads}
     outputs = set(graph.outputs)
@@ -72,9 +74,9 @@ def run_whole(
     return {name: values[name] for name in graph.outputs}
 
 
-def time_runs(graph: Graph, warmup: int, repeats: int) -> Measurement:
+def time_runs(graph: Graph, inputs: Inputs, warmup: int, repeats: int) -> Measurement:
     device, samples = graph.program.device, []
-    where = str(device).removesuffix(":0")
+    where = device_name(device)
 
     def timed(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
         started = time.perf_counter()
@@ -86,16 +88,16 @@ def time_runs(graph: Graph, warmup: int, repeats: int) -> Measurement:
     seconds, runs = [], []
     for _ in range(1 + warmup + repeats):
         started = time.perf_counter()
-        run_whole(graph)
+        run_whole(graph, inputs.values)
         seconds.append(time.perf_counter() - started)
     for _ in range(repeats):
-        run_whole(graph, timed)
+        run_whole(graph, inputs.values, timed)
         runs.append(tuple(samples))
         samples.clear()
     return Measurement(0.0, seconds[0], tuple(seconds[1 + warmup :]), tuple(runs), has_waited=True)
 
 
-def watch_allocator(graph: Graph) -> Sequence[Sample]:
+def watch_allocator(graph: Graph, inputs: Inputs) -> Sequence[Sample]:
     """The running sum of the profiler's memory events, at its highest during each node."""
 
     def marked(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
@@ -103,7 +105,7 @@ def watch_allocator(graph: Graph) -> Sequence[Sample]:
             return invoke(step, values)
 
     kind = graph.program.device.type
-    held = bytes_held(lambda: run_whole(graph, marked), kind)
+    held = bytes_held(lambda: run_whole(graph, inputs.values, marked), kind)
     return [Sample(node.name, node.op, 0.0, 0.0, kind, held[node.name][1]) for node in graph.nodes]
 
 

@@ -1,25 +1,31 @@
 """Capturing whatever the user passed: by torch.export or, failing that, by tracing one run."""
 
 import copy
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 
+from gdebug.backend.config import GivenInputs
+from gdebug.backend.reference import EagerRecord
 from gdebug.backends.aten.capture import Captured, from_program
 from gdebug.backends.aten.tracing import trace
 from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.export import export_program
-from gdebug.backends.pytorch.modules import Call, EagerRun, borrowed, cause_of, run_eagerly
+from gdebug.backends.pytorch.modules import Call, borrowed, cause_of, run_eagerly
 from gdebug.errors import InputError, ModelError, SetupError, UsageError
 
 
-@dataclass(frozen=True)
-class AtenSource:
-    captured: Captured
-    eager: EagerRun | None = None
-    notice: str = ""
+class AtenSource(Protocol):
+    def call(self, given: GivenInputs, dims: Mapping[str, int]) -> Call: ...
+
+    def signature(self, call: Call, device: torch.device) -> Hashable:
+        """Equal for two calls that one capture serves."""
+
+    def run_eagerly(self, call: Call) -> EagerRecord | None: ...
+
+    def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:
+        """With a notice if it is only a trace."""
 
 
 def find_device(name: str) -> torch.device:
@@ -38,33 +44,81 @@ def find_device(name: str) -> torch.device:
     return found.device
 
 
-def check_model(model: Any) -> None:
-    is_program = isinstance(model, torch.export.ExportedProgram)
-    if not is_program and (not callable(model) or isinstance(model, type | torch.onnx.ONNXProgram)):
+def source_of(model: Any) -> AtenSource:
+    if isinstance(model, torch.export.ExportedProgram):
+        return _ProgramSource(model)
+    if not callable(model) or isinstance(model, type | torch.onnx.ONNXProgram):
         raise ModelError(
             f'target="torch" takes a torch.nn.Module, a function or an ExportedProgram, '
             f"not {type(model).__name__}."
         )
+    return _ModuleSource(modules.as_module(model))
 
 
-def capture(model: Any, inputs: Any, device: torch.device, dims: Mapping[str, int]) -> AtenSource:
-    if isinstance(model, torch.export.ExportedProgram):
+class _ModuleSource:
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module, self._calls = module, modules.BoundCalls(module)
+
+    def call(self, given: GivenInputs, dims: Mapping[str, int]) -> Call:
+        return modules.resized(self._calls.get(given), dims)
+
+    def signature(self, call: Call, device: torch.device) -> Hashable:
+        return call.signature(), modules.weights_signature(self._module, device)
+
+    def run_eagerly(self, call: Call) -> EagerRecord:
+        with borrowed(self._module):
+            return run_eagerly(self._module, call.copy())
+
+    def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:
+        module = self._module
+        try:
+            return from_program(export_program(module, call), call, device), []
+        except Exception as error:
+            reason = cause_of(error)
+        if any(tensor.device != device for tensor in (*module.parameters(), *module.buffers())):
+            module = copy.deepcopy(module).to(device)
+        notice = (
+            "This is a trace of one run: it holds only the branches that these inputs took. "
+            f"torch.export failed with {reason}"
+        )
+        return trace(module, call.map(lambda tensor: tensor.to(device))), [notice]
+
+
+class _ProgramSource:
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        self._program = program
+
+    def call(self, given: GivenInputs, dims: Mapping[str, int]) -> Call:
         if dims:
             raise InputError("An ExportedProgram takes its sizes from its inputs, not from dims.")
-        call = Call(*model.example_inputs).copy() if inputs is None else modules.as_call(inputs)
-        return AtenSource(from_program(model, call, device))
-    module = modules.as_module(model)
-    call = modules.resized(modules.bind_call(module, inputs), dims)
-    with borrowed(module):
-        eager = run_eagerly(module, call.copy())
-    try:
-        return AtenSource(from_program(export_program(module, call), call, device), eager)
-    except Exception as error:
-        reason = cause_of(error)
-    if any(tensor.device != device for tensor in (*module.parameters(), *module.buffers())):
-        module = copy.deepcopy(module).to(device)
-    notice = (
-        "This is a trace of one run: it holds only the branches that these inputs took. "
-        f"torch.export failed with {reason}"
-    )
-    return AtenSource(trace(module, call.map(lambda tensor: tensor.to(device))), eager, notice)
+        if given.data is None:
+            return Call(*self._program.example_inputs).copy()
+        return modules.as_call(given.data)
+
+    def signature(self, call: Call, device: torch.device) -> Hashable:
+        return call.signature()
+
+    def run_eagerly(self, call: Call) -> None:
+        return None
+
+    def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:
+        return from_program(self._program, call, device), []
+
+
+class CapturedSource:
+    """A part of another capture, with the inputs that it had there."""
+
+    def __init__(self, captured: Captured) -> None:
+        self._captured = captured
+
+    def call(self, given: GivenInputs, dims: Mapping[str, int]) -> Call:
+        return Call(tuple(self._captured.inputs.values()), {})
+
+    def signature(self, call: Call, device: torch.device) -> None:
+        return None
+
+    def run_eagerly(self, call: Call) -> None:
+        return None
+
+    def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:
+        return self._captured, []

@@ -22,8 +22,12 @@ def to_tensor(data: Any, device: torch.device) -> Any:
     return from_array(data, device)
 
 
+def device_name(device: torch.device | str) -> str:
+    return str(device).removesuffix(":0")
+
+
 def device_of(data: Any) -> str:
-    return str(getattr(data, "device", "cpu")).removesuffix(":0")
+    return device_name(getattr(data, "device", "cpu"))
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

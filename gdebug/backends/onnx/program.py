@@ -1,16 +1,15 @@
 """What it takes to run a `Graph` of this backend, and making such graphs from models."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from onnx import ModelProto
 
-from gdebug.backend.optimized import Effect
 from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.graph.convert import Type, to_graph
 from gdebug.backends.onnx.graph.layouts import follow_layouts
 from gdebug.backends.onnx.graph.shapes import infer_types
-from gdebug.backends.onnx.inputs.feeds import Inputs, name_open_axes
+from gdebug.backends.onnx.inputs.feeds import Feeds, name_open_axes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.gc_pause import gc_paused
@@ -24,23 +23,17 @@ class OnnxProgram:
 
     file: ModelFile
     settings: SessionSettings
-    inputs: Inputs
+    feeds: Callable[[Feeds], Feeds] = lambda inputs: inputs
+    """From the exported model's inputs to those of `file`."""
     is_rewritten: bool = False
     """The graph is what ONNX Runtime makes of `file`, not `file` itself."""
     unnamed: frozenset[str] = frozenset()
     """Nodes whose names ONNX Runtime does not know, since it left them without."""
 
-
-@dataclass(frozen=True, eq=False)
-class Staged:
-    """A model after the onnxscript stage. The maps are by node name."""
-
-    file: ModelFile
-    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    makers: Mapping[str, str] = field(default_factory=dict)
-    removers: Mapping[str, str] = field(default_factory=dict)
-    effects: Mapping[str, Effect] = field(default_factory=dict)
-    """Of the passes that fired, in the order in which they first did."""
+    def followed_by(self, file: ModelFile, feeds: Callable[[Feeds], Feeds]) -> "OnnxProgram":
+        """The program of a model that was made from this one. `feeds` converts the inputs."""
+        settings = SessionSettings(self.settings.device)
+        return OnnxProgram(file, settings, lambda inputs: feeds(self.feeds(inputs)))
 
 
 @gc_paused()

@@ -83,27 +83,6 @@ _PROVIDERS = {
 }
 
 
-def _skipping(names: Sequence[str]) -> list[str]:
-    from gdebug.backends.onnx.stages.script_passes import code_to_skip
-
-    return code_to_skip(names)
-
-
-def workaround(script: Sequence[str], runtime: Sequence[str]) -> str:
-    """Code that optimizes `model.onnx` without these passes."""
-    lines, model = [], '"model.onnx"'
-    if script:
-        lines += ["import onnx", "import onnxscript.optimizer", *_skipping(script)]
-        lines += [f"model = onnxscript.optimizer.optimize(onnx.load({model}))"]
-        model = "model.SerializeToString()"
-    if runtime:
-        lines += [
-            "import onnxruntime as ort",
-            f"session = ort.InferenceSession({model}, disabled_optimizers={list(runtime)})",
-        ]
-    return "\n".join(lines)
-
-
 def write_repro(
     folder: Path,
     model: ModelProto,
@@ -129,7 +108,9 @@ def write_repro(
     feeds = ", ".join(f"{name!r}: {stored(name, data)}" for name, data in inputs.items())
     stage = []
     if script_off is not None:
-        stage = ["", "import onnxscript.optimizer", *_skipping(script_off)]
+        from gdebug.backends.onnx.stages.script_passes import code_to_skip
+
+        stage = ["", "import onnxscript.optimizer", *code_to_skip(script_off)]
         stage += ["", "model = onnxscript.optimizer.optimize(model)"]
     kind, _, card = settings.device.partition(":")
     providers = "\n".join(f"    {line}" for line in _PROVIDERS[kind])

@@ -7,23 +7,26 @@ import re
 import threading
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
+from gdebug.backend.capabilities import Unavailable
+from gdebug.backend.config import GivenInputs
 from gdebug.backend.reference import EagerRecord, ModuleOutput
 from gdebug.backends.arrays import read_file, to_array
 from gdebug.backends.pytorch.arrays import from_array
-from gdebug.backends.pytorch.private import has_elements, pytree
+from gdebug.backends.pytorch.private import has_elements, pytree, version_of
 from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.backends.quiet import quiet
 from gdebug.errors import InputError, ModelError, suggestion
-from gdebug.graph.model import Trait
 
+WEIGHTS_CHANGED = Unavailable("The model's weights have changed since it was exported.")
 _SAMPLED = 256
 _USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
 
@@ -45,6 +48,52 @@ class Call:
     def copy(self) -> "Call":
         """With tensors of its own, since a model may write to its inputs."""
         return self.map(lambda tensor: tensor.detach().clone())
+
+    def signature(self, with_sizes: bool = True) -> Hashable:
+        """Equal for calls that differ only in the content of their tensors."""
+
+        def describe(leaf: Any) -> Hashable:
+            if isinstance(leaf, torch.Tensor):
+                strides = leaf.stride() if leaf.layout == torch.strided else leaf.layout
+                return leaf.dtype, leaf.device, (leaf.shape, strides) if with_sizes else leaf.ndim
+            is_plain = leaf is None or isinstance(leaf, int | float | str)
+            return repr(leaf) if is_plain else _Identity(leaf)
+
+        leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
+        return str(structure), tuple(map(describe, leaves))
+
+
+class _Identity:
+    """Equal for the same object, which it keeps alive so that no other takes its id."""
+
+    def __init__(self, item: object) -> None:
+        self._item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._item is self._item
+
+    def __hash__(self) -> int:
+        return id(self._item)
+
+
+class BoundCalls:
+    """A copy of each input that the user gave, made once: their own may change later."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._calls: WeakKeyDictionary[GivenInputs, Call] = WeakKeyDictionary()
+
+    def get(self, given: GivenInputs) -> Call:
+        if given not in self._calls:
+            self._calls[given] = bind_call(self._module, given.data)
+        return self._calls[given]
+
+
+def weights_signature(module: torch.nn.Module, device: torch.device) -> Hashable:
+    """Changes when a graph on `device` no longer has the module's weights: one was replaced, or
+    one that it holds a copy of was written to."""
+    weights = (*module.parameters(), *module.buffers())
+    return tuple((id(t), None if t.device == device else version_of(t)) for t in weights)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -92,6 +141,8 @@ def as_module(model: Callable[..., Any]) -> torch.nn.Module:
 
 def as_call(inputs: Any) -> Call:
     """A tensor, a tuple (positional), a mapping (by name) or a file, with tensors of its own."""
+    if isinstance(inputs, Call):
+        return inputs
     if isinstance(inputs, str | os.PathLike):
         inputs = read_file(inputs)
     if inputs is None:
@@ -283,22 +334,7 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}{where}"
 
 
-@dataclass(frozen=True)
-class EagerRun:
-    outputs: list[Any]
-    modules: list[ModuleOutput]
-    tf32: Trait
-
-    def record(self, names: Sequence[str]) -> EagerRecord | None:
-        """`names` are the graph's outputs. None if those are not the same."""
-        if len(names) != len(self.outputs):
-            return None
-        return EagerRecord(
-            dict(zip(names, self.outputs, strict=True)), self.modules, tf32=self.tf32
-        )
-
-
-def run_eagerly(module: torch.nn.Module, call: Call) -> EagerRun:
+def run_eagerly(module: torch.nn.Module, call: Call) -> EagerRecord:
     """Done up front, so that no later work touches the module, which may have trained on."""
     seen: list[ModuleOutput] = []
 
@@ -318,7 +354,7 @@ def run_eagerly(module: torch.nn.Module, call: Call) -> EagerRun:
     except Exception as error:
         raise ModelError(f"The model fails on these inputs in PyTorch. {cause_of(error)}") from None
     devices = (tensor.device for tensor in (*module.parameters(), *call.tensors()))
-    return EagerRun(outputs, seen, tf32_on(devices))
+    return EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
 
 
 def resized(call: Call, dims: Mapping[str, int], like: Mapping[str, int] | None = None) -> Call:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from gdebug.backend.capabilities import Unavailable
 from gdebug.backends.arrays import to_array
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call, borrowed
@@ -34,6 +35,7 @@ def autograd_step(
     return to_array(value), {name: to_array(data) for name, data in pairs if data is not None}
 
 
+NOT_ON_THE_DEVICE = Unavailable("The module is on another device, or has nothing to train.")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 

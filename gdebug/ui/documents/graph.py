@@ -1,4 +1,4 @@
-"""A graph as the page reads it. `widgets/src/documents.ts` has the same shapes."""
+"""A graph as the page reads it."""
 
 from collections.abc import Mapping
 from pathlib import PurePath
@@ -8,15 +8,17 @@ from gdebug.gc_pause import gc_paused
 from gdebug.graph.model import Graph, Node, Source, Trait, Value
 from gdebug.graph.outline import Box, Paths, outline
 from gdebug.tables import plain
+from gdebug.ui.protocol.graphs import BoxDoc, FrameDoc, GraphDoc, NodeDoc, ValueDoc
 
 _LONGEST_ATTRIBUTE = 240
 
 
 @gc_paused()
-def graph_document(graph: Graph, paths: Paths) -> dict[str, Any]:
+def graph_document(name: str, graph: Graph, paths: Paths) -> GraphDoc:
     writer = _Writer()
     inputs, outputs = writer.graph(graph, paths, {}, None)
     return {
+        "name": name,
         "count": len(graph.nodes),
         "nodes": writer.nodes,
         "values": writer.values,
@@ -27,11 +29,7 @@ def graph_document(graph: Graph, paths: Paths) -> dict[str, Any]:
     }
 
 
-def _without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: item for key, item in fields.items() if item or (item == 0 and item is not False)}
-
-
-def _source(source: Source) -> list[dict[str, Any]]:
+def _source(source: Source) -> list[FrameDoc]:
     """Frames, innermost first."""
 
     def short(file: str) -> str:
@@ -39,7 +37,9 @@ def _source(source: Source) -> list[dict[str, Any]]:
         return "notebook cell" if in_notebook else PurePath(file).name
 
     frames = (source, *reversed(source.callers))
-    return [frame.to_dict() | {"short": short(frame.file)} for frame in frames]
+    return [
+        {"file": f.file, "line": f.line, "code": f.code, "short": short(f.file)} for f in frames
+    ]
 
 
 def _shown(attribute: Any) -> str:
@@ -48,27 +48,33 @@ def _shown(attribute: Any) -> str:
     return str(plain(start))[:_LONGEST_ATTRIBUTE]
 
 
-def _value(value: Value) -> dict[str, Any]:
-    fields: dict[str, Any] = {"name": value.name, "kind": value.kind, "shape": value.shape}
+def _value(value: Value) -> ValueDoc:
+    shape = None if value.shape is None else list(value.shape)
+    fields: ValueDoc = {"name": value.name, "kind": value.kind, "shape": shape}
     if value.dtype:
         fields["dtype"] = value.dtype
     if (nbytes := value.nbytes) is not None:
         fields["bytes"] = nbytes
-    if value.shape_from not in ("model", None):
+    if value.shape_from and value.shape_from != "model":
         fields["shapeFrom"] = value.shape_from
-    if value.origin not in (value.name, None):
+    if value.origin and value.origin != value.name:
         fields["origin"] = value.origin
-    if value.literal or value.alias_of or value.layout or value.strides:
-        rare = {"literal": value.literal, "aliasOf": value.alias_of, "layout": value.layout}
-        fields |= _without_blanks(rare | {"strides": value.strides})
+    if value.literal:
+        fields["literal"] = value.literal
+    if value.alias_of:
+        fields["aliasOf"] = value.alias_of
+    if value.layout:
+        fields["layout"] = value.layout
+    if value.strides:
+        fields["strides"] = list(value.strides)
     return fields
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.nodes: list[dict[str, Any]] = []
-        self.values: list[dict[str, Any]] = []
-        self.boxes: list[dict[str, Any]] = []
+        self.nodes: list[NodeDoc] = []
+        self.values: list[ValueDoc] = []
+        self.boxes: list[BoxDoc] = []
         self.sources: dict[Source, int] = {}
         self._boxes: dict[str, int] = {}
 
@@ -98,14 +104,15 @@ class _Writer:
         for box in path:
             if box.id not in self._boxes:
                 self._boxes[box.id] = len(self.boxes)
-                self.boxes.append(_without_blanks(vars(box) | {"parent": parent}))
+                entry = BoxDoc(id=box.id, label=box.label, kind=box.kind, repeats=box.repeats)
+                self.boxes.append(entry if parent is None else entry | {"parent": parent})
             parent = self._boxes[box.id]
         return parent
 
     def _node(
         self, node: Node, box: int | None, numbers: Mapping[str, int], step: int | None
     ) -> None:
-        fields: dict[str, Any] = {
+        fields: NodeDoc = {
             "name": node.name,
             "op": node.op,
             "inputs": [numbers[name] for name in node.inputs if name in numbers],
@@ -124,14 +131,14 @@ class _Writer:
         if node.attributes:
             fields["attributes"] = {k: _shown(item) for k, item in node.attributes.items()}
         if node.origins:
-            fields["origins"] = node.origins
+            fields["origins"] = list(node.origins)
         if Trait.CONSTANT in node.traits:
             fields["constant"] = True
         number = len(self.nodes)
         self.nodes.append(fields)
         for key, body in node.subgraphs.items():
             name = f"{node.origins[-1] if node.origins else node.name}/{key}"
-            entry: dict[str, Any] = {"id": name, "label": key, "kind": "body", "owner": number}
+            entry: BoxDoc = {"id": name, "label": key, "kind": "body", "owner": number}
             self.boxes.append(entry)
             captured = {name: numbers[name] for name in node.captures if name in numbers}
             entry["inputs"], entry["outputs"] = self.graph(

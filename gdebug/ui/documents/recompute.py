@@ -1,33 +1,38 @@
-"""The recompute plan, and the search's results, as the page reads them."""
+"""The recompute plan, as the page reads it."""
 
 import json
-from typing import Any
 
+import msgspec
+
+from gdebug.backend.planner import Plan
 from gdebug.graph.model import Graph
-from gdebug.recompute.api import Recompute
+from gdebug.recompute.api import Recompute, figures, view_of
 from gdebug.recompute.footprint import STATES
-from gdebug.recompute.plans import Checkpointing, Plan, Point
+from gdebug.recompute.step import PlannedStep
+from gdebug.tables import plain
+from gdebug.ui.protocol.recompute import RecomputeDoc
 
 
-def recompute_document(recompute: Recompute) -> dict[str, Any]:
-    planner = recompute._planner()
-    document = recompute._figures(with_peaks=planner.is_quick)
+def recompute_document(step: PlannedStep) -> RecomputeDoc:
+    planner, recompute = step.planner, view_of(step)
+    document = figures(step, with_peaks=planner.is_quick)
     for entry, option in zip(document["options"], recompute, strict=True):
         entry |= {} if planner.can_pick else {"formula": option.formula}
-    graph = recompute._step().under(Plan() if planner.can_pick else recompute.plan)
+    graph = step.under(Plan() if planner.can_pick else recompute.plan)
     makers, curve = graph.producers, planner.curve(recompute.plan)
     for occurrence in (o for option in document["options"] for o in option["occurrences"]):
         occurrence["node"] = maker.name if (maker := makers.get(occurrence["name"])) else None
     document["isPlanned"] = bool(document.pop("plan"))
-    return document | {
+    document |= {
         "levels": list(planner.strategies),
         "canPick": planner.can_pick,
         "states": {name: count for name, count in STATES.items() if name != "adamw"},
         "curve": vars(curve),
         "gradientsAtPeak": _gradient_bytes(graph, curve.nodes[curve.held.index(max(curve.held))]),
-        "ghost": vars(planner.curve(Plan())),
-        "code": _code(recompute),
+        "baseline": vars(planner.curve(Plan())),
+        "code": _code(recompute, planner.can_pick),
     }
+    return msgspec.convert(plain(document), RecomputeDoc)
 
 
 def _gradient_bytes(graph: Graph, until: str) -> int:
@@ -39,8 +44,8 @@ def _gradient_bytes(graph: Graph, until: str) -> int:
     return sum(graph.values[name].nbytes or 0 for name in bases & made)
 
 
-def _code(recompute: Recompute) -> dict[str, str]:
-    if not recompute._planner().can_pick:
+def _code(recompute: Recompute, can_pick: bool) -> dict[str, str]:
+    if not can_pick:
         variables = recompute.environment().items()
         return {
             "For ORTModule": "\n".join(f"export {name}={text}" for name, text in variables),
@@ -54,16 +59,4 @@ def _code(recompute: Recompute) -> dict[str, str]:
             "# It has the model's own parameters."
         ),
         "Without gdebug": recompute.checkpoint_code(),
-    }
-
-
-def frontier_document(recompute: Recompute) -> dict[str, Any]:
-    def price(of: Point | Checkpointing) -> dict[str, int]:
-        return {"peak_bytes": of.peak_bytes, "extra_flops": of.extra_flops}
-
-    checkpointing = recompute._planner().checkpointing()
-    return {
-        "points": list(map(price, recompute.frontier())),
-        "checkpointing": checkpointing and price(checkpointing),
-        "formulas": {option.id: option.formula for option in recompute},
     }

@@ -1,46 +1,116 @@
-"""The page's smaller documents. `widgets/src/documents.ts` has the same shapes."""
+"""The documents of the header, the pass list and the cursor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 from gdebug.backend.optimized import Effect
-from gdebug.backend.protocol import Spec
-from gdebug.engine.optimizer import Specialization
-from gdebug.memory.report import Memory
-from gdebug.session import Session
-from gdebug.tables import plain
+from gdebug.backend.options import Option
+from gdebug.engine.cursor import ActiveRun, Selection
+from gdebug.engine.engine import Engine
+from gdebug.engine.optimizer import Optimization
+from gdebug.engine.snapshot import Snapshot
+from gdebug.ui.protocol.state import (
+    AttributionDoc,
+    ControlDoc,
+    EffectDoc,
+    PassDoc,
+    RunDoc,
+    SelectionDoc,
+    StateDoc,
+)
 
 
-def state_document(session: Session, spec: Spec | None, busy: bool = False) -> dict[str, Any]:
-    """Without `spec`, only what is known without waiting for the runtime to start."""
-    backend = session._backend
-    passes = [
-        {key: getattr(info, key) for key in ("name", "stage", "description", "inside", "required")}
-        | {"enabled": spec is not None and info.name not in spec.disabled}
-        for info in (backend.passes() if spec else ())
-    ]
+def early_state(engine: Engine, now: Snapshot) -> StateDoc:
+    """What is known without waiting for the runtime to start."""
     return {
-        "title": backend.title,
-        "isPair": session._is_pair,
-        "settings": session.settings,
-        "choices": {**backend.choices(), "target": session._targets} if spec else {},
-        "notices": backend.notices(),
-        "passes": passes,
-        "busy": busy,
-        "needs": None if session.live else "model",
+        "title": now.backend.info.title,
+        "isPair": engine.request.against is not None,
+        "train": now.base.train,
+        "canTrain": any(train for _, train in engine.modes),
+        "dims": dict(now.exported.graph.dims),
+        "controls": [],
+        "graphs": ["exported", "optimized"],
+        "notices": list(now.exported.notices),
+        "passes": [],
+        "unavailable": now.can.missing(),
+        "needs": None if engine.is_live else "model",
     }
 
 
-def selection_document(session: Session) -> dict[str, str] | None:
-    selected = session._selected
-    return selected and {"side": selected[0], "name": selected[1]}
+def state_document(engine: Engine, now: Snapshot, graphs: Sequence[str]) -> StateDoc:
+    state = early_state(engine, now)
+    state["isPair"] = any(stage.replaces_model for stage in now.subject.stages)
+    state["controls"], state["graphs"] = _controls(engine, now), list(graphs)
+    state["passes"] = [
+        PassDoc(
+            name=info.name,
+            stage=info.stage,
+            description=info.description,
+            inside=info.inside,
+            required=info.required,
+            enabled=info.name not in now.disabled,
+        )
+        for info in now.passes
+    ]
+    return state
 
 
-def _effect(effect: Effect | None) -> dict[str, Any] | None:
+def _controls(engine: Engine, now: Snapshot) -> list[ControlDoc]:
+    config, choices = now.base, dict(now.backend.info.choices())
+    choices["target"] = [target for target, train in engine.modes if train == config.train]
+    declared = {
+        "target": Option("", "Target", "whose graphs are shown"),
+        "device": Option("", "Device", "where the model runs"),
+        **config.options.declared(),
+    }
+    if len(choices["target"]) < 2:
+        del declared["target"]
+    values = {"target": config.target, "device": config.device, **config.options.to_dict()}
+    return [
+        _control(name, option, values[name], choices.get(name, option.choices))
+        for name, option in declared.items()
+        if option.group is not None
+    ]
+
+
+def _control(name: str, option: Option, value: Any, choices: Sequence[str]) -> ControlDoc:
+    if option.kind != "flag":
+        value = (
+            ", ".join(value)
+            if option.kind == "names"
+            else option.none_is
+            if value is None
+            else str(value)
+        )
+    return {
+        "name": name,
+        "label": option.label,
+        "help": option.help,
+        "kind": option.kind,
+        "value": value,
+        "choices": list(dict.fromkeys([*choices, value])) if option.kind == "choice" else [],
+        "group": option.group or "",
+    }
+
+
+def selection_document(selection: Selection | None) -> SelectionDoc | None:
+    if selection is None:
+        return None
+    return {"graph": selection.graph, "name": selection.name, "origin": selection.origin}
+
+
+def run_document(active: ActiveRun, now: Snapshot) -> RunDoc:
+    graph = active.graph if active.is_of(now) else None
+    return msgspec.convert(active.run.to_dict() | {"graph": graph}, RunDoc)
+
+
+def _effect(effect: Effect | None) -> EffectDoc | None:
     return {"nodes": effect.nodes, "text": str(effect)} if effect else None
 
 
-def early_attribution(now: Specialization) -> dict[str, Any]:
+def early_attribution(now: Optimization) -> AttributionDoc:
     """What the optimizer itself told."""
     result = now.result
     return {
@@ -51,30 +121,13 @@ def early_attribution(now: Specialization) -> dict[str, Any]:
     }
 
 
-def attribute(now: Specialization, document: dict[str, Any]) -> Iterator[None]:
+def attribute(now: Optimization, document: AttributionDoc) -> Iterator[None]:
     """Fill in the rest of `early_attribution`, pausing after each pass."""
     attribution = now.attribution
     for name in attribution.all_fired():
         document["effects"][name] = _effect(attribution.effect(name))
         yield
     removed = (name for name, state in now.diff.left.items() if state == "removed")
-    for key, find, names in (
-        ("makers", attribution.maker, now.result.rewritten),
-        ("removers", attribution.remover, removed),
-    ):
-        document[key] |= {name: found for name in names if (found := find(name))}
-
-
-def result_document(result: Any) -> Any:
-    document = result.to_dict()
-    if isinstance(result, Memory):
-        clusters, offsets = document.pop("clusters"), document.pop("offsets")
-        cluster_of = {name: at for at, names in enumerate(clusters) for name in names}
-        for buffer in document["buffers"]:
-            name = buffer["name"]
-            buffer |= {
-                "cluster": cluster_of[name],
-                "offset": offsets[name],
-                "formula": result.formula(name),
-            }
-    return plain(document)
+    document["makers"] |= {n: by for n in now.result.rewritten if (by := attribution.maker(n))}
+    document["removers"] |= {n: by for n in removed if (by := attribution.remover(n))}
+    document["done"] = True

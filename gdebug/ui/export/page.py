@@ -7,16 +7,20 @@ from contextlib import suppress
 from html import escape
 from typing import Any
 
-from gdebug.backend.protocol import Spec
+from gdebug.engine.engine import Engine
+from gdebug.engine.optimizer import Optimization
+from gdebug.engine.results import Stored
+from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import GdebugError, SetupError
-from gdebug.graph.outline import Paths
-from gdebug.saved.settings import Outcome, stored_settings
-from gdebug.session import Session
+from gdebug.recompute.step import Frontier
+from gdebug.saved.settings import Attempt, omissions, stored_settings
 from gdebug.ui.assets import asset
-from gdebug.ui.documents import state as documents
-from gdebug.ui.documents.panes import exported_document, optimized_document
-from gdebug.ui.documents.recompute import frontier_document, recompute_document
+from gdebug.ui.documents import state
+from gdebug.ui.documents.panes import FIRST_PAIR, Panes
+from gdebug.ui.documents.recompute import recompute_document
+from gdebug.ui.documents.results import result_documents
 from gdebug.ui.export.privacy import Scrubber
+from gdebug.ui.protocol.messages import Documents, PageData, PaneChoices, StoredSetting
 
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'wasm-unsafe-eval' blob:; "
@@ -41,53 +45,68 @@ _PAGE = """<!doctype html>
 """
 
 
-def page_html(session: Session, with_source: bool) -> str:
-    spec, scrubber = session._spec, Scrubber(session.exported, session._source, with_source)
-    exported, paths = exported_document(session.exported, spec.train)
-    settings: list[dict[str, Any]] = []
-    for own, outcome in stored_settings(session):
-        found = scrubber.documents(_setting(session, own, outcome, paths, is_shown=own == spec))
-        packed = base64.b64encode(gzip.compress(_as_json(found).encode(), mtime=0)).decode()
-        settings.append(
-            {"disabled": sorted(own.disabled)}
-            | ({"packed": packed} if settings else {"documents": found})
-        )
-    common = {
-        "exported": exported,
-        "state": documents.state_document(session, spec) | {"needs": "kernel"},
-        "selection": documents.selection_document(session),
-    }
-    data = {"common": scrubber.documents(common), "settings": settings}
-    return _PAGE.format(
+def page_html(engine: Engine, now: Snapshot, with_source: bool) -> tuple[str, list[str]]:
+    """The page, and a sentence for each thing that it cannot hold."""
+    scrubber, panes = Scrubber(now.exported.graph, engine.request.path, with_source), Panes()
+    settings: list[StoredSetting] = []
+    held: list[Stored] = []
+    for own, found in stored_settings(now, engine.is_live, other_plans=False):
+        results = list(now.results.latest(own.config).values())
+        held += results
+        documents = scrubber.clean(_documents(own, found, results, panes, not settings), Documents)
+        setting: StoredSetting = {"disabled": sorted(own.disabled), "graphs": list(FIRST_PAIR)}
+        if isinstance(found, Optimization) and (
+            not settings or any(stored.graph in found.result.earlier for stored in results)
+        ):
+            setting["graphs"] = list(found.graphs)
+            setting["packedChoices"] = _packed(
+                scrubber.clean(panes.choices(own, found), PaneChoices)
+            )
+        if settings:
+            setting["packed"] = _packed(documents)
+        else:
+            setting["documents"] = documents
+        settings.append(setting)
+    shown = state.state_document(engine, now, settings[0]["graphs"])
+    shown["needs"] = "kernel"
+    selection = state.selection_document(engine.cursor.selection)
+    common = Documents(left=panes.exported(now), state=shown, selection=selection)
+    data = PageData(common=scrubber.clean(common, Documents), settings=settings)
+    html = _PAGE.format(
         policy=_POLICY,
-        title=escape(scrubber.text(session._backend.title)),
+        title=escape(scrubber.text(now.backend.info.title)),
         style=asset("widget.css"),
         data=_as_json(data).replace("<", "\\u003c"),
         script=asset("widget.js").replace("<!--", "\\x3c!--"),
     )
+    return html, omissions(now, held)
 
 
 def _as_json(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
-def _setting(
-    session: Session, spec: Spec, outcome: Outcome, paths: Paths, is_shown: bool
-) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for (name, side), result in session._results.under(spec).items():
-        found.setdefault(name, {})[side] = documents.result_document(result)
-    if isinstance(outcome, GdebugError):
-        return found | {"error": str(outcome)}
-    found["optimized"] = optimized_document(outcome, paths)
-    found["attribution"] = attribution = documents.early_attribution(outcome)
-    if is_shown:
-        with suppress(SetupError):  # a loaded file holds only so much
-            for _ in documents.attribute(outcome, attribution):
-                pass
-            attribution["done"] = True
-            if spec.train:
-                found["recompute"] = recompute_document(session.recompute)
-            if spec.train and session.recompute._planner().is_quick:
-                found["frontier"] = {"optimized": frontier_document(session.recompute)}
-    return found
+def _packed(data: Any) -> str:
+    return base64.b64encode(gzip.compress(_as_json(data).encode(), mtime=0)).decode()
+
+
+def _documents(
+    now: Snapshot, found: Attempt, results: list[Stored], panes: Panes, is_shown: bool
+) -> Documents:
+    documents = result_documents({stored.name for stored in results}, results)
+    if isinstance(found, GdebugError):
+        documents["status"] = {"busy": False, "error": str(found)}
+        return documents
+    drawn = panes.documents(now, found)
+    documents["right"], documents["diff"] = drawn["right"], drawn["diff"]
+    documents["status"] = {"busy": False}
+    documents["attribution"] = attribution = state.early_attribution(found)
+    with suppress(SetupError):  # a loaded file holds only so much
+        for _ in state.attribute(found, attribution) if is_shown else ():
+            pass
+        if now.base.train and (is_shown or not now.backend.info.optimizes_by_running):
+            documents["recompute"] = recompute_document(now.step)
+        if now.base.train and is_shown and now.step.planner.is_quick:
+            frontier = Stored("frontier", "optimized", now.config, Frontier.of(now.step.planner))
+            documents.update(result_documents(["frontier"], [frontier]))
+    return documents

@@ -1,29 +1,31 @@
-"""Taking weights, absolute paths and, if asked, source lines out of the documents of a page."""
+"""Taking weights, absolute paths and, if asked, source lines out of the documents of a page.
+
+It follows the documents' types, and cleans every text that is not declared to be a `Name`.
+"""
 
 import os
 import re
 import tempfile
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, TypeVar, cast
+
+from msgspec import inspect
 
 from gdebug.graph.model import Graph
+from gdebug.ui.protocol.graphs import FrameDoc, GraphDoc, NodeDoc, ValueDoc
+from gdebug.ui.protocol.names import SourceDoc
 
+Document = TypeVar("Document")
 _PATH = re.compile(
     r"(?<![\w.:/\\])(?:/|[A-Za-z]:\\|\\\\)(?:[^\s/\\\"'<>:]+[/\\])+([^\s/\\\"'<>:]*)"
 )
 _SOURCE_LINE = re.compile(r"\n  at [^\n]*")
-_FREE_TEXT = (
-    "title",
-    "notices",
-    "error",
-    "detail",
-    "headline",
-    "workaround",
-    "description",
-    "text",
-)
 _STRUCTURAL = ("int64", "bool")
 """Small tensors of these types are shapes, axes and flags, and no weights."""
+_UNDECLARED = inspect.AnyType()
+_type_of = cache(inspect.type_info)
 
 
 class Scrubber:
@@ -38,6 +40,14 @@ class Scrubber:
         # By name, since a folder with a space in it cannot be told from the words around it.
         self._spaced = sorted((f for f in folders if " " in f), key=len, reverse=True)
         self._names = set(exported.by_name) | set(exported.values)
+        self._fields: dict[Any, dict[str, inspect.Type]] = {}
+        self._special: dict[Any, Callable[[Any], Any]] = {
+            SourceDoc: self._source,
+            FrameDoc: self._source,
+            GraphDoc: self._graph,
+            NodeDoc: self._node,
+            ValueDoc: _value,
+        }
 
     def text(self, text: str) -> str:
         for folder in self._spaced:
@@ -52,43 +62,66 @@ class Scrubber:
             is_rooted and "." not in text.rpartition("/")[2].rstrip(".")
         )
 
-    def documents(self, documents: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: self._graph(document)
-            if name in ("exported", "optimized")
-            else self._other(document, name)
-            for name, document in documents.items()
-        }
+    def clean(self, document: Document, kind: type[Document]) -> Document:
+        """A cleaned copy."""
+        return cast(Document, self._clean(document, _type_of(cast(Any, kind))))
 
-    def _other(self, item: Any, key: str) -> Any:
-        if key == "source" and item:
-            return self._frame(item) if self._with_source else None
-        if isinstance(item, dict):
-            return {name: self._other(inner, name) for name, inner in item.items()}
+    def _clean(self, item: Any, kind: inspect.Type) -> Any:
+        if isinstance(item, int | float) or item is None:
+            return item
+        kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+        if isinstance(item, str):
+            return item if any(_keeps(each, item) for each in kinds) else self.text(item)
         if isinstance(item, list | tuple):
-            return [self._other(inner, key) for inner in item]
-        return self.text(item) if isinstance(item, str) and key in _FREE_TEXT else item
+            inner = next(
+                (k.item_type for k in kinds if isinstance(k, inspect.ListType)), _UNDECLARED
+            )
+            return [self._clean(each, inner) for each in item]
+        for each in kinds:
+            if isinstance(each, inspect.TypedDictType):
+                return self._record(item, each)
+        mapping = next((k for k in kinds if isinstance(k, inspect.DictType)), None)
+        keys, values = (mapping.key_type, mapping.value_type) if mapping else (_UNDECLARED,) * 2
+        return {self._clean(key, keys): self._clean(each, values) for key, each in item.items()}
 
-    def _frame(self, frame: Any) -> Any:
-        if not isinstance(frame, dict):
-            return frame
-        return frame | {
-            "file": PureWindowsPath(frame["file"]).name,
-            "code": self.text(frame["code"]),
-        }
+    def _record(self, item: Any, kind: inspect.TypedDictType) -> Any:
+        if kind.cls not in self._fields:
+            self._fields[kind.cls] = {field.name: field.type for field in kind.fields}
+        if special := self._special.get(kind.cls):
+            item = special(item)
+        fields = self._fields[kind.cls]
+        return item and {k: self._clean(v, fields.get(k, _UNDECLARED)) for k, v in item.items()}
 
-    def _graph(self, graph: dict[str, Any]) -> dict[str, Any]:
-        """In place: each document is made for this page."""
-        for value in graph["values"]:
-            is_scalar_constant = value["kind"] == "constant" and not value["shape"]
-            if value.get("dtype") not in _STRUCTURAL and not is_scalar_constant:
-                value.pop("literal", None)
-        for node in graph["nodes"]:
+    def _source(self, source: SourceDoc) -> SourceDoc | None:
+        return (
+            source | {"file": PureWindowsPath(source["file"]).name} if self._with_source else None
+        )
+
+    def _graph(self, graph: GraphDoc) -> GraphDoc:
+        return graph if self._with_source else graph | {"sources": []}
+
+    def _node(self, node: NodeDoc) -> NodeDoc:
+        node = node.copy()
+        if "attributes" in node:
             holds_weights = node.get("constant") or node.get("domain") == "ai.onnx.ml"
-            for name, text in node.get("attributes", {}).items():
-                is_data = holds_weights or re.match(r"\[[^]]*\d\.\d.*,", text)
-                node["attributes"][name] = "left out" if is_data else self.text(text)
-            if not self._with_source:
-                node.pop("source", None)
-        kept = graph["sources"] if self._with_source else []
-        return graph | {"sources": [list(map(self._frame, frames)) for frames in kept]}
+            node["attributes"] = {
+                name: "left out" if holds_weights or re.match(r"\[[^]]*\d\.\d.*,", text) else text
+                for name, text in node["attributes"].items()
+            }
+        if not self._with_source:
+            node.pop("source", None)
+        return node
+
+
+def _keeps(kind: inspect.Type, text: str) -> bool:
+    if isinstance(kind, inspect.LiteralType):
+        return text in kind.values
+    return isinstance(kind, inspect.Metadata) and bool((kind.extra or {}).get("is_name"))
+
+
+def _value(value: ValueDoc) -> ValueDoc:
+    is_scalar_constant = value["kind"] == "constant" and not value["shape"]
+    if "literal" in value and value.get("dtype") not in _STRUCTURAL and not is_scalar_constant:
+        value = value.copy()
+        del value["literal"]
+    return value

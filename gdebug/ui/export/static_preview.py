@@ -12,7 +12,7 @@ from gdebug.tables import counted, format_bytes
 _MOST_ROWS = 13
 _ROW, _WIDTH, _CARD = 34, 380, 290
 _SIGNS = {"added": ("+", "#1a7f37"), "changed": ("~", "#b25e00"), "removed": ("−", "#cf3640")}
-Documents = Mapping[str, Any]
+_Json = Mapping[str, Any]
 
 
 @dataclass
@@ -22,11 +22,11 @@ class _Row:
     is_box: bool = False
 
 
-def summary(documents: Documents) -> list[str]:
-    state, optimized = documents["state"], documents["optimized"]
-    counts = f"{state['title']}: {counted(documents['exported']['count'], 'node')} exported"
-    lines = [counts + (f", {optimized['count']:,} optimized." if optimized else ".")]
-    if error := state.get("error"):
+def summary(documents: _Json) -> list[str]:
+    left, right = documents["left"], documents["right"]
+    counts = f"{documents['state']['title']}: {counted(left['count'], 'node')} {left['name']}"
+    lines = [counts + (f", {right['count']:,} {right['name']}." if right else ".")]
+    if error := documents["status"].get("error"):
         lines.append(f"The optimizer failed: {error[:300]}")
     effects = (documents["attribution"] or {}).get("effects", {})
     largest = sorted(effects, key=lambda name: -abs((effects[name] or {}).get("nodes", 0)))
@@ -40,10 +40,10 @@ def summary(documents: Documents) -> list[str]:
     return lines
 
 
-def still_html(documents: Documents, name: str) -> str:
+def preview_html(documents: _Json, name: str) -> str:
     """`name` is the class by which the live page hides it."""
     lines = summary(documents)
-    source = base64.b64encode(still_svg(documents).encode()).decode()
+    source = base64.b64encode(preview_svg(documents).encode()).decode()
     return (
         f'<div class="{name}"><p><strong>{escape(lines[0])}</strong><br>'
         f"{''.join(f'{escape(line)}<br>' for line in lines[1:])}"
@@ -53,18 +53,15 @@ def still_html(documents: Documents, name: str) -> str:
     )
 
 
-def still_svg(documents: Documents) -> str:
-    optimized, parts, tallest = documents["optimized"] or {}, [], 0
-    sides = [
-        ("exported", documents["exported"]),
-        *([("optimized", optimized)] if optimized else []),
-    ]
+def preview_svg(documents: _Json) -> str:
+    diff, parts, tallest = documents["diff"] or {}, [], 0
+    sides = [(side, documents[side]) for side in ("left", "right") if documents[side]]
     for at, (side, graph) in enumerate(sides):
         rows = _rows(graph)
         tallest = max(tallest, len(rows))
-        title = f"{side.capitalize()} · {counted(graph['count'], 'node')}"
+        title = f"{escape(graph['name'].capitalize())} · {counted(graph['count'], 'node')}"
         heading = f'<text x="20" y="26" font-weight="bold">{title}</text>'
-        drawn = _edges(rows) + _cards(rows, optimized.get(f"{side}States", {}))
+        drawn = _edges(rows) + _cards(rows, diff.get(side, {}))
         parts.append(f'<g transform="translate({at * _WIDTH})">{heading}{drawn}</g>')
     size = f'width="{len(sides) * _WIDTH}" height="{52 + tallest * _ROW}"'
     return (
@@ -73,7 +70,7 @@ def still_svg(documents: Documents) -> str:
     )
 
 
-def _rows(graph: Documents) -> list[_Row]:
+def _rows(graph: _Json) -> list[_Row]:
     """Boxes are opened, the largest first, for as long as the rows fit."""
     boxes = graph["boxes"]
     nodes = [node for node in graph["nodes"] if "step" in node and not node.get("constant")]

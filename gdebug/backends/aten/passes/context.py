@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from gdebug.backend.protocol import Spec
+from gdebug.backend.config import Config
 from gdebug.backends.aten.capture import hold
 from gdebug.backends.aten.shapes import Shapes, attribute
 from gdebug.backends.pytorch.private import version_of
@@ -17,7 +17,7 @@ REPLACES = "gdebug_replaces"
 
 @dataclass
 class Context:
-    spec: Spec
+    config: Config
     shapes: Shapes
     folded: dict[Hashable, Any]
     """Tensors computed from weights. All settings share them, so a cached graph costs little."""

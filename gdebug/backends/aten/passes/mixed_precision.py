@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from gdebug.backends.aten import ops
+from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.passes.context import Context, calls
 from gdebug.backends.aten.shapes import FORM, Form, form_of, mutated_groups, storage_groups
 from gdebug.backends.pytorch.private import has_autocast_rule, schema_of
@@ -14,7 +15,7 @@ LOW = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 def mix_by_lists(module: fx.GraphModule, context: Context) -> bool:
     """With precision=, casts the inputs of the ops on autocast's allow and block lists."""
-    if O2 not in context.spec.disabled:
+    if O2 not in context.config.disabled:
         return False
     return _cast(module, context, lambda node, low: _autocast_choice(module, context, node, low))
 
@@ -64,11 +65,11 @@ def _cast(
     context: Context,
     choose: Callable[[fx.Node, torch.dtype], torch.dtype | None],
 ) -> bool:
-    spec = context.spec
-    if spec.precision is None:
+    options = context.config.options_as(TorchOptions)
+    if options.precision is None:
         return False
     owners = storage_groups(module.graph)
-    mutated, low = mutated_groups(owners), LOW[spec.precision]
+    mutated, low = mutated_groups(owners), LOW[options.precision]
     before = {node: form_of(node) for node in owners}
     casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
     for node in calls(module):
@@ -79,7 +80,7 @@ def _cast(
             continue
         if not _floats(node) or ops.written(node.target, node.args, node.kwargs):
             continue
-        listed = torch.float32 if name in spec.block else low if name in spec.allow else None
+        listed = torch.float32 if name in options.block else low if name in options.allow else None
         is_op = schema_of(node.target) is not None
         wanted = listed or (choose(node, low) if is_op else None)
         for given, form in _floats(node):

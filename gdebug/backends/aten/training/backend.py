@@ -2,18 +2,23 @@
 
 import threading
 import warnings
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
+from gdebug.backend.capabilities import NO_REDUCTION, Recomputing, Unavailable
+from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.optimized import Optimized, with_repeats
-from gdebug.backend.protocol import Backend, Cluster, Spec
+from gdebug.backend.planner import Plan, Planner
+from gdebug.backend.protocol import Backend, Exported
 from gdebug.backend.reference import EagerRecord
+from gdebug.backend.request import OpenRequest
 from gdebug.backends.aten import pipeline
-from gdebug.backends.aten.base import AtenBackend
+from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
+from gdebug.backends.aten.options import AtenOptions
 from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram
 from gdebug.backends.aten.source import find_device
@@ -27,16 +32,18 @@ from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.outputs import Loss, sum_of
 from gdebug.backends.pytorch.private import outside_stand_in_modes
-from gdebug.backends.pytorch.reference import autograd_step
-from gdebug.cache import Cache
-from gdebug.errors import CLOSED, ModelError, UsageError
-from gdebug.graph.model import Graph, Node, Training
+from gdebug.backends.pytorch.reference import NOT_ON_THE_DEVICE, autograd_step
+from gdebug.cache import Cache, Caches
+from gdebug.errors import ModelError
+from gdebug.graph.model import Graph, Training
+from gdebug.recompute.graph_planner import GraphPlanner
 
 _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
 """The others take weights as constants, or write over what a repeat would read."""
 
 
-def open_backend(model: Any, inputs: Any, loss: Any) -> Backend:
+def open_backend(request: OpenRequest, config: Config) -> Backend:
+    model = request.model
     if not callable(model) or isinstance(
         model, type | torch.export.ExportedProgram | torch.onnx.ONNXProgram
     ):
@@ -44,9 +51,8 @@ def open_backend(model: Any, inputs: Any, loss: Any) -> Backend:
             f'train=True with target="torch" takes a torch.nn.Module or a function, not '
             f"{type(model).__name__}. An ExportedProgram has one as .module()."
         )
-    module = modules.as_module(model)
     title = getattr(model, "__name__", type(model).__name__)
-    return TrainingBackend(title, module, modules.bind_call(module, inputs), loss)
+    return TorchTrainingBackend(title, modules.as_module(model), request.loss, request.caches)
 
 
 @dataclass(eq=False)
@@ -59,67 +65,88 @@ class _Recorded:
     unplanned: Cache[Hashable, Optimized] = field(default_factory=lambda: Cache(4))
 
 
-class TrainingBackend(AtenBackend):
+class TorchTrainingBackend(AtenBackend):
     def __init__(
         self,
         title: str,
         module: torch.nn.Module,
-        call: Call,
         loss: Loss | None,
+        caches: Caches,
         users: Sequence[pipeline.Listed] = (),
         tries: bool = True,
     ) -> None:
-        super().__init__(title, list(users))
-        self._module, self._call, self._loss, self._tries = module, call, loss, tries
-        self._parameters = list(module.parameters())
-        self._trainable = self._flags()
+        super().__init__(title, list(users), caches)
+        self._module, self._loss, self._tries = module, loss, tries
+        self._calls = modules.BoundCalls(module)
         self._costs = Costs()
         self._steps: Cache[Hashable, _Recorded] = Cache(4)
+        self._exports: Cache[Hashable, tuple[_Recorded, Exported]] = Cache(4)
+        self._trainable: tuple[bool, ...] = ()
+        self.can = replace(
+            self.can,
+            reduce=NO_REDUCTION,
+            save_model=Unavailable(
+                "A training step is no model to save. Use session.recompute.apply()."
+            ),
+            recompute=Recomputing(self._planner, self._apply, checkpoint_caveats=self._caveats),
+        )
 
-    def _flags(self) -> tuple[bool, ...]:
-        return tuple(parameter.requires_grad for parameter in self._parameters)
-
-    def resolve(self, spec: Spec) -> Spec:
-        """Inside the caller's `torch.autocast`, its dtype is the precision unless one was set."""
-        self._check_settings(spec)
-        if spec.allow or spec.block:
-            raise UsageError(
-                "A training step casts as autocast does: it takes no allow= or block=."
-            )
-        self._trainable = self._flags()
-        spec = self._with_autocast(spec)
-        recorded = self._recorded(spec)
-        self._notices = [*recorded.joint.notices, *self._elsewhere(recorded.setup.device)]
-        return spec
+    def resolve(self, config: Config) -> Config:
+        """A config that is set inside `torch.autocast` takes its dtype, unless it has its own."""
+        options, is_new = config.options_as(AtenOptions), config.context is None
+        if is_new and options.precision is None:
+            options = replace(options, precision=autocast_precision(config.device))
+        if is_new:
+            self._calls.get(config.inputs)  # a function's modules are found by calling it
+        # On another thread, a cell may be freezing and thawing parameters right now.
+        if is_new or threading.current_thread() is threading.main_thread():
+            self._trainable = tuple(p.requires_grad for p in self._module.parameters())
+        return replace(config, options=options, context=self._trainable)
 
     def _elsewhere(self, planned: torch.device) -> list[str]:
-        homes = {p.device for p in self._parameters if p.device.type not in ("cpu", "meta")}
+        kinds = ("cpu", "meta", planned.type)
+        home = next(
+            (p.device for p in self._module.parameters() if p.device.type not in kinds), None
+        )
+        if home is None:
+            return []
         return [
             f"The model is on {home}, but this step is for {planned}, whose kernels keep other "
             f'values. Pass device="{home}" to plan for the device that you train on.'
-            for home in homes
-            if home.type != planned.type
-        ][:1]
+        ]
 
-    def specialize(self, spec: Spec) -> Spec:
-        return spec
+    def _bound(self, config: Config) -> tuple[_Recorded, Exported]:
+        self._check_open()
+        precision = config.options_as(AtenOptions).precision
+        key = config.inputs, config.device, config.dims, precision, config.context
+        return self._exports.get(key, lambda: self._bind(config, precision))
 
-    def _recorded(self, spec: Spec) -> _Recorded:
-        @outside_stand_in_modes()
-        def make() -> _Recorded:
-            setup = Setup(find_device(spec.device), LOW.get(spec.precision or ""), self._loss)
-            call = modules.resized(self._call, dict(spec.dims))
-            joint = record_step(self._module, call, setup)
-            program = AtenProgram(joint.captured.module, joint.captured.inputs, setup.device)
-            facts = self._facts(joint)
-            graph = step_graph(program, self.title, facts, self._costs, self._tries)
-            return _Recorded(call, setup, joint, graph)
+    @outside_stand_in_modes()
+    def _bind(self, config: Config, precision: str | None) -> tuple[_Recorded, Exported]:
+        setup = Setup(find_device(config.device), LOW.get(precision or ""), self._loss)
+        call = modules.resized(self._calls.get(config.inputs), dict(config.dims))
+        weights = modules.weights_signature(self._module, setup.device)
+        key = call.signature(), weights, setup.device, precision, config.context
+        recorded = self._steps.peek(key)
+        if recorded is not None and recorded.joint.is_trace:  # it holds for its own data alone
+            recorded = self._record(call, setup)
+        recorded = recorded or self._steps.get(key, lambda: self._record(call, setup))
+        graph = recorded.graph
+        values = (
+            graph.program.inputs if recorded.call is call else inputs_from(call.sorted(), graph)
+        )
+        notices = [*recorded.joint.notices, *self._elsewhere(setup.device)]
+        reference = partial(self._autograd, call, setup, graph)
+        return recorded, exported_for(graph, values, notices, reference)
 
-        if self._is_closed:
-            raise UsageError(CLOSED)
-        if threading.current_thread() is threading.main_thread():  # else a cell may be training it
-            self._trainable = self._flags()
-        return self._steps.get((spec.device, spec.dims, spec.precision, self._trainable), make)
+    def _record(self, call: Call, setup: Setup) -> _Recorded:
+        joint = record_step(self._module, call, setup)
+        program = AtenProgram(joint.captured.module, joint.captured.inputs, setup.device)
+        graph = step_graph(program, self.info.title, self._facts(joint), self._costs, self._tries)
+        return _Recorded(call, setup, joint, graph)
+
+    def _recorded(self, config: Config) -> _Recorded:
+        return self._bound(config)[0]
 
     def _facts(self, joint: Joint) -> Training:
         without = {
@@ -127,12 +154,12 @@ class TrainingBackend(AtenBackend):
             for name, parameter in self._module.named_parameters()
             if name not in joint.gradients
         }
-        held = (*self._parameters, *self._module.buffers())
+        held = (*self._module.parameters(), *self._module.buffers())
         weight_bytes = sum(tensor.numel() * tensor.element_size() for tensor in held)
         return Training("", dict.fromkeys(joint.gradients, ""), without, weight_bytes=weight_bytes)
 
-    def export(self, spec: Spec) -> Graph:
-        return self._recorded(spec).graph
+    def export(self, config: Config) -> Exported:
+        return self._bound(config)[1]
 
     def _listed(self) -> list[pipeline.Listed]:
         return [
@@ -141,77 +168,57 @@ class TrainingBackend(AtenBackend):
             if listed[0].name in _PASSES or listed in self._users
         ]
 
-    def _graph_of(self, program: AtenProgram, spec: Spec) -> Graph:
-        facts = self.export(spec).training
+    def _graph_of(self, program: AtenProgram, config: Config) -> Graph:
+        facts = self.export(config).graph.training
         assert facts is not None
         # This may run beside a cell, where the profiler and the generators are not ours to use.
-        return step_graph(program, self.title, facts, self._costs, try_kernels=False)
+        return step_graph(program, self.info.title, facts, self._costs, try_kernels=False)
 
-    def optimize(self, spec: Spec, last: Collection[str] = ()) -> Optimized:
+    def optimize(self, config: Config, last: Collection[str] = ()) -> Optimized:
         def make() -> Optimized:
-            result = AtenBackend.optimize(self, spec, last)
+            result = AtenBackend.optimize(self, config, last)
             return replace(result, graph=_relinked(result.graph))
 
-        key = spec.disabled, frozenset(last), tuple(self._users)
-        unplanned = self._recorded(spec).unplanned.get(key, make)
-        if not spec.recompute:
+        key = config.disabled, frozenset(last), tuple(self._users)
+        unplanned = self._recorded(config).unplanned.get(key, make)
+        if not config.recompute:
             return unplanned
-        return with_repeats(unplanned, with_plan(unplanned.graph, spec.recompute))
+        return with_repeats(unplanned, with_plan(unplanned.graph, config.recompute))
 
-    def eager(self, spec: Spec) -> EagerRecord | None:
-        recorded = self._recorded(spec)
-        setup, training = recorded.setup, recorded.graph.training
-        found = autograd_step(self._module, recorded.call, setup.loss, setup.device, setup.autocast)
-        if found is None or training is None:
-            return None
-        gradients = {
-            training.gradients[n]: g for n, g in found[1].items() if n in training.gradients
-        }
-        return EagerRecord({training.loss: found[0], **gradients}, [])
+    def _autograd(self, call: Call, setup: Setup, graph: Graph) -> EagerRecord | Unavailable:
+        found = autograd_step(self._module, call, setup.loss, setup.device, setup.autocast)
+        if found is None or graph.training is None:
+            return NOT_ON_THE_DEVICE
+        names = graph.training.gradients
+        gradients = {names[n]: gradient for n, gradient in found[1].items() if n in names}
+        return EagerRecord({graph.training.loss: found[0], **gradients}, [])
 
-    def save(self, spec: Spec, path: Path) -> None:
-        raise UsageError("A training step is no model to save. Use session.recompute.apply().")
+    def _planner(self, config: Config, under: Callable[[Plan], Graph]) -> Planner:
+        return GraphPlanner(under(Plan()), lambda: self._formulas(config))
 
-    def extract(self, nodes: Sequence[Node], values: Mapping[str, Any], spec: Spec) -> Backend:
-        raise UsageError("A training step cannot be reduced. Try the model with train=False.")
-
-    def write_repro(
-        self,
-        spec: Spec,
-        folder: Path,
-        guilty: Collection[str],
-        tolerances: Mapping[str, tuple[float, float]],
-    ) -> None:
-        self.extract((), {}, spec)
-
-    def clusters(self, spec: Spec, within_layers: bool) -> Sequence[Cluster] | None:
-        return None
-
-    def formulas(self, spec: Spec) -> Mapping[str, str]:
-        recorded = self._recorded(spec)
+    def _formulas(self, config: Config) -> Mapping[str, str]:
+        recorded = self._recorded(config)
         if recorded.formulas is None:
             recorded.formulas = formulas(
-                self._module, recorded.call, recorded.setup, dict(spec.dims), recorded.graph
+                self._module, recorded.call, recorded.setup, dict(config.dims), recorded.graph
             )
-        graph = self.optimize(replace(spec, recompute=frozenset())).graph
+        graph = self.optimize(replace(config, recompute=frozenset())).graph
         known = recorded.formulas
         return {
             n: known[v.origin] for n, v in graph.values.items() if v.origin and v.origin in known
         }
 
-    def default_plan(self) -> tuple[str, int, str]:
-        return "", 0, ""
-
-    def apply(self, spec: Spec) -> Any:
-        recorded, users = self._recorded(spec), list(self._users)
-        module, title = self._module, self.title
-        steps, graph = recorded.graph.program.steps.values(), self.optimize(spec).graph
+    def _apply(self, config: Config) -> Any:
+        recorded, users = self._recorded(config), list(self._users)
+        module, title = self._module, self.info.title
+        steps, graph = recorded.graph.program.steps.values(), self.optimize(config).graph
         used = [step.meta[markers.ROLE] for step in steps if step.target is markers.output_gradient]
 
         def prepare(call: Call, device: torch.device, precision: str | None) -> tuple[Joint, Graph]:
             """The loss may hold labels of the old size. What counts is the outputs it uses."""
-            other = TrainingBackend(title, module, call, sum_of(used), users, tries=False)
-            wanted = replace(spec, device=str(device), dims=(), precision=precision)
+            other = TorchTrainingBackend(title, module, sum_of(used), Caches(), users, tries=False)
+            wanted = replace(config, device=str(device), dims=(), options=AtenOptions(precision))
+            wanted = other.resolve(replace(wanted, inputs=GivenInputs(call)))
             return other._recorded(wanted).joint, other.optimize(wanted).graph
 
         if changed := recorded.joint.attributes:
@@ -220,9 +227,15 @@ class TrainingBackend(AtenBackend):
                 "recorded ops and not that code, so it will not.",
                 stacklevel=3,
             )
-        return Applied(module, recorded.call, spec.precision, (recorded.joint, graph), prepare)
+        return Applied(
+            module,
+            recorded.call,
+            config.options_as(AtenOptions).precision,
+            (recorded.joint, graph),
+            prepare,
+        )
 
-    def checkpoint_caveats(self) -> Sequence[str]:
+    def _caveats(self) -> Sequence[str]:
         parts, config = self._module.modules(), getattr(self._module, "config", None)
         caveats = {
             "# Unlike apply(), this updates batch-norm statistics twice a step.": any(
@@ -237,6 +250,7 @@ class TrainingBackend(AtenBackend):
     def close(self) -> None:
         super().close()
         self._steps.clear()
+        self._exports.clear()
 
 
 def _relinked(graph: Graph) -> Graph:

@@ -50,6 +50,8 @@ class Joint:
     attributes: list[str]
     """Plain attributes that the forward pass changes."""
     notices: list[str] = field(default_factory=list)
+    is_trace: bool = False
+    """It was recorded on real data, and holds only the branches that those took."""
     unrepeatable: str = ""
     """Why the recording cannot stand in for the module, if so."""
 
@@ -67,6 +69,7 @@ def record_step(module: torch.nn.Module, call: Call, setup: Setup) -> Joint:
             if not is_fake or not all(map(private.has_elements, tensors)):
                 raise ModelError(f"A training step fails on these inputs. {reason}") from None
     if not is_fake:
+        joint.is_trace = True
         joint.notices.append(
             "This is a trace of one step: it holds only the branches that these inputs took. "
             f"Recording without data failed with {reason}"

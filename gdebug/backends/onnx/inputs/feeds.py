@@ -18,7 +18,7 @@ from gdebug.tensors.arrays import Array, dtype_name, numpy_dtype
 
 _MOST_LISTED = 12
 _REAL = ("bool", "int", "uint", "float", "bfloat")
-Inputs = dict[str, Any]
+Feeds = Mapping[str, Any]
 
 
 def required(model: ModelProto) -> dict[str, TypeProto]:
@@ -39,7 +39,7 @@ def _listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def bind(model: ModelProto, given: Any) -> Inputs:
+def bind(model: ModelProto, given: Any) -> Feeds:
     """The user's inputs by name, as copies, checked against the model."""
     wanted = required(model)
     if isinstance(given, str | os.PathLike):
@@ -168,7 +168,7 @@ def name_open_axes(model: ModelProto) -> ModelProto:
     return named
 
 
-def sizes_of(model: ModelProto, inputs: Inputs) -> dict[str, int]:
+def sizes_of(model: ModelProto, inputs: Feeds) -> dict[str, int]:
     """The size that each symbolic dimension has in these inputs."""
     sizes: dict[str, int] = {}
     torn = set()

@@ -10,7 +10,7 @@ from onnx import ModelProto, TypeProto
 
 from gdebug.backends.onnx.inputs.constraints import Demands
 from gdebug.backends.onnx.inputs.decoders import Decoder, Shapes, find_decoder
-from gdebug.backends.onnx.inputs.feeds import Inputs, axes_of, check_names, required, sizes_of
+from gdebug.backends.onnx.inputs.feeds import Feeds, axes_of, check_names, required, sizes_of
 from gdebug.backends.onnx.model import protos
 from gdebug.errors import InputError
 from gdebug.graph.sizes import bits_of, evaluate, is_float
@@ -22,7 +22,7 @@ _SEQUENCE_LENGTH = 2
 _FACTORS = re.compile(r"scales?$|speed|temperature|penalty")
 
 
-def make_up(model: ModelProto, dims: Mapping[str, int], limits: Limits) -> Inputs:
+def make_up(model: ModelProto, dims: Mapping[str, int], limits: Limits) -> Feeds:
     axes, demands = axes_of(model), Demands(model.graph)
     decoder = find_decoder(model, axes)
     sizes = _open_sizes(model, dims, demands, decoder)
@@ -37,7 +37,7 @@ def make_up(model: ModelProto, dims: Mapping[str, int], limits: Limits) -> Input
     return {name: maker.made(name, proto) for name, proto in required(model).items()}
 
 
-def resize(model: ModelProto, inputs: Inputs, dims: Mapping[str, int], limits: Limits) -> Inputs:
+def resize(model: ModelProto, inputs: Feeds, dims: Mapping[str, int], limits: Limits) -> Feeds:
     axes, had = axes_of(model), sizes_of(model, inputs)
     check_names(dims, had)
     if all(had[name] == size for name, size in dims.items()):
@@ -56,7 +56,7 @@ def resize(model: ModelProto, inputs: Inputs, dims: Mapping[str, int], limits: L
         decoder.agree(shapes, dims)
     changed = {name: shape for name, shape in shapes.items() if shape != [*inputs[name].shape]}
     _check_size(model, changed, limits)
-    return inputs | {name: _wrapped(inputs[name], shape) for name, shape in changed.items()}
+    return dict(inputs) | {name: _wrapped(inputs[name], shape) for name, shape in changed.items()}
 
 
 def _wrapped(array: Array, shape: Sequence[int]) -> Array:

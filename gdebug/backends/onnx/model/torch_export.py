@@ -1,55 +1,31 @@
-"""PyTorch models as ONNX, with a record of what they gave in eager mode."""
+"""PyTorch's ONNX exporter, with errors that name the user's op and line."""
 
 import contextlib
 import io
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from onnx import ModelProto
 from torch.overrides import TorchFunctionMode
 
-from gdebug.backend.reference import EagerRecord
-from gdebug.backends.arrays import to_array
 from gdebug.backends.frames import source_from
-from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.model.ir_bridge import from_ir
 from gdebug.backends.onnx.model.weights import Weights
 from gdebug.backends.pytorch import modules as torch_modules
 from gdebug.backends.pytorch.export import export_program as aten_program
-from gdebug.backends.pytorch.export import refuse_torchscript
 from gdebug.backends.pytorch.modules import (
     Call,
-    EagerRun,
-    borrowed,
     cause_of,
-    run_eagerly,
-    tensors_in,
 )
 from gdebug.backends.quiet import quiet
 from gdebug.errors import ModelError
 
-Exported = tuple[ModelProto, Any, EagerRecord | None]
-"""The model, its inputs as `inputs.bind` takes them, and the eager record."""
 
-
-def export_module(
+def from_module(
     module: torch.nn.Module, call: Call, dims: Mapping[str, int], weights: Weights
-) -> Exported:
-    refuse_torchscript(module)
-    with borrowed(module):
-        eager = run_eagerly(module, call.copy())
-    with borrowed(module):
-        module.register_forward_hook(torch_modules.keep_tensor_outputs)
-        model, given = export_as_it_is(module, call, dims, weights)
-    return model, given, _record(model, eager)
-
-
-def export_as_it_is(
-    module: torch.nn.Module, call: Call, dims: Mapping[str, int], weights: Weights
-) -> tuple[ModelProto, Any]:
+) -> ModelProto:
     """In the mode that the module is in."""
     axes = torch_modules.dynamic_axes(call, dims)
     example = torch_modules.widened(call, axes)
@@ -58,40 +34,14 @@ def export_as_it_is(
         shapes[tensor] = dict.fromkeys(named, torch.export.Dim.DYNAMIC)
     program = _export(module, example, shapes if dims else None)
     _name_axes(program.model, axes)
-    model = from_ir(weights, program.model, None)
-    return model, _inputs_of(model, call)
+    return from_ir(weights, program.model, None)
 
 
-def export_program(program: Any, inputs: Any, weights: Weights) -> Exported:
-    """An `ExportedProgram`. Its own example inputs serve if none are given."""
-    exported = _export(program, Call((), {}), None)
-    model = from_ir(weights, exported.model, None)
-    if inputs is not None or program.example_inputs is None:
-        return model, _flat(inputs), None
-    call = Call(*program.example_inputs).copy()
-    module = program.module()
-    with borrowed(module):
-        eager = run_eagerly(module, call.copy())
-    return model, _inputs_of(model, call), _record(model, replace(eager, modules=[]))
-
-
-def adopt_onnx_program(program: Any, inputs: Any, weights: Weights) -> Exported:
-    model = from_ir(weights, program.model, None)
-    example = program.exported_program and program.exported_program.example_inputs
-    given = _inputs_of(model, Call(*example)) if inputs is None and example else _flat(inputs)
-    return model, given, None
-
-
-def _flat(inputs: Any) -> Any:
-    return tuple(tensors_in(inputs)) or inputs if isinstance(inputs, tuple) else inputs
-
-
-def _inputs_of(model: ModelProto, call: Call) -> tuple[Any, ...] | None:
-    tensors = call.tensors()
-    if len(tensors) != len(feeds.required(model)):
-        return None
-    # ONNX holds a complex number as a last axis of two.
-    return tuple(to_array(torch.view_as_real(t) if t.is_complex() else t) for t in tensors)
+def from_program(program: Any, weights: Weights) -> ModelProto:
+    """An `ExportedProgram` or an `ONNXProgram`."""
+    if not isinstance(program, torch.onnx.ONNXProgram):
+        program = _export(program, Call((), {}), None)
+    return from_ir(weights, program.model, None)
 
 
 class _ContiguousAttention(TorchFunctionMode):
@@ -103,24 +53,17 @@ class _ContiguousAttention(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if func is torch.nn.functional.scaled_dot_product_attention:
-            return result.clone(memory_format=torch.contiguous_format)
+            bias = args[3] if len(args) > 3 else (kwargs or {}).get("attn_mask")
+            if bias is not None and bias.requires_grad:
+                return result.clone(memory_format=torch.contiguous_format)
         return result
 
 
 def _export(model: Any, call: Call, shapes: Any) -> Any:
     try:
-        return _export_once(model, call, shapes)
-    except ModelError as error:
-        if "Cannot view a tensor" not in str(error):
-            raise
-    with _ContiguousAttention():
-        return _export_once(model, call, shapes)
-
-
-def _export_once(model: Any, call: Call, shapes: Any) -> Any:
-    try:
         # On failure the exporter prints the whole partial graph.
-        with quiet("torch", "torch.onnx"), contextlib.redirect_stderr(io.StringIO()):
+        silent = contextlib.redirect_stderr(io.StringIO())
+        with quiet("torch", "torch.onnx"), silent, _ContiguousAttention():
             return torch.onnx.export(
                 model,
                 call.args,
@@ -174,9 +117,3 @@ def _name_axes(model: Any, axes: list[dict[int, str]]) -> None:
                     else re.sub(r"\bs\d+\b", lambda m: names.get(m[0], m[0]), str(dim))
                     for dim in value.shape
                 )
-
-
-def _record(model: ModelProto, eager: EagerRun) -> EagerRecord | None:
-    if any(output.dtype.kind == "c" for output in eager.outputs):
-        return None
-    return eager.record([value.name for value in model.graph.output])

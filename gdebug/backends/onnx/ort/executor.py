@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from gdebug.backend.capabilities import Inputs
 from gdebug.backend.executor import BodyCall, Handle, Placement
 from gdebug.backends.onnx.graph.convert import constant_tensor
 from gdebug.backends.onnx.graph.layouts import NCHWC
-from gdebug.backends.onnx.inputs.feeds import Inputs
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.weights import dense, extent_of
@@ -25,7 +25,11 @@ from gdebug.tensors.window import Window
 from gdebug.workers.process import Worker
 
 _PLACED = "ONNX Runtime has no {} kernel for this op and type, or keeps shape arithmetic on the CPU"
-_MADE_UP = " (The inputs are made up. If they do not suit the model, pass inputs= or dims=.)"
+_SYNTHETIC = " (The inputs are made up. If they do not suit the model, pass inputs= or dims=.)"
+
+
+def fallbacks_of(assigned: Mapping[str, str], device: str) -> dict[str, str]:
+    return {name: _PLACED.format(device) for name, where in assigned.items() if where != device}
 
 
 def _reason(error: Exception) -> str:
@@ -61,16 +65,15 @@ class OnnxExecutor:
         file: ModelFile,
         inputs: Inputs,
         worker: Worker,
-        device: str,
         assigned: Mapping[str, str],
-        is_made_up: bool = False,
     ) -> None:
-        self._advice = _MADE_UP if is_made_up else ""
-        self._file, self._inputs, self._worker, self._device = file, inputs, worker, device
+        self._advice = _SYNTHETIC if inputs.is_synthetic else ""
+        self._file, self._inputs, self._worker = file, graph.program.feeds(inputs.values), worker
+        self._device: str = graph.program.settings.device
         self._opset = next((o.version for o in file.model.opset_import if not o.domain), 1)
         self._placements = {
-            name: Placement(where, "" if where == device else _PLACED.format(device))
-            for name, where in assigned.items()
+            name: Placement(assigned[name], reason)
+            for name, reason in fallbacks_of(assigned, self._device).items()
         }
         self._protos: dict[str, NodeProto] = {}
         self._stored: dict[Graph, dict[str, Any]] = {}

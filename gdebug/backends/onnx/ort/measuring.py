@@ -8,6 +8,7 @@ from typing import Any
 
 from onnx import GraphProto
 
+from gdebug.backend.capabilities import Inputs
 from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.model import protos
@@ -21,9 +22,11 @@ from gdebug.workers.process import Worker
 _PROFILED = {"enable_profiling": True}
 
 
-def _profile(worker: Worker, graph: Graph, runs: int, tuning: Mapping[str, bool]) -> Any:
+def _profile(
+    worker: Worker, graph: Graph, inputs: Inputs, runs: int, tuning: Mapping[str, bool]
+) -> Any:
     program: OnnxProgram = graph.program
-    arguments = program.file.path, program.settings, program.inputs, runs, tuning
+    arguments = program.file.path, program.settings, program.feeds(inputs.values), runs, tuning
     return worker.call("running the model", "profile", *arguments)
 
 
@@ -54,21 +57,27 @@ def in_listed_order(graph: Graph, loaded: ModelFile) -> Graph:
     return replace(graph, program=replace(graph.program, file=loaded, settings=settings))
 
 
-def time_runs(worker: Worker, graph: Graph, warmup: int, repeats: int) -> Measurement:
+def time_runs(
+    worker: Worker, graph: Graph, inputs: Inputs, warmup: int, repeats: int
+) -> Measurement:
     """Three sessions: a plain one, one with no arena to show its worth, and a profiled one."""
     runs, skipped = 1 + warmup + repeats, 1 + warmup
     report("Timing whole runs")
-    plain = _profile(worker, graph, runs, {})
+    plain = _profile(worker, graph, inputs, runs, {})
     allocation = None
     if graph.program.settings.device == "cpu":
         report("Timing allocation")
         bare = _profile(
-            worker, graph, runs, {"enable_cpu_mem_arena": False, "enable_mem_pattern": False}
+            worker,
+            graph,
+            inputs,
+            runs,
+            {"enable_cpu_mem_arena": False, "enable_mem_pattern": False},
         )
         medians = [statistics.median(found["seconds"][skipped:]) for found in (bare, plain)]
         allocation = max(0.0, medians[0] - medians[1])
     report("Timing each node")
-    profiled = _profile(worker, graph, runs, _PROFILED)["runs"][skipped:]
+    profiled = _profile(worker, graph, inputs, runs, _PROFILED)["runs"][skipped:]
     return Measurement(
         plain["setup"],
         plain["seconds"][0],
@@ -78,15 +87,15 @@ def time_runs(worker: Worker, graph: Graph, warmup: int, repeats: int) -> Measur
     )
 
 
-def watch_allocator(worker: Worker, graph: Graph, reuse: bool) -> Sequence[Sample]:
+def watch_allocator(worker: Worker, graph: Graph, inputs: Inputs, reuse: bool) -> Sequence[Sample]:
     report("Measuring the allocator")
     tuning = _PROFILED | {"enable_mem_pattern": False, "enable_mem_reuse": reuse}
-    return samples_of(graph, _profile(worker, graph, 1, tuning)["runs"][0])
+    return samples_of(graph, _profile(worker, graph, inputs, 1, tuning)["runs"][0])
 
 
-def in_run_order(worker: Worker, graph: Graph) -> Graph:
+def in_run_order(worker: Worker, graph: Graph, inputs: Inputs) -> Graph:
     """The saved model lists nodes in the default order, whichever order the session runs."""
-    samples = samples_of(graph, _profile(worker, graph, 1, _PROFILED)["runs"][0])
+    samples = samples_of(graph, _profile(worker, graph, inputs, 1, _PROFILED)["runs"][0])
     position = {sample.node: at for at, sample in enumerate(samples)}
     known = {name for name, value in graph.values.items() if name not in graph.producers}
     nodes = sorted(graph.nodes, key=lambda node: position.get(node.name, -1))

@@ -1,10 +1,12 @@
 """The ONNX Runtime of one session: which build, on which devices, in which workers."""
 
+import platform
 import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from importlib.metadata import version
 from typing import Any
 
 from onnx import ModelProto, TensorProto, helper
@@ -81,6 +83,17 @@ class OnnxRuntime:
         more = [] if self._wanted else [d for d in ("cuda", "webgpu") if d in added]
         return {**about, "devices": list(dict.fromkeys(about["devices"] + more))}
 
+    def choices(self) -> Mapping[str, Sequence[str]]:
+        return {key: self.about[f"{key}s"] for key in ("device", "level", "order")}
+
+    def versions(self) -> Mapping[str, str]:
+        return {
+            "onnxruntime": self.about["version"] or "not installed",
+            **{name: version(name) for name in ("onnx", "onnxscript", "numpy")},
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+        }
+
     @cached_property
     def passes(self) -> Sequence[PassInfo]:
         if not self.is_installed:
@@ -90,7 +103,7 @@ class OnnxRuntime:
         )
 
     def device(self, device: str) -> str:
-        """The device in its one spelling, once it is known to start."""
+        """The device normalized, once it is known to start."""
         device = device.removesuffix(":0")
         if not re.fullmatch(r"cpu|webgpu|cuda(:\d+)?", device):
             raise UsageError(
@@ -103,10 +116,10 @@ class OnnxRuntime:
         return device
 
     def option(self, setting: str, value: object) -> str:
-        """A level or an order in its one spelling."""
+        """A level or an order normalized."""
         text = str(getattr(value, "name", value)).lower()
         text = _SPELLINGS.get(text, text)
-        if (setting, text) in (("level", "all"), ("order", "default")):
+        if (setting, text) in (("level", "all"), ("level", "disable"), ("order", "default")):
             return text
         known, here = LEVELS if setting == "level" else ORDERS, self.about[f"{setting}s"]
         if text not in here:

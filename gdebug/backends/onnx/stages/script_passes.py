@@ -119,7 +119,7 @@ def listed(on: bool) -> list[PassInfo]:
             STAGE,
             _DESCRIPTIONS.get(name, "A rewrite rule of onnxscript."),
             on,
-            tidies=name.startswith(_TIDY),
+            is_cleanup=name.startswith(_TIDY),
         )
         for name in dict.fromkeys(names)
     ]

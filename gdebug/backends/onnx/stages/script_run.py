@@ -4,6 +4,7 @@ import copy
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -13,7 +14,6 @@ from gdebug.backend.optimized import Effect
 from gdebug.backends.onnx.model.ir_bridge import from_ir, to_ir
 from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.model.source import ModelFile
-from gdebug.backends.onnx.program import Staged
 from gdebug.backends.onnx.stages import script_passes as passes
 from gdebug.backends.quiet import quiet
 from gdebug.errors import GdebugError, OptimizerError
@@ -22,7 +22,19 @@ from gdebug.progress import check_cancelled, holding, report
 _LOCK = threading.Lock()  # a rule keeps state while it matches, and all sessions share the rules
 
 
-def run_stage(file: ModelFile, disabled: Collection[str]) -> Staged:
+@dataclass(frozen=True, eq=False)
+class Rewritten:
+    """A model after onnxscript's passes. The maps are by node name."""
+
+    file: ModelFile
+    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    makers: Mapping[str, str] = field(default_factory=dict)
+    removers: Mapping[str, str] = field(default_factory=dict)
+    effects: Mapping[str, Effect] = field(default_factory=dict)
+    """Of the passes that fired, in the order in which they first did."""
+
+
+def run_passes(file: ModelFile, disabled: Collection[str]) -> Rewritten:
     report("Running onnxscript's passes")
     with holding(_LOCK), quiet():
         watch = None
@@ -141,10 +153,10 @@ class _Watch:
                 self.makers.setdefault(node, name)
         self.live = now
 
-    def result(self, file: ModelFile) -> Staged:
+    def result(self, file: ModelFile) -> Rewritten:
         position = {name: at for at, name in enumerate(self.names.values())}
         nodes = [node for node in self.model.graph.all_nodes() if node.name]
-        return Staged(
+        return Rewritten(
             file,
             {
                 str(node.name): tuple(sorted(self.origins[node], key=position.__getitem__))

@@ -1,325 +1,318 @@
 """The ONNX backend for a training step. Left: the export. Right: the optimized gradient graph."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, cast
 
 import onnx
 from onnx import ModelProto
 
-from gdebug.backend.executor import Executor
-from gdebug.backend.measurements import Measurement, PlacedRun, Sample
-from gdebug.backend.optimized import Optimized, PassInfo
-from gdebug.backend.protocol import (
-    CONFIG_VARIABLE,
-    LEVEL_VARIABLE,
-    WITHIN_LAYERS,
-    Backend,
-    Cluster,
-    Spec,
+from gdebug.backend.capabilities import (
+    NO_REDUCTION,
+    Capabilities,
+    Inputs,
+    Pipeline,
+    Recomputing,
+    Runner,
+    Unavailable,
 )
-from gdebug.backend.reference import EagerRecord
-from gdebug.backends.onnx.backend import OnnxBackend
+from gdebug.backend.config import Config
+from gdebug.backend.executor import Executor
+from gdebug.backend.measurements import Measurement
+from gdebug.backend.optimized import Optimized, PrecisionLoss, StageInfo
+from gdebug.backend.planner import Cluster, Plan, Planner
+from gdebug.backend.protocol import Backend, BackendInfo, Exported
+from gdebug.backend.request import OpenRequest
+from gdebug.backends.onnx.exports import Exports
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.normalize import name_nodes
-from gdebug.backends.onnx.model.save import save_model
+from gdebug.backends.onnx.model.origin import FixedOrigin, open_origin
+from gdebug.backends.onnx.model.source import ModelFile, Store
 from gdebug.backends.onnx.model.weights import extent_of
-from gdebug.backends.onnx.ort import measuring
+from gdebug.backends.onnx.ort import installs, measuring
+from gdebug.backends.onnx.ort.running import OnnxRunning
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.backends.onnx.ort.worker.settings import Building, SessionSettings, StepRequest
 from gdebug.backends.onnx.program import OnnxProgram
-from gdebug.backends.onnx.training import building, clusters, options, preparing, step_graph
+from gdebug.backends.onnx.stages.runtime import RuntimeStage
+from gdebug.backends.onnx.stages.script import ScriptStage
+from gdebug.backends.onnx.stages.stage import Script
+from gdebug.backends.onnx.training import building, checks, clusters, preparing, step_graph
 from gdebug.backends.onnx.training.building import Built, Prepared
 from gdebug.backends.onnx.training.executor import StepExecutor
 from gdebug.backends.onnx.training.failures import explained
-from gdebug.backends.onnx.training.origins import Origin
-from gdebug.backends.onnx.training.passes import CASTS, Passes, find_passes
+from gdebug.backends.onnx.training.file_origin import LossFileOrigin
+from gdebug.backends.onnx.training.options import BUILDER, OnnxTrainingOptions
+from gdebug.backends.onnx.training.passes import CASTS, STAGE, Passes, find_passes
 from gdebug.backends.onnx.training.precision import LOW_OPS, with_casts
-from gdebug.cache import Cache
-from gdebug.errors import OptimizerError, RunError, UsageError
+from gdebug.cache import Cache, Caches
+from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.lineage import is_same_work
-from gdebug.graph.model import Graph, Node, Provenance, Trait
+from gdebug.graph.model import Graph, Provenance
 from gdebug.progress import report
+from gdebug.recompute.runtime_planner import WITHIN_LAYERS, RuntimePlanner
 
-_ELSEWHERE = 'needs target="torch".'
+if TYPE_CHECKING:
+    from gdebug.backends.onnx.training.module_origin import LossModuleOrigin
+
+_APPLY = Unavailable(
+    'A module that trains with the plan needs target="torch". For ORTModule, use '
+    "recompute.environment() and recompute.save_config()."
+)
+
+
+def open_backend(request: OpenRequest, config: Config) -> Backend:
+    checks.check_device(config.device)
+    build, model = installs.choose_training(request.runtime), request.model
+    with Store.opening(request.limits) as store:
+        runtime = OnnxRuntime(store.workspace, build.folder or build.name, "cpu")
+        if request.is_pytorch and callable(model):
+            from gdebug.backends.onnx.training.module_origin import LossModuleOrigin
+
+            origin: LossFileOrigin | LossModuleOrigin = LossModuleOrigin(model, request.loss, store)
+        else:
+            origin = LossFileOrigin(cast(FixedOrigin, open_origin(model, store)), request.loss)
+        return OnnxTrainingBackend(origin, runtime, request.caches)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StepProgram(OnnxProgram):
-    """`file` holds the graph as it is shown. `step` is what a whole run takes."""
+    """`file` holds the graph as it is shown. `step` is what a whole run takes, but the inputs."""
 
     step: StepRequest
 
 
+def _options(config: Config) -> OnnxTrainingOptions:
+    return config.options_as(OnnxTrainingOptions)
+
+
+def _fed(step: StepRequest, inputs: Inputs) -> StepRequest:
+    return replace(step, inputs={**inputs.values, **step.inputs})
+
+
 class OnnxTrainingBackend:
-    def __init__(self, origin: Origin, runtime: OnnxRuntime) -> None:
+    def __init__(
+        self, origin: "LossFileOrigin | LossModuleOrigin", runtime: OnnxRuntime, caches: Caches
+    ) -> None:
         self._origin, self._runtime = origin, runtime
-        self.runs_in_kernel = origin.is_live
-        self._forwards: Cache[Any, OnnxBackend] = Cache(4)
-        self._prepared: Cache[Any, Prepared] = Cache(4)
-        self._built: Cache[Any, Built] = Cache(4)
-        self._clusters: Cache[Any, list[Cluster]] = Cache(4)
-        self._notices: Sequence[str] = ()
-
-    @property
-    def title(self) -> str:
-        return self._origin.opened.title
-
-    def notices(self) -> Sequence[str]:
-        return self._notices
-
-    def choices(self) -> Mapping[str, Sequence[str]]:
-        plain = self._forward(Spec()).choices()
-        return {**plain, **options.CHOICES, "level": [options.BUILDER, *plain["level"]]}
-
-    def resolve(self, spec: Spec) -> Spec:
-        options.check(spec, self._origin.parameters())
-        self._origin.allow(dict(spec.dims), spec.shapes == "dynamic")
-        plain = self._forward(Spec()).resolve(options.forward_only(spec))
-        self._notices = options.unhonoured(spec, self.export(spec))
-        return replace(
-            spec,
-            level=spec.level if spec.level == options.BUILDER else plain.level,
-            order=plain.order,
+        self._exports, self._running = Exports(origin), OnnxRunning(runtime, caches)
+        self._script = ScriptStage(True, caches)
+        self._lowered: Cache[Hashable, ModelFile] = Cache(4)
+        self._prepared: Cache[Hashable, Prepared] = caches.new(4)
+        self._built: Cache[Hashable, Built] = caches.new(4)
+        self.info = BackendInfo(
+            origin.title,
+            runtime.versions,
+            self._choices,
+            runs_in_kernel=origin.from_torch,
+            optimizes_by_running=True,
+        )
+        self.can = Capabilities(
+            new_inputs=self._exports.sizes_in,
+            run=self._runner,
+            step=self._executor,
+            fallbacks=lambda _graph: {},
+            profile=self._profile,
+            measure_memory=Unavailable("The profiler of the training build counts no bytes."),
+            reduce=NO_REDUCTION,
+            workaround=self._workaround,
+            save_model=self._running.save,  # with its YieldOp, for a TrainingAgent of this build
+            recompute=Recomputing(self._planner, _APPLY, clusters.plan_from_environment),
         )
 
-    def specialize(self, spec: Spec) -> Spec:
-        trained = frozenset(name for name, is_on in self._parameters(spec).items() if is_on)
-        return replace(spec, trainable=trained)
+    def _choices(self) -> Mapping[str, Sequence[str]]:
+        plain = self._runtime.choices()
+        return {**plain, "device": ["cpu"], "level": [BUILDER, *plain["level"]]}
 
-    def _parameters(self, spec: Spec) -> Mapping[str, bool]:
+    def resolve(self, config: Config) -> Config:
+        options, option = _options(config), self._runtime.option
+        checks.check_device(config.device)
+        self.export(config)  # a function's parameters are found by calling it
         own = self._origin.parameters()
-        return own if spec.trainable is None else {name: name in spec.trainable for name in own}
+        checks.check(options, own)
+        level = BUILDER if options.level == BUILDER else option("level", options.level)
+        trained = options.trainable
+        return replace(
+            config,
+            options=replace(options, level=level, order=option("order", options.order)),
+            context=frozenset(n for n in own if own[n]) if trained is None else trained,
+        )
 
-    def _forward(self, spec: Spec) -> OnnxBackend:
-        """The backend of the exported model, with the casts of this precision."""
-        opened = self._origin.opened
-        low = LOW_OPS | (set() if spec.layer_norm_fp32 else {"LayerNormalization"})
-        ops = low - spec.block if spec.precision else frozenset()
-
-        def make() -> OnnxBackend:
-            file = opened.file
-            if ops:
-                model = with_casts(file.model, self._forward(Spec()).export(Spec()), ops)
-                file = replace(file, model=model)
-            return OnnxBackend(replace(opened, file=file, from_torch=True), self._runtime)
-
-        return self._forwards.get((opened, ops), make)
-
-    def export(self, spec: Spec) -> Graph:
-        return self._forward(spec).export(spec)
+    def export(self, config: Config) -> Exported:
+        """The forward pass, with the casts of this precision."""
+        options = _options(config)
+        exported = self._exports.get(config, is_dynamic=options.shapes == "dynamic")
+        graph, low = exported.graph, set() if options.layer_norm_fp32 else {"LayerNormalization"}
+        if ops := options.precision and (LOW_OPS | low) - options.block:
+            file: ModelFile = graph.program.file
+            cast_file = self._lowered.get(
+                (file, ops),
+                lambda: replace(file, model=with_casts(file.model, exported.graph, ops)),
+            )
+            graph = self._exports.graph(cast_file, graph.dims, "cpu")
+        return replace(exported, graph=graph, notices=checks.unhonoured(config, graph))
 
     @cached_property
     def _passes(self) -> Passes:
         return find_passes(self._runtime)
 
-    def passes(self) -> Sequence[PassInfo]:
-        return [*self._forward(Spec()).script_passes, *self._passes.listed]
+    def stages(self, config: Config) -> Sequence[StageInfo]:
+        loses = PrecisionLoss.FLOAT if _options(config).precision else PrecisionLoss.NONE
+        return [self._script.info(config), StageInfo(STAGE, self._passes.listed, loses)]
 
-    def _build(self, spec: Spec) -> Built:
-        exported, parameters = self.export(spec), self._parameters(spec)
-        off, inputs = self._forward(spec).script_off(spec), exported.program.inputs
+    def _build(self, config: Config) -> Built:
+        exported, options, off = self.export(config), _options(config), self._script.off(config)
+        trained = cast(frozenset[str], config.context)
+        parameters = {name: name in trained for name in self._origin.parameters()}
         prepared = self._prepared.get(
-            (exported, off), lambda: building.prepare(exported, parameters, off)
+            (exported.graph, off), lambda: building.prepare(exported.graph, parameters, off)
         )
-        given = [
-            value.name for value in prepared.model.graph.input if value.name not in prepared.weights
-        ]
+        given = (v.name for v in prepared.model.graph.input if v.name not in prepared.weights)
+        shapes = [list(exported.inputs.values[name].shape) for name in given]
         asked = Building(
-            [],
-            [],
-            [list(inputs[name].shape) for name in given] if spec.shapes == "static" else None,
-            "NONE" if CASTS in spec.disabled else spec.cast_strategy,
-            spec.cast_level,
-            tuple(sorted(spec.allow)),
-            self._passes.flags_for(spec.disabled),
+            weights=[],
+            trained=[],
+            shapes=shapes if options.shapes == "static" else None,
+            cast_strategy="NONE" if CASTS in config.disabled else options.cast_strategy,
+            cast_level=options.cast_level,
+            allow=tuple(sorted(options.allow)),
+            flags=self._passes.flags_for(config.disabled),
         )
         return self._built.get(
-            (prepared, repr(asked), tuple(parameters.values())),
+            (prepared, repr(asked), trained),
             lambda: building.build(self._runtime.worker("cpu"), prepared, parameters, asked),
         )
 
-    def _step(self, spec: Spec) -> StepRequest:
-        built, exported = self._build(spec), self.export(spec)
-        exported.program.file.weights.ready()
-        inputs, stored = dict(exported.program.inputs), {}
+    def _step(self, config: Config) -> StepRequest:
+        built, options = self._build(config), _options(config)
+        self._origin.store.weights.ready()
+        small, stored = {}, {}
         for name, tensor in built.prepared.weights.items():
             if extent := extent_of(tensor):
                 dtype = str(protos.dtype_name(tensor.data_type))
                 stored[name] = extent.file, extent.offset, dtype, tuple(tensor.dims)
             else:
-                inputs[name] = onnx.numpy_helper.to_array(tensor)
-        off = tuple(info.name for info in self._runtime.passes if info.name in spec.disabled)
-        plan = [f"{entry}:-1" for entry in sorted(spec.recompute - {WITHIN_LAYERS})]
-        settings = SessionSettings("cpu", options.forward_only(spec).level, spec.order, off)
-        return StepRequest(
-            built.model, settings, inputs, stored, plan, WITHIN_LAYERS in spec.recompute
-        )
+                small[name] = onnx.numpy_helper.to_array(tensor)
+        off = tuple(info.name for info in self._runtime.passes if info.name in config.disabled)
+        plan = [f"{entry}:-1" for entry in sorted(config.recompute - {WITHIN_LAYERS})]
+        level = "disable" if options.level == BUILDER else options.level
+        settings = SessionSettings("cpu", level, options.order, off)
+        within_layers = WITHIN_LAYERS in config.recompute
+        return StepRequest(built.model, settings, small, stored, plan, within_layers)
 
     def _call(self, doing: str, method: str, *arguments: Any) -> Any:
         return self._runtime.worker("cpu").call(doing, method, *arguments)
 
-    def _in_session(self, spec: Spec, step: StepRequest) -> Any:
-        if spec.level == options.BUILDER:
+    def _in_session(self, config: Config, step: StepRequest) -> Any:
+        order = _options(config).order
+        if _options(config).level == BUILDER:
             return step.model, [], []
         report("Running the training build's passes")
         try:
-            return self._call("optimizing the step", "optimize_step", step, spec.order != "default")
+            fed = _fed(step, self.export(config).inputs)
+            return self._call("optimizing the step", "optimize_step", fed, order != "default")
         except OptimizerError as error:
-            raise explained(error, self._build(spec).prepared.graph) or error from None
+            raise explained(error, self._build(config).prepared.graph) or error from None
         except RunError as error:
-            raise RunError(f"The {spec.order} order shows only in a run, and: {error}") from None
+            raise RunError(f"The {order} order shows only in a run, and: {error}") from None
 
-    def optimize(self, spec: Spec) -> Optimized:
-        exported, built, step = self.export(spec), self._build(spec), self._step(spec)
-        data, log, ran = self._in_session(spec, step)
+    def optimize(self, config: Config) -> Optimized:
+        exported, built, step = self.export(config).graph, self._build(config), self._step(config)
+        data, log, ran = self._in_session(config, step)
         model, prepared, provenance = ModelProto.FromString(data), built.prepared, Provenance()
         unnamed = frozenset(name_nodes(model))
         step_graph.tidy(model, prepared.model.graph.output[0])
         preparing.as_initializers(model, prepared.weights)
         file = replace(exported.program.file, model=model)
-        program = StepProgram(
-            file, step.settings, exported.program.inputs, unnamed=unnamed, step=step
-        )
+        program = StepProgram(file, step.settings, unnamed=unnamed, step=step)
         graph = step_graph.step_graph(built.graph, model, provenance)
         graph = replace(graph, program=program, training=built.training)
-        if spec.level == options.BUILDER:
+        if _options(config).level == BUILDER:
             graph = step_graph.forward_first(graph)
         elif ran:
-            graph = step_graph.as_it_ran(
-                graph, measuring.samples_of(graph, ran[0] + ran[1]), len(ran[0])
-            )
+            samples = measuring.samples_of(graph, ran[0] + ran[1])
+            graph = step_graph.as_it_ran(graph, samples, len(ran[0]))
         staged, fired = prepared.staged, [name for name, modified in log if modified]
+        fired = [*staged.effects, *self._passes.fired_in_builder(built.log), *fired]
         makers, rewritten = _makers(built, graph)
+        script = self._script.info(config)
         return Optimized(
             step_graph.with_costs(graph),
             provenance,
             protos.fingerprint(model),
-            tuple(
-                dict.fromkeys([*staged.effects, *self._passes.fired_in_builder(built.log), *fired])
-            ),
+            tuple(dict.fromkeys(fired)),
             staged.effects,
             makers,
             staged.removers,
             rewritten,
+            earlier={script.name: prepared.graph} if script.is_on(config.disabled) else {},
         )
 
-    def executor(self, graph: Graph) -> Executor:
-        program: OnnxProgram = graph.program
-        program.file.weights.ready()
+    def _executor(self, graph: Graph, inputs: Inputs) -> Executor:
+        self._origin.store.weights.ready()
         stepper = self._runtime.worker("cpu", stepping=True)
         stepper.start()
-        return StepExecutor(graph, program.file, program.inputs, stepper, "cpu", {})
+        return StepExecutor(graph, graph.program.file, inputs, stepper, {})
 
-    def measure(self, graph: Graph, warmup: int, repeats: int) -> Measurement:
+    def _profile(self, graph: Graph, inputs: Inputs, warmup: int, repeats: int) -> Measurement:
         if graph.training is None:
-            return self._forward(Spec()).measure(graph, warmup, repeats)
-        skipped = 1 + warmup
-        setup, seconds, passes = self._call(
-            "timing", "time_step", graph.program.step, skipped + repeats
-        )
-        runs = [
-            measuring.samples_of(graph, a + b)
-            for a, b in zip(passes[::2], passes[1::2], strict=True)
-        ]
+            return self._running.profile(graph, inputs, warmup, repeats)
+        skipped, step = 1 + warmup, _fed(graph.program.step, inputs)
+        setup, seconds, passes = self._call("timing", "time_step", step, skipped + repeats)
+        pairs = zip(passes[::2], passes[1::2], strict=True)
+        runs = [measuring.samples_of(graph, forward + backward) for forward, backward in pairs]
         return Measurement(setup, seconds[0], tuple(seconds[skipped:]), tuple(runs[skipped:]))
 
-    def measure_memory(self, graph: Graph, reuse: bool) -> Sequence[Sample]:
-        return []  # the profiler of this build does not count bytes
+    def _runner(self, asked: Pipeline) -> AbstractContextManager[Runner]:
+        """The training build runs its passes together, so none can be held back."""
+        graph = self.export(asked.config).graph
+        if not asked.optimize:
+            return self._running.runner(graph.program, graph.outputs)
+        step = self._step(asked.config)
 
-    def trial(
-        self, spec: Spec, optimize: bool = True, last: Collection[str] = ()
-    ) -> Mapping[str, Any]:
-        if not optimize:
-            return self._forward(spec).trial(spec, optimize=False)
-        loss, gradients = self._call("running the step", "run_step", self._step(spec))
-        return {self.export(spec).outputs[0]: loss, **gradients}
+        def run(inputs: Inputs) -> Mapping[str, Any]:
+            loss, gradients = self._call("running the step", "run_step", _fed(step, inputs))
+            return {graph.outputs[0]: loss, **gradients}
 
-    def eager(self, spec: Spec) -> EagerRecord | None:
-        return self._origin.reference(dict(spec.dims))
+        return nullcontext(run)
 
-    def save(self, spec: Spec, path: Path) -> None:
-        """With its YieldOp, for a TrainingAgent of the same build."""
-        save_model(self.optimize(spec).graph.program.file, path)
+    def _planner(self, config: Config, under: Callable[[Plan], Graph]) -> Planner:
+        return RuntimePlanner(partial(self._clusters, replace(config, recompute=Plan())), under)
 
-    def clusters(self, spec: Spec, within_layers: bool) -> Sequence[Cluster]:
+    def _clusters(self, config: Config, within_layers: bool) -> Sequence[Cluster]:
         """The runtime's saving leaves out what a repeat must keep instead, so ours stands too."""
-        spec, defers = replace(spec, recompute=frozenset()), spec.order == "memory_efficient"
+        options, exported = _options(config), self.export(config)
+        if options.level == BUILDER:
+            return []
+        defers = options.order == "memory_efficient"
+        unordered = replace(config, options=options.for_attribution()) if defers else config
 
         def figures(*plan: str) -> tuple[int, int]:
-            order = "default" if defers else spec.order  # which needs no run
-            graph = self.optimize(replace(spec, order=order, recompute=frozenset(plan))).graph
+            graph = self.optimize(replace(unordered, recompute=frozenset(plan))).graph
             flops = sum(node.flops for node in graph.nodes if node.phase == "recompute")
             return step_graph.held_at_turn(graph, defers), flops
 
-        def make() -> list[Cluster]:
-            step = replace(self._step(spec), within_layers=within_layers)
-            offered = self._call("asking the memory optimizer", "memory_clusters", step)
-            found = clusters.read_clusters(offered, self.export(spec).dims)
-            before = 0 if within_layers else figures()[0]
-            for at, cluster in enumerate([] if within_layers else found):
-                held, flops = figures(f"{cluster.id}:{cluster.strategy}")
-                found[at] = replace(cluster, saved_bytes=before - held, flops=flops)
+        step = replace(_fed(self._step(config), exported.inputs), within_layers=within_layers)
+        offered = self._call("asking the memory optimizer", "memory_clusters", step)
+        found = clusters.read_clusters(offered, exported.graph.dims)
+        if within_layers:
             return found
+        before = figures()[0]
+        for at, cluster in enumerate(found):
+            held, flops = figures(f"{cluster.id}:{cluster.strategy}")
+            found[at] = replace(cluster, saved_bytes=before - held, flops=flops)
+        return found
 
-        if spec.level == options.BUILDER:
-            return []
-        return self._clusters.get((self._build(spec), spec, within_layers), make)
-
-    def default_plan(self) -> tuple[str, int, str]:
-        return *clusters.plan_from_environment(), f"{LEVEL_VARIABLE} or {CONFIG_VARIABLE}"
-
-    def formulas(self, spec: Spec) -> Mapping[str, str]:
-        return {}
-
-    def apply(self, spec: Spec) -> Any:
-        raise UsageError(
-            f"A module that trains with the plan {_ELSEWHERE} For ORTModule, use "
-            "recompute.environment() and recompute.save_config()."
-        )
-
-    def checkpoint_caveats(self) -> Sequence[str]:
-        return []
-
-    def digest(self, spec: Spec) -> str:
-        return self._forward(Spec()).digest(Spec())
-
-    def tf32(self, spec: Spec) -> Trait:
-        return Trait.NONE
-
-    def register(self, function: Callable[..., Any], name: str, description: str) -> None:
-        raise UsageError(f"A pass of your own is an FX pass, and {_ELSEWHERE}")
-
-    def run_in_arena(self, graph: Graph, offsets: Mapping[str, int], size: int) -> PlacedRun:
-        raise UsageError(f"ONNX Runtime places its own results; a checked run {_ELSEWHERE}")
-
-    def extract(self, nodes: Sequence[Node], values: Mapping[str, Any], spec: Spec) -> Backend:
-        raise UsageError("A training step cannot be reduced. Try the model with train=False.")
-
-    def workaround(self, spec: Spec, guilty: Collection[str]) -> str:
-        return self._forward(spec).workaround(spec, guilty)
-
-    def write_repro(
-        self,
-        spec: Spec,
-        folder: Path,
-        guilty: Collection[str],
-        tolerances: Mapping[str, tuple[float, float]],
-    ) -> None:
-        self.extract((), {}, spec)
-
-    def versions(self) -> Mapping[str, str]:
-        return self._forward(Spec()).versions()
-
-    def clear_cache(self) -> None:
-        for cache in (self._prepared, self._built, self._clusters):
-            cache.clear()
+    def _workaround(self, config: Config, guilty: Collection[str]) -> str:
+        script = Script()
+        for stage in (self._script, RuntimeStage(self._running)):
+            stage.avoid(guilty, script)
+        return "\n".join(script.lines)
 
     def close(self) -> None:
-        self.clear_cache()
-        self._origin.opened.file.weights.close()
+        self._origin.store.weights.close()
 
 
 def _makers(built: Built, graph: Graph) -> tuple[dict[str, str], frozenset[str]]:

@@ -10,13 +10,14 @@ from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.weights import extent_of
 from gdebug.backends.onnx.ort.worker.settings import Building
-from gdebug.backends.onnx.program import Staged, describe
+from gdebug.backends.onnx.program import describe
+from gdebug.backends.onnx.stages.script_run import Rewritten, run_passes
 from gdebug.backends.onnx.training import preparing
 from gdebug.backends.onnx.training.failures import explained
 from gdebug.backends.onnx.training.step_graph import built_graph, tidy
 from gdebug.errors import OptimizerError, UsageError
 from gdebug.graph.lineage import Evidence, link
-from gdebug.graph.model import Graph, Training
+from gdebug.graph.model import Graph, Provenance, Training
 from gdebug.progress import report
 from gdebug.workers.process import Worker
 
@@ -28,7 +29,7 @@ class Prepared:
     model: ModelProto
     weights: Mapping[str, TensorProto]
     graph: Graph
-    staged: Staged
+    staged: Rewritten
     stops: frozenset[str]
 
 
@@ -45,23 +46,21 @@ def prepare(
     exported: Graph, parameters: Mapping[str, bool], off: tuple[str, ...] | None
 ) -> Prepared:
     """`off` lists onnxscript's passes that are off; None if all are."""
-    from gdebug.backends.onnx.stages.script_run import run_stage
-
     file: ModelFile = exported.program.file
     model = protos.copy_of(file.model)
     stops = frozenset(preparing.stopping_nodes(model))
     preparing.hide_stops(model)
     weights = preparing.as_inputs(model, parameters)
-    staged = Staged(replace(file, model=model))
-    staged = staged if off is None else run_stage(staged.file, off)
+    staged = Rewritten(replace(file, model=model))
+    staged = staged if off is None else run_passes(staged.file, off)
     model = protos.copy_of(staged.file.model)
     weights |= preparing.as_inputs(model, {t.name for t in model.graph.initializer if extent_of(t)})
     preparing.complete_outputs(model, exported)
     shown = protos.copy_of(model)
     preparing.as_initializers(shown, weights)
-    graph = link(
-        exported, describe(shown, exported.dims, exported.name), Evidence(origins=staged.origins)
-    )
+    graph = describe(shown, exported.dims, exported.name)
+    graph = link(exported, graph, Evidence(origins=staged.origins), Provenance(staged.makers.get))
+    graph = replace(graph, program=replace(exported.program, file=replace(file, model=shown)))
     preparing.for_builder(model, graph, parameters)
     return Prepared(model, weights, graph, staged, stops)
 

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from gdebug.backend.protocol import CONFIG_VARIABLE as CONFIG
-from gdebug.backend.protocol import LEVEL_VARIABLE as LEVEL
-from gdebug.backend.protocol import Cluster
+from gdebug.backend.planner import Cluster
 from gdebug.errors import UsageError
 from gdebug.graph.sizes import evaluate
+from gdebug.recompute.runtime_planner import CONFIG_VARIABLE as CONFIG
+from gdebug.recompute.runtime_planner import LEVEL_VARIABLE as LEVEL
 
 
 def read_clusters(found: Mapping[str, tuple[str, int]], dims: Mapping[str, int]) -> list[Cluster]:
@@ -41,7 +41,11 @@ def _saving(expression: str, dims: Mapping[str, int]) -> tuple[int | None, str]:
     return total, " + ".join(" × ".join([*s, str(factor)]) for s, factor in terms.items()) or "0"
 
 
-def plan_from_environment() -> tuple[str, int]:
+def plan_from_environment() -> tuple[str, int, str]:
+    return *_read_variables(), f"{LEVEL} or {CONFIG}"
+
+
+def _read_variables() -> tuple[str, int]:
     """The configuration and the level. The first is a JSON file, or the text itself."""
     level, config = os.environ.get(LEVEL, "").strip() or "0", os.environ.get(CONFIG, "").strip()
     if level not in ("0", "1", "2"):

@@ -18,7 +18,6 @@ from gdebug.backends.onnx.model import protos, torch_export
 from gdebug.backends.onnx.model.weights import Weights
 from gdebug.backends.onnx.training.preparing import STOP
 from gdebug.backends.pytorch import private
-from gdebug.backends.pytorch.export import refuse_torchscript
 from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
 from gdebug.backends.pytorch.outputs import Loss, loss_of
 from gdebug.errors import GdebugError, ModelError
@@ -30,9 +29,8 @@ def export_step(
     loss: Loss | None,
     dims: Mapping[str, int],
     weights: Weights,
-) -> tuple[ModelProto, Any]:
-    """The model, whose one output is the loss, and its inputs."""
-    refuse_torchscript(module)
+) -> ModelProto:
+    """The model, whose one output is the loss."""
     watch, failures = _Gradients(), list[GdebugError]()
 
     def finish(_module: Any, _inputs: Any, output: Any) -> Any:
@@ -52,7 +50,7 @@ def export_step(
         module.register_forward_pre_hook(lambda *_: watch.begin())
         module.register_forward_hook(lambda *_: watch.end(), always_call=True)
         try:
-            model, given = torch_export.export_as_it_is(module, call, dims, weights)
+            model = torch_export.from_module(module, call, dims, weights)
         except ModelError as error:
             raise (failures[0] if failures else error) from None
     if watch.custom:
@@ -64,7 +62,7 @@ def export_step(
     for graph in protos.graphs(model.graph):
         for node in graph.node:
             _restore_training(node, graph)
-    return model, given
+    return model
 
 
 def _train_everything(module: torch.nn.Module) -> dict[str, str]:

@@ -82,9 +82,8 @@ class Kernels:
         held = self._held[key]
         if held.device == "cpu":
             return values.to_python(held.value)
-        host = values.foreign_to_host(held.value) if held.device.startswith("cuda") else None
-        if host is not None:
-            return values.to_python(host)
+        if held.device.startswith("cuda") and values.is_foreign(held.value):
+            return values.to_python(values.foreign_to_host(held.value))
         return held.binding.copy_outputs_to_cpu()[held.index]
 
     def free(self, keys: Sequence[int] = ()) -> None:

@@ -1,6 +1,7 @@
 """The entry point of ONNX Runtime's worker."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,19 @@ def start(log: Path, *libraries: str) -> Service:
 
     sessions.LOG, sessions.LIBRARIES = log, libraries
     store = kernels.Kernels()
+
+    def free(keys: Sequence[Any]) -> None:
+        store.free(keys)
+        for key in keys:
+            sessions.KEPT.pop(key, None)
+
     functions = (
         *(sessions.about, sessions.check_device, sessions.check_libraries),
-        *(sessions.trial, sessions.placements),
+        *(sessions.run_model, sessions.placements),
         *(optimizing.list_passes, optimizing.optimize, optimizing.save, measuring.profile),
         *(training.differentiate, training.optimize_step, training.memory_clusters),
         *(training.run_step, training.time_step),
-        *(store.load, store.put, store.fetch, store.run, store.move, store.free),
+        *(store.load, store.put, store.fetch, store.run, store.move, free),
         *(store.summary, store.nonfinite, store.window, store.deviation),
     )
     return Service({function.__name__: function for function in functions}, readable)

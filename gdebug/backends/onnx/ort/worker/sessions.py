@@ -19,6 +19,7 @@ from gdebug.errors import GdebugError, OptimizerError, SetupError
 
 LOG = Path(os.devnull)
 LIBRARIES: tuple[str, ...] = ()
+KEPT: dict[str, Any] = {}
 _FAILED_WRITE = "Failed to write|Protobuf serialization failed|No space left|File too large"
 _ADVICE = {
     "is not a registered function/op": "If it is a custom op, name its library with custom_ops= "
@@ -181,10 +182,15 @@ def run_whole(session: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: to_python(r, copy=True) for name, r in zip(names, results, strict=True)}
 
 
-def trial(model: str, settings: SessionSettings, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def run_model(
+    key: str, model: str, settings: SessionSettings, inputs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The session is built on the first call for its key, and kept until that is freed."""
     with fresh_log():
-        ort.set_seed(0)
-        return run_whole(build(model, settings, *options_for(settings)), inputs)
+        if key not in KEPT:
+            ort.set_seed(0)
+            KEPT[key] = build(model, settings, *options_for(settings))
+        return run_whole(KEPT[key], inputs)
 
 
 def placements(model: str, settings: SessionSettings) -> dict[str, str] | None:

@@ -64,11 +64,14 @@ def from_raw(raw: Array, dtype: str, shape: Any) -> Any:
     return value
 
 
+def is_foreign(value: Any) -> bool:
+    """Whether numpy lacks its dtype."""
+    return dtype_of(value) in _FOREIGN
+
+
 def foreign_to_host(value: Any) -> Any:
-    """A host copy of a device value whose dtype numpy lacks. None for any other."""
-    if (dtype := dtype_of(value)) not in _FOREIGN:
-        return None
-    host = ort.OrtValue.ortvalue_from_shape_and_type(list(value.shape()), _FOREIGN[dtype][1])
+    kind = _FOREIGN[dtype_of(value)][1]
+    host = ort.OrtValue.ortvalue_from_shape_and_type(list(value.shape()), kind)
     host.update_inplace(value)
     return host
 

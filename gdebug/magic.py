@@ -3,20 +3,20 @@
 import argparse
 import ast
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError as MagicError
 
 from gdebug.api import debug
+from gdebug.engine.settings import declarations
 from gdebug.errors import GdebugError, UsageError, suggestion
-from gdebug.limits import Limits, limits_from
+from gdebug.flags import flag_of, parse_dims, parse_limits, unquoted
 from gdebug.session import Session
 from gdebug.ui.status import status_line
 
 _LONGEST_PATH = 4096
-_SINGLE = ("model", "device", "runtime", "against", "target", "precision", "loss")
 _REPEATED = ("dims", "limits", "custom_ops")
 _SUFFIXES = (".onnx", ".npz", ".npy", ".pb", ".onnxtxt", ".textproto", ".so", ".dll", ".dylib")
 
@@ -57,11 +57,13 @@ def _parser() -> _Parser:
     )
     parser.add_argument("--limits", action="append", default=[], help="as nodes=900000,depth=40")
     parser.add_argument("--target", help="onnx (the default), or torch for PyTorch's own graph")
-    parser.add_argument("--precision", help="fp16 or bf16: mixed precision, for torch or --train")
     parser.add_argument("--loss", help="with --train: a function from the outputs to a scalar")
     parser.add_argument(
         "--train", action="store_true", help="show a training step, and plan recompute"
     )
+    for name, declared in declarations().items():
+        about = next(iter(declared.values())).help
+        parser.add_argument(flag_of(name), default=argparse.SUPPRESS, help=about)
     return parser
 
 
@@ -87,14 +89,10 @@ def split_words(line: str) -> list[str]:
     return [word for word in (*words, word) if word]
 
 
-def _unquoted(word: str) -> str:
-    return word[1:-1] if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"" else word
-
-
 def _resolve(word: str, namespace: Mapping[str, Any]) -> Any:
     """A file if there is one, else the value of an expression."""
     word = word.rstrip(",")
-    text = _unquoted(word)
+    text = unquoted(word)
     if word in namespace:
         return namespace[word]
     if text != word or text.lower().endswith(_SUFFIXES) or _is_file(text):
@@ -129,25 +127,12 @@ def _with_paths_quoted(line: str) -> str:
     return line
 
 
-def parse_dims(texts: Sequence[str], example: str = "batch=8") -> dict[str, int]:
-    dims = {}
-    for entry in (entry for text in texts for entry in _unquoted(text).split(",") if entry):
-        name, _, size = entry.rpartition("=")
-        if not name.strip() or not size.strip().isdecimal() or len(size) > 30:
-            raise UsageError(f'"{entry}" is not a size. Write it as {example}.')
-        dims[name.strip()] = int(size)
-    return dims
-
-
-def parse_limits(texts: Sequence[str]) -> Limits:
-    return limits_from(parse_dims(texts, "nodes=900000"))
-
-
 def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for `debug` that a magic line stands for."""
     options = vars(_parser().parse_intermixed_args(split_words(_with_paths_quoted(line))))
     # argparse makes an empty list of a value that is "--".
-    if any(options[name] == [] for name in _SINGLE) or any([] in options[n] for n in _REPEATED):
+    singles = (value for name, value in options.items() if name not in (*_REPEATED, "inputs"))
+    if [] in singles or any([] in options[name] for name in _REPEATED):
         raise UsageError('"--" is not a value. `%gdebug?` lists the arguments.')
     positional, named = [], {}
     for word in options["inputs"]:
@@ -162,9 +147,10 @@ def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
     evaluated = {
         k: options[k] and _resolve(options[k], namespace) for k in ("model", "against", "loss")
     }
-    runtime = options["runtime"] and _unquoted(options["runtime"])
+    runtime = options["runtime"] and unquoted(options["runtime"])
     return (
         options
+        | {name: unquoted(options[name]) for name in declarations() if name in options}
         | evaluated
         | {"inputs": inputs, "runtime": runtime, "dims": parse_dims(options["dims"])}
         | {"limits": parse_limits(options["limits"])}
@@ -186,7 +172,7 @@ def register(shell: Any) -> None:
     gdebug.__doc__ = _parser().format_help()
     shell.register_magic_function(gdebug, "line")
     # Pay for the slow imports now, so that the first picture does not.
-    for module in ("backends.onnx.factory", "backends.onnx.stages.script_run", "ui.widget"):
+    for module in ("backends.onnx.backend", "backends.onnx.stages.script_run", "ui.widget"):
         import_module(f"gdebug.{module}")
 
 

@@ -3,18 +3,20 @@
 import json
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import gdebug
+from gdebug.backends import registry
 from gdebug.backends.onnx.ort import installs
+from gdebug.cli import lab
 from gdebug.errors import GdebugError
+from gdebug.flags import flag_of, parse_dims, parse_limits
 from gdebug.tables import Row, Table
-from gdebug.ui import lab
 
 AGREES, DIFFERS, COULD_NOT_RUN = 0, 1, 2
 _EXPECTED = (GdebugError, OSError, MemoryError)
@@ -57,6 +59,7 @@ def open_(arguments: tuple[str, ...]) -> None:
         lab.launch(lab.copy_tutorials(), arguments)
 
 
+_OPTIONS = registry.options_of(("onnx", False)).declared()
 _OPENING = (
     click.option("--inputs", help="An .npz or .npy file, or a folder of .pb files. Else made up."),
     click.option("--against", help="A second ONNX model to compare with, in place of optimizing."),
@@ -65,8 +68,9 @@ _OPENING = (
     click.option("--custom-ops", multiple=True, help="An ONNX Runtime custom-op library."),
     click.option("--limits", multiple=True, help="Other limits, as nodes=900000,depth=40."),
     click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128."),
-    click.option(
-        "--level", default="all", show_default=True, help="ONNX Runtime's optimization level."
+    *(
+        click.option(flag_of(name), default=option.default, show_default=True, help=option.help)
+        for name, option in _OPTIONS.items()
     ),
     click.option(
         "--enable", multiple=True, help="A pass or stage to switch on, such as onnxscript."
@@ -82,14 +86,13 @@ def _opening_options(function: Any) -> Any:
 
 
 def _open(model: str, options: dict[str, Any]) -> "gdebug.Session":
-    from gdebug.ui.magic import parse_dims, parse_limits
-
     opening = {name: options[name] for name in ("inputs", "against", "device", "runtime")}
     opening |= {"custom_ops": options["custom_ops"], "limits": parse_limits(options["limits"])}
+    source_of = click.get_current_context().get_parameter_source
+    opening |= {n: options[n] for n in _OPTIONS if source_of(n) is not ParameterSource.DEFAULT}
     with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error later on
         session = gdebug.debug(model, dims=parse_dims(options["dims"]), **opening)
     try:
-        session.configure(level=options["level"])
         session.passes.enable(*options["enable"])
         session.passes.disable(*options["disable"])
     except BaseException:
@@ -149,27 +152,18 @@ def report(model: str, output: str | None, source: bool, run: bool, **options: A
 
 def _examine(session: "gdebug.Session") -> list[str]:
     """Compute all that a page can show. Returns why some of it could not be."""
-    from gdebug.ui.timing import profile_in_good_time
+    from gdebug.engine.analyses import ANALYSES
+    from gdebug.session import engine_of
 
-    works: list[Callable[[], object]] = [session.compare, session.blame]
-    for side in ("optimized", "exported"):
-        works += [
-            partial(_measure_memory, session, side),
-            partial(profile_in_good_time, session, side),
-        ]
-    problems: dict[str, None] = {}
-    for work in works:
-        try:
-            work()
-        except GdebugError as error:
-            problems[str(error)] = None
+    engine, problems = engine_of(session), dict[str, None]()
+    for name, analysis in ANALYSES.items():
+        graphs = ("optimized", "exported") if analysis.is_per_graph else ("optimized",)
+        for graph in graphs if analysis.record else ():
+            try:
+                list(engine.refine(name, engine.snapshot(), graph))
+            except GdebugError as error:
+                problems[str(error)] = None
     return list(problems)
-
-
-def _measure_memory(session: "gdebug.Session", side: str) -> None:
-    memory = session.memory(side)
-    for reuse in (False, True):
-        memory.measured(reuse)
 
 
 @command.group(invoke_without_command=True)
@@ -208,7 +202,7 @@ def remove(name: str) -> None:
 @command.command()
 def doctor() -> int:
     """Show what is installed, try it, and say how to add what is missing."""
-    from gdebug.ui.doctor import examine
+    from gdebug.cli.doctor import examine
 
     table, is_healthy = examine()
     click.echo(str(table))

@@ -49,7 +49,7 @@ def examine() -> tuple[Table, bool]:
         rows.append(
             Row((package, "ok" if version else "missing", version or _OPTIONAL.get(package)))
         )
-    is_built = Path(__file__).with_name("static").joinpath("widget.js").exists()
+    is_built = Path(__file__).parents[1].joinpath("ui", "static", "widget.js").exists()
     rows.append(
         Row(
             ("front end", "ok" if is_built else "broken", "" if is_built else "run `make frontend`")

@@ -1,0 +1,126 @@
+"""What a backend can do beyond exporting and optimizing. Each is there, or says why not."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gdebug.backend.config import Config
+from gdebug.backend.executor import Executor
+from gdebug.backend.measurements import Measurement, PlacedRun, Sample
+from gdebug.backend.planner import Plan, Planner
+from gdebug.errors import GdebugError, UsageError
+from gdebug.graph.model import Graph, Node
+
+if TYPE_CHECKING:
+    from gdebug.backend.protocol import Backend
+
+Capability = TypeVar("Capability")
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    reason: str
+    error: type[GdebugError] = UsageError
+
+
+def require(capability: Capability | Unavailable) -> Capability:
+    if isinstance(capability, Unavailable):
+        raise capability.error(capability.reason)
+    return capability
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """One input of the model, by the exported graph's names and in the backend's own types."""
+
+    values: Mapping[str, Any]
+    is_synthetic: bool = False
+
+
+Runner = Callable[[Inputs], Mapping[str, Any]]
+"""Gives the outputs of one whole run as in production, by their names in the exported graph."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What a runner runs."""
+
+    config: Config
+    optimize: bool = True
+    last: frozenset[str] = frozenset()
+    """Passes that are held back, and then run alone on the result of the others."""
+
+
+@dataclass(frozen=True)
+class Reducing:
+    extract: Callable[[Config, Sequence[Node], Mapping[str, Any]], "Backend"]
+    """A model of only these exported nodes. It is given what they read from outside, and takes
+    that as its own example."""
+    write: Callable[[Config, Path, Collection[str], Mapping[str, tuple[float, float]]], None]
+    """Writes the model, its inputs and a script into a folder, given the guilty passes and each
+    output's atol and rtol."""
+
+
+@dataclass(frozen=True)
+class Recomputing:
+    planner: Callable[[Config, Callable[[Plan], Graph]], Planner]
+    """It is given the way to the optimized graph under any plan."""
+    apply: Callable[[Config], Any] | Unavailable
+    """A module that trains with the plan."""
+    default_plan: Callable[[], tuple[str, int, str]] = lambda: ("", 0, "")
+    """A configuration and a level to begin with, and where they come from."""
+    checkpoint_caveats: Callable[[], Sequence[str]] = tuple
+    """Lines that `torch.utils.checkpoint` code for this model must begin with."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    new_inputs: Callable[[Config, Any], Mapping[str, int]] | Unavailable = Unavailable(
+        "This target cannot take inputs."
+    )
+    """Given other inputs, the sizes that they have in the config's `dims`."""
+    run: Callable[[Pipeline], AbstractContextManager[Runner]] | Unavailable = Unavailable(
+        "This target cannot run a model."
+    )
+    step: Callable[[Graph, Inputs], Executor] | Unavailable = Unavailable(
+        "This target cannot run single nodes."
+    )
+    fallbacks: Callable[[Graph], Mapping[str, str]] | Unavailable = Unavailable(
+        "This target cannot tell where nodes run."
+    )
+    """node → why it does not run on the chosen device"""
+    profile: Callable[[Graph, Inputs, int, int], Measurement] | Unavailable = Unavailable(
+        "This target cannot time a run."
+    )
+    """It is given the numbers of warm-up and of timed runs."""
+    measure_memory: Callable[[Graph, Inputs, bool], Sequence[Sample]] | Unavailable = Unavailable(
+        "This target cannot measure its memory."
+    )
+    """One run with the allocator's count after each node, with the runtime's reuse on or off."""
+    arena: Callable[[Graph, Inputs, Mapping[str, int], int], PlacedRun] | Unavailable = Unavailable(
+        'ONNX Runtime places its own results; a checked run needs target="torch".'
+    )
+    reduce: Reducing | Unavailable = Unavailable("This target cannot write a reproduction.")
+    workaround: Callable[[Config, Collection[str]], str] | Unavailable = Unavailable(
+        "This target cannot avoid a pass."
+    )
+    """Code that avoids these passes."""
+    save_model: Callable[[Graph, Inputs, Path], None] | Unavailable = Unavailable(
+        "This target cannot save a model."
+    )
+    custom_passes: Callable[[Callable[..., Any], str, str], None] | Unavailable = Unavailable(
+        'A pass of your own is an FX pass, and needs target="torch".'
+    )
+    """Adds a function as a pass, with its name and description."""
+    recompute: Recomputing | Unavailable = Unavailable(
+        "Recompute is for a training step: pass train=True to debug() or configure()."
+    )
+
+    def missing(self) -> dict[str, str]:
+        """capability → why it is not there"""
+        return {name: it.reason for name, it in vars(self).items() if isinstance(it, Unavailable)}
+
+
+NO_REDUCTION = Unavailable("A training step cannot be reduced. Try the model with train=False.")

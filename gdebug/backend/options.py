@@ -1,0 +1,113 @@
+"""How a backend declares its settings.
+
+A backend subclasses `Options` with one `option(...)` field for each. Validation, the session's
+`settings`, the flags of the magic and the command, and the page's controls all come from those.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeVar
+
+from gdebug.backend.request import OpenRequest
+from gdebug.errors import UsageError
+
+Setting = TypeVar("Setting")
+_PRECISIONS = {
+    **dict.fromkeys(("None", "fp32", "float32")),
+    **dict.fromkeys(("fp16", "float16"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+}
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    label: str
+    help: str
+    choices: tuple[str, ...] = ()
+    """Where they are fixed. `BackendInfo.choices` has those that depend on the installation."""
+    parse: Callable[[Any], Any] | None = None
+    """From what a user gives, as a value or as text. The default goes by the type of `default`."""
+    group: str | None = ""
+    """The heading of its control beside the passes; '' for the header, None for no control."""
+    none_is: str = ""
+    """The choice that stands for None."""
+    is_shared: bool = False
+    """It keeps its value between the inference and the training mode of one target."""
+    advice: str = ""
+    """For a user who gives it to a backend that lacks it."""
+
+    @property
+    def kind(self) -> Literal["flag", "names", "choice"]:
+        if isinstance(self.default, bool):
+            return "flag"
+        return "names" if isinstance(self.default, frozenset) else "choice"
+
+    def read(self, name: str, given: Any) -> Any:
+        """The value in the type that `Options` holds, or an error that lists the choices."""
+        if self.parse is not None:
+            return self.parse(given)
+        if self.kind == "flag":
+            return _flag(name, given)
+        if self.kind == "names":
+            return names_from(given)
+        text = str(getattr(given, "name", given))
+        found = next((c for c in self.choices if c.lower() == text.lower()), None)
+        if self.choices and found is None:
+            raise UsageError(f"{name} is one of {', '.join(self.choices)}, not {given!r}.")
+        return type(self.default)(found or text)
+
+
+def option(default: Setting, label: str, help: str, **more: Any) -> Setting:
+    """A field of an `Options` class. `more` are the other fields of `Option`."""
+    declared = Option(default, label, help, **more)
+    return dataclasses.field(default=default, metadata={Option: declared})
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings of one backend. Its module imports no framework, so any process can read it."""
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        return {field.name: field.metadata[Option] for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def accepts(cls, request: OpenRequest) -> bool:
+        """Whether the backend takes this kind of model, and so is offered for it."""
+        return True
+
+    @classmethod
+    def defaults(cls, request: OpenRequest) -> Self:
+        return cls()
+
+    def for_attribution(self) -> Self:
+        """The cheapest options that give the same nodes."""
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        return {n: sorted(v) if isinstance(v, frozenset) else v for n, v in vars(self).items()}
+
+
+def _flag(name: str, given: Any) -> bool:
+    if isinstance(given, str) and given.lower() not in ("true", "false"):
+        raise UsageError(f"{name} is True or False, not {given!r}.")
+    return given.lower() == "true" if isinstance(given, str) else bool(given)
+
+
+def names_from(given: Any) -> frozenset[str]:
+    """From a collection of names, or from text that lists them with commas."""
+    listed = given.split(",") if isinstance(given, str) else () if given is None else given
+    if not isinstance(listed, Collection) and hasattr(listed, "__iter__"):
+        listed = list(listed)
+    if not isinstance(listed, Collection) or not all(isinstance(name, str) for name in listed):
+        raise UsageError(f"Give names as text, or as a list of texts, not {given!r}.")
+    return frozenset(filter(None, map(str.strip, listed)))
+
+
+def float_precision(given: Any) -> str | None:
+    text = str(given).removeprefix("torch.")
+    if text not in _PRECISIONS:
+        raise UsageError(f'precision= is "fp16", "bf16" or None, not {text!r}.')
+    return _PRECISIONS[text]

@@ -1,0 +1,54 @@
+"""The exported graph of a config, for inference and training alike."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gdebug.backend.capabilities import Inputs
+from gdebug.backend.config import Config
+from gdebug.backend.protocol import Exported
+from gdebug.backends.onnx.inputs.feeds import sizes_of
+from gdebug.backends.onnx.model.digest import digest_of
+from gdebug.backends.onnx.model.normalize import blaming_the_model
+from gdebug.backends.onnx.model.origin import Origin
+from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+from gdebug.backends.onnx.program import OnnxProgram, describe
+from gdebug.backends.tf32 import in_tf32
+from gdebug.cache import Cache
+from gdebug.graph.model import Graph
+
+
+class Exports:
+    """Inputs of the same sizes share one graph, and so everything that was made from it."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._graphs: Cache[Hashable, Graph] = Cache(6)
+
+    def get(self, config: Config, is_dynamic: bool = False) -> Exported:
+        bound = self._origin.bind(config.inputs, dict(config.dims), is_dynamic)
+        sizes = sizes_of(bound.source.named, bound.inputs)
+        graph = self.graph(bound.source.file, sizes, config.device)
+        return Exported(
+            graph,
+            Inputs(bound.inputs, bound.is_synthetic),
+            lambda: digest_of(graph),
+            reference=bound.reference,
+            tf32=lambda: in_tf32(config.device),
+        )
+
+    def graph(self, file: ModelFile, sizes: Mapping[str, int], device: str) -> Graph:
+        def make() -> Graph:
+            with blaming_the_model(self._origin.title):
+                graph = describe(file.model, sizes, self._origin.title)
+            return replace(graph, program=OnnxProgram(file, SessionSettings(device)))
+
+        return self._graphs.get((file, frozenset(sizes.items()), device), make)
+
+    def sizes_in(self, config: Config, inputs: Any) -> Mapping[str, int]:
+        if not config.dims or inputs is None:
+            return dict(config.dims)
+        source = self._origin.bind(config.inputs, dict(config.dims)).source
+        sizes = self._origin.sizes_in(source, inputs)
+        return {name: sizes[name] for name, _ in config.dims if name in sizes}

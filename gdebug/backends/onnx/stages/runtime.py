@@ -1,0 +1,94 @@
+"""The stage of ONNX Runtime's own passes, which a session runs as it is built."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from gdebug.backend.capabilities import Inputs
+from gdebug.backend.config import Config
+from gdebug.backend.optimized import Optimized, StageInfo
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.model.normalize import name_nodes
+from gdebug.backends.onnx.options import OnnxOptions
+from gdebug.backends.onnx.ort import measuring, passes
+from gdebug.backends.onnx.ort.running import OnnxRunning
+from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+from gdebug.backends.onnx.program import OnnxProgram, describe_rewritten
+from gdebug.backends.onnx.stages.stage import Script
+from gdebug.errors import RunError
+from gdebug.gc_pause import gc_paused
+from gdebug.graph.lineage import is_same_work
+from gdebug.graph.model import Graph, Provenance
+from gdebug.progress import report
+
+
+class RuntimeStage:
+    def __init__(self, running: OnnxRunning, only_on_request: bool = False) -> None:
+        """Even at the level "disable" a session inlines functions and adds casts. With
+        `only_on_request`, that level leaves the stage out."""
+        self._running, self._runtime = running, running.runtime
+        self._only_on_request = only_on_request
+
+    def info(self, config: Config) -> StageInfo | None:
+        is_unwanted = self._only_on_request and config.options_as(OnnxOptions).level == "disable"
+        if is_unwanted or not self._runtime.is_installed:
+            return None
+        return StageInfo(passes.STAGE, tuple(self._runtime.passes))
+
+    def settings(self, config: Config) -> SessionSettings:
+        options = config.options_as(OnnxOptions)
+        off = tuple(info.name for info in self._runtime.passes if info.name in config.disabled)
+        return SessionSettings(config.device, options.level, options.order, off)
+
+    def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
+        file = self._running.materialized(program) if program.is_rewritten else program.file
+        return replace(program, file=file, settings=self.settings(config), is_rewritten=True)
+
+    def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
+        report("Running ONNX Runtime's passes")
+        program, provenance = self.apply(before.program, config), Provenance()
+        model, log = self._running.rewrite(program.file, program.settings)
+        program = replace(program, unnamed=frozenset(name_nodes(model)))
+        graph = replace(describe_rewritten(before, model, provenance), program=program)
+        if (order := program.settings.order) != "default":
+            try:
+                graph = measuring.in_run_order(self._runtime.worker(config.device), graph, inputs)
+            except RunError as error:
+                raise RunError(f"The {order} order shows only in a run, and: {error}") from None
+        makers, rewritten = _makers(before, graph)
+        return Optimized(
+            graph,
+            provenance,
+            protos.fingerprint(model),
+            tuple(dict.fromkeys(name for name, fired in log if fired)),
+            makers=makers,
+            rewritten=rewritten,
+        )
+
+    def avoid(self, guilty: Collection[str], script: Script) -> None:
+        known = {info.name for info in self._runtime.passes}
+        if own := [name for name in guilty if name in known]:
+            script.lines += [
+                "import onnxruntime as ort",
+                f"session = ort.InferenceSession({script.model}, disabled_optimizers={own})",
+            ]
+
+
+@gc_paused()
+def _makers(before: Graph, after: Graph) -> tuple[dict[str, str], frozenset[str]]:
+    """The nodes that a required pass made, and those that other passes rewrote."""
+    makers, rewritten = {}, set()
+
+    def visit(old_graph: Graph, graph: Graph) -> None:
+        for node in graph.nodes:
+            old = before.by_name.get(node.name)
+            is_same = old and old.origins == node.origins
+            if not (old and is_same and is_same_work(old, node, old_graph, graph)):
+                if maker := passes.required_maker(node.op, node.inputs + node.outputs):
+                    makers[node.name] = maker
+                else:
+                    rewritten.add(node.name)
+            for key, body in node.subgraphs.items():
+                visit(old.subgraphs.get(key, body) if old else body, body)
+
+    visit(before, after)
+    return makers, frozenset(rewritten)

@@ -1,0 +1,70 @@
+"""What a stage is, and the fold over a list of them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from gdebug.backend.capabilities import Inputs, Pipeline
+from gdebug.backend.config import Config
+from gdebug.backend.optimized import Optimized, StageInfo
+from gdebug.backend.protocol import Exported
+from gdebug.backends.onnx.program import OnnxProgram
+from gdebug.graph.model import Graph, Provenance
+
+
+@dataclass
+class Script:
+    """Code that does the stages' work without gdebug."""
+
+    lines: list[str] = field(default_factory=list)
+    model: str = '"model.onnx"'
+    """An expression for the model so far, as `InferenceSession` takes it."""
+
+
+class Stage(Protocol):
+    def info(self, config: Config) -> StageInfo | None:
+        """None where it has no part in this config."""
+
+    def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
+        """Only what a run needs. Blame calls this for many settings whose graphs no one reads."""
+
+    def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
+        """The graph of `apply`, with its lineage through `before`, and what the passes did."""
+
+    def avoid(self, guilty: Collection[str], script: Script) -> None:
+        """Add the code that runs this stage without those of its passes."""
+
+
+def _running(stages: Sequence[Stage], config: Config) -> list[tuple[Stage, StageInfo]]:
+    infos = ((stage, stage.info(config)) for stage in stages)
+    return [(stage, info) for stage, info in infos if info and info.is_on(config.disabled)]
+
+
+def fold_programs(stages: Sequence[Stage], program: OnnxProgram, asked: Pipeline) -> OnnxProgram:
+    first = replace(asked.config, disabled=asked.config.disabled | asked.last)
+    for stage, info in _running(stages, asked.config) if asked.optimize else ():
+        if info.is_on(first.disabled):
+            program = stage.apply(program, first)
+        if held := [p for p in info.passes if p.name in asked.last]:
+            staying = {p.inside for p in held} | asked.last
+            others = frozenset(p.name for p in info.passes if not p.is_cleanup) - staying
+            program = stage.apply(program, replace(asked.config, disabled=others))
+    return program
+
+
+def fold_graphs(stages: Sequence[Stage], exported: Exported, config: Config) -> Optimized:
+    whole, name = Optimized(replace(exported.graph), Provenance(), "exported"), None
+    for stage, info in _running(stages, config):
+        new = stage.describe(whole.graph if name else exported.graph, config, exported.inputs)
+        kept = (n for n in whole.makers if n in new.graph.by_name and n not in new.rewritten)
+        whole = replace(
+            new,
+            fired=tuple(dict.fromkeys(whole.fired + new.fired)),
+            effects={**whole.effects, **new.effects},
+            makers={**{node: whole.makers[node] for node in kept}, **new.makers},
+            removers={**whole.removers, **new.removers},
+            pairs=new.pairs if whole.pairs is None else whole.pairs,
+            earlier={**whole.earlier, name: whole.graph} if name else {},
+        )
+        name = info.name
+    return whole

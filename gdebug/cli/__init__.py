@@ -1,0 +1,5 @@
+"""The `gdebug` command."""
+
+from gdebug.cli.commands import command, main
+
+__all__ = ["command", "main"]

@@ -1,0 +1,111 @@
+"""Where the user is: the selected node, and the latest run."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from numbers import Integral
+
+from gdebug.backend.config import GivenInputs
+from gdebug.engine.events import Events, RunChanged, SelectionChanged
+from gdebug.engine.snapshot import Snapshot
+from gdebug.errors import GdebugError, UsageError, suggestion
+from gdebug.execution.breakpoints import Breakpoint
+from gdebug.execution.stepper import HISTORY_BYTES, Run
+from gdebug.graph.model import Node
+
+
+@dataclass(frozen=True)
+class Selection:
+    graph: str
+    name: str
+    origin: str | None = None
+    """The exported node that stands in for it while a switch has removed it."""
+
+    @staticmethod
+    def of(graph: str, node: Node) -> "Selection":
+        return Selection(graph, node.name, node.origins[-1] if node.origins else None)
+
+
+@dataclass(frozen=True)
+class ActiveRun:
+    run: Run
+    graph: str
+    inputs: GivenInputs
+
+    def is_of(self, snapshot: Snapshot) -> bool:
+        """False for the run of another config or other inputs. It never waits for the optimizer."""
+        if self.inputs is not snapshot.base.inputs:
+            return False
+        if self.graph == "exported":
+            return self.run.graph is snapshot.exported.graph
+        now = snapshot.opened.optimizer.peek(snapshot.config)
+        return now is not None and self.run.graph is now.graphs.get(self.graph)
+
+
+class Cursor:
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self.selection: Selection | None = None
+        self.active: ActiveRun | None = None
+        self.next_breakpoints: Sequence[Breakpoint] = ()
+        """From a saved session. The next run takes them."""
+
+    def select(self, graph: str, node: Node | None) -> None:
+        self.selection = None if node is None else Selection.of(graph, node)
+        self._events.emit(SelectionChanged())
+
+    def selected(self, snapshot: Snapshot) -> Node | None:
+        if (selection := self.selection) is None:
+            return None
+        with suppress(GdebugError):  # its stage is off, or the optimizer fails
+            if node := snapshot.graph(selection.graph).by_name.get(selection.name):
+                return node
+        return snapshot.exported.graph.by_name.get(selection.origin or "")
+
+    def select_anywhere(self, snapshot: Snapshot, node: Node | str) -> None:
+        """A name is looked up in the last graph that has it."""
+        name = node.name if isinstance(node, Node) else node
+        graphs = {"exported": snapshot.exported.graph}
+        if graphs["exported"].by_name.get(name) is not node:
+            with suppress(GdebugError):
+                graphs = dict(snapshot.optimized.graphs)
+        found = {key: graph.by_name[name] for key, graph in graphs.items() if name in graph.by_name}
+        if not found:
+            known = (other for graph in graphs.values() for other in graph.by_name)
+            raise UsageError(f'There is no node "{name}".' + suggestion(name, known))
+        graph = next((key for key in found if found[key] is node), list(found)[-1])
+        self.select(graph, found[graph])
+
+    @property
+    def breakpoints(self) -> Sequence[Breakpoint]:
+        return tuple(self.active.run.breakpoints) if self.active else self.next_breakpoints
+
+    def start_run(
+        self,
+        snapshot: Snapshot,
+        graph: str,
+        history_bytes: int = HISTORY_BYTES,
+        breakpoints: Sequence[Breakpoint] = (),
+    ) -> Run:
+        if not isinstance(history_bytes, Integral) or history_bytes < 0:
+            raise UsageError(f"history_bytes must be a number of bytes, not {history_bytes!r}.")
+        name, chosen = snapshot.graph_name(graph), snapshot.graph(graph)
+        last: tuple[Node | None, int] = None, 0
+
+        def on_move(run: Run) -> None:
+            nonlocal last
+            if self.active is None or self.active.run is not run:
+                return
+            node = run.error.node if run.error else run.node
+            if node is not None and (node, run.position) != last:
+                self.selection = Selection.of(name, node)
+            last = node, run.position
+            self._events.emit(RunChanged())
+
+        run = Run(chosen, snapshot.subject.executor(chosen), history_bytes, on_move)
+        for point in (*self.next_breakpoints, *breakpoints):
+            with suppress(UsageError):  # this graph has no such node
+                run.break_on(**vars(point))
+        self.active, self.next_breakpoints = ActiveRun(run, name, snapshot.base.inputs), ()
+        self._events.emit(RunChanged())
+        return run

@@ -1,0 +1,209 @@
+"""The one owner of a debugged model's state."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gdebug.backend.capabilities import Unavailable, require
+from gdebug.backend.config import Config, GivenInputs, Mode
+from gdebug.backend.planner import Plan
+from gdebug.backend.protocol import Backend
+from gdebug.backend.request import OpenRequest
+from gdebug.backends import registry
+from gdebug.engine.analyses import ANALYSES, Question
+from gdebug.engine.cursor import Cursor
+from gdebug.engine.events import Closed, ConfigChanged, Events, ResultStored
+from gdebug.engine.optimizer import Optimizer
+from gdebug.engine.results import Results, Stored
+from gdebug.engine.settings import with_changes
+from gdebug.engine.snapshot import OpenBackend, Snapshot
+from gdebug.errors import CLOSED, UsageError
+from gdebug.progress import holding
+from gdebug.recompute.api import Recompute
+
+
+def first_config(request: OpenRequest, target: str | None, train: bool, inputs: Any) -> Config:
+    mode = target or registry.default_target(request, train), train
+    options = registry.options_of(mode).defaults(request)
+    return Config(*mode, inputs=GivenInputs(inputs), options=options)
+
+
+class Engine:
+    def __init__(
+        self,
+        request: OpenRequest,
+        config: Config,
+        saved: Backend | None = None,
+        has_plan: bool = False,
+    ) -> None:
+        """`saved` answers from a file, in place of the model. Without `has_plan`, a training step
+        begins with its backend's default plan."""
+        self.request, self.is_live, self.is_closed = request, saved is None, False
+        self.events, self.results = Events(), Results()
+        self.cursor = Cursor(self.events)
+        self._saved = saved
+        self._opened: dict[Mode, OpenBackend] = {}
+        self._left: dict[Mode, Config] = {}
+        """How the user left each other mode."""
+        self._configuring, self._swapping = threading.RLock(), threading.Lock()
+        try:
+            self._now = self._prepared(config, {}, has_plan)
+        except BaseException:
+            self.close()
+            raise
+
+    def snapshot(self) -> Snapshot:
+        """A new one each time, since it reads the caller's state on first use."""
+        return replace(self._now)
+
+    @property
+    def modes(self) -> list[Mode]:
+        """Those that this model can be shown in."""
+        return registry.modes_for(self.request) if self.is_live else [self._now.base.mode]
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise UsageError(CLOSED)
+
+    def _prepared(self, config: Config, switches: Mapping[str, bool], has_plan: bool) -> Snapshot:
+        """Open and export what a config needs, so that it fails before it takes effect."""
+        self.check_open()
+        if config.mode not in self._opened:
+            backend = self._saved or registry.open_backend(self.request, config)
+            self._opened[config.mode] = OpenBackend(backend, Optimizer(backend))
+        opened = self._opened[config.mode]
+        config = opened.backend.resolve(replace(config, context=None))
+        opened.backend.export(config)
+        snapshot = Snapshot(opened, config, switches, 0, self.results)
+        if has_plan or isinstance(can := opened.backend.can.recompute, Unavailable):
+            return snapshot
+        text, level, where = can.default_plan()
+        try:
+            plan = snapshot.step.configured(text, level) if text or level else Plan()
+        except UsageError as error:
+            raise UsageError(f"In {where}: {error}") from None
+        return replace(snapshot, base=replace(config, recompute=plan, recompute_level=level))
+
+    def _change(self, change: Callable[[Snapshot], Snapshot]) -> None:
+        with self._swapping:
+            self._now = replace(change(self._now), generation=self._now.generation + 1)
+        self.events.emit(ConfigChanged())
+
+    def configure(self, changes: Mapping[str, Any]) -> list[str]:
+        """If one change is refused, none is made. Returns the notices that are new."""
+        changes = dict(changes)
+        with holding(self._configuring):
+            self.check_open()
+            before = self.snapshot()
+            old = before.base
+            mode = changes.pop("target", None) or old.target, bool(changes.pop("train", old.train))
+            config = old if mode == old.mode else self._entering(mode, old)
+            if "inputs" in changes:
+                given = changes.pop("inputs")
+                sizes = require(before.can.new_inputs)(old, given)
+                config = replace(config, inputs=GivenInputs(given), dims=tuple(sizes.items()))
+            has_plan = mode == old.mode or mode in self._left
+            after = self._prepared(with_changes(config, changes), before.switches, has_plan)
+            self._left[old.mode] = old
+            self._change(lambda now: replace(now, opened=after.opened, base=after.base))
+        return [text for text in after.exported.notices if text not in before.exported.notices]
+
+    def _entering(self, mode: Mode, old: Config) -> Config:
+        """Options and the plan are each mode's own. The device and the inputs are the model's."""
+        kind = registry.options_of(mode)
+        config = self._left.get(mode) or Config(*mode, options=kind.defaults(self.request))
+        shared = {
+            name: getattr(old.options, name)
+            for name, option in old.options.declared().items()
+            if option.is_shared and mode[0] == old.target and name in kind.declared()
+        }
+        options = replace(config.options, **shared)
+        return replace(config, device=old.device, dims=old.dims, inputs=old.inputs, options=options)
+
+    def switch(self, switches: Mapping[str, bool] | None) -> None:
+        """Switch these passes on or off. None goes back to the defaults."""
+        self._change(
+            lambda now: replace(
+                now, switches={} if switches is None else {**now.switches, **switches}
+            )
+        )
+
+    def add_pass(self, function: Callable[..., Any], name: str, description: str) -> None:
+        snapshot = self.snapshot()
+        require(snapshot.can.custom_passes)(function, name, description)
+        self.results.discard(*snapshot.base.mode)
+        snapshot.opened.optimizer.clear()
+        self._change(lambda now: now)
+
+    def set_plan(self, mode: Mode, plan: Plan, level: int) -> None:
+        """For the mode that it was worked out in, which the user may have left since."""
+        with holding(self._configuring):
+            changes: dict[str, Any] = {"recompute": plan, "recompute_level": level}
+            if mode == self._now.base.mode:
+                self._change(lambda now: replace(now, base=replace(now.base, **changes)))
+            else:
+                self._left[mode] = replace(self._left[mode], **changes)
+
+    def recompute(self) -> Recompute:
+        return Recompute(lambda: self.snapshot().step, self.set_plan)
+
+    def question(self, name: str, snapshot: Snapshot, graph: str) -> Question:
+        return Question(snapshot, graph, partial(self.events.emit, ResultStored(name)))
+
+    def analyze(
+        self, name: str, snapshot: Snapshot, graph: str = "optimized", **parameters: Any
+    ) -> Any:
+        """Compute a result and store it. Where it cannot be computed, the stored one."""
+        analysis, graph = ANALYSES[name], snapshot.graph_name(graph)
+        keys = {
+            key: value for key in analysis.keyed_by if (value := parameters.get(key)) is not None
+        }
+        stored = [
+            s for s in self.results.under(snapshot.config) if (s.name, s.graph) == (name, graph)
+        ]
+        fitting = [s for s in stored if s.parameters in (None, keys)] or ([] if keys else stored)
+        needed = analysis.needs and getattr(snapshot.can, analysis.needs)
+        if fitting and (analysis.is_repeatable or isinstance(needed, Unavailable)):
+            return fitting[-1].value
+        if isinstance(needed, Unavailable) and not self.is_live:
+            lacking = f"The file holds no such result of {name}() for this setting."
+            raise needed.error(f"{lacking} {needed.reason}")
+        require(needed)
+        value = analysis.run(self.question(name, snapshot, graph), **parameters)
+        self.store(name, snapshot, graph, value, keys)
+        return value
+
+    def refine(self, name: str, snapshot: Snapshot, graph: str = "optimized") -> Iterator[Any]:
+        """For someone who waits: a first result, and then perhaps a better one. Each is stored."""
+        return ANALYSES[name].refine(partial(self.analyze, name, snapshot, graph))
+
+    def store(
+        self, name: str, snapshot: Snapshot, graph: str, value: Any, keys: Mapping[str, Any] | None
+    ) -> None:
+        depends = ANALYSES[name].depends_on_plan
+        self.results.store(Stored(name, graph, snapshot.config, value, keys, depends))
+        self.events.emit(ResultStored(name))
+
+    def clear_cache(self) -> None:
+        self.request.caches.clear()
+        for opened in list(self._opened.values()):
+            opened.optimizer.clear()
+            opened.planners.clear()
+
+    def close(self) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
+        self.events.emit(Closed())
+        self.cursor.active = None
+        self.results.clear()
+        self.clear_cache()
+        for opened in self._opened.values():
+            opened.backend.close()
+
+    def __str__(self) -> str:
+        now = self.snapshot()
+        state = "closed" if self.is_closed else f"{len(now.exported.graph.nodes):,} nodes exported"
+        return f"<gdebug.Session {now.backend.info.title}: {state}>"

@@ -1,0 +1,97 @@
+"""The documents of the header, the pass list and the cursor."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from gdebug.ui.protocol.names import Name
+
+
+class PassDoc(TypedDict):
+    name: Name
+    stage: Name
+    description: str
+    inside: Name | None
+    required: bool
+    enabled: bool
+    needsKernel: NotRequired[bool]
+    """On a saved page: the setting that its switch leads to is not stored."""
+
+
+class ControlDoc(TypedDict):
+    """One setting, as `configure` takes it."""
+
+    name: Name
+    label: Name
+    help: str
+    kind: Literal["choice", "flag", "names"]
+    value: str | bool
+    choices: list[str]
+    group: Name
+    """Its heading beside the passes; empty for the header."""
+
+
+class StateDoc(TypedDict):
+    title: str
+    isPair: bool
+    """The optimized graph began as a second model of the user's."""
+    train: bool
+    canTrain: bool
+    dims: dict[Name, int]
+    controls: list[ControlDoc]
+    graphs: list[Name]
+    """Those that a pane can show."""
+    notices: list[str]
+    passes: list[PassDoc]
+    unavailable: dict[Name, str]
+    """capability → why the backend lacks it"""
+    needs: Literal["kernel", "model"] | None
+    """What a saved page, or a session from a file, lacks."""
+
+
+class StatusDoc(TypedDict):
+    busy: bool
+    error: NotRequired[str]
+    stopped: NotRequired[bool]
+    closed: NotRequired[bool]
+
+
+class EffectDoc(TypedDict):
+    nodes: int
+    text: str
+
+
+class AttributionDoc(TypedDict):
+    effects: dict[Name, EffectDoc | None]
+    """By fired pass; None while its effect is being worked out."""
+    makers: dict[Name, Name]
+    removers: dict[Name, Name]
+    done: bool
+    error: NotRequired[str]
+
+
+class SelectionDoc(TypedDict):
+    graph: Name
+    name: Name
+    origin: Name | None
+    """The exported node that stands in for it while a switch has removed it."""
+
+
+class StackEntryDoc(TypedDict):
+    node: Name
+    body: Name
+    iteration: int | None
+
+
+class RunDoc(TypedDict):
+    graph: Name | None
+    """None if the run belongs to an earlier setting."""
+    position: int
+    progress: int
+    nodes: int
+    done: bool
+    node: Name | None
+    next_node: Name | None
+    stack: list[StackEntryDoc]
+    breakpoints: list[str]
+    reason: str | None
+    error: str | None
+    edits: int
