@@ -1,29 +1,20 @@
 """The `gdebug` command."""
 
-import json
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 import gdebug
-from gdebug.backends import registry
 from gdebug.backends.onnx.ort import installs
 from gdebug.cli import lab
+from gdebug.cli.check import check
+from gdebug.cli.exits import COULD_NOT_RUN, EXPECTED, message_of
+from gdebug.cli.opening import open_session, opening_options
 from gdebug.errors import GdebugError
-from gdebug.flags import flag_of, parse_dims, parse_limits
 from gdebug.tables import Row, Table
-
-AGREES, DIFFERS, COULD_NOT_RUN = 0, 1, 2
-_EXPECTED = (GdebugError, OSError, MemoryError)
-
-
-def _message(error: BaseException) -> str:
-    return "Memory ran out." if isinstance(error, MemoryError) else str(error)
 
 
 class _Main(click.Group):
@@ -59,90 +50,19 @@ def open_(arguments: tuple[str, ...]) -> None:
         lab.launch(lab.copy_tutorials(), arguments)
 
 
-_OPTIONS = registry.options_of(("onnx", False)).declared()
-_OPENING = (
-    click.option("--inputs", help="An .npz or .npy file, or a folder of .pb files. Else made up."),
-    click.option("--against", help="A second ONNX model to compare with, in place of optimizing."),
-    click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or webgpu."),
-    click.option("--runtime", help="A name from `gdebug runtimes`, or a folder."),
-    click.option("--custom-ops", multiple=True, help="An ONNX Runtime custom-op library."),
-    click.option("--limits", multiple=True, help="Other limits, as nodes=900000,depth=40."),
-    click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128."),
-    *(
-        click.option(flag_of(name), default=option.default, show_default=True, help=option.help)
-        for name, option in _OPTIONS.items()
-    ),
-    click.option(
-        "--enable", multiple=True, help="A pass or stage to switch on, such as onnxscript."
-    ),
-    click.option("--disable", multiple=True, help="A pass or stage to switch off."),
-)
-
-
-def _opening_options(function: Any) -> Any:
-    for option in reversed(_OPENING):
-        function = option(function)
-    return function
-
-
-def _open(model: str, options: dict[str, Any]) -> "gdebug.Session":
-    opening = {name: options[name] for name in ("inputs", "against", "device", "runtime")}
-    opening |= {"custom_ops": options["custom_ops"], "limits": parse_limits(options["limits"])}
-    source_of = click.get_current_context().get_parameter_source
-    opening |= {n: options[n] for n in _OPTIONS if source_of(n) is not ParameterSource.DEFAULT}
-    with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error later on
-        session = gdebug.debug(model, dims=parse_dims(options["dims"]), **opening)
-    try:
-        session.passes.enable(*options["enable"])
-        session.passes.disable(*options["disable"])
-    except BaseException:
-        session.close()
-        raise
-    return session
-
-
-@command.command()
-@click.argument("model")
-@_opening_options
-@click.option("--atol", type=float, help="Absolute tolerance, in place of the defaults.")
-@click.option("--rtol", type=float, help="Relative tolerance, in place of the defaults.")
-@click.option("--repro", help="A folder for a minimal reproduction, if a pass is at fault.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def check(model: str, as_json: bool, **options: Any) -> int:
-    """Check that optimizing a model keeps its outputs, and name the pass if it does not.
-
-    Exits with 0 if they agree, 1 if they differ, and 2 if the check could not run.
-    """
-    try:
-        found = _blame(model, options)
-    except _EXPECTED as error:
-        if not as_json:
-            raise
-        click.echo(json.dumps({"ok": False, "error": _message(error)}, indent=2))
-        return COULD_NOT_RUN
-    is_fine = found.symptom == "none"
-    click.echo(json.dumps({"ok": is_fine, **found.to_dict()}, indent=2) if as_json else str(found))
-    return AGREES if is_fine else COULD_NOT_RUN if found.unoptimized else DIFFERS
-
-
-def _blame(model: str, options: dict[str, Any]) -> "gdebug.Blame":
-    with _open(model, options) as session:
-        found = session.blame(atol=options["atol"], rtol=options["rtol"])
-        if options["repro"] and found.passes:
-            click.echo(found.save_repro(options["repro"]), err=True)
-        return found
+command.add_command(check)
 
 
 @command.command()
 @click.argument("model")
 @click.option("-o", "--output", help="The page to write. The default is MODEL's name with .html.")
-@_opening_options
+@opening_options
 @click.option("--source/--no-source", default=True, help="Include source lines, or leave them out.")
 @click.option("--run/--no-run", default=True, help="Compare, blame and profile, or only draw.")
 def report(model: str, output: str | None, source: bool, run: bool, **options: Any) -> None:
     """Write the debugger for a model, or for a saved session, as one page that works offline."""
     is_saved = model.lower().endswith(".gdebug")
-    with gdebug.load(model) if is_saved else _open(model, options) as session:
+    with gdebug.load(model) if is_saved else open_session(model, options) as session:
         for problem in _examine(session) if run and not is_saved else ():
             click.echo(f"gdebug: {problem}", err=True)
         output = output or f"{Path(model).stem}.html"
@@ -215,8 +135,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except click.ClickException as error:
         error.show()
         code = COULD_NOT_RUN
-    except _EXPECTED as error:
-        click.echo(f"gdebug: {_message(error)}", err=True)
+    except EXPECTED as error:
+        click.echo(f"gdebug: {message_of(error)}", err=True)
         code = COULD_NOT_RUN
     except click.Abort:
         code = 130

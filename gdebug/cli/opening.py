@@ -1,0 +1,52 @@
+"""The options with which a command opens a model."""
+
+import warnings
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+import gdebug
+from gdebug.backends import registry
+from gdebug.flags import flag_of, parse_dims, parse_limits
+
+_OPTIONS = registry.options_of(("onnx", False)).declared()
+_OPENING = (
+    click.option("--inputs", help="An .npz or .npy file, or a folder of .pb files. Else made up."),
+    click.option("--against", help="A second ONNX model to compare with, in place of optimizing."),
+    click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or webgpu."),
+    click.option("--runtime", help="A name from `gdebug runtimes`, or a folder."),
+    click.option("--custom-ops", multiple=True, help="An ONNX Runtime custom-op library."),
+    click.option("--limits", multiple=True, help="Other limits, as nodes=900000,depth=40."),
+    click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128."),
+    *(
+        click.option(flag_of(name), default=option.default, show_default=True, help=option.help)
+        for name, option in _OPTIONS.items()
+    ),
+    click.option(
+        "--enable", multiple=True, help="A pass or stage to switch on, such as onnxscript."
+    ),
+    click.option("--disable", multiple=True, help="A pass or stage to switch off."),
+)
+
+
+def opening_options(function: Any) -> Any:
+    for option in reversed(_OPENING):
+        function = option(function)
+    return function
+
+
+def open_session(model: str, options: dict[str, Any]) -> "gdebug.Session":
+    opening = {name: options[name] for name in ("inputs", "against", "device", "runtime")}
+    opening |= {"custom_ops": options["custom_ops"], "limits": parse_limits(options["limits"])}
+    source_of = click.get_current_context().get_parameter_source
+    opening |= {n: options[n] for n in _OPTIONS if source_of(n) is not ParameterSource.DEFAULT}
+    with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error later on
+        session = gdebug.debug(model, dims=parse_dims(options["dims"]), **opening)
+    try:
+        session.passes.enable(*options["enable"])
+        session.passes.disable(*options["disable"])
+    except BaseException:
+        session.close()
+        raise
+    return session
