@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +23,7 @@ from gdebug.progress import check_cancelled, current_task, holding
 from gdebug.workers.workspace import Process, Workspace
 
 _GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call is waited for
+_PATIENCE_SECONDS = 30.0  # for a cancelled call to end by itself
 # Without this, glibc gives each freed tensor back to the system, and the next faults it in again.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _START = (
@@ -45,6 +47,11 @@ class WorkerSpec:
     """These read the log. After one failed write a C++ stream stays silent, so that restarts it."""
     log_noise: str = "$^"
     """A pattern for the lines of its log that say nothing about a crash."""
+    keys_in: Callable[[str, Any], Iterable[int]] | None = None
+    """For a worker that holds the user's values: the keys of what a method's result refers to.
+
+    Such a worker is not killed to cancel a call. The call is left to end and its results are
+    freed, and its service is told to `hurry`."""
 
 
 class Worker:
@@ -54,8 +61,13 @@ class Worker:
         self._workspace, self._spec = workspace, spec
         self._lock = threading.RLock()
         self._process: Process | None = None
-        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._replies: _Replies
+        self._calls = 0
+        self._abandoned: tuple[str, float] | None = None
+        """The method that was cancelled and may still be running, and when."""
         self._log = workspace.new_path(".log")
+        self._stop_file = self._log.with_suffix(".stop")
+        """It exists while a cancelled call may be running."""
         self.generation = 0
         """Counts starts. What the worker held is gone when this changes."""
         self.released: list[tuple[int, int | str]] = []
@@ -77,10 +89,11 @@ class Worker:
             package = Path(__file__).parents[2]
             path = [self._spec.folder, *(os.path.abspath(p) for p in sys.path if p), package]
             search = json.dumps([str(entry) for entry in path if entry])
-            service = self._spec.title, self._spec.entry, str(self._log), *self._spec.arguments
+            stop_file = str(self._stop_file) if self._spec.keys_in else ""
+            service = self._spec.title, self._spec.entry, str(self._log), stop_file
             with writing(self._log), self._log.open("ab") as log:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-c", _START, search, *service],
+                    [sys.executable, "-c", _START, search, *service, *self._spec.arguments],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -88,18 +101,17 @@ class Worker:
                     env=_MALLOC | dict(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},
                 )
             self._workspace.adopt(self._process)
-            self._replies = queue.SimpleQueue()
+            assert self._process.stdout is not None
+            self._replies, self._calls = _Replies(self._process.stdout), 0
             self.generation += 1
             self._deferred = []
-            threading.Thread(
-                target=_read, args=(self._process.stdout, self._replies), daemon=True
-            ).start()
 
     def stop(self) -> None:
         with self._lock:
             if self._process is not None:
                 self._workspace.dismiss(self._process)
-                self._process = None
+                self._process = self._abandoned = None
+                self._stop_file.unlink(missing_ok=True)
 
     def defer(self, method: str, *arguments: Any) -> int:
         """Have a tensor made with the next call, which saves a round trip. Returns its key."""
@@ -113,7 +125,7 @@ class Worker:
         """Free something large now. If that is cancelled, the next call does it."""
         self.released.append((self.generation, key))
         with contextlib.suppress(GdebugError):
-            if self.alive:
+            if self.alive and not self._abandoned:
                 self.call("freeing memory", "free", ())
 
     def call(self, doing: str, method: str, *arguments: Any) -> Any:
@@ -121,18 +133,27 @@ class Worker:
         check_cancelled()
         with holding(self._lock):
             self.start()
+            if self._abandoned:
+                self._settle(*self._abandoned)
             assert self._process is not None and self._process.stdin is not None
             gone = [self.released.pop() for _ in range(len(self.released))]
             keys = [key for generation, key in gone if generation == self.generation]
             calls = [*self._deferred, *([("free", (keys,))] if keys else []), (method, arguments)]
             self._deferred = []
+            number = self._calls + 1
             try:
                 with contextlib.suppress(OSError, ValueError):  # its death is reported below
                     pickle.dump(calls, self._process.stdin, protocol=5)
                     self._process.stdin.flush()
+                self._calls = number
                 reply = self._wait()
             except BaseException:  # interrupted or cancelled: only killing stops native code
-                self.stop()
+                if self._spec.keys_in and self._calls == number:
+                    self._abandoned = method, time.monotonic()
+                    with contextlib.suppress(OSError):
+                        self._stop_file.touch()
+                else:
+                    self.stop()
                 raise
             if reply is None:
                 raise self._death(self._process, doing)
@@ -144,13 +165,28 @@ class Worker:
 
     def _wait(self) -> Any:
         task, deadline = current_task(), None
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return self._replies.get(timeout=0.05)
+        while not self._replies.has_ended(self._calls):
             if task is not None and task.cancelled:
                 deadline = deadline or time.monotonic() + _GRACE_SECONDS
                 if time.monotonic() >= deadline:
                     check_cancelled()
+        return self._replies.unread.pop(self._calls, None)
+
+    def _settle(self, method: str, since: float) -> None:
+        """Wait for the cancelled call, and free what it made."""
+        while not self._replies.has_ended(self._calls):
+            check_cancelled()
+            if time.monotonic() > since + _PATIENCE_SECONDS:
+                self.stop()
+                raise CrashError(
+                    f"{self._spec.title} was stopped, since a cancelled node did not end in "
+                    f"{_PATIENCE_SECONDS:.0f} s. The next call starts it again."
+                )
+        reply = self._replies.unread.pop(self._calls, None)
+        if isinstance(reply, tuple) and self._spec.keys_in:
+            self.released += [(self.generation, k) for k in self._spec.keys_in(method, reply[0])]
+        self._stop_file.unlink(missing_ok=True)
+        self._abandoned = None
 
     def _death(self, process: Process, doing: str) -> GdebugError:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -176,10 +212,28 @@ class Worker:
         )
 
 
-def _read(pipe: IO[bytes], replies: "queue.SimpleQueue[Any]") -> None:
-    try:
-        with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-            while True:
-                replies.put(pickle.load(pipe))
-    finally:
-        replies.put(None)
+class _Replies:
+    """What one process answers, by the number of the call."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self.unread: dict[int, Any] = {}
+        self._count, self._is_closed = 0, False
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=self._read, args=(pipe,), daemon=True).start()
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        try:
+            with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+                while True:
+                    self.unread[self._count + 1] = pickle.load(pipe)
+                    self._count += 1
+                    self._news.put(None)
+        finally:
+            self._is_closed = True
+            self._news.put(None)
+
+    def has_ended(self, call: int) -> bool:
+        """Whether it was answered or the process died. This waits a moment for either."""
+        with contextlib.suppress(queue.Empty):
+            self._news.get(timeout=0.05)
+        return self._count >= call or self._is_closed

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import psutil
 import pytest
 from hypothesis import given
@@ -114,7 +115,7 @@ def test_a_run_says_when_its_worker_was_restarted(debug):
 def test_endless_work_can_be_stopped(debug, how):
     s, task = debug(parse(ENDLESS)), Task()
     run = s.run()
-    run.value("x")  # the worker is up
+    x, before = run.value("x"), {worker.pid for worker in workers()}
     stop = {
         "interrupt": lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT),
         "cancel": task.cancel,
@@ -128,8 +129,9 @@ def test_endless_work_can_be_stopped(debug, how):
     ):
         run.step()
     signal.signal(signal.SIGINT, previous)
-    assert len(workers()) == 1  # the idle one is spared
-    assert run.restart().step_into().iteration == 0
+    assert {worker.pid for worker in workers()} == before
+    np.testing.assert_array_equal(run.value("x"), x)
+    assert run.step_into().iteration == 0
 
 
 def test_importing_gdebug_loads_no_framework_and_a_file_needs_no_torch():

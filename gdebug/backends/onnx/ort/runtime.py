@@ -32,6 +32,11 @@ _SPELLINGS = {
 }
 
 
+def _keys_in(method: str, result: Any) -> list[int]:
+    made = (result or ()) if method == "run" else [result] if method in ("put", "move") else ()
+    return [described[0] for described in made]
+
+
 def _trivial_model() -> bytes:
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "trivial", [x], [y])
@@ -41,7 +46,7 @@ def _trivial_model() -> bytes:
 
 class OnnxRuntime:
     """Two workers for each build. One optimizes and runs whole models, and may be killed at any
-    time. The other holds the tensors of stepped runs, which so outlive an optimizer's crash."""
+    time. The other holds the tensors of stepped runs, which so outlive a crash or a cancel."""
 
     def __init__(
         self, workspace: Workspace, wanted: Any, device: str, libraries: Sequence[str] = ()
@@ -68,6 +73,7 @@ class OnnxRuntime:
                 raise SetupError(installs.NO_RUNTIME)
             if (build.folder, stepping) not in self._workers:
                 spec = replace(_WORKER, arguments=tuple(self.libraries), folder=build.folder)
+                spec = replace(spec, keys_in=_keys_in if stepping else None)
                 self._workers[build.folder, stepping] = Worker(self._workspace, spec)
             return self._workers[build.folder, stepping]
 

@@ -54,6 +54,11 @@ class Kernels:
         self._keys = itertools.count(1)
         self._kernels: OrderedDict[str, _Kernel] = OrderedDict()
         self._shared_threads: bool | None = None
+        self._running = ort.RunOptions()
+
+    def hurry(self) -> None:
+        """End the Loop that is running."""
+        self._running.terminate = True
 
     def _hold(self, held: _Held, key: int = 0) -> Described:
         key, value = key or next(self._keys), held.value
@@ -105,16 +110,16 @@ class Kernels:
             if len(self._kernels) > _MOST_SESSIONS:
                 self._kernels.popitem(last=False)
         self._kernels.move_to_end(name)
-        kernel = self._kernels[name]
+        kernel, self._running.terminate = self._kernels[name], False
         if kernel.plain and device != "cpu":
             return self._run_on_device(kernel, device, keys)
         if kernel.plain:
             feeds = dict(zip(kernel.inputs, map(self._on_host, keys), strict=True))
-            results = kernel.session.run_with_ort_values(kernel.outputs, feeds)
+            results = kernel.session.run_with_ort_values(kernel.outputs, feeds, self._running)
             return [self._hold(_Held(result)) for result in results]
         data = (values.to_feed(self.fetch(key)) for key in keys)
-        results = kernel.session.run(kernel.outputs, dict(zip(kernel.inputs, data, strict=True)))
-        return [self.put(result) for result in results]
+        feeds = dict(zip(kernel.inputs, data, strict=True))
+        return list(map(self.put, kernel.session.run(kernel.outputs, feeds, self._running)))
 
     def _on_host(self, key: int) -> Any:
         held = self._held[key]
@@ -128,7 +133,7 @@ class Kernels:
         for name in kernel.outputs:
             binding.bind_output(name, kind, int(index or 0))
         binding.synchronize_inputs()
-        kernel.session.run_with_iobinding(binding)
+        kernel.session.run_with_iobinding(binding, self._running)
         binding.synchronize_outputs()
         binding.clear_binding_inputs()
         return [

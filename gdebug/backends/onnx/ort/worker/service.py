@@ -32,4 +32,4 @@ def start(log: Path, *libraries: str) -> Service:
         *(store.load, store.put, store.fetch, store.run, store.move, free),
         *(store.summary, store.nonfinite, store.window, store.deviation),
     )
-    return Service({function.__name__: function for function in functions}, readable)
+    return Service({function.__name__: function for function in functions}, readable, store.hurry)
