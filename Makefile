@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 BUNDLE := gdebug/ui/static/widget.js
 
-.PHONY: demo test lint frontend browser bench screenshot
+.PHONY: demo test lint frontend protocol browser bench screenshot
 
 demo: .venv/demo.installed $(BUNDLE)
 	$(BIN)/gdebug
@@ -20,6 +20,9 @@ lint: .venv/test.installed widgets/node_modules/.installed
 	cd widgets && npm run lint && npm run types
 
 frontend: $(BUNDLE)
+
+protocol: .venv/test.installed widgets/node_modules/.installed
+	$(BIN)/python -m scripts.protocol
 
 browser: .venv/test.installed
 	sh scripts/install_programs.sh

@@ -54,8 +54,7 @@ def test_a_node_that_runs_on_the_cpu_is_marked(notebook):
     book.run(1)
     debugger = book.debugger()
     debugger.get_by_label("Device").select_option("webgpu")
-    if book.debugger().get_by_role("alert").count():
-        pytest.skip(debugger.get_by_role("alert").inner_text())
+    expect(book.debugger().get_by_role("alert")).to_have_count(0)
     node = panes(debugger)[1].locator('[data-node="det"]')
     expect(node).to_contain_text("on CPU")
     node.click()

@@ -15,7 +15,7 @@ const ROOM = { passes: 920, inspector: 1360 };
 
 function Messages({ store }: Props) {
   const state = store.docs.state.value;
-  const closed = state?.closed
+  const closed = store.docs.status.value?.closed
     ? ["This session is closed. Run its cell again to go on."]
     : store.isGone.value
       ? [KERNEL_GONE]
@@ -57,7 +57,8 @@ export function App({ store }: Props) {
       "input[type=text], input[type=search], input[type=number], select",
     );
     const withControl = event.ctrlKey || event.metaKey;
-    const move = (how: string) => () => store.ask("move", { side: store.side.value, how });
+    const move = (how: "step" | "back") => () =>
+      store.ask("move", { graph: store.graphOn(store.side.value), how });
     const search = () => root.current?.querySelector<HTMLElement>("[type=search]")?.focus();
     const actions: Record<string, () => void> = withControl
       ? { f: search }

@@ -1,4 +1,5 @@
-import type { Figure, ValueDoc } from "./documents";
+import type { Figure } from "./documents";
+import type { ValueDoc } from "./protocol";
 
 const GROUPED = new Intl.NumberFormat("en-US"); // toLocaleString builds one for each call
 export const count = (n: number): string => GROUPED.format(n);
@@ -31,9 +32,10 @@ export function seconds(n: number): string {
   return n >= 1e-3 ? `${(n * 1e3).toFixed(n >= 0.1 ? 0 : 1)} ms` : `${Math.round(n * 1e6)} µs`;
 }
 
-export function figure(n: Figure | undefined): string {
+export function figure(n: Figure | boolean | undefined): string {
   if (n === null || n === undefined) return "–";
   if (typeof n === "string") return { nan: "NaN", inf: "Inf", "-inf": "-Inf" }[n] ?? n;
+  if (typeof n === "boolean") return String(n);
   const size = Math.abs(n);
   if (Number.isInteger(n) && size < 1e9) return String(n);
   return size >= 1e5 || size < 1e-3 ? n.toExponential(1) : String(Number(n.toPrecision(3)));

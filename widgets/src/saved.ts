@@ -1,22 +1,26 @@
 /** The data of a saved page: the same documents as a kernel sends, for a few settings. */
 
 import { batch, type Signal, signal } from "@preact/signals";
-import type { Documents, PassDoc } from "./documents";
+import { entry, FIRST_PAIR, otherSide, type Side } from "./documents";
 import { fromBase64 } from "./download";
-import { NAMES, type Source } from "./source";
-
-type Stored = Partial<Documents> & { error?: string };
-
-export interface PageData {
-  common: Pick<Documents, "exported" | "state"> & Partial<Documents>;
-  /** The first is shown at the start. The others are gzipped, in base 64. */
-  settings: { disabled: string[]; documents?: Stored; packed?: string }[];
-}
+import {
+  DOCUMENT_NAMES,
+  type Documents,
+  type PageData,
+  type PaneChoices,
+  type PassDoc,
+  type SelectArguments,
+  type ShowArguments,
+  type StateDoc,
+  type StoredSetting,
+  type SwitchArguments,
+} from "./protocol";
+import type { Source } from "./source";
 
 const NEEDS_KERNEL =
   "This needs a running kernel, and this is a saved page. Open the model with gdebug to go on.";
 
-async function unpack(packed: string): Promise<Stored> {
+async function unpack<Data>(packed = ""): Promise<Data> {
   const stream = new Blob([fromBase64(packed)])
     .stream()
     .pipeThrough(new DecompressionStream("gzip"));
@@ -25,51 +29,81 @@ async function unpack(packed: string): Promise<Stored> {
 
 export function openSaved({ common, settings }: PageData): Source {
   const documents: Record<string, Signal<unknown>> = Object.fromEntries(
-    NAMES.map((name) => [name, signal(common[name] ?? null)]),
+    DOCUMENT_NAMES.map((name) => [name, signal(common[name] ?? null)]),
   );
-  const { passes } = common.state;
+  const [state, first] = [common.state as StateDoc, settings[0] as StoredSetting];
   const keyOf = (names: Iterable<string>) => [...names].sort().join("\n");
   const byKey = new Map(settings.map((setting) => [keyOf(setting.disabled), setting]));
-  let disabled = new Set<string>();
+  let [current, pair] = [first, FIRST_PAIR];
 
   function afterSwitch(names: string[], on: boolean) {
-    const next = new Set(disabled);
-    for (const { name, stage } of passes) {
+    const next = new Set(current.disabled);
+    for (const { name, stage } of state.passes) {
       if (names.includes(name) || names.includes(stage)) on ? next.delete(name) : next.add(name);
     }
     return byKey.get(keyOf(next));
   }
 
-  function show(off: string[], stored: Stored) {
-    disabled = new Set(off);
+  function publish(own: Documents) {
     const describe = (pass: PassDoc): PassDoc => {
-      const enabled = !disabled.has(pass.name);
+      const enabled = !current.disabled.includes(pass.name);
       return { ...pass, enabled, needsKernel: !afterSwitch([pass.name], !enabled) };
     };
-    const state = { ...common.state, passes: passes.map(describe), error: stored.error };
-    const shown: Partial<Documents> = { ...common, ...stored, state };
+    const shown: Documents = {
+      ...common,
+      ...own,
+      state: { ...state, graphs: current.graphs, passes: state.passes.map(describe) },
+    };
     batch(() => {
-      for (const name of NAMES.filter((name) => name !== "selection"))
+      for (const name of DOCUMENT_NAMES.filter((name) => name !== "selection"))
         (documents[name] as Signal<unknown>).value = shown[name] ?? null;
     });
   }
 
-  async function switchPasses({ names, on }: { names: string[]; on: boolean | null }) {
-    const setting = on === null ? settings[0] : afterSwitch(names, on);
+  /** A setting that lacks one of the wanted graphs shows the first pair. */
+  async function show(setting: StoredSetting, wanted: Record<Side, string>) {
+    const isHeld = Object.values(wanted).every((name) => setting.graphs.includes(name));
+    const { left, right } = isHeld && setting.packedChoices ? wanted : FIRST_PAIR;
+    [current, pair] = [setting, { left, right }];
+    const own = { ...(setting.documents ?? (await unpack<Documents>(setting.packed))) };
+    if (left !== FIRST_PAIR.left || right !== FIRST_PAIR.right) {
+      const choices = await unpack<PaneChoices>(setting.packedChoices);
+      const graphs = [common.left, own.right, ...choices.graphs];
+      [own.left, own.right] = [left, right].map((name) => graphs.find((it) => it?.name === name));
+      own.diff = entry(entry(choices.diffs, left), right);
+    }
+    if (current === setting && pair.left === left && pair.right === right) publish(own);
+  }
+
+  function showIn({ side, graph }: ShowArguments) {
+    const other = otherSide(side);
+    const beside = pair[other] === graph ? pair[side] : pair[other];
+    return show(current, { ...pair, [side]: graph, [other]: beside });
+  }
+
+  function switchPasses({ names, on }: SwitchArguments) {
+    const setting = on === null ? first : afterSwitch(names, on);
     if (!setting) {
       throw new Error(
         `This page holds ${settings.length} settings of the passes, and another needs a running kernel. Reset goes back to the first.`,
       );
     }
-    show(setting.disabled, setting.documents ?? (await unpack(setting.packed ?? "")));
+    return show(setting, pair);
   }
 
-  show(settings[0]?.disabled ?? [], settings[0]?.documents ?? {});
+  async function reveal({ graph, name }: SelectArguments) {
+    if (name && graph && !Object.values(pair).includes(graph))
+      await showIn({ side: graph === "exported" ? "left" : "right", graph });
+  }
+
+  publish(first.documents ?? {});
   return {
     documents: documents as unknown as Source["documents"],
     async request(method, args) {
-      if (method === "switch") await switchPasses(args as Parameters<typeof switchPasses>[0]);
-      else if (method !== "select" && method !== "inspect") throw new Error(NEEDS_KERNEL);
+      if (method === "switch") await switchPasses(args as SwitchArguments);
+      else if (method === "show") await showIn(args as ShowArguments);
+      else if (method === "select") await reveal(args as SelectArguments);
+      else if (method !== "inspect") throw new Error(NEEDS_KERNEL);
       return undefined;
     },
   };

@@ -2,44 +2,26 @@
 
 import type { AnyModel } from "@anywidget/types";
 import { batch, type ReadonlySignal, type Signal, signal } from "@preact/signals";
-import type { Documents } from "./documents";
+import type { ArgumentsOf, DocumentName, DocumentOf, Method, ResultOf } from "./documents";
+import { DOCUMENT_NAMES, type Reply } from "./protocol";
 
 export interface Source {
-  documents: { [Name in keyof Documents]: ReadonlySignal<Documents[Name] | null> };
+  documents: { [Name in DocumentName]-?: ReadonlySignal<DocumentOf<Name> | null> };
   /** Whether the kernel that made the documents is gone. */
   isGone?: ReadonlySignal<boolean>;
   /** Resolves once the documents that it changed have arrived; with undefined if cancelled. */
-  request<Result>(method: string, args: object): Promise<Result | undefined>;
+  request<Name extends Method>(
+    method: Name,
+    args: ArgumentsOf<Name>,
+  ): Promise<ResultOf<Name> | undefined>;
 }
 
-interface Reply {
-  id: string;
-  revision: number;
-  result?: unknown;
-  error?: string;
-}
-
-export const NAMES: readonly (keyof Documents)[] = [
-  "exported",
-  "optimized",
-  "state",
-  "attribution",
-  "activity",
-  "selection",
-  "run",
-  "compare",
-  "blame",
-  "memory",
-  "profile",
-  "recompute",
-  "frontier",
-];
 export const KERNEL_GONE = "The kernel was restarted or stopped. Run the cell again to go on.";
 
 export function connect(model: AnyModel): Source & { dispose(): void } {
   const texts = new Map<string, string>();
   const documents: Record<string, Signal<unknown>> = Object.fromEntries(
-    NAMES.map((name) => [name, signal(null)]),
+    DOCUMENT_NAMES.map((name) => [name, signal(null)]),
   );
   // Every view of a widget hears every reply.
   const view = Math.random().toString(36).slice(2);
@@ -92,12 +74,14 @@ export function connect(model: AnyModel): Source & { dispose(): void } {
   return {
     documents: documents as unknown as Source["documents"],
     isGone,
-    request: <Result>(method: string, args: object) =>
-      new Promise<Result | undefined>((resolve, reject) => {
+    request: (method, args) =>
+      new Promise((resolve, reject) => {
         if (isGone.peek()) return resolve(undefined);
         const id = `${view}-${count++}`;
         waiting.set(id, (reply) =>
-          reply.error ? reject(new Error(reply.error)) : resolve(reply.result as Result),
+          reply.error
+            ? reject(new Error(reply.error))
+            : resolve(reply.result as ResultOf<typeof method>),
         );
         model.send({ id, method, arguments: args });
       }),

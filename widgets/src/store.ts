@@ -1,11 +1,24 @@
-/** The state that all panels share: the documents, one selection and one cursor. */
+/** The state that all panels share: the documents, one selection and one cursor.
+ *
+ * The kernel names graphs, and the panes have sides. This is where one becomes the other.
+ */
 
 import { computed, effect, signal, untracked } from "@preact/signals";
-import type { NodeDoc, Selection, Side } from "./documents";
+import {
+  type ArgumentsOf,
+  type BySide,
+  entry,
+  FIRST_PAIR,
+  type Method,
+  type Selection,
+  SIDES,
+  type Side,
+} from "./documents";
 import { Lineage } from "./graph/lineage";
 import { buildTree } from "./graph/tree";
 import type { Level, LevelLayout } from "./layout/level";
-import { Stage } from "./panes/stage";
+import { Viewports } from "./panes/viewports";
+import type { NodeDoc, SelectionDoc } from "./protocol";
 import type { Source } from "./source";
 
 export const TABS = ["Run", "Compare", "Memory", "Recompute", "Profile"] as const;
@@ -13,7 +26,7 @@ export type Tab = (typeof TABS)[number];
 
 /** A saved page opens on its most telling result. */
 function firstTab(docs: Source["documents"]): Tab {
-  if (docs.state.value?.settings.train) return "Recompute";
+  if (docs.state.value?.train) return "Recompute";
   if (docs.compare.value || docs.blame.value) return "Compare";
   return docs.memory.value ? "Memory" : docs.profile.value ? "Profile" : "Run";
 }
@@ -21,34 +34,45 @@ function firstTab(docs: Source["documents"]): Tab {
 export function createStore(source: Source, layOut: (level: Level) => Promise<LevelLayout>) {
   const docs = source.documents;
   const treeOf = (side: Side) => computed(() => docs[side].value && buildTree(docs[side].value));
-  const trees = { exported: treeOf("exported"), optimized: treeOf("optimized") };
-  const lineage = computed(() => new Lineage(docs.exported.value, docs.optimized.value));
-  const stage = new Stage(trees, lineage, layOut);
+  const trees = { left: treeOf("left"), right: treeOf("right") };
+  const lineage = computed(() => new Lineage(docs.left.value, docs.right.value, docs.diff.value));
+  const viewports = new Viewports(trees, lineage, layOut);
 
-  const chosen = signal<Selection | null>(null);
-  /** What the chosen node came from, so that the selection outlives a pass switch that removes it. */
-  let fallback: Selection | null = null;
+  const graphOn = (side: Side) => docs[side].value?.name ?? FIRST_PAIR[side];
+  const sideOf = (graph?: string | null) => SIDES.find((side) => graphOn(side) === graph);
   const nodeOf = (at: Selection | null): NodeDoc | undefined =>
     at ? trees[at.side].value?.nodes.get(at.name) : undefined;
-  const selection = computed(() => [chosen.value, chosen.value && fallback].find(nodeOf) ?? null);
-  const side = signal<Side>("optimized");
+  function locate(graph: string, name: string | null): Selection | null {
+    const side = sideOf(graph);
+    return side && name && nodeOf({ side, name }) ? { side, name } : null;
+  }
+  function graphTitle(graph: string) {
+    if (graph === "exported") return "Exported";
+    if (graph !== "optimized") return graph;
+    return docs.state.value?.isPair ? "Second model" : "Optimized";
+  }
+
+  const chosen = signal<SelectionDoc | null>(null);
+  /** Its origin stands in for a chosen node that a pass switch has removed. */
+  const selection = computed(() => {
+    const at = chosen.value;
+    return at && (locate(at.graph, at.name) ?? locate("exported", at.origin));
+  });
+  /** The latest run, with the side of its graph if a pane shows that. */
+  const run = computed(
+    () => docs.run.value && { ...docs.run.value, side: sideOf(docs.run.value.graph) },
+  );
+  const side = signal<Side>("right");
   const pending = signal(0);
   const problem = signal("");
   const isGone = computed(() => !!source.isGone?.value);
 
-  function show(next: Selection | null, inPassing = false) {
-    const origin = next?.side === "optimized" ? nodeOf(next)?.origins?.at(-1) : undefined;
-    fallback = origin ? { side: "exported", name: origin } : null;
-    chosen.value = next;
-    if (next) stage.reveal(next, inPassing);
-  }
-
   /** A request that the page waits for. Its failure is shown in place. */
-  async function ask<Result>(method: string, args: object = {}): Promise<Result | undefined> {
+  async function ask<Name extends Method>(method: Name, args: ArgumentsOf<Name>) {
     problem.value = "";
     pending.value = pending.peek() + 1;
     try {
-      return await source.request<Result>(method, args);
+      return await source.request(method, args);
     } catch (error) {
       problem.value = error instanceof Error ? error.message : String(error);
       return undefined;
@@ -57,28 +81,45 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     }
   }
 
-  let unconfirmed = 0;
-  function select(next: Selection | null) {
-    show(next);
-    unconfirmed++;
-    source.request("select", next ?? {}).finally(() => unconfirmed--);
+  /** A choice whose graph no pane showed yet. */
+  let awaited: SelectionDoc | null = null;
+  function show(next: SelectionDoc | null, inPassing = false) {
+    const at = next && locate(next.graph, next.name);
+    awaited = SIDES.some((side) => docs[side].value?.name === next?.graph) ? null : next;
+    chosen.value = next;
+    if (at) viewports.reveal(at, inPassing);
   }
 
+  let unconfirmed = 0;
+  /** Select a node of any graph. If no pane shows that graph, one will. */
+  function selectIn(graph: string, name: string | null) {
+    const origin = nodeOf(locate(graph, name))?.origins?.at(-1) ?? null;
+    show(name === null ? null : { graph, name, origin });
+    unconfirmed++;
+    source.request("select", { graph, name }).finally(() => unconfirmed--);
+  }
+  const select = (next: Selection | null) =>
+    selectIn(graphOn(next?.side ?? "left"), next?.name ?? null);
+
   const stops = [
-    stage.dispose,
+    viewports.dispose,
     effect(() => {
       const next = docs.selection.value;
-      const isDrawn = !next || !!trees[next.side].value;
       untracked(() => {
-        const isNew = next?.name !== chosen.value?.name || next?.side !== chosen.value?.side;
+        const isNew = next?.name !== chosen.value?.name || next?.graph !== chosen.value?.graph;
         const isCursor = !!next && next.name === docs.run.value?.node;
-        if (isNew && isDrawn && !unconfirmed) show(next, isCursor);
+        if (isNew && !unconfirmed) show(next, isCursor);
       });
     }),
     effect(() => {
-      const { side: running, next_node: name } = docs.run.value ?? {};
+      const drawn = SIDES.map((side) => docs[side].value?.name);
+      untracked(() => awaited && drawn.includes(awaited.graph) && show(awaited));
+    }),
+    effect(() => {
+      const { side: running, next_node: name } = run.value ?? {};
       if (running) side.value = running;
-      const timer = setTimeout(() => running && name && stage.prepare({ side: running, name }), 60);
+      const prepare = () => running && name && viewports.prepare({ side: running, name });
+      const timer = setTimeout(prepare, 60);
       return () => clearTimeout(timer);
     }),
   ];
@@ -87,17 +128,28 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     docs,
     trees,
     lineage,
-    stage,
+    viewports,
+    graphOn,
+    sideOf,
+    graphTitle,
+    sideName: (which: Side) => graphTitle(graphOn(which)),
+    /** Of an analysis's results by graph, those of the two panes. */
+    bySide: <Result>(results: Record<string, Result> | null): BySide<Result> => ({
+      left: entry(results, graphOn("left")),
+      right: entry(results, graphOn("right")),
+    }),
     selection,
     select,
+    selectIn,
     nodeOf,
+    run,
     ask,
     request: source.request,
     problem,
     isGone,
     /** What is missing for the controls that compute. */
     needs: computed(() => (isGone.value ? "kernel" : docs.state.value?.needs)),
-    /** The graph that the Run and Memory panels work on. */
+    /** The pane that the Run and Memory panels work on. */
     side,
     tab: signal(firstTab(docs)),
     /** Nodes that a panel points at, such as those of a storage cluster. */
@@ -105,11 +157,11 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     isDark: signal(false),
     isBusy: computed(
       () =>
-        pending.value > 0 || stage.isLayingOut.value || (!!docs.state.value?.busy && !isGone.value),
+        pending.value > 0 ||
+        viewports.isLayingOut.value ||
+        (!!docs.status.value?.busy && !isGone.value),
     ),
     isWaiting: computed(() => pending.value > 0),
-    sideName: (which: Side) =>
-      which === "exported" ? "Exported" : docs.state.value?.isPair ? "Second model" : "Optimized",
     stepChange(by: 1 | -1) {
       const { changes } = lineage.value;
       const now = selection.value;

@@ -3,7 +3,7 @@ import { figure, shapeText, typeText } from "../src/format";
 import { Lineage } from "../src/graph/lineage";
 import { search } from "../src/graph/search";
 import { buildTree } from "../src/graph/tree";
-import { fused, residual } from "./graphs";
+import { FUSED_DIFF, fused, residual } from "./graphs";
 
 test("weights fold into their node, and a scope of one node into a note", () => {
   const { root, items } = buildTree(residual());
@@ -25,17 +25,27 @@ test("an edge is cut at each wall that it crosses", () => {
 });
 
 test("changes come in the exported order, and a fusion counts once", () => {
-  const lineage = new Lineage(residual(), fused());
+  const lineage = new Lineage(residual(), fused(), FUSED_DIFF);
   expect(lineage.changes).toEqual([
-    { side: "optimized", name: "wave" },
-    { side: "exported", name: "relu" },
+    { side: "right", name: "wave" },
+    { side: "left", name: "relu" },
   ]);
-  expect(lineage.counterparts({ side: "exported", name: "cos" })).toEqual(["wave"]);
-  expect(lineage.stateOf("exported", "constructor")).toBeUndefined();
+  expect(lineage.counterparts({ side: "left", name: "cos" })).toEqual(["wave"]);
+  expect(lineage.stateOf("left", "constructor")).toBeUndefined();
+});
+
+test("two later graphs correspond through the exported nodes that they share", () => {
+  const middle = residual();
+  middle.name = "onnxscript";
+  for (const node of middle.nodes) node.name = `new_${node.name}`;
+  const lineage = new Lineage(fused(), middle, null);
+  expect(lineage.counterparts({ side: "left", name: "wave" })).toEqual(["new_sin", "new_cos"]);
+  expect(lineage.counterparts({ side: "right", name: "new_cos" })).toEqual(["wave"]);
+  expect(lineage.counterparts({ side: "right", name: "new_relu" })).toEqual([]);
 });
 
 test("search takes text and regexes, and survives a broken regex", () => {
-  const found = (query: string) => search({ exported: residual() }, query).map((hit) => hit.name);
+  const found = (query: string) => search({ left: residual() }, query).map((hit) => hit.name);
   expect(found("CO")).toEqual(["conv", "cos"]);
   expect(found("/^(sin|add)$/")).toEqual(["sin", "add"]);
   expect(found("w")).toEqual(["conv"]);

@@ -1,6 +1,6 @@
 import { instance } from "@viz-js/viz";
-import type { GraphDoc, NodeDoc } from "../src/documents";
 import { type Level, nestedLayout } from "../src/layout/level";
+import type { DiffDoc, GraphDoc, NodeDoc } from "../src/protocol";
 
 const graphviz = await instance();
 const nested = nestedLayout((dot) => graphviz.renderString(dot, { format: "json0" }));
@@ -18,6 +18,7 @@ export function residual(): GraphDoc {
   });
   const names = ["x", "w", "a", "b", "c", "d", "y"];
   return {
+    name: "exported",
     count: 5,
     nodes: [
       node("Conv", [0, 1], 2, 0),
@@ -56,8 +57,12 @@ export function fused(): GraphDoc {
   };
   return {
     ...graph,
+    name: "optimized",
     nodes: [conv, wave, add] as NodeDoc[],
-    exportedStates: { sin: "removed", cos: "removed", relu: "removed" },
-    optimizedStates: { wave: "added" },
   };
 }
+
+export const FUSED_DIFF: DiffDoc = {
+  left: { sin: "removed", cos: "removed", relu: "removed" },
+  right: { wave: "added" },
+};

@@ -1,8 +1,8 @@
 import { expect, test } from "vitest";
-import type { GraphDoc } from "../src/documents";
 import { buildTree } from "../src/graph/tree";
 import type { Level } from "../src/layout/level";
 import { layOutScene } from "../src/layout/scene";
+import type { GraphDoc } from "../src/protocol";
 import { layOut } from "./graphs";
 
 /** `past.N` → Neg, in two boxes that lie in a third → one Sum → y */

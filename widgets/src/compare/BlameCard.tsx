@@ -1,16 +1,18 @@
 import { useSignal } from "@preact/signals";
-import type { BlameDoc } from "../documents";
+import type { BlameDoc } from "../protocol";
 import type { Props } from "../store";
 
 export function BlameCard({ store, blame }: Props & { blame: BlameDoc }) {
   const saved = useSignal("");
   const { node, source } = blame;
-  const side = node && store.trees.optimized.value?.nodes.has(node) ? "optimized" : "exported";
+  const side = store.sideOf("optimized");
+  const isOptimized = !side || (node && store.nodeOf({ side, name: node }));
+  const graph = isOptimized ? "optimized" : "exported";
 
   async function save(event: SubmitEvent) {
     event.preventDefault();
-    const folder = new FormData(event.currentTarget as HTMLFormElement).get("folder");
-    saved.value = (await store.ask<string>("repro", { folder })) ?? "";
+    const folder = new FormData(event.currentTarget as HTMLFormElement).get("folder") as string;
+    saved.value = (await store.ask("repro", { folder })) ?? "";
   }
 
   return (
@@ -20,7 +22,7 @@ export function BlameCard({ store, blame }: Props & { blame: BlameDoc }) {
       {node && (
         <p>
           {blame.value ? `The first wrong value is ${blame.value}, from ` : "The node is "}
-          <button type="button" class="gd-link" onClick={() => store.select({ side, name: node })}>
+          <button type="button" class="gd-link" onClick={() => store.selectIn(graph, node)}>
             {node}
           </button>
           {source && <code title={`${source.file}:${source.line}`}> {source.code}</code>}

@@ -10,20 +10,21 @@ export function ComparePanel({ store }: Props) {
   const isWaiting = store.isWaiting.value;
 
   function show(layer: string) {
-    const nodes = store.docs.optimized.value?.nodes;
+    const side = store.sideOf("optimized") ?? "right";
+    const nodes = store.docs[side].value?.nodes;
     const node = nodes?.find(({ scope, name }) => scope === layer || name === layer);
-    if (node) store.select({ side: "optimized", name: node.name });
+    if (node) store.select({ side, name: node.name });
   }
 
   return (
     <div class="gd-compare">
       <div class="gd-row">
-        <Live store={store}>
+        <Live store={store} capability="run">
           <button
             type="button"
             class={comparison ? "" : "primary"}
             disabled={isWaiting}
-            onClick={() => store.ask("compare")}
+            onClick={() => store.ask("analyze", { name: "compare" })}
           >
             Compare values
           </button>
@@ -32,7 +33,7 @@ export function ComparePanel({ store }: Props) {
               type="button"
               class={comparison?.ok === false && !blame ? "primary" : ""}
               disabled={isWaiting}
-              onClick={() => store.ask("blame")}
+              onClick={() => store.ask("analyze", { name: "blame" })}
             >
               Blame a pass
             </button>

@@ -1,8 +1,8 @@
 import { useCallback } from "preact/hooks";
 import { Canvas, inks } from "../controls/Canvas";
-import type { ComparedDoc } from "../documents";
 import { figure } from "../format";
 import type { Point, Size } from "../panes/camera";
+import type { ComparedDoc } from "../protocol";
 import type { Props } from "../store";
 
 const DECADES = 9;
@@ -64,7 +64,7 @@ export function ErrorPlot({ store, rows }: Props & { rows: ComparedDoc[] }) {
       }}
       onPick={(at) => {
         const name = rowAt(at)?.node;
-        if (name) store.select({ side: "optimized", name });
+        if (name) store.selectIn("optimized", name);
       }}
     />
   );

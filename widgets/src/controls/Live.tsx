@@ -1,19 +1,26 @@
 import type { ComponentChildren } from "preact";
+import { entry } from "../documents";
 import type { Props } from "../store";
 
 interface LiveProps extends Props {
   /** A kernel is enough: these controls work on a loaded file too. */
   withoutModel?: boolean;
+  /** The field of the backend's `Capabilities` that these controls use. */
+  capability?: string;
   children: ComponentChildren;
 }
 
-/** Controls that a saved page cannot serve. They fade there, and say why when they are used. */
-export function Live({ store, withoutModel, children }: LiveProps) {
+/** Controls that a saved page or a backend may not serve. They fade then, and say why. */
+export function Live({ store, withoutModel, capability = "", children }: LiveProps) {
   const needs = store.needs.value;
-  const isOff = needs === "kernel" || (needs === "model" && !withoutModel);
-  const reason = needs === "kernel" ? "Needs a running kernel" : "Needs the model";
+  const reason =
+    needs === "kernel"
+      ? "Needs a running kernel"
+      : needs === "model" && !withoutModel
+        ? "Needs the model"
+        : entry(store.docs.state.value?.unavailable, capability);
   return (
-    <span class={isOff ? "gd-live off" : "gd-live"} title={isOff ? reason : undefined}>
+    <span class={reason ? "gd-live off" : "gd-live"} title={reason}>
       {children}
     </span>
   );

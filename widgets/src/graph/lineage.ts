@@ -1,53 +1,67 @@
-/** How the nodes of the two graphs correspond. */
+/** How the nodes of the two panes correspond: through the exported nodes that they came from. */
 
-import { entry, type GraphDoc, type NodeState, type Selection, type Side } from "../documents";
+import { entry, type NodeState, otherSide, type Selection, type Side } from "../documents";
+import type { DiffDoc, GraphDoc } from "../protocol";
+
+interface Descent {
+  origins: Map<string, string[]>;
+  /** By exported node. */
+  heirs: Map<string, string[]>;
+}
+
+function descentOf(graph: GraphDoc | null): Descent {
+  const { origins, heirs }: Descent = { origins: new Map(), heirs: new Map() };
+  for (const node of graph?.nodes ?? []) {
+    const own = graph?.name === "exported" ? [node.name] : (node.origins ?? []);
+    origins.set(node.name, own);
+    for (const origin of own) {
+      if (!heirs.get(origin)?.push(node.name)) heirs.set(origin, [node.name]);
+    }
+  }
+  return { origins, heirs };
+}
 
 export class Lineage {
-  private readonly related: Record<Side, Map<string, string[]>>;
-  /** Every difference, in the exported graph's order. */
+  private readonly descent: Record<Side, Descent>;
+  /** Every difference, in the left graph's order. */
   readonly changes: Selection[];
 
   constructor(
-    exported: GraphDoc | null,
-    private readonly optimized: GraphDoc | null,
+    left: GraphDoc | null,
+    right: GraphDoc | null,
+    private readonly diff: DiffDoc | null,
   ) {
-    const right = optimized?.nodes ?? [];
-    const heirs = new Map<string, string[]>();
-    for (const node of right) {
-      for (const origin of node.origins ?? []) {
-        if (!heirs.get(origin)?.push(node.name)) heirs.set(origin, [node.name]);
-      }
-    }
-    this.related = {
-      exported: heirs,
-      optimized: new Map(right.map((node) => [node.name, node.origins ?? []])),
-    };
-
+    this.descent = { left: descentOf(left), right: descentOf(right) };
     const changes = new Map<string, Selection>();
     const note = (side: Side, name: string) => {
       if (this.stateOf(side, name)) changes.set(`${side}:${name}`, { side, name });
     };
-    for (const { name } of exported?.nodes.filter((node) => !node.constant) ?? []) {
-      if (!heirs.has(name)) note("exported", name);
-      for (const heir of heirs.get(name) ?? []) note("optimized", heir);
+    for (const { name, constant } of (diff && left?.nodes) ?? []) {
+      if (constant) continue;
+      const heirs = this.counterparts({ side: "left", name });
+      if (!heirs.length) note("left", name);
+      for (const heir of heirs) note("right", heir);
     }
-    for (const node of right.filter((node) => !node.constant)) note("optimized", node.name);
+    for (const { name, constant } of right?.nodes ?? []) if (!constant) note("right", name);
     this.changes = [...changes.values()];
   }
 
-  /** The nodes of the other graph that this one came from, or became. */
+  /** The nodes of the other pane that this one came from, or became. */
   counterparts({ side, name }: Selection): string[] {
-    return this.related[side].get(name) ?? [];
+    const { heirs } = this.descent[otherSide(side)];
+    const origins = this.descent[side].origins.get(name) ?? [];
+    if (origins.length === 1) return heirs.get(origins[0] as string) ?? [];
+    return [...new Set(origins.flatMap((origin) => heirs.get(origin) ?? []))];
   }
 
   stateOf(side: Side, name: string): NodeState | undefined {
-    return entry(this.optimized?.[`${side}States`], name);
+    return entry(this.diff?.[side], name);
   }
 
   /** Where the first picture opens: at the first fusion, or else at the first change. */
   get mostTelling(): Selection | undefined {
     const isFusion = (change: Selection) =>
-      change.side === "optimized" && this.counterparts(change).length > 1;
+      change.side === "right" && this.counterparts(change).length > 1;
     return this.changes.find(isFusion) ?? this.changes[0];
   }
 }

@@ -1,4 +1,5 @@
-import { type BySide, type GraphDoc, type Selection, SIDES, type Side } from "../documents";
+import { type BySide, type Selection, SIDES, type Side } from "../documents";
+import type { GraphDoc } from "../protocol";
 
 export interface Hit extends Selection {
   op: string;

@@ -1,7 +1,7 @@
 /** A graph as nested items, with each edge cut into one link for every box that it crosses. */
 
-import type { BoxDoc, GraphDoc, NodeDoc, ValueDoc } from "../documents";
 import { clip, shapeText } from "../format";
+import type { BoxDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
 
 export interface Item {
   key: string;

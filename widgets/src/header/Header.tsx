@@ -1,106 +1,10 @@
-import { type Signal, useSignal } from "@preact/signals";
+import type { Signal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import type { Props } from "../store";
 import { Search } from "./Search";
+import { Settings } from "./Settings";
 import { Share } from "./Share";
-
-const SETTINGS = {
-  target: "Target",
-  device: "Device",
-  precision: "Precision",
-  level: "Level",
-  order: "Order",
-} as const;
-
-const FIRST_SIZES = 3;
-
-function Settings({ store }: Props) {
-  const showsAll = useSignal(false);
-  const state = store.docs.state.value;
-  if (!state) return null;
-
-  /** A refused change leaves the control showing what is really set. */
-  async function set(
-    control: HTMLInputElement | HTMLSelectElement,
-    change: object,
-    before: string,
-  ) {
-    store.stage.touch();
-    await store.ask("configure", change);
-    if (store.problem.peek()) control.value = before;
-  }
-
-  const sizes = Object.entries(state.settings.dims).map(([name, size]) => (
-    <label key={name}>
-      {name}
-      <input
-        key={size}
-        type="number"
-        min={0}
-        defaultValue={size}
-        onChange={({ currentTarget }) =>
-          set(currentTarget, { dims: { [name]: Number(currentTarget.value) } }, String(size))
-        }
-      />
-    </label>
-  ));
-  const mode = state.settings.train ? "train" : "eval";
-  return (
-    <div class="gd-settings">
-      {(Object.keys(SETTINGS) as (keyof typeof SETTINGS)[]).map((name) => {
-        const now = state.settings[name] ?? "fp32";
-        const choices = state.choices[name]?.length ? state.choices[name] : undefined;
-        return (
-          choices && (
-            <label key={name}>
-              {SETTINGS[name]}
-              <select
-                aria-label={SETTINGS[name]}
-                value={now}
-                onChange={({ currentTarget }) =>
-                  set(currentTarget, { [name]: currentTarget.value }, now)
-                }
-              >
-                {[...new Set([...choices, now])].map((choice) => (
-                  <option key={choice}>{choice}</option>
-                ))}
-              </select>
-            </label>
-          )
-        );
-      })}
-      {!state.isPair && (
-        <label>
-          Mode
-          <select
-            aria-label="Mode"
-            value={mode}
-            onChange={({ currentTarget }) =>
-              set(currentTarget, { train: currentTarget.value === "train" }, mode)
-            }
-          >
-            <option>eval</option>
-            <option>train</option>
-          </select>
-        </label>
-      )}
-      {sizes.slice(0, showsAll.value ? undefined : FIRST_SIZES)}
-      {sizes.length > FIRST_SIZES && (
-        <button
-          type="button"
-          class="gd-link"
-          aria-expanded={showsAll.value}
-          onClick={() => {
-            showsAll.value = !showsAll.value;
-          }}
-        >
-          {showsAll.value ? "fewer" : `${sizes.length - FIRST_SIZES} more sizes`}
-        </button>
-      )}
-    </div>
-  );
-}
 
 interface HeaderProps extends Props {
   showsPasses: boolean;

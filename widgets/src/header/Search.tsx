@@ -14,10 +14,7 @@ export function Search({ store }: Props) {
   const isListed = useSignal(false);
   const current = useSignal(-1);
   const hits = useComputed(() =>
-    search(
-      { exported: store.docs.exported.value, optimized: store.docs.optimized.value },
-      query.value,
-    ),
+    search({ left: store.docs.left.value, right: store.docs.right.value }, query.value),
   ).value;
 
   useSignalEffect(() => {
@@ -30,7 +27,7 @@ export function Search({ store }: Props) {
 
   const upcoming = hits[current.value + 1];
   useEffect(() => {
-    const timer = setTimeout(() => upcoming && store.stage.prepare(upcoming), AFTER_TYPING_MS);
+    const timer = setTimeout(() => upcoming && store.viewports.prepare(upcoming), AFTER_TYPING_MS);
     return () => clearTimeout(timer);
   }, [upcoming, store]);
 

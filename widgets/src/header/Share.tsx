@@ -4,16 +4,25 @@ import type { Props } from "../store";
 
 export function Share({ store }: Props) {
   const isOpen = useSignal(false);
+  const omissions = useSignal<string[]>([]);
   const included = useSignal({ source: true, inputs: true });
   const title = store.docs.state.value?.title ?? "model";
   const stem = title.replace(/\.onnx$/i, "").replace(/[^\p{L}\p{N}.-]+/gu, "-");
 
+  function close() {
+    [isOpen.value, omissions.value] = [false, []];
+  }
+
   async function save(what: "page" | "archive") {
-    isOpen.value = false;
+    close();
     const { source, inputs } = included.value;
-    const data = await store.ask<string>(what, what === "page" ? { source } : { inputs });
-    if (data && what === "page") download(`${stem}.html`, data, "text/html");
-    else if (data) download(`${stem}.gdebug`, fromBase64(data), "application/zip");
+    const file = await (what === "page"
+      ? store.ask(what, { source })
+      : store.ask(what, { inputs }));
+    if (!file) return;
+    if (what === "page") download(`${stem}.html`, file.data, "text/html");
+    else download(`${stem}.gdebug`, fromBase64(file.data), "application/zip");
+    omissions.value = file.omissions;
   }
 
   const include = (name: "source" | "inputs", label: string) => (
@@ -34,21 +43,34 @@ export function Share({ store }: Props) {
       class="gd-share"
       role="group"
       onKeyDown={(event) => {
-        if (event.key === "Escape") isOpen.value = false;
+        if (event.key === "Escape") close();
       }}
       onFocusOut={({ currentTarget, relatedTarget }) => {
-        if (!currentTarget.contains(relatedTarget as Node | null)) isOpen.value = false;
+        if (!currentTarget.contains(relatedTarget as Node | null)) close();
       }}
     >
       <button
         type="button"
         aria-expanded={isOpen.value}
         onClick={() => {
-          isOpen.value = !isOpen.value;
+          [isOpen.value, omissions.value] = [!isOpen.value, []];
         }}
       >
         Share <span aria-hidden="true">▾</span>
       </button>
+      {omissions.value.length > 0 && (
+        <div class="gd-menu" role="status" tabIndex={-1}>
+          <section>
+            <strong>Downloaded, but not with everything</strong>
+            {omissions.value.map((omission) => (
+              <p key={omission}>{omission}</p>
+            ))}
+            <button type="button" onClick={close}>
+              OK
+            </button>
+          </section>
+        </div>
+      )}
       {isOpen.value && (
         <div class="gd-menu" tabIndex={-1}>
           <section>

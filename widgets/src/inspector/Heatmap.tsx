@@ -1,14 +1,8 @@
 import { useCallback } from "preact/hooks";
 import { Canvas } from "../controls/Canvas";
-import type { Figure, WindowDoc } from "../documents";
 import { figure } from "../format";
 import type { Point, Size } from "../panes/camera";
-
-export interface WindowRequest {
-  axes?: number[];
-  start?: number[];
-  item?: number;
-}
+import type { WindowDoc, WindowRequest } from "../protocol";
 
 interface HeatmapProps {
   window: WindowDoc;
@@ -21,7 +15,7 @@ interface HeatmapProps {
 function paintCells(
   context: CanvasRenderingContext2D,
   size: Size,
-  cells: Figure[][],
+  cells: WindowDoc["cells"],
   isDark: boolean,
 ) {
   const sizes = cells

@@ -1,15 +1,9 @@
 import { useSignal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
-import {
-  entry,
-  type Frame,
-  type GraphDoc,
-  type NodeDoc,
-  type Selection,
-  type ValueDoc,
-} from "../documents";
+import { entry, type Selection } from "../documents";
 import { bytes, typeText } from "../format";
+import type { FrameDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
 import type { Props } from "../store";
 import { Lineage } from "./Lineage";
 import { Tensor } from "./Tensor";
@@ -21,7 +15,7 @@ interface NodeProps extends Props {
   graph: GraphDoc;
 }
 
-const Line = ({ frame }: { frame: Frame }) => (
+const Line = ({ frame }: { frame: FrameDoc }) => (
   <div class="gd-source" title={frame.file}>
     <span>
       {frame.short}:{frame.line}
@@ -30,7 +24,7 @@ const Line = ({ frame }: { frame: Frame }) => (
   </div>
 );
 
-function SourceLines({ frames: [innermost, ...callers] }: { frames: Frame[] }) {
+function SourceLines({ frames: [innermost, ...callers] }: { frames: FrameDoc[] }) {
   return innermost ? (
     <section>
       <Line frame={innermost} />
@@ -67,7 +61,7 @@ function remarks(value: ValueDoc): string {
 
 function Values({ store, selection, node, graph }: NodeProps) {
   const picked = useSignal<{ node: string; slot: string } | null>(null);
-  const run = store.docs.run.value;
+  const run = store.run.value;
   const usual =
     run?.side !== selection.side ? "" : run.error && run.next_node === node.name ? "in 0" : "out 0";
   const open = picked.value?.node === node.name ? picked.value.slot : usual;
@@ -127,7 +121,7 @@ function Values({ store, selection, node, graph }: NodeProps) {
 }
 
 function Device({ store, selection, node, graph }: NodeProps) {
-  const device = store.docs.state.value?.settings.device;
+  const device = store.docs.state.value?.controls.find(({ name }) => name === "device")?.value;
   if (!graph.offDevice) return null;
   const reason = entry(graph.offDevice, node.name);
   const copies = graph.nodes.filter(
@@ -194,16 +188,20 @@ export function Inspector({ store }: Props) {
           <SourceLines frames={graph.sources[node.source ?? -1] ?? []} />
           <Device {...props} />
           <div class="gd-row">
-            <Live store={store}>
+            <Live store={store} capability="step">
               <button
                 type="button"
-                onClick={() => store.ask("move", { side, how: "goto", node: node.name })}
+                onClick={() =>
+                  store.ask("move", { graph: store.graphOn(side), how: "goto", node: node.name })
+                }
               >
                 Run to here
               </button>
               <button
                 type="button"
-                onClick={() => store.ask("breakpoint", { side, node: node.name })}
+                onClick={() =>
+                  store.ask("breakpoint", { graph: store.graphOn(side), node: node.name })
+                }
               >
                 Break here
               </button>

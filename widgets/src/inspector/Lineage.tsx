@@ -9,19 +9,30 @@ export function Lineage({ store, selection }: Props & { selection: Selection }) 
   const lineage = store.lineage.value;
   const attribution = store.docs.attribution.value;
   const [state, related] = [lineage.stateOf(side, name), lineage.counterparts(selection)];
-  const pass = entry(side === "optimized" ? attribution?.makers : attribution?.removers, name);
+  const [graph, other] = [store.graphOn(side), store.graphOn(otherSide(side))];
+  const graphs = store.docs.state.value?.graphs ?? [];
+  const isLater = graphs.indexOf(graph) > graphs.indexOf(other);
+  // Passes are attributed to what the last graph gained and lost.
+  const isAttributed = graph === "optimized" || (graph === "exported" && other === "optimized");
+  const passes = isLater ? attribution?.makers : attribution?.removers;
+  const pass = isAttributed ? entry(passes, name) : undefined;
   const described = store.docs.state.value?.passes.find((candidate) => candidate.name === pass);
-  if (!store.docs.optimized.value) return null;
+  if (!store.docs.diff.value) return null;
 
   function story() {
     const isPair = store.docs.state.value?.isPair;
     if (!state) return isPair ? "The same in both models." : "No pass changed it.";
     if (isPair)
       return related.length ? "It corresponds to:" : "The other model has nothing like it.";
-    const unknown = attribution?.done ? "no single pass" : store.needs.value ? "a pass" : "…";
+    const unknown =
+      isAttributed && attribution?.done
+        ? "no single pass"
+        : !isAttributed || store.needs.value
+          ? "a pass"
+          : "…";
     const by = pass ? <strong>{pass}</strong> : unknown;
     const from = counted(related.length, "node");
-    if (side === "optimized") {
+    if (isLater) {
       const verb = state === "added" ? "Made" : "Changed";
       return related.length ? (
         <>
@@ -40,7 +51,7 @@ export function Lineage({ store, selection }: Props & { selection: Selection }) 
     <section>
       <p>{story()}</p>
       <Chips store={store} side={otherSide(side)} names={related} />
-      {described && side === "optimized" && <p class="gd-muted">{described.description}</p>}
+      {described && isLater && <p class="gd-muted">{described.description}</p>}
     </section>
   );
 }

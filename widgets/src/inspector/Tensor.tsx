@@ -1,15 +1,11 @@
 import { useSignal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
 import { Live } from "../controls/Live";
-import type { Side, SummaryDoc, ValueDoc, WindowDoc } from "../documents";
+import type { Side } from "../documents";
 import { count, counted, figure, typeText } from "../format";
+import type { InspectedDoc, SummaryDoc, ValueDoc, WindowRequest } from "../protocol";
 import type { Props } from "../store";
-import { Heatmap, type WindowRequest } from "./Heatmap";
-
-interface Seen {
-  summary: SummaryDoc;
-  window: WindowDoc;
-}
+import { Heatmap } from "./Heatmap";
 
 function Figures({ summary }: { summary: SummaryDoc }) {
   const tallest = Math.max(...summary.histogram);
@@ -59,15 +55,16 @@ export function Tensor({
   value,
   node,
 }: Props & { side: Side; value: ValueDoc; node: string }) {
-  const seen = useSignal<Seen | null | undefined>(undefined);
+  const seen = useSignal<InspectedDoc | null | undefined>(undefined);
   const failure = useSignal("");
   const wanted = useSignal<WindowRequest>({});
-  const run = store.docs.run.value;
+  const run = store.run.value;
+  const graph = store.graphOn(side);
   const request = wanted.value;
-  const moment = `${run?.side} ${run?.position} ${run?.edits}`;
+  const moment = `${run?.graph} ${run?.position} ${run?.edits}`;
   useEffect(() => {
     let isCurrent = true;
-    store.request<Seen | null>("inspect", { side, value: value.name, window: request }).then(
+    store.request("inspect", { graph, value: value.name, window: request }).then(
       (reply) => {
         if (isCurrent) [seen.value, failure.value] = [reply ?? null, ""];
       },
@@ -78,7 +75,7 @@ export function Tensor({
     return () => {
       isCurrent = false;
     };
-  }, [store, side, value.name, request, moment, seen, failure]);
+  }, [store, graph, value.name, request, moment, seen, failure]);
 
   if (failure.value)
     return (
@@ -89,8 +86,8 @@ export function Tensor({
   if (seen.value === undefined) return <p class="gd-muted">Reading …</p>;
   if (seen.value === null) {
     return (
-      <Live store={store}>
-        <button type="button" onClick={() => store.ask("move", { side, how: "goto", node })}>
+      <Live store={store} capability="step">
+        <button type="button" onClick={() => store.ask("move", { graph, how: "goto", node })}>
           Run to this node to see it
         </button>
       </Live>
@@ -136,9 +133,9 @@ export function Tensor({
           onSubmit={(event) => {
             event.preventDefault();
             store.ask("replace", {
-              side,
+              graph,
               value: value.name,
-              text: new FormData(event.currentTarget).get("fill"),
+              text: new FormData(event.currentTarget).get("fill") as string,
             });
           }}
         >

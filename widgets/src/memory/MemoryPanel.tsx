@@ -4,10 +4,10 @@ import { Canvas } from "../controls/Canvas";
 import { Choice } from "../controls/Choice";
 import { Live } from "../controls/Live";
 import { SideChoice } from "../controls/SideChoice";
-import type { BufferDoc, MemoryDoc } from "../documents";
 import { bytes, count, counted } from "../format";
 import type { Tree } from "../graph/tree";
 import type { Point, Size } from "../panes/camera";
+import type { BufferDoc, MemoryDoc } from "../protocol";
 import type { Props } from "../store";
 import { barAt, barsOf, byHue, hueOf, paintBars, paintCurve, type View } from "./charts";
 import { Plans } from "./Plans";
@@ -24,7 +24,7 @@ function Timeline({
   view,
   colour,
 }: Props & Looks & { memory: MemoryDoc; tree: Tree }) {
-  const [side, isDark, run] = [store.side.value, store.isDark.value, store.docs.run.value];
+  const [side, isDark, run] = [store.side.value, store.isDark.value, store.run.value];
   const schedule = useMemo(() => tree.doc.nodes.filter((node) => node.step !== undefined), [tree]);
   const bars = useMemo(() => barsOf(memory, view), [memory, view]);
   const picked = useSignal<{ of: Tree; cluster: number } | null>(null);
@@ -61,7 +61,8 @@ function Timeline({
 
   function moveTo(step: number) {
     const name = schedule[step]?.name;
-    if (name && isRunning) store.ask("move", { side, how: "goto", node: name });
+    if (name && isRunning)
+      store.ask("move", { graph: store.graphOn(side), how: "goto", node: name });
     else if (name) store.select({ side, name });
   }
 
@@ -154,19 +155,16 @@ function Timeline({
 export function MemoryPanel({ store }: Props) {
   const looks = useSignal<Looks>({ view: "buffers", colour: "cluster" });
   const side = store.side.value;
-  const [memory, tree, state] = [
-    store.docs.memory.value?.[side],
-    store.trees[side].value,
-    store.docs.state.value,
-  ];
+  const plans = store.bySide(store.docs.memory.value);
+  const [memory, tree, status] = [plans[side], store.trees[side].value, store.docs.status.value];
   const isMissing =
-    !!state &&
-    !state.busy &&
-    !state.closed &&
+    !!status &&
+    !status.busy &&
+    !status.closed &&
     store.needs.value !== "kernel" &&
-    !store.docs.memory.value?.[state.error ? "exported" : "optimized"];
+    !(plans.left && (plans.right || status.error));
   useEffect(() => {
-    if (isMissing) store.ask("memory");
+    if (isMissing) store.ask("analyze", { name: "memory" });
   }, [store, isMissing]);
   const set = (change: Partial<Looks>) => {
     looks.value = { ...looks.value, ...change };
@@ -198,7 +196,7 @@ export function MemoryPanel({ store }: Props) {
               "Working out what is alive …"
             ) : (
               <Live store={store} withoutModel>
-                <button type="button" onClick={() => store.ask("memory")}>
+                <button type="button" onClick={() => store.ask("analyze", { name: "memory" })}>
                   Plan memory
                 </button>
               </Live>

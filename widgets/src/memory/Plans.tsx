@@ -1,5 +1,6 @@
-import { type MemoryDoc, SIDES } from "../documents";
+import { SIDES } from "../documents";
 import { bytes } from "../format";
+import type { MemoryDoc } from "../protocol";
 import type { Props } from "../store";
 
 const ROWS: [string, string, (memory: MemoryDoc) => number | undefined][] = [
@@ -35,7 +36,7 @@ export const Plans = ({ store }: Props) => (
         <tr key={name} title={meaning}>
           <td>{name}</td>
           {SIDES.map((side) => {
-            const memory = store.docs.memory.value?.[side];
+            const memory = store.bySide(store.docs.memory.value)[side];
             const size = memory && read(memory);
             return <td key={side}>{size === undefined ? "–" : bytes(size)}</td>;
           })}

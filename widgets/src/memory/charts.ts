@@ -1,9 +1,9 @@
 /** Painting the memory charts. All share one axis: the steps of the run, from left to right. */
 
 import { inks } from "../controls/Canvas";
-import type { BufferDoc, MemoryDoc } from "../documents";
 import { bytes } from "../format";
 import type { Point, Size } from "../panes/camera";
+import type { BufferDoc, MemoryDoc } from "../protocol";
 
 export type View = "buffers" | "arena";
 

@@ -7,9 +7,9 @@ import { SIGNS } from "./ItemView";
 import { Pane } from "./Pane";
 
 export function Graphs({ store }: Props) {
-  const { stage } = store;
+  const { viewports } = store;
   const zoom = (factor: number) =>
-    stage.move("exported", zoomed(stage.panes.exported.camera.peek(), factor));
+    viewports.move("left", zoomed(viewports.panes.left.camera.peek(), factor));
   const changes = store.lineage.value.changes.length;
   return (
     <div class="gd-graphs">
@@ -25,7 +25,7 @@ export function Graphs({ store }: Props) {
             </li>
           ))}
         </ul>
-        <span class="gd-muted">{store.docs.optimized.value && counted(changes, "change")}</span>
+        <span class="gd-muted">{store.docs.diff.value && counted(changes, "change")}</span>
         <IconButton
           icon="up"
           label="Previous change"
@@ -43,8 +43,8 @@ export function Graphs({ store }: Props) {
         <span class="gd-divider" />
         <IconButton icon="minus" label="Zoom out" hint="−" onClick={() => zoom(0.8)} />
         <IconButton icon="plus" label="Zoom in" hint="+ or Ctrl+wheel" onClick={() => zoom(1.25)} />
-        <IconButton icon="fit" label="Fit to view" hint="0" onClick={() => stage.fit()} />
-        <IconButton icon="fold" label="Close all scopes" onClick={() => stage.closeAll()} />
+        <IconButton icon="fit" label="Fit to view" hint="0" onClick={() => viewports.fit()} />
+        <IconButton icon="fold" label="Close all scopes" onClick={() => viewports.closeAll()} />
       </div>
     </div>
   );

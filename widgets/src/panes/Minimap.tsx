@@ -7,7 +7,7 @@ import { contains, viewOf } from "./camera";
 const [WIDTH, HEIGHT] = [52, 112];
 
 export function Minimap({ store, side }: Props & { side: Side }) {
-  const pane = store.stage.panes[side];
+  const pane = store.viewports.panes[side];
   const [scene, lineage] = [pane.scene.value, store.lineage.value];
   const outlines = useMemo(() => {
     const paths: Record<string, string> = {};
@@ -35,7 +35,7 @@ export function Minimap({ store, side }: Props & { side: Side }) {
       ((event.clientX - left) / WIDTH) * scene.width,
       ((event.clientY - top) / HEIGHT) * scene.height,
     ];
-    store.stage.move(side, { x, y, zoom: pane.camera.value.zoom });
+    store.viewports.move(side, { x, y, zoom: pane.camera.value.zoom });
   }
 
   return (

@@ -19,7 +19,7 @@ const PANS: Record<string, [number, number]> = {
 };
 
 function Lens({ store, side, children }: PaneProps & { children: ComponentChildren }) {
-  const { camera, size } = store.stage.panes[side];
+  const { camera, size } = store.viewports.panes[side];
   const { x, y, zoom } = camera.value;
   const shift = `${size.value.width / 2 - x * zoom},${size.value.height / 2 - y * zoom}`;
   return (
@@ -30,43 +30,64 @@ function Lens({ store, side, children }: PaneProps & { children: ComponentChildr
 }
 
 function Placeholder({ store }: Props) {
-  const state = store.docs.state.value;
-  if (store.stage.failure.value)
+  const status = store.docs.status.value;
+  if (store.viewports.failure.value)
     return (
       <div class="gd-placeholder" role="alert">
-        {store.stage.failure}
+        {store.viewports.failure}
       </div>
     );
-  if (!state?.error) {
+  if (!status?.error) {
     return (
       <div class="gd-placeholder">
-        <span class="gd-spinner" /> {state?.closed ? "The session is closed." : "Drawing …"}
+        <span class="gd-spinner" /> {status?.closed ? "The session is closed." : "Drawing …"}
       </div>
     );
   }
   const explain = () => {
     store.tab.value = "Compare";
-    store.ask("blame");
+    store.ask("analyze", { name: "blame" });
   };
   return (
     <div class="gd-placeholder" role="alert">
-      <strong>{state.stopped ? "Optimizing was stopped" : "The optimizer failed"}</strong>
-      {!state.stopped && <p>{state.error}</p>}
+      <strong>{status.stopped ? "Optimizing was stopped" : "The optimizer failed"}</strong>
+      {!status.stopped && <p>{status.error}</p>}
       <button
         type="button"
         class="primary"
-        onClick={state.stopped ? () => store.ask("retry") : explain}
+        onClick={status.stopped ? () => store.ask("retry", {}) : explain}
       >
-        {state.stopped ? "Optimize" : "Find the pass at fault"}
+        {status.stopped ? "Optimize" : "Find the pass at fault"}
       </button>
     </div>
   );
 }
 
+function GraphPicker({ store, side }: PaneProps) {
+  const graphs = store.docs.state.value?.graphs ?? [];
+  if (graphs.length <= 2) return <>{store.sideName(side)}</>;
+  return (
+    <select
+      aria-label={`Graph in the ${side} pane`}
+      value={store.graphOn(side)}
+      onChange={({ currentTarget }) => {
+        store.viewports.touch();
+        store.ask("show", { side, graph: currentTarget.value });
+      }}
+    >
+      {graphs.map((graph) => (
+        <option key={graph} value={graph}>
+          {store.graphTitle(graph)}
+        </option>
+      ))}
+    </select>
+  );
+}
+
 export function Pane({ store, side }: PaneProps) {
-  const { stage } = store;
-  const { scene, camera, size } = stage.panes[side];
-  const frame = useSize<HTMLDivElement>((measured) => stage.resize(side, measured));
+  const { viewports } = store;
+  const { scene, camera, size } = viewports.panes[side];
+  const frame = useSize<HTMLDivElement>((measured) => viewports.resize(side, measured));
   const focused = useSignal<string | null>(null);
   const drag = useRef({ x: 0, y: 0, isDown: false, hasMoved: false });
   const items = [...(scene.value?.placed.keys() ?? [])];
@@ -74,11 +95,11 @@ export function Pane({ store, side }: PaneProps) {
 
   function pan(dx: number, dy: number) {
     const { x, y, zoom } = camera.peek();
-    stage.move(side, { x: x + dx / zoom, y: y + dy / zoom, zoom });
+    viewports.move(side, { x: x + dx / zoom, y: y + dy / zoom, zoom });
   }
 
   function activate(item: Item, toggles: boolean) {
-    if (item.children.length && (toggles || !item.node)) stage.toggle(side, item);
+    if (item.children.length && (toggles || !item.node)) viewports.toggle(side, item);
     else if (item.node) store.select({ side, name: item.node.name });
   }
 
@@ -116,7 +137,7 @@ export function Pane({ store, side }: PaneProps) {
       y: event.clientY - box.top - box.height / 2,
     };
     const turn = Math.max(-50, Math.min(50, event.deltaY));
-    if (zooms) stage.move(side, zoomed(camera.peek(), Math.exp(-turn / 220), about));
+    if (zooms) viewports.move(side, zoomed(camera.peek(), Math.exp(-turn / 220), about));
     else pan(event.deltaX, event.deltaY);
   }
 
@@ -129,7 +150,7 @@ export function Pane({ store, side }: PaneProps) {
     focused.value = placed.item.key;
     const head = { ...placed, height: 30 };
     if (!contains(viewOf(camera.peek(), size.peek()), head))
-      stage.move(side, { ...centreOf(head), zoom: camera.peek().zoom });
+      viewports.move(side, { ...centreOf(head), zoom: camera.peek().zoom });
   }
 
   function onKeyDown(event: KeyboardEvent) {
@@ -140,26 +161,27 @@ export function Pane({ store, side }: PaneProps) {
     else if (focusedItem && (event.key === "Enter" || event.key === " "))
       activate(focusedItem, event.key === " ");
     else if ("+=-".includes(event.key))
-      stage.move(side, zoomed(camera.peek(), event.key === "-" ? 0.8 : 1.25));
-    else if (event.key === "0") stage.fit();
+      viewports.move(side, zoomed(camera.peek(), event.key === "-" ? 0.8 : 1.25));
+    else if (event.key === "0") viewports.fit();
     else return;
     event.preventDefault();
   }
 
+  const graph = store.graphOn(side);
   const total = store.docs[side].value?.count;
-  const before = side === "optimized" ? store.docs.exported.value?.count : undefined;
-  const isStale = side === "optimized" && store.docs.state.value?.busy;
+  const before = side === "right" ? store.docs.left.value?.count : undefined;
+  const isStale = graph !== "exported" && store.docs.status.value?.busy;
   return (
     <section
       class={`gd-pane ${isStale ? "stale" : ""}`}
       role="region"
-      aria-label={side === "exported" ? "Exported graph" : "Optimized graph"}
+      aria-label={`${graph === "optimized" ? "Optimized" : store.graphTitle(graph)} graph`}
       data-node-count={total}
       tabIndex={0}
       onKeyDown={onKeyDown}
     >
       <h3>
-        {store.sideName(side)}
+        <GraphPicker store={store} side={side} />
         {total !== undefined && <span>{counted(total, "node")}</span>}
         {total !== undefined && before !== undefined && total !== before && (
           <span class="gd-delta">{signed(total - before)}</span>

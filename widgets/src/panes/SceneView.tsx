@@ -13,7 +13,7 @@ const LARGE_GRAPH = 5000;
 
 /** It does not read the camera itself, so panning repaints nothing until new items come near. */
 export function SceneView({ store, side, focused }: Props & { side: Side; focused: Item | null }) {
-  const pane = store.stage.panes[side];
+  const pane = store.viewports.panes[side];
   const arrow = `gd-arrow-${useId()}-${side}`;
   const tree = useComputed(() => pane.scene.value?.tree);
   const diff = useComputed(
@@ -45,7 +45,7 @@ export function SceneView({ store, side, focused }: Props & { side: Side; focuse
     }
   }
   const selection = store.selection.value;
-  const run = store.docs.run.value;
+  const run = store.run.value;
   point(selection, "selected", "related");
   if (run?.side && run.node) point({ side: run.side, name: run.node }, "cursor", "cursor");
   if (run?.side && run.error && run.next_node)

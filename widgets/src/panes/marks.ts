@@ -79,7 +79,7 @@ export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
     new Map([...totals].map(([item, total]) => [item, mark(total, item)]));
   const tab = store.tab.value;
   if (tab === "Profile") {
-    const rows = store.docs.profile.value?.[side]?.nodes ?? [];
+    const rows = store.bySide(store.docs.profile.value)[side]?.nodes ?? [];
     const own = rows.filter((row) => tree.nodes.get(row.name)?.step !== undefined);
     const totals = gather(
       tree,
@@ -93,8 +93,8 @@ export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
       text: seconds(total),
     }));
   }
-  if (tab === "Compare" && side === "optimized") {
-    const rows = store.docs.compare.value?.optimized?.rows ?? [];
+  if (tab === "Compare") {
+    const rows = store.bySide(store.docs.compare.value)[side]?.rows ?? [];
     const errors = rows.map((row): [string, number] => [
       row.node ?? "",
       row.status === "wrong" ? Infinity : typeof row.relative === "number" ? row.relative : 0,

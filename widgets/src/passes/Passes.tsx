@@ -1,11 +1,12 @@
 import { useSignal } from "@preact/signals";
 import { useRef } from "preact/hooks";
 import { Live } from "../controls/Live";
-import { entry, type PassDoc } from "../documents";
+import { entry } from "../documents";
 import { signed } from "../format";
+import type { PassDoc } from "../protocol";
 import type { Props } from "../store";
-import { Builder } from "./Builder";
-import { useSteady } from "./steady";
+import { OptionGroups } from "./OptionGroups";
+import { useHeldValue } from "./useHeldValue";
 
 /** Lets a long name wrap between its words. */
 const breakable = (name: string) =>
@@ -18,12 +19,12 @@ export function Passes({ store }: Props) {
   /** A pass stays in the short list once it is there, so that no row moves under the pointer. */
   const listed = useRef(new Set<string>()).current;
   const passes = store.docs.state.value?.passes ?? [];
-  const [attribution, hold] = useSteady(store.docs.attribution.value);
+  const [attribution, hold] = useHeldValue(store.docs.attribution.value);
   const isOn = (pass: PassDoc) => wished.value.get(pass.name)?.on ?? pass.enabled;
 
   async function toggle(name: string, members: PassDoc[], on: boolean) {
     const wish = { on };
-    store.stage.touch();
+    store.viewports.touch();
     wished.value = new Map([...wished.value, ...members.map((pass) => [pass.name, wish] as const)]);
     await store.ask("switch", { names: [name], on });
     wished.value = new Map([...wished.value].filter(([, other]) => other !== wish));
@@ -115,7 +116,7 @@ export function Passes({ store }: Props) {
       </h3>
       <div class="gd-scroll">
         <Live store={store}>
-          <Builder store={store} />
+          <OptionGroups store={store} />
         </Live>
         <input
           type="text"

@@ -1,9 +1,10 @@
 import { useSignal } from "@preact/signals";
 import { Choice } from "../controls/Choice";
 import { Live } from "../controls/Live";
-import { type ProfileDoc, SIDES, type Side, type TimingDoc } from "../documents";
+import { SIDES, type Side } from "../documents";
 import { download } from "../download";
 import { count, seconds } from "../format";
+import type { ProfileDoc, TimingDoc } from "../protocol";
 import type { Props } from "../store";
 import { type Grouping, joinedRows, type Order, type Row } from "./rows";
 
@@ -32,16 +33,17 @@ const Timing = ({ timing }: { timing?: TimingDoc }) => (
 
 export function ProfilePanel({ store }: Props) {
   const grouping = useSignal<Grouping>("ops");
-  const order = useSignal<Order>({ by: "optimized", descending: true });
-  const profiles = store.docs.profile.value;
+  const order = useSignal<Order>({ by: "right", descending: true });
+  const profiles = store.docs.profile.value && store.bySide(store.docs.profile.value);
 
   async function saveTrace(side: Side) {
-    const trace = await store.ask("trace", { side });
-    if (trace) download(`${side}.trace.json`, JSON.stringify(trace), "application/json");
+    const trace = await store.ask("trace", { graph: store.graphOn(side) });
+    if (trace)
+      download(`${store.graphOn(side)}.trace.json`, JSON.stringify(trace), "application/json");
   }
 
   function show(row: Row) {
-    const side = row.optimized ? "optimized" : "exported";
+    const side = row.right ? "right" : "left";
     const slowest = profiles?.[side]?.nodes.find(({ name }) => {
       const node = store.nodeOf({ side, name });
       return grouping.value === "scopes"
@@ -70,12 +72,12 @@ export function ProfilePanel({ store }: Props) {
   return (
     <div class="gd-profile">
       <div class="gd-row">
-        <Live store={store}>
+        <Live store={store} capability="profile">
           <button
             type="button"
-            class={profiles?.optimized ? "" : "primary"}
+            class={profiles?.right ? "" : "primary"}
             disabled={store.isWaiting.value}
-            onClick={() => store.ask("profile")}
+            onClick={() => store.ask("analyze", { name: "profile" })}
           >
             Time both graphs
           </button>

@@ -1,4 +1,5 @@
-import { type BySide, type ProfileDoc, SIDES, type Side, type TimingDoc } from "../documents";
+import { type BySide, SIDES, type Side } from "../documents";
+import type { ProfileDoc, TimingDoc } from "../protocol";
 
 export type Grouping = "ops" | "scopes" | "nodes";
 export type Row = { name: string } & BySide<TimingDoc>;

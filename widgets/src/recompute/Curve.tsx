@@ -1,8 +1,8 @@
 import { useCallback } from "preact/hooks";
 import { Canvas, inks } from "../controls/Canvas";
-import type { CurveDoc } from "../documents";
 import { bytes } from "../format";
 import type { Point, Size } from "../panes/camera";
+import type { CurveDoc } from "../protocol";
 import type { PlanProps } from "./RecomputePanel";
 
 const FOOT = 15;
@@ -45,7 +45,7 @@ export function Curve({ store, plan }: PlanProps) {
         );
       }
       context.font = "10.5px system-ui, sans-serif";
-      if (plan.isPlanned) area(plan.ghost, `${ink.text}30`);
+      if (plan.isPlanned) area(plan.baseline, `${ink.text}30`);
       area(plan.curve, `${ink.accent}99`);
       if (plan.isPlanned) level(plan.unplanned_peak_bytes, ink.text, "left");
       level(plan.peak_bytes, ink.accent, "right");
@@ -62,7 +62,7 @@ export function Curve({ store, plan }: PlanProps) {
   return (
     <figure>
       <figcaption>
-        <i class="gd-key area" /> held with this plan <i class="gd-key ghost" /> without
+        <i class="gd-key area" /> held with this plan <i class="gd-key baseline" /> without
       </figcaption>
       <div class="gd-plot">
         <Canvas
@@ -73,7 +73,7 @@ export function Curve({ store, plan }: PlanProps) {
           }
           onPick={(at) => {
             const name = plan.curve.nodes[stepAt(at)];
-            if (name) store.select({ side: "optimized", name });
+            if (name) store.selectIn("optimized", name);
           }}
         />
       </div>

@@ -1,6 +1,6 @@
 import type { Signal } from "@preact/signals";
-import type { RecomputeDoc } from "../documents";
 import { bytes } from "../format";
+import type { RecomputeDoc } from "../protocol";
 
 /** All that a card holds at the peak, as one bar. */
 export function Footprint({ plan, optimizer }: { plan: RecomputeDoc; optimizer: Signal<string> }) {

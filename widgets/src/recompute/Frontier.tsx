@@ -1,8 +1,8 @@
 import { useSignal } from "@preact/signals";
 import { Live } from "../controls/Live";
 import { useSize } from "../controls/useSize";
-import type { PriceDoc } from "../documents";
 import { bytes, percent } from "../format";
+import type { PriceDoc } from "../protocol";
 import type { PlanProps } from "./RecomputePanel";
 
 const MARGIN = { left: 66, right: 10, top: 8, bottom: 16 };
@@ -31,7 +31,7 @@ export function Frontier({ store, plan }: PlanProps) {
     if (!last || Math.hypot(x(last) - x(point), y(last) - y(point)) > LEAST_GAP) shown.push(point);
   }
   function take(point: PriceDoc) {
-    store.stage.touch();
+    store.viewports.touch();
     store.ask("plan", { how: "take", peak: point.peak_bytes });
   }
 
@@ -48,7 +48,7 @@ export function Frontier({ store, plan }: PlanProps) {
         {!points.length && !plan.canPick && (
           <div class="gd-placeholder">
             <Live store={store}>
-              <button type="button" onClick={() => store.ask("frontier")}>
+              <button type="button" onClick={() => store.ask("analyze", { name: "frontier" })}>
                 Try the options
               </button>
             </Live>

@@ -1,7 +1,8 @@
 import { useSignal } from "@preact/signals";
 import { Fragment } from "preact";
-import { entry, type OptionDoc } from "../documents";
+import { entry } from "../documents";
 import { bytes, flops, percent, signedBytes } from "../format";
+import type { OptionDoc } from "../protocol";
 import type { PlanProps } from "./RecomputePanel";
 
 export function Options({ store, plan }: PlanProps) {
@@ -11,7 +12,7 @@ export function Options({ store, plan }: PlanProps) {
   const formulas = store.docs.frontier.value?.optimized?.formulas;
 
   async function tick(id: string, on: boolean) {
-    store.stage.touch();
+    store.viewports.touch();
     wished.value = new Map([...wished.value, [id, on]]);
     await store.ask("plan", { how: on ? "enable" : "disable", id });
     wished.value = new Map([...wished.value].filter(([other]) => other !== id));
@@ -37,7 +38,7 @@ export function Options({ store, plan }: PlanProps) {
             <button
               type="button"
               class="gd-link plain"
-              onClick={() => node && store.select({ side: "optimized", name: node })}
+              onClick={() => node && store.selectIn("optimized", node)}
             >
               {scope.replace(/^(\w+\.)+?(?=\w+\.\d)/, "") || name}
             </button>

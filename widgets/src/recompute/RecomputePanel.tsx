@@ -2,8 +2,8 @@ import { useSignal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
 import { Choice } from "../controls/Choice";
 import { Live } from "../controls/Live";
-import type { RecomputeDoc } from "../documents";
 import { bytes, percent } from "../format";
+import type { RecomputeDoc } from "../protocol";
 import type { Props } from "../store";
 import { Code } from "./Code";
 import { Curve } from "./Curve";
@@ -58,16 +58,16 @@ function Fit({ store, optimizer }: Props & { optimizer: string }) {
 function Planning({ store, plan }: PlanProps) {
   const optimizer = useSignal("adam");
   const showsCode = useSignal(false);
-  const state = store.docs.state.value;
+  const status = store.docs.status.value;
   const isMissing =
     plan.canPick &&
-    !!state &&
-    !state.busy &&
-    !state.closed &&
+    !!status &&
+    !status.busy &&
+    !status.closed &&
     store.needs.value !== "kernel" &&
     !store.docs.frontier.value;
   useEffect(() => {
-    if (isMissing) store.ask("frontier");
+    if (isMissing) store.ask("analyze", { name: "frontier" });
   }, [store, isMissing]);
   return (
     <div class="gd-recompute">
@@ -116,19 +116,20 @@ function Planning({ store, plan }: PlanProps) {
 export function RecomputePanel({ store }: Props) {
   const [plan, state] = [store.docs.recompute.value, store.docs.state.value];
   if (plan) return <Planning store={store} plan={plan} />;
-  const step = { train: true, target: state?.choices.target?.find((name) => name === "torch") };
+  const targets = state?.controls.find(({ name }) => name === "target")?.choices;
+  const settings = { train: true, ...(targets?.includes("torch") && { target: "torch" }) };
   return (
     <div>
       <div class="gd-row">
-        {!state?.settings.train && !state?.isPair && (
+        {state?.canTrain && !state.train && !state.isPair && (
           <Live store={store}>
-            <button type="button" onClick={() => store.ask("configure", step)}>
+            <button type="button" onClick={() => store.ask("configure", { settings })}>
               Show a training step
             </button>
           </Live>
         )}
         <span class="gd-muted">
-          {state?.settings.train && state.busy
+          {state?.train && store.docs.status.value?.busy
             ? "Finding what can be recomputed …"
             : "Training keeps activations for the backward pass. Here you choose which to compute again instead."}
         </span>

@@ -3,6 +3,7 @@ import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import { SideChoice } from "../controls/SideChoice";
 import { count } from "../format";
+import type { MoveArguments } from "../protocol";
 import type { Props } from "../store";
 
 function Breakpoints({ store }: Props) {
@@ -20,7 +21,10 @@ function Breakpoints({ store }: Props) {
         aria-label="Add a breakpoint"
         class="gd-break"
         onChange={({ currentTarget }) => {
-          store.ask("breakpoint", { side, ...offers[currentTarget.selectedIndex - 1]?.[1] });
+          store.ask("breakpoint", {
+            graph: store.graphOn(side),
+            ...offers[currentTarget.selectedIndex - 1]?.[1],
+          });
           currentTarget.selectedIndex = 0;
         }}
       >
@@ -29,13 +33,13 @@ function Breakpoints({ store }: Props) {
           <option key={text}>{text}</option>
         ))}
       </select>
-      {store.docs.run.value?.breakpoints.map((text, remove) => (
+      {store.run.value?.breakpoints.map((text, remove) => (
         <button
           key={text}
           type="button"
           class="gd-chip"
           aria-label={`Remove the breakpoint on ${text}`}
-          onClick={() => store.ask("breakpoint", { side, remove })}
+          onClick={() => store.ask("breakpoint", { graph: store.graphOn(side), remove })}
         >
           {text} ✕
         </button>
@@ -46,11 +50,12 @@ function Breakpoints({ store }: Props) {
 
 export function RunPanel({ store }: Props) {
   const side = store.side.value;
-  const latest = store.docs.run.value;
+  const latest = store.run.value;
   const run = latest?.side === side ? latest : null;
   const graph = store.docs[side].value;
   const dragged = useSignal<number | null>(null);
-  const move = (how: string, node?: string) => store.ask("move", { side, how, node });
+  const move = (how: MoveArguments["how"], node?: string) =>
+    store.ask("move", { graph: store.graphOn(side), how, node });
   const progress = dragged.value ?? run?.progress ?? 0;
   const [atStart, atEnd] = [!run?.position, !graph || !!run?.done];
 
@@ -67,7 +72,7 @@ export function RunPanel({ store }: Props) {
     <div class="gd-run">
       <div class="gd-row">
         <SideChoice store={store} label="Graph to run" />
-        <Live store={store}>
+        <Live store={store} capability="step">
           <div class="gd-transport">
             <IconButton
               icon="start"
@@ -142,7 +147,7 @@ export function RunPanel({ store }: Props) {
           {run.error}
         </p>
       )}
-      {latest && !latest.side && latest.position > 0 && (
+      {latest && !latest.graph && latest.position > 0 && (
         <p class="gd-muted">The last run belongs to an earlier setting. A step starts a new one.</p>
       )}
     </div>

@@ -38,8 +38,8 @@ function mostKept(trees: (Tree | null)[]): Selection | undefined {
   return name ? { side: SIDES[at] as Side, name } : undefined;
 }
 
-export class Stage {
-  readonly panes = { exported: makePane(), optimized: makePane() };
+export class Viewports {
+  readonly panes = { left: makePane(), right: makePane() };
   readonly isLayingOut = signal(true);
   readonly failure = signal("");
   private readonly opened = signal<ReadonlySet<string>>(new Set());
@@ -47,7 +47,7 @@ export class Stage {
   private readonly visiting = signal<ReadonlySet<string>>(new Set());
   private readonly open = computed(() => new Set([...this.opened.value, ...this.visiting.value]));
   private readonly pairs = computed(() => this.findPairs());
-  private leader: Side = "exported";
+  private leader: Side = "left";
   private steady: string | null = null;
   private target: Selection | null = null;
   private isPristine = true;
@@ -139,7 +139,7 @@ export class Stage {
   private settle() {
     if (this.isPristine) this.frameFirstPicture();
     else if (this.target) this.bringIntoView(this.target);
-    else this.lead(this.panes[this.leader].scene.value ? this.leader : "exported");
+    else this.lead(this.panes[this.leader].scene.value ? this.leader : "left");
     if (!this.isPristine) this.target = null;
   }
 
@@ -188,13 +188,14 @@ export class Stage {
     }
   }
 
-  /** Places that are the same in both scenes: exported first. */
+  /** Places that are the same in both scenes: left first. */
   private findPairs(): [Point, Point][] {
     const [left, right] = SIDES.map((side) => this.panes[side].scene.value);
     const byKey = new Map([...(left?.placed.values() ?? [])].map((p) => [p.item.key, p]));
     return [...(right?.placed.values() ?? [])].flatMap((placed): [Point, Point][] => {
       const { node, key } = placed.item;
-      const twin = byKey.get(node ? `node:${node.origins?.at(-1)}` : key);
+      const twins = node && this.lineage.value.counterparts({ side: "right", name: node.name });
+      const twin = byKey.get(twins ? `node:${twins.at(-1)}` : key);
       return twin ? [[topOf(twin), topOf(placed)]] : [];
     });
   }
@@ -204,9 +205,7 @@ export class Stage {
     const camera = this.panes[side].camera.value;
     const other = this.panes[otherSide(side)];
     const pairs =
-      side === "exported"
-        ? this.pairs.value
-        : this.pairs.value.map(([a, b]): [Point, Point] => [b, a]);
+      side === "left" ? this.pairs.value : this.pairs.value.map(([a, b]): [Point, Point] => [b, a]);
     other.camera.value = { ...follow(camera, pairs), zoom: camera.zoom };
   }
 

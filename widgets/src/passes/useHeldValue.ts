@@ -4,7 +4,7 @@ import { useRef } from "preact/hooks";
 const PAUSE_MS = 600;
 
 /** `value`, held back for a moment after each `hold()`, so that a list stays put under a click. */
-export function useSteady<Value>(value: Value): [Value, () => void] {
+export function useHeldValue<Value>(value: Value): [Value, () => void] {
   const isHeld = useSignal(false);
   const shown = useRef(value);
   const timer = useRef<ReturnType<typeof setTimeout> | undefined>(undefined);

@@ -1,0 +1,113 @@
+import { useSignal } from "@preact/signals";
+import type { ConfigureArguments, ControlDoc } from "../protocol";
+import type { Props, Store } from "../store";
+
+const FIRST_SIZES = 3;
+
+/** Resolves to whether the kernel took the change. */
+async function configure(store: Store, settings: ConfigureArguments["settings"]) {
+  store.viewports.touch();
+  await store.ask("configure", { settings });
+  return !store.problem.peek();
+}
+
+interface ControlProps extends Props {
+  control: ControlDoc;
+  toSetting?(chosen: string): string | boolean;
+}
+
+/** One of the backend's options. After a refusal it shows what is really set. */
+export function Control({ store, control, toSetting = (chosen) => chosen }: ControlProps) {
+  const { name, label, help, kind, value, choices } = control;
+
+  async function set({ currentTarget }: Event) {
+    const input = currentTarget as HTMLInputElement;
+    const wanted = kind === "flag" ? input.checked : toSetting(input.value);
+    if (await configure(store, { [name]: wanted })) return;
+    if (typeof value === "boolean") input.checked = value;
+    else input.value = value;
+  }
+
+  return (
+    // biome-ignore lint/a11y/noLabelWithoutControl: each branch is a control
+    <label title={help}>
+      {label}
+      {typeof value === "boolean" ? (
+        <input type="checkbox" checked={value} onChange={set} />
+      ) : kind === "names" ? (
+        <input type="text" key={value} defaultValue={value} placeholder="none" onChange={set} />
+      ) : (
+        <select aria-label={label} value={value} onChange={set}>
+          {choices.map((choice) => (
+            <option key={choice}>{choice}</option>
+          ))}
+        </select>
+      )}
+    </label>
+  );
+}
+
+function Size({ store, name, size }: Props & { name: string; size: number }) {
+  async function set(input: HTMLInputElement) {
+    const isWhole = /^\d+$/.test(input.value);
+    if (!isWhole) store.problem.value = `The size of ${name} is a whole number. It stays ${size}.`;
+    if (!isWhole || !(await configure(store, { dims: { [name]: Number(input.value) } })))
+      input.value = String(size);
+  }
+  return (
+    <label>
+      {name}
+      <input
+        key={size}
+        type="number"
+        min={0}
+        defaultValue={size}
+        onChange={({ currentTarget }) => set(currentTarget)}
+      />
+    </label>
+  );
+}
+
+/** The options that belong in the header, the mode, and the symbolic sizes. */
+export function Settings({ store }: Props) {
+  const showsAll = useSignal(false);
+  const state = store.docs.state.value;
+  if (!state) return null;
+  const sizes = Object.entries(state.dims);
+  const mode: ControlDoc = {
+    name: "train",
+    label: "Mode",
+    help: "inference, or a training step",
+    kind: "choice",
+    value: state.train ? "train" : "eval",
+    choices: ["eval", "train"],
+    group: "",
+  };
+  return (
+    <div class="gd-settings">
+      {state.controls
+        .filter((control) => !control.group)
+        .map((control) => (
+          <Control key={control.name} store={store} control={control} />
+        ))}
+      {state.canTrain && !state.isPair && (
+        <Control store={store} control={mode} toSetting={(chosen) => chosen === "train"} />
+      )}
+      {sizes.slice(0, showsAll.value ? undefined : FIRST_SIZES).map(([name, size]) => (
+        <Size key={name} store={store} name={name} size={size} />
+      ))}
+      {sizes.length > FIRST_SIZES && (
+        <button
+          type="button"
+          class="gd-link"
+          aria-expanded={showsAll.value}
+          onClick={() => {
+            showsAll.value = !showsAll.value;
+          }}
+        >
+          {showsAll.value ? "fewer" : `${sizes.length - FIRST_SIZES} more sizes`}
+        </button>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,626 @@
+// Generated from gdebug/ui/protocol/ and gdebug/ui/commands.py by `make protocol`.
+
+export const DOCUMENT_NAMES = [
+  "left",
+  "right",
+  "diff",
+  "state",
+  "status",
+  "attribution",
+  "activity",
+  "selection",
+  "run",
+  "recompute",
+  "compare",
+  "blame",
+  "memory",
+  "profile",
+  "frontier",
+] as const;
+
+export interface AnalyzeArguments {
+  name: string;
+}
+
+export interface ArchiveArguments {
+  inputs: boolean;
+}
+
+export interface AttributionDoc {
+  done: boolean;
+  effects: {
+    [k: string]: EffectDoc | null;
+  };
+  error?: string;
+  makers: {
+    [k: string]: string;
+  };
+  removers: {
+    [k: string]: string;
+  };
+}
+
+export interface BlameDoc {
+  detail: string;
+  enablers: string[];
+  headline: string;
+  node: string | null;
+  passes: string[];
+  reproducible: boolean;
+  source: SourceDoc | null;
+  symptom: string;
+  value: string | null;
+  workaround: string;
+}
+
+export interface BoxDoc {
+  id: string;
+  inputs?: number[];
+  kind: "block" | "body" | "repeat" | "scope";
+  label: string;
+  outputs?: number[];
+  owner?: number;
+  parent?: number;
+  repeats?: number;
+}
+
+export interface BreakpointArguments {
+  graph: string;
+  remove?: number | null;
+  node?: string | null;
+  op?: string | null;
+  scope?: string | null;
+  nonfinite?: boolean;
+}
+
+export interface BufferDoc {
+  cluster: number;
+  end: number;
+  formula: string;
+  name: string;
+  nbytes: number;
+  offset: number;
+  start: number;
+}
+
+export interface CancelArguments {}
+
+export interface CompareDoc {
+  export: ExportCheckDoc | null;
+  first_bad: string | null;
+  headline: string;
+  layers: LayerDoc[];
+  ok: boolean;
+  rows: ComparedDoc[];
+}
+
+export interface ComparedDoc {
+  absolute: number | string | null;
+  actual: string;
+  added: number;
+  cosine: number | string | null;
+  expected: string;
+  name: string;
+  node: string | null;
+  relative: number | string | null;
+  status: "agrees" | "aligned" | "no effect" | "not comparable" | "wrong";
+  verdict: string;
+}
+
+export interface ConfigureArguments {
+  settings: {
+    [k: string]:
+      | string
+      | boolean
+      | {
+          [k: string]: number;
+        };
+  };
+}
+
+export interface ControlDoc {
+  choices: string[];
+  group: string;
+  help: string;
+  kind: "choice" | "flag" | "names";
+  label: string;
+  name: string;
+  value: string | boolean;
+}
+
+export interface CurveDoc {
+  backward_from: number;
+  held: number[];
+  nodes: string[];
+}
+
+export interface DiffDoc {
+  left: {
+    [k: string]: "added" | "changed" | "removed";
+  };
+  right: {
+    [k: string]: "added" | "changed" | "removed";
+  };
+}
+
+export interface Documents {
+  activity?: string | null;
+  attribution?: AttributionDoc | null;
+  blame?: {
+    [k: string]: BlameDoc;
+  } | null;
+  compare?: {
+    [k: string]: CompareDoc;
+  } | null;
+  diff?: DiffDoc | null;
+  frontier?: {
+    [k: string]: FrontierDoc;
+  } | null;
+  left?: GraphDoc | null;
+  memory?: {
+    [k: string]: MemoryDoc;
+  } | null;
+  profile?: {
+    [k: string]: ProfileDoc;
+  } | null;
+  recompute?: RecomputeDoc | null;
+  right?: GraphDoc | null;
+  run?: RunDoc | null;
+  selection?: SelectionDoc | null;
+  state?: StateDoc | null;
+  status?: StatusDoc | null;
+}
+
+export interface Download {
+  data: string;
+  omissions: string[];
+}
+
+export interface EffectDoc {
+  nodes: number;
+  text: string;
+}
+
+export interface ExportCheckDoc {
+  ok: boolean;
+  text: string;
+}
+
+export interface FootprintDoc {
+  gradient_bytes: number;
+  input_bytes: number;
+  weight_bytes: number;
+}
+
+export interface FrameDoc {
+  code: string;
+  file: string;
+  line: number;
+  short: string;
+}
+
+export interface FrontierDoc {
+  checkpointing: PriceDoc | null;
+  formulas: {
+    [k: string]: string;
+  };
+  points: PriceDoc[];
+}
+
+export interface GraphDoc {
+  boxes: BoxDoc[];
+  count: number;
+  inputs: number[];
+  name: string;
+  nodes: NodeDoc[];
+  offDevice?: {
+    [k: string]: string;
+  };
+  outputs: number[];
+  sources: FrameDoc[][];
+  training?: TrainingDoc;
+  values: ValueDoc[];
+}
+
+export interface InspectArguments {
+  graph: string;
+  value: string;
+  window: WindowRequest;
+}
+
+export interface InspectedDoc {
+  summary: SummaryDoc;
+  window: WindowDoc;
+}
+
+export interface LayerDoc {
+  added: number;
+  name: string;
+}
+
+export interface MeasuredDoc {
+  curve: (number | null)[];
+  peak_bytes: number;
+}
+
+export interface MeasurementsDoc {
+  reuse_off?: MeasuredDoc;
+  reuse_on?: MeasuredDoc;
+}
+
+export interface MemoryDoc {
+  arena_bytes: number;
+  buffers: BufferDoc[];
+  cluster_bytes: number;
+  live_bytes: number[];
+  measured: MeasurementsDoc;
+  peak_bytes: number;
+  peak_step: number;
+  total_bytes: number;
+  unknown: string[];
+  weight_bytes: number;
+}
+
+export interface MoveArguments {
+  graph: string;
+  how: "back" | "goto" | "restart" | "resume" | "step" | "step_into" | "step_out" | "step_over";
+  node?: string | null;
+}
+
+export interface NodeDoc {
+  attributes?: {
+    [k: string]: string;
+  };
+  box?: number;
+  constant?: boolean;
+  domain?: string;
+  inputs: number[];
+  name: string;
+  op: string;
+  origins?: string[];
+  outputs: number[];
+  scope?: string;
+  source?: number;
+  step?: number;
+}
+
+export interface OccurrenceDoc {
+  enabled: boolean;
+  flops: number;
+  name: string;
+  node: string | null;
+  saved_bytes: number;
+  scope: string;
+}
+
+export interface OptionDoc {
+  chosen: number;
+  count: number;
+  flops: number;
+  formula?: string;
+  id: string;
+  occurrences: OccurrenceDoc[];
+  peak_change: number | null;
+  saved_bytes: number;
+  stated_bytes: number | null;
+  strategy: number;
+}
+
+export interface PageArguments {
+  source: boolean;
+}
+
+export interface PageData {
+  common: Documents;
+  settings: StoredSetting[];
+}
+
+export interface PaneChoices {
+  diffs: {
+    [k: string]: {
+      [k: string]: DiffDoc;
+    };
+  };
+  graphs: GraphDoc[];
+}
+
+export interface PassDoc {
+  description: string;
+  enabled: boolean;
+  inside: string | null;
+  name: string;
+  needsKernel?: boolean;
+  required: boolean;
+  stage: string;
+}
+
+export interface PlanArguments {
+  how: "configure" | "disable" | "enable" | "fit" | "reset" | "take";
+  id?: string;
+  level?: number;
+  budget?: string | null;
+  total?: string | null;
+  optimizer?: string;
+  peak?: number;
+}
+
+export interface PriceDoc {
+  extra_flops: number;
+  peak_bytes: number;
+}
+
+export interface ProfileDoc {
+  allocation_seconds: number | null;
+  first_run_seconds: number;
+  nodes: TimingDoc[];
+  ops: TimingDoc[];
+  scopes: TimingDoc[];
+  setup_seconds: number;
+  total: TimingDoc;
+}
+
+export interface RecomputeDoc {
+  baseline: CurveDoc;
+  canPick: boolean;
+  code: {
+    [k: string]: string;
+  };
+  config: string;
+  curve: CurveDoc;
+  extra_flops: number;
+  footprint: FootprintDoc;
+  gradientsAtPeak: number;
+  isPlanned: boolean;
+  level: number;
+  levels: number[];
+  options: OptionDoc[];
+  peak_bytes: number;
+  states: {
+    [k: string]: number;
+  };
+  step_flops: number;
+  unplanned_peak_bytes: number;
+}
+
+export interface ReplaceArguments {
+  graph: string;
+  value: string;
+  text: string;
+}
+
+export interface Reply {
+  cancelled?: boolean;
+  error?: string;
+  id: string;
+  result?: unknown;
+  revision: number;
+}
+
+export interface ReproArguments {
+  folder: string;
+}
+
+export interface Requests {
+  analyze: {
+    arguments: AnalyzeArguments;
+    result: null;
+  };
+  archive: {
+    arguments: ArchiveArguments;
+    result: Download;
+  };
+  breakpoint: {
+    arguments: BreakpointArguments;
+    result: null;
+  };
+  cancel: {
+    arguments: CancelArguments;
+    result: null;
+  };
+  configure: {
+    arguments: ConfigureArguments;
+    result: null;
+  };
+  inspect: {
+    arguments: InspectArguments;
+    result: InspectedDoc | null;
+  };
+  move: {
+    arguments: MoveArguments;
+    result: null;
+  };
+  page: {
+    arguments: PageArguments;
+    result: Download;
+  };
+  plan: {
+    arguments: PlanArguments;
+    result: null;
+  };
+  replace: {
+    arguments: ReplaceArguments;
+    result: null;
+  };
+  repro: {
+    arguments: ReproArguments;
+    result: string;
+  };
+  retry: {
+    arguments: RetryArguments;
+    result: null;
+  };
+  select: {
+    arguments: SelectArguments;
+    result: null;
+  };
+  show: {
+    arguments: ShowArguments;
+    result: null;
+  };
+  switch: {
+    arguments: SwitchArguments;
+    result: null;
+  };
+  trace: {
+    arguments: TraceArguments;
+    result: {};
+  };
+}
+
+export interface RetryArguments {}
+
+export interface RunDoc {
+  breakpoints: string[];
+  done: boolean;
+  edits: number;
+  error: string | null;
+  graph: string | null;
+  next_node: string | null;
+  node: string | null;
+  nodes: number;
+  position: number;
+  progress: number;
+  reason: string | null;
+  stack: StackEntryDoc[];
+}
+
+export interface SelectArguments {
+  graph?: string;
+  name?: string | null;
+}
+
+export interface SelectionDoc {
+  graph: string;
+  name: string;
+  origin: string | null;
+}
+
+export interface ShowArguments {
+  side: "left" | "right";
+  graph: string;
+}
+
+export interface SourceDoc {
+  code: string;
+  file: string;
+  line: number;
+}
+
+export interface StackEntryDoc {
+  body: string;
+  iteration: number | null;
+  node: string;
+}
+
+export interface StateDoc {
+  canTrain: boolean;
+  controls: ControlDoc[];
+  dims: {
+    [k: string]: number;
+  };
+  graphs: string[];
+  isPair: boolean;
+  needs: ("kernel" | "model") | null;
+  notices: string[];
+  passes: PassDoc[];
+  title: string;
+  train: boolean;
+  unavailable: {
+    [k: string]: string;
+  };
+}
+
+export interface StatusDoc {
+  busy: boolean;
+  closed?: boolean;
+  error?: string;
+  stopped?: boolean;
+}
+
+export interface StoredSetting {
+  disabled: string[];
+  documents?: Documents;
+  graphs: string[];
+  packed?: string;
+  packedChoices?: string;
+}
+
+export interface SummaryDoc {
+  device: string;
+  dtype: string;
+  first: string[];
+  histogram: number[];
+  inf: number;
+  items: SummaryDoc[];
+  max: number | string | null;
+  mean: number | string | null;
+  min: number | string | null;
+  nan: number;
+  shape: number[] | null;
+  size: number;
+  std: number | string | null;
+  zeros: number;
+}
+
+export interface SwitchArguments {
+  names: string[];
+  on: boolean | null;
+}
+
+export interface TimingDoc {
+  count: number;
+  name: string;
+  seconds: number;
+  share: number;
+  spread: number;
+}
+
+export interface TraceArguments {
+  graph: string;
+}
+
+export interface TrainingDoc {
+  differentiates: {
+    [k: string]: string;
+  };
+  frozen: {
+    [k: string]: string;
+  };
+  kept: {
+    [k: string]: number;
+  };
+  repeats: {
+    [k: string]: string;
+  };
+  stops: {
+    [k: string]: string;
+  };
+}
+
+export interface ValueDoc {
+  aliasOf?: string;
+  bytes?: number;
+  dtype?: string;
+  kind: "activation" | "constant" | "input" | "output" | "weight";
+  layout?: string;
+  literal?: string;
+  name: string;
+  origin?: string;
+  saved?: boolean;
+  shape: (number | string)[] | null;
+  shapeFrom?: string;
+  strides?: number[];
+}
+
+export interface WindowDoc {
+  axes: number[];
+  cells: (number | boolean | string | null)[][];
+  shape: number[];
+  start: number[];
+}
+
+export interface WindowRequest {
+  axes?: number[];
+  item?: number;
+  start?: number[];
+}
