@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import gdebug
+from gdebug.backends import registry
 
 settings.register_profile(
     "seeded",
@@ -107,3 +108,10 @@ def plant(monkeypatch):
         monkeypatch.setattr(rewriter, "_DEFAULT_REWRITE_RULES", (*rules[:at], rule, *rules[at:]))
 
     return planted
+
+
+@pytest.fixture
+def fake(debug, monkeypatch):
+    """A session on the numpy backend in tests/fake: sin, two negations that cancel, and exp."""
+    monkeypatch.setitem(registry.BACKENDS, ("fake", False), "tests.fake")
+    return debug(("sin", "negative", "negative", "exp"), [0.5, 1.0, 2.0])

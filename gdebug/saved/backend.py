@@ -45,7 +45,7 @@ class SavedBackend:
         return graph
 
     def resolve(self, config: Config) -> Config:
-        if replace(config, recompute=self._config.recompute) != self._config:
+        if replace(config, disabled=frozenset(), recompute=self._config.recompute) != self._config:
             raise SetupError(f"The file holds one target and mode. Another setting {NEEDS_MODEL}")
         return config
 

@@ -66,7 +66,7 @@ class AtenProgram:
 
     def given(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """What a run that begins now starts from."""
-        if not all(map(has_elements, (*self.stored.values(), *inputs.values()))):
+        if not all(map(has_elements, (*self.stored.values(), *self.inputs.values()))):
             raise SetupError(
                 "This model or its inputs were built without data, so it can be planned but "
                 "not run. Load its weights, and open it again."
