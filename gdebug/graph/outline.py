@@ -130,7 +130,7 @@ def _range_label(entries: Sequence[_Entry]) -> str:
     return f"{first} … {last.removeprefix(first.rstrip('0123456789'))}"
 
 
-def _blocks(graph: Graph, entries: list[_Entry], stem: str = "block") -> list[_Entry]:
+def _blocks(graph: Graph, entries: list[_Entry], stem: str = "auto group ") -> list[_Entry]:
     """Cut at the period of the sequence if it has one, and where the fewest values cross."""
     crossing = _crossings(graph, entries)
     begin, end, period = _periodic_stretch([entry.shape for entry in entries])
@@ -156,8 +156,8 @@ def _blocks(graph: Graph, entries: list[_Entry], stem: str = "block") -> list[_E
         if len(run) < 4:
             blocks += run
             continue
-        label, number = f"{stem}.{number}", number + 1
-        inner = _blocks(graph, run, label) if len(run) > _MOST_SIDE_BY_SIDE else run
+        label, number = f"{stem}{number}", number + 1
+        inner = _blocks(graph, run, f"{label}.") if len(run) > _MOST_SIDE_BY_SIDE else run
         blocks.append(_Entry(None, label, "block", _fold(inner)))
     return blocks
 

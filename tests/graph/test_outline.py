@@ -34,7 +34,7 @@ def test_a_graph_without_scopes_is_cut_at_its_residual_joints(debug):
     )
     assert {name.partition("_")[0][1:] for name in paths} == set(map(str, range(12)))
     assert all(
-        path[-1].label == f"block.{name.partition('_')[0][1:]}" for name, path in paths.items()
+        path[-1].label == f"auto group {name.partition('_')[0][1:]}" for name, path in paths.items()
     )
     assert paths["b5_0"][0].repeats == 11
 
