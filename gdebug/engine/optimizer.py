@@ -1,6 +1,6 @@
 """The optimized graphs of one backend, made on demand and cached by config."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,8 +10,10 @@ from gdebug.backend.protocol import Backend
 from gdebug.backend.subject import Subject
 from gdebug.cache import Cache
 from gdebug.engine.attribution import Attribution
+from gdebug.errors import Cancelled, GdebugError
 from gdebug.graph.diff import Diff, diff
 from gdebug.graph.model import Graph
+from gdebug.graph.rewrites import Patterns, Replacement, Rewrite, find_patterns, summarize
 
 _MOST_NODES = 100_000
 _LEAST_WEIGHT = 2_000  # so at most 50 graphs, however small
@@ -28,7 +30,33 @@ class Optimization:
 
     @cached_property
     def diff(self) -> Diff:
-        return diff(self.exported, self.result.graph, self.result.pairs)
+        found = diff(self.exported, self.result.graph, self.result.pairs)
+        return replace(found, _explain=self._explain)
+
+    @cached_property
+    def _patterns(self) -> Patterns:
+        return find_patterns(self.exported, self.result.graph, self.diff.left, self.diff.right)
+
+    def rewrites(
+        self, maker: Callable[[str], str | None], remover: Callable[[str], str | None]
+    ) -> list[Rewrite]:
+        """The summary of the diff, with as much as is known of the passes behind each node."""
+        order = {name: at for at, name in enumerate(self.result.fired)}
+
+        def passes_of(each: Replacement) -> tuple[str, ...]:
+            removed = (name for name in each.before if self.diff.left[name] == "removed")
+            names = dict.fromkeys(filter(None, (*map(remover, removed), *map(maker, each.after))))
+            return tuple(sorted(names, key=lambda name: (order.get(name, -1), name)))
+
+        return summarize(self._patterns, passes_of)
+
+    def _explain(self) -> tuple[list[Rewrite], str]:
+        try:
+            return self.rewrites(self.attribution.maker, self.attribution.remover), ""
+        except Cancelled:
+            raise
+        except GdebugError as error:  # the session is closed, or its file holds only so much
+            return self.rewrites(self.result.makers.get, self.result.removers.get), str(error)
 
     @property
     def graphs(self) -> Mapping[str, Graph]:

@@ -1,14 +1,15 @@
 """What became of each node between the exported and the optimized graph."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gdebug.gc_pause import gc_paused
 from gdebug.graph.lineage import is_same_work
 from gdebug.graph.model import Graph, Node
-from gdebug.tables import Result, Row, Table
+from gdebug.graph.rewrites import Rewrite
+from gdebug.tables import Result, Row, Table, counted
 
 _STATES = ("kept", "changed", "added", "removed")
 
@@ -27,6 +28,34 @@ class Diff(Result):
     left: Mapping[str, str]
     right: Mapping[str, str]
     _ops: Mapping[str, Sequence[tuple[str, str]]] = field(compare=False)
+    _explain: Callable[[], tuple[Sequence[Rewrite], str]] = field(
+        default=lambda: ((), ""), compare=False
+    )
+    """The rewrites, and why their passes are not all known."""
+
+    @property
+    def rewrites(self) -> Sequence[Rewrite]:
+        """One for each kind of rewrite, at any depth. The first use waits for attribution."""
+        return self._explain()[0]
+
+    def _summary(self) -> Table:
+        rewrites, problem = self._explain()
+        title = f"{len(self.left):,} → {counted(len(self.right), 'node')}"
+        if len(self.left) > len(self.kept) + len(self.changed) + len(self.removed):
+            title += ", with those in bodies"
+        return Table(
+            title,
+            ("nodes", "rewrite"),
+            [Row((rewrite.nodes, str(rewrite))) for rewrite in rewrites],
+            {"nodes": lambda n: f"{n:+,}".replace("-", "−") if n else "±0"},
+            [f"Not all passes are known: {problem}"] if problem else [],
+        )
+
+    def __repr__(self) -> str:
+        return f"{self._summary()}\n\n{self.table()!r}"
+
+    def _repr_html_(self) -> str:
+        return self._summary()._repr_html_() + self.table()._repr_html_()
 
     def table(self) -> Table:
         rows = []
