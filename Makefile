@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 BUNDLE := gdebug/ui/static/widget.js
 
-.PHONY: demo test lint frontend protocol browser bench screenshot
+.PHONY: demo test check lint frontend protocol browser bench screenshot
 
 demo: .venv/demo.installed $(BUNDLE)
 	$(BIN)/gdebug
@@ -11,6 +11,10 @@ demo: .venv/demo.installed $(BUNDLE)
 test: lint $(BUNDLE) browser
 	cd widgets && npm test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+check: lint $(BUNDLE)
+	cd widgets && npm test
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow and not browser and not pretrained"
 
 lint: .venv/test.installed widgets/node_modules/.installed
 	$(BIN)/ruff check .
