@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gdebug.gc_pause import gc_paused
@@ -38,24 +38,26 @@ class Diff(Result):
         """One for each kind of rewrite, at any depth. The first use waits for attribution."""
         return self._explain()[0]
 
-    def _summary(self) -> Table:
-        rewrites, problem = self._explain()
-        title = f"{len(self.left):,} → {counted(len(self.right), 'node')}"
+    def _tables(self) -> tuple[Table, Table]:
+        (rewrites, problem), by_op = self._explain(), self.table()
+        total = f"{len(self.left):,} → {counted(len(self.right), 'node')}"
         if len(self.left) > len(self.kept) + len(self.changed) + len(self.removed):
-            title += ", with those in bodies"
-        return Table(
-            title,
+            total += ", with those in bodies"
+        summary = Table(
+            by_op.title,
             ("nodes", "rewrite"),
             [Row((rewrite.nodes, str(rewrite))) for rewrite in rewrites],
             {"nodes": lambda n: f"{n:+,}".replace("-", "−") if n else "±0"},
-            [f"Not all passes are known: {problem}"] if problem else [],
+            [total, f"Not all passes are known: {problem}"] if problem else [total],
         )
+        return summary, replace(by_op, title="By op")
 
     def __repr__(self) -> str:
-        return f"{self._summary()}\n\n{self.table()!r}"
+        summary, by_op = self._tables()
+        return f"{summary}\n\n{by_op!r}"
 
     def _repr_html_(self) -> str:
-        return self._summary()._repr_html_() + self.table()._repr_html_()
+        return "".join(table._repr_html_() for table in self._tables())
 
     def table(self) -> Table:
         rows = []

@@ -18,8 +18,8 @@ def test_a_diff_leads_with_a_row_for_each_kind_of_rewrite(debug):
     fusion, removal = s.diff().rewrites
     assert [each.before for each in fusion.occurrences] == [(f"m{n}", f"b{n}") for n in range(3)]
     assert (fusion.nodes, removal.nodes) == (-3, -1)
-    title, _, _, *rows = str(s.diff()).partition("\n\n")[0].splitlines()
-    assert title == "8 → 4 nodes"
+    _, _, _, *rows, total = str(s.diff()).partition("\n\n")[0].splitlines()
+    assert total == "8 → 4 nodes"
     assert [" ".join(row.split()) for row in rows] == [
         "−3 3× MatMul + Add → Gemm, by MatMulAddFusion",
         "−1 1× Identity removed, by EliminateIdentity",
@@ -39,7 +39,7 @@ def test_the_rows_hold_each_change_once_and_add_up_to_the_runtimes_own_count(deb
     assert sorted(n for each in found for n in each.after) == sorted(diff.added + diff.changed)
 
 
-def test_a_rewrite_in_a_body_is_counted_and_the_title_says_so(debug):
+def test_a_rewrite_in_a_body_is_counted_and_the_total_says_so(debug):
     s = debug(
         parse("""g (bool c, float[2] x) => (float[2] y) {
             [choose] y = If(c) <
@@ -48,7 +48,7 @@ def test_a_rewrite_in_a_body_is_counted_and_the_title_says_so(debug):
         }""")
     )
     assert [row.pattern for row in s.diff().rewrites] == ["If changed", "Identity removed"]
-    assert str(s.diff()).startswith("4 → 3 nodes, with those in bodies")
+    assert "4 → 3 nodes, with those in bodies" in str(s.diff())
 
 
 def test_a_diff_still_prints_when_its_passes_can_no_longer_be_found(debug):
