@@ -7,6 +7,8 @@ import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
 
+from gdebug.session import engine_of
+
 
 def parse(text, opset=18, **weights):
     """A model from ONNX's text form. Keyword arguments become initializers."""
@@ -68,6 +70,11 @@ def wiring(graph):
 
 def ops(graph):
     return [node.op for node in graph.nodes]
+
+
+def bound_inputs(session):
+    """As the backend holds them, without starting a worker."""
+    return engine_of(session).snapshot().exported.inputs.values
 
 
 def inputs_of(session):

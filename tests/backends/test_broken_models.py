@@ -164,7 +164,9 @@ def test_a_damaged_file_draws_or_gets_a_clear_error(tmp_path_factory, data, dama
         data[at % len(data)] = byte
     path.write_bytes(data)
     with contextlib.suppress(gdebug.ModelError, gdebug.InputError), gdebug.debug(path) as s:
-        assert graph_document("exported", s.exported, outline(s.exported))["count"] == len(s.exported.nodes)
+        assert graph_document("exported", s.exported, outline(s.exported))["count"] == len(
+            s.exported.nodes
+        )
 
 
 def test_limits_refuse_and_can_be_raised(debug, tmp_path):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import gdebug
-from tests.models import normal, parse, plain_run
+from tests.models import bound_inputs, normal, parse, plain_run
 
 PAIR = "g (float[n,2] x, int64[n] k) => (float[n,2] y) { y = Gather(x, k) }"
 X, K = normal(3, 2), np.array([2, 0, 1])
@@ -18,7 +18,7 @@ X, K = normal(3, 2), np.array([2, 0, 1])
 @pytest.fixture
 def taken(debug):
     """The inputs that a session would run on. Asking a run for them would start a worker."""
-    return lambda *arguments, **options: debug(*arguments, **options).exported.program.inputs
+    return lambda *arguments, **options: bound_inputs(debug(*arguments, **options))
 
 
 def assert_same(found, expected):
@@ -147,7 +147,7 @@ def test_made_up_inputs_of_a_decoder_agree(taken, total, dims, past, new):
 
 
 def test_a_decoder_is_stepped_and_resized(debug):
-    s = debug(decoder(), debug(decoder()).exported.program.inputs)
+    s = debug(decoder(), bound_inputs(debug(decoder())))
     s.configure(dims={"past": 3, "seq": 2})
     assert s.run().resume().outputs["y"].shape == (1, 2, 2, 5)
     assert s.optimized.values["y"].nbytes == 2 * 2 * 5 * 4
@@ -173,7 +173,7 @@ def test_grouped_query_attention_gets_lengths_that_agree(debug):
     s = debug(model, dims={"seq": 2, "past": 5})
     run = s.run().resume()
     assert (run.value("seqlens_k"), run.value("total_sequence_length")) == ([6], [7])
-    np.testing.assert_allclose(run.outputs["y"], plain_run(model, s.exported.program.inputs)["y"])
+    np.testing.assert_allclose(run.outputs["y"], plain_run(model, bound_inputs(s))["y"])
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import gdebug
 from benchmarks.generated import transformer
 from gdebug.examples import small_cnn
 from tests.models import (
+    bound_inputs,
     conv_bn_relu,
     inputs_of,
     loop,
@@ -34,7 +35,7 @@ def check(session, original, rtol=1e-4, atol=1e-5):
             np.testing.assert_allclose(data, expected[name], rtol, atol)
     assert session.compare().ok
     assert not session.memory().unknown
-    assert json.loads(session.widget.exported)["count"] == len(session.exported.nodes)
+    assert json.loads(session.widget.left)["count"] == len(session.exported.nodes)
 
 
 def perceptron():
@@ -208,7 +209,7 @@ def test_a_classical_pipeline_from_a_map_to_maps(debug):
 def test_a_very_deep_scope_draws(debug):
     model = perceptron()
     model.graph.node[0].name = "/a" * 3000
-    assert json.loads(debug(model).widget.exported)["count"] == 3
+    assert json.loads(debug(model).widget.left)["count"] == 3
 
 
 @pytest.mark.parametrize("field", ["opset", "ir_version"])
@@ -229,7 +230,7 @@ def test_a_type_from_the_future_shows(debug):
     model = perceptron()
     model.graph.input[0].type.tensor_type.elem_type = model.graph.initializer[0].data_type = 99
     s = debug(model)
-    assert json.loads(s.widget.exported)["count"] == 3
+    assert json.loads(s.widget.left)["count"] == 3
     for call in (s.diff, lambda: s.run("exported").resume()):
         with pytest.raises(gdebug.GdebugError, match="99"):
             call()
@@ -284,6 +285,6 @@ def test_thousands_of_small_weights_give_the_graph_of_a_plain_session(debug, tmp
     s = debug(model)
     assert len(model.graph.initializer) > 2_000
     assert wiring(s.optimized) == wiring(plain_saved(model, tmp_path))
-    expected = plain_run(model, s.exported.program.inputs)
+    expected = plain_run(model, bound_inputs(s))
     for name, data in s.run().resume().outputs.items():
         np.testing.assert_allclose(data, expected[name], 1e-3, 1e-4)
