@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gdebug
-from gdebug.examples import faulty_fusion, small_cnn
+from gdebug.examples import small_cnn
 from gdebug.magic import debug_arguments
 from gdebug.session import engine_of
 from tests.models import chain, conv_bn_relu, inputs_of, normal, ops, parse, plain_run, wiring
@@ -72,9 +72,9 @@ def test_each_target_and_mode_keeps_its_settings_and_plan(debug):
     assert plan and session.recompute.plan == plan
 
 
-def test_blame_leaves_the_stored_comparison_alone(debug, tmp_path):
-    session = debug(faulty_fusion())
-    session.passes.enable("onnxscript")
+def test_blame_leaves_the_stored_comparison_alone(fake, tmp_path):
+    session = fake
+    session.passes.enable("SinToCos")
     loose, strict = session.compare(atol=1e9), session.compare()
     session.blame(atol=1e8)
     session.save(tmp_path / "a.gdebug")
