@@ -38,6 +38,8 @@ class Exported:
     reference: Reference = lambda: None
     tf32: Callable[[], Trait] = lambda: Trait.NONE
     """The ops whose float32 factors the device rounds to TF32."""
+    outside: str = ""
+    """A sentence, if the inputs' sizes are outside the export's constraints."""
 
 
 class Backend(Protocol):

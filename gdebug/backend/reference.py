@@ -7,6 +7,21 @@ from typing import Any
 from gdebug.backend.capabilities import Unavailable
 from gdebug.graph.model import Trait
 
+_WRITTEN = " (written)"
+
+
+def written(name: str) -> str:
+    """The key, beside a run's outputs, of what the run left in a buffer or an input."""
+    return name + _WRITTEN
+
+
+def is_written(key: str) -> bool:
+    return key.endswith(_WRITTEN)
+
+
+def written_to(key: str) -> str:
+    return key.removesuffix(_WRITTEN)
+
 
 @dataclass(frozen=True)
 class ModuleOutput:
@@ -28,6 +43,10 @@ class EagerRecord:
     """By parameter, where the exported graph is only the forward pass."""
     tf32: Trait = Trait.NONE
     """The ops that ran in TF32."""
+    writes: Mapping[str, Any] = field(default_factory=dict)
+    """By their `written` keys: the buffers and inputs that the call wrote to."""
+    skipped: Sequence[str] = ()
+    """A sentence for each thing that the call did and the graph cannot be held to."""
 
     def named(self, names: Sequence[str]) -> "EagerRecord | Unavailable":
         """With its outputs under the names that a graph gives them, in the same order."""
