@@ -1,11 +1,22 @@
 """The errors that gdebug raises. Each says what was wrong, where, and what to try."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With escapes for the characters that a terminal would obey, or could not encode."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class GdebugError(Exception):
     """The base of every error that gdebug raises."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ModelError(GdebugError):

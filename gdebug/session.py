@@ -3,8 +3,9 @@
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, cast
@@ -14,11 +15,12 @@ from gdebug.engine.analyses import forecast_memory
 from gdebug.engine.engine import Engine
 from gdebug.engine.settings import settings_of
 from gdebug.engine.switches import PassList
-from gdebug.errors import GdebugError, UsageError
+from gdebug.errors import GdebugError
 from gdebug.execution.breakpoints import Breakpoint
 from gdebug.execution.profile import Profile, profile
 from gdebug.execution.stepper import HISTORY_BYTES, Run
-from gdebug.files import write_whole
+from gdebug.files import replacing
+from gdebug.gc_pause import collect_soon
 from gdebug.graph.diff import Diff
 from gdebug.graph.model import Graph, Node
 from gdebug.memory.report import Memory
@@ -38,6 +40,8 @@ class Session:
         self._engine = engine
         self._widget: Any = None
         self._widget_lock = threading.Lock()
+        self._forgotten = weakref.finalize(self, collect_soon)
+        self._forgotten.atexit = False
 
     @property
     def closed(self) -> bool:
@@ -132,8 +136,9 @@ class Session:
 
     def save_model(self, path: str | os.PathLike[str], graph: str = "optimized") -> None:
         """Write one of `graphs` as a model. For torch, an ExportedProgram (`.pt2`)."""
-        target, snapshot = self._writable(path), self._engine.snapshot()
-        require(snapshot.can.save_model)(snapshot.graph(graph), snapshot.exported.inputs, target)
+        now = self._engine.snapshot()
+        with self._replacing(path) as file:
+            require(now.can.save_model)(now.graph(graph), now.exported.inputs, file)
 
     def save(self, path: str | os.PathLike[str], *, inputs: bool = True) -> None:
         """Write the graphs, choices, breakpoints and results to a file for `gdebug.load`.
@@ -142,10 +147,9 @@ class Session:
         """
         from gdebug.saved.saving import archive_of
 
-        target = self._writable(path)
-        with with_progress():
+        with self._replacing(path, is_archive=True) as file, with_progress():
             data, omissions = archive_of(self._engine, self._engine.snapshot(), inputs)
-        write_whole(target, data)
+            file.write_bytes(data)
         for omission in omissions:
             warnings.warn(omission, stacklevel=2)
 
@@ -156,19 +160,17 @@ class Session:
         """
         from gdebug.ui.export.page import page_html
 
-        target = self._writable(path)
-        with with_progress():
+        with self._replacing(path) as file, with_progress():
             html, omissions = page_html(self._engine, self._engine.snapshot(), source)
-        write_whole(target, html.encode())
+            file.write_bytes(html.encode())
         for omission in omissions:
             warnings.warn(omission, stacklevel=2)
 
-    def _writable(self, path: str | os.PathLike[str]) -> Path:
+    def _replacing(
+        self, path: str | os.PathLike[str], is_archive: bool = False
+    ) -> AbstractContextManager[Path]:
         self._engine.check_open()
-        target, source = Path(path).expanduser(), self._engine.request.path
-        if source and target.exists() and source.exists() and target.samefile(source):
-            raise UsageError(f"{path} is the model that is being debugged. Choose another path.")
-        return target
+        return replacing(path, self._engine.request.sources, is_archive)
 
     def run(self, graph: str = "optimized", *, history_bytes: int = HISTORY_BYTES) -> Run:
         """Start a run that is paused before the first node. The page follows the latest run.
@@ -255,7 +257,8 @@ class Session:
         """Write a graph as `.dot`, `.svg`, `.png` or `.pdf`. All but the first need Graphviz."""
         from gdebug.ui.export.dot import write_picture
 
-        write_picture(self.to_dot(graph, scope=scope), Path(path).expanduser())
+        with self._replacing(path) as file:
+            write_picture(self.to_dot(graph, scope=scope), file)
 
     @property
     def widget(self) -> Any:
@@ -280,6 +283,7 @@ class Session:
 
     def close(self) -> None:
         """End the worker processes and delete the temporary files."""
+        self._forgotten.detach()
         self._engine.close()
         self._widget = None
 

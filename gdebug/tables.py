@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
 
-from gdebug.errors import UsageError, suggestion
+from gdebug.errors import UsageError, printable, suggestion
 
 _SHOWN_ROWS = 40
 
@@ -122,11 +122,11 @@ class Table:
             for at, column in enumerate(self.columns):
                 grid.add_column(column, justify="right" if self._is_numeric(at) else "left")
             for line in self._lines(self.rows):
-                grid.add_row(*map(text.Text, line))  # Text: a name is never read as markup
+                grid.add_row(*(text.Text(printable(cell)) for cell in line))  # never read as markup
             out = io.StringIO()
             console.Console(file=out, width=400, force_jupyter=False, color_system=None).print(grid)
             body = [line.rstrip() for line in out.getvalue().splitlines()]
-        return "\n".join([self.title, *body, *self.notes])
+        return printable("\n".join([self.title, *body, *self.notes]))
 
     def __repr__(self) -> str:
         return str(self.head())

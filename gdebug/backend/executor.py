@@ -1,5 +1,6 @@
 """Running a graph one node at a time, on values that stay where the backend holds them."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,6 +9,9 @@ from gdebug.graph.model import Graph, Node
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.tensors.summary import Nonfinite, Summary
 from gdebug.tensors.window import Window
+
+KERNEL_STATE = threading.RLock()
+"""Held by work that borrows the user's module or the process's random generators."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from gdebug.cache import Caches
 from gdebug.errors import UsageError
+from gdebug.files import SourceFiles
 from gdebug.limits import Limits
 
 
@@ -22,6 +23,7 @@ class OpenRequest:
     limits: Limits = field(default_factory=Limits)
     caches: Caches = field(default_factory=Caches)
     """Where the backend keeps what `clear_cache` should forget."""
+    sources: SourceFiles = field(default_factory=SourceFiles)
 
     def __post_init__(self) -> None:
         is_name = isinstance(self.loss, str) and not callable(self.model)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from gdebug.errors import InputError
+from gdebug.files import note_read
 from gdebug.tensors.arrays import Array, numpy_dtype
 
 
 def read_file(path: str | os.PathLike[str]) -> Any:
     try:
+        note_read(os.path.expanduser(path))
         loaded = np.load(os.path.expanduser(path), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded

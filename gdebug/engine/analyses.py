@@ -12,6 +12,7 @@ from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import CrashError, GdebugError, InputError, OptimizerError, RunError, SetupError
 from gdebug.execution.profile import Profile, profile, runs_within
 from gdebug.execution.shapes import measure_sizes
+from gdebug.files import SourceFiles
 from gdebug.graph.model import Graph
 from gdebug.graph.sizes import concrete, nbytes_of
 from gdebug.memory.report import Memory, MemoryRecord
@@ -32,6 +33,8 @@ class Question:
     graph_name: str
     on_change: Callable[[], None]
     """For a result that grows after it was stored."""
+    sources: SourceFiles
+    """For a result that writes files."""
 
     @property
     def graph(self) -> Graph:
@@ -85,14 +88,14 @@ def _restore_blame(asked: Question, found: Blame) -> Blame:
 
 
 def _profile(asked: Question, warmup: int = 2, repeats: int = 10) -> Profile:
-    return profile(asked.snapshot.subject, asked.graph, warmup, repeats)
+    found = profile(asked.snapshot.subject, asked.graph, warmup, repeats)
+    return replace(found, _sources=asked.sources)
 
 
 def _restore_profile(asked: Question, found: Profile) -> Profile | None:
     graph = asked.graph
-    return (
-        replace(found, graph=graph) if all(t.name in graph.by_name for t in found.nodes) else None
-    )
+    fits = all(timing.name in graph.by_name for timing in found.nodes)
+    return replace(found, graph=graph, _sources=asked.sources) if fits else None
 
 
 def _rough_then_full(ask: Callable[..., Profile]) -> Iterator[Profile]:

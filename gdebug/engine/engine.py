@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from gdebug.backend.capabilities import Unavailable, require
-from gdebug.backend.config import Config, GivenInputs, Mode
+from gdebug.backend.config import Config, Mode
+from gdebug.backend.executor import KERNEL_STATE
 from gdebug.backend.planner import Plan
 from gdebug.backend.protocol import Backend
 from gdebug.backend.request import OpenRequest
@@ -15,11 +17,12 @@ from gdebug.backends import registry
 from gdebug.engine.analyses import ANALYSES, Question
 from gdebug.engine.cursor import Cursor
 from gdebug.engine.events import Closed, ConfigChanged, Events, ResultStored
+from gdebug.engine.inputs import given_inputs
 from gdebug.engine.optimizer import Optimizer
 from gdebug.engine.results import Results, Stored
 from gdebug.engine.settings import with_changes
 from gdebug.engine.snapshot import OpenBackend, Snapshot
-from gdebug.errors import CLOSED, UsageError
+from gdebug.errors import CLOSED, UsageError, printable
 from gdebug.progress import holding
 from gdebug.recompute.api import Recompute
 
@@ -27,7 +30,8 @@ from gdebug.recompute.api import Recompute
 def first_config(request: OpenRequest, target: str | None, train: bool, inputs: Any) -> Config:
     mode = target or registry.default_target(request, train), train
     options = registry.options_of(mode).defaults(request)
-    return Config(*mode, inputs=GivenInputs(inputs), options=options)
+    with request.sources.recording():
+        return Config(*mode, inputs=given_inputs(request, inputs), options=options)
 
 
 class Engine:
@@ -49,7 +53,8 @@ class Engine:
         """How the user left each other mode."""
         self._configuring, self._swapping = threading.RLock(), threading.Lock()
         try:
-            self._now = self._prepared(config, {}, has_plan)
+            with self._working(request.is_pytorch):
+                self._now = self._prepared(config, {}, has_plan)
         except BaseException:
             self.close()
             raise
@@ -66,6 +71,14 @@ class Engine:
     def check_open(self) -> None:
         if self.is_closed:
             raise UsageError(CLOSED)
+
+    @contextmanager
+    def _working(self, shares_state: bool) -> Iterator[None]:
+        with (
+            holding(KERNEL_STATE) if shares_state else nullcontext(),
+            self.request.sources.recording(),
+        ):
+            yield
 
     def _prepared(self, config: Config, switches: Mapping[str, bool], has_plan: bool) -> Snapshot:
         """Open and export what a config needs, so that it fails before it takes effect."""
@@ -94,16 +107,17 @@ class Engine:
     def configure(self, changes: Mapping[str, Any]) -> list[str]:
         """If one change is refused, none is made. Returns the notices that are new."""
         changes = dict(changes)
-        with holding(self._configuring):
+        with self._working(self.request.is_pytorch), holding(self._configuring):
             self.check_open()
             before = self.snapshot()
             old = before.base
             mode = changes.pop("target", None) or old.target, bool(changes.pop("train", old.train))
             config = old if mode == old.mode else self._entering(mode, old)
             if "inputs" in changes:
-                given = changes.pop("inputs")
-                sizes = require(before.can.new_inputs)(old, given)
-                config = replace(config, inputs=GivenInputs(given), dims=tuple(sizes.items()))
+                sizes_in = require(before.can.new_inputs)
+                given = given_inputs(self.request, changes.pop("inputs"))
+                sizes = sizes_in(old, given.data)
+                config = replace(config, inputs=given, dims=tuple(sizes.items()))
             has_plan = mode == old.mode or mode in self._left
             after = self._prepared(with_changes(config, changes), before.switches, has_plan)
             self._left[old.mode] = old
@@ -150,7 +164,9 @@ class Engine:
         return Recompute(lambda: self.snapshot().step, self.set_plan)
 
     def question(self, name: str, snapshot: Snapshot, graph: str) -> Question:
-        return Question(snapshot, graph, partial(self.events.emit, ResultStored(name)))
+        return Question(
+            snapshot, graph, partial(self.events.emit, ResultStored(name)), self.request.sources
+        )
 
     def analyze(
         self, name: str, snapshot: Snapshot, graph: str = "optimized", **parameters: Any
@@ -171,7 +187,8 @@ class Engine:
             lacking = f"The file holds no such result of {name}() for this setting."
             raise needed.error(f"{lacking} {needed.reason}")
         require(needed)
-        value = analysis.run(self.question(name, snapshot, graph), **parameters)
+        with self._working(snapshot.backend.info.runs_in_kernel):
+            value = analysis.run(self.question(name, snapshot, graph), **parameters)
         self.store(name, snapshot, graph, value, keys)
         return value
 
@@ -206,4 +223,4 @@ class Engine:
     def __str__(self) -> str:
         now = self.snapshot()
         state = "closed" if self.is_closed else f"{len(now.exported.graph.nodes):,} nodes exported"
-        return f"<gdebug.Session {now.backend.info.title}: {state}>"
+        return printable(f"<gdebug.Session {now.backend.info.title}: {state}>")

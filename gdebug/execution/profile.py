@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backend.subject import Subject
 from gdebug.errors import UsageError
 from gdebug.execution.machine import Machine
-from gdebug.files import writing
+from gdebug.files import SourceFiles, write_whole
 from gdebug.graph.model import LIVE_ONLY, Graph, Node
 from gdebug.progress import report
 from gdebug.tables import Result, Row, Table, format_seconds
@@ -53,6 +52,7 @@ class Profile(Result):
     """What a run would lose if the runtime asked the system for each buffer. CPU only."""
     samples: tuple[Sample, ...]
     """The last run, node by node."""
+    _sources: SourceFiles | None = field(default=None, metadata=LIVE_ONLY, compare=False)
 
     @property
     def seconds(self) -> float:
@@ -105,8 +105,7 @@ class Profile(Result):
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a file that chrome://tracing and Perfetto open."""
-        with writing(path := Path(path).expanduser()):
-            path.write_text(json.dumps(self.trace()), encoding="utf-8")
+        write_whole(path, json.dumps(self.trace()).encode(), self._sources)
 
 
 def profile(subject: Subject, graph: Graph, warmup: int, repeats: int) -> Profile:

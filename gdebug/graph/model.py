@@ -6,7 +6,7 @@ from enum import Flag, auto
 from functools import cached_property
 from typing import Any, Literal
 
-from gdebug.errors import UsageError, suggestion
+from gdebug.errors import UsageError, printable, suggestion
 from gdebug.graph.sizes import Dim, nbytes_of
 from gdebug.tables import Result, Row, Table, counted, format_bytes, plain
 
@@ -151,7 +151,8 @@ class Node:
         return tuple(name for name in self.outputs if name)
 
     def __repr__(self) -> str:
-        return f"<Node {self.name}: {', '.join(self.writes)} = {self.op}({', '.join(self.inputs)})>"
+        call = f"{', '.join(self.writes)} = {self.op}({', '.join(self.inputs)})"
+        return printable(f"<Node {self.name}: {call}>")
 
     def to_dict(self) -> dict[str, Any]:
         """As plain data, fit for `json.dumps`."""

@@ -4,17 +4,33 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from gdebug.backend.request import OpenRequest
 from gdebug.backends.arrays import read_file, to_array
+from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import InputError
 from gdebug.tensors.arrays import numpy_dtype
 
 MOST_BYTES = 64 << 20
 UNKNOWN = "unknown"
 """The digest of inputs that are no plain data. It matches nothing."""
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """Inputs that a file left out. Their digest goes on into the next file."""
+
+    digest: str
+
+
+def inputs_used(request: OpenRequest, now: Snapshot) -> Any:
+    """What the results came from, in a form that `debug` takes again."""
+    given = now.base.inputs.data
+    return dict(now.exported.inputs.values) if request.is_onnx and given is not None else given
 
 
 def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
@@ -30,6 +46,8 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
             return {"float": repr(item)}
         if item is None or type(item) in (bool, int, str):
             return {"value": item}
+        if isinstance(item, Mapping) and not all(isinstance(key, str) for key in item):
+            return {"pairs": [[visit(key), visit(item[key])] for key in item]}
         if isinstance(item, Mapping):
             return {"named": {str(key): visit(item[key]) for key in item}}
         if isinstance(item, list | tuple):
@@ -41,8 +59,12 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
             return {"texts": array.astype(str).tolist()}
         name = f"inputs/{len(members)}.bin"
         members[name] = array.tobytes()
-        return {"member": name, "dtype": array.dtype.name, "shape": list(array.shape)}
+        return {"member": name, "dtype": array.dtype.name, "shape": list(array.shape)} | _order(
+            item
+        )
 
+    if isinstance(inputs, Withheld):
+        return None, {}, inputs.digest
     if inputs is None:
         return None, {}, None
     try:
@@ -53,9 +75,18 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
     return tree, members, digest.hexdigest()
 
 
+def _order(item: Any) -> dict[str, list[int]]:
+    """A tensor's axes from the outermost in memory, such as channels last. It chooses kernels."""
+    if not hasattr(item, "is_contiguous") or item.is_contiguous():
+        return {}
+    return {"order": sorted(range(item.ndim), key=lambda axis: -item.stride(axis))}
+
+
 def restore(tree: Any, read: Callable[[str], bytes]) -> Any:
     if "named" in tree:
         return {key: restore(item, read) for key, item in tree["named"].items()}
+    if "pairs" in tree:
+        return {restore(key, read): restore(item, read) for key, item in tree["pairs"]}
     for key, collect in (("tuple", tuple), ("list", list)):
         if key in tree:
             return collect(restore(item, read) for item in tree[key])
@@ -63,5 +94,6 @@ def restore(tree: Any, read: Callable[[str], bytes]) -> Any:
         return np.array(tree["texts"], object)
     if "member" in tree:
         array = np.frombuffer(read(tree["member"]), numpy_dtype(tree["dtype"]))
-        return array.reshape(tree["shape"]).copy()
+        order = tree.get("order", range(len(tree["shape"])))
+        return array.reshape(tree["shape"]).transpose(order).copy().transpose(np.argsort(order))
     return float(tree["float"]) if "float" in tree else tree["value"]

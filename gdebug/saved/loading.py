@@ -11,6 +11,7 @@ from gdebug.backend.request import OpenRequest
 from gdebug.backends import registry
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.engine import Engine
+from gdebug.engine.inputs import given_inputs
 from gdebug.engine.settings import with_changes
 from gdebug.errors import Cancelled, GdebugError, ModelError, UsageError
 from gdebug.limits import limits_from
@@ -32,13 +33,18 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
     given = _saved_inputs(archive, contents) if inputs is None else inputs
     if model is not None and given is None and contents.inputs_digest:
         warnings.warn("The file does not hold the inputs. Give them as inputs=.", stacklevel=3)
-    config = _config(archive, contents, given)
+    request = OpenRequest(None) if model is None else _request(contents, model, options)
+    request.sources.archive = Path(os.path.expanduser(path)).absolute()
     if model is None:
-        saved = SavedBackend(archive, contents, config)
-        engine = Engine(OpenRequest(None), config, saved, has_plan=True)
+        if given is None and contents.inputs_digest:
+            given = stored_inputs.Withheld(contents.inputs_digest)
+        config = _config(archive, contents, GivenInputs(given))
+        engine = Engine(request, config, SavedBackend(archive, contents, config), has_plan=True)
     else:
-        config = replace(config, device=str(options.pop("device", config.device)))
-        engine = Engine(_request(contents, model, options), config, has_plan=True)
+        with request.sources.recording():
+            config = _config(archive, contents, given_inputs(request, given))
+        config = replace(config, device=str(options.get("device", config.device)))
+        engine = Engine(request, config, has_plan=True)
     try:
         _check_digest(engine, contents)
         _restore_choices(engine, contents)
@@ -55,11 +61,11 @@ def _saved_inputs(archive: Archive, contents: Contents) -> Any:
         return contents.inputs and stored_inputs.restore(contents.inputs, archive.raw)
 
 
-def _config(archive: Archive, contents: Contents, inputs: Any) -> Config:
+def _config(archive: Archive, contents: Contents, inputs: GivenInputs) -> Config:
     saved = contents.config
     try:
         options = registry.options_of((saved.target, saved.train))()
-        config = Config(saved.target, saved.train, inputs=GivenInputs(inputs), options=options)
+        config = Config(saved.target, saved.train, inputs=inputs, options=options)
         config = with_changes(config, {**saved.options, "device": saved.device, "dims": saved.dims})
     except GdebugError as error:
         raise archive.damaged(f"its settings are not valid ({error})") from None
@@ -67,12 +73,12 @@ def _config(archive: Archive, contents: Contents, inputs: Any) -> Config:
 
 
 def _request(contents: Contents, model: Any, options: dict[str, Any]) -> OpenRequest:
-    if name := min(options.keys() - _OPENING, default=None):
+    if name := min(options.keys() - {*_OPENING, "device"}, default=None):
         raise UsageError(f"load takes no {name}=. Load the session, then call configure.")
     if any(stage.replaces_model for stage in contents.stages) and options.get("against") is None:
         raise UsageError("This session compares two models. Give the second as against=.")
-    limits = limits_from(options.pop("limits", None))
-    return OpenRequest(model, limits=limits, **options)
+    given: dict[str, Any] = {name: options.get(name) for name in _OPENING}
+    return OpenRequest(model, limits=limits_from(given.pop("limits")), **given)
 
 
 def _check_digest(engine: Engine, contents: Contents) -> None:
@@ -91,10 +97,12 @@ def _check_digest(engine: Engine, contents: Contents) -> None:
 
 
 def _is_same_run(engine: Engine, contents: Contents) -> bool:
-    config = engine.snapshot().base
-    digest = stored_inputs.flatten(config.inputs.data)[2]
-    is_same_input = digest == contents.inputs_digest != stored_inputs.UNKNOWN
-    return is_same_input and config.device == contents.config.device
+    """Version 1 hashed the inputs as they were given, and not as they were bound."""
+    now = engine.snapshot()
+    forms = stored_inputs.inputs_used(engine.request, now), now.base.inputs.data
+    is_same_input = any(stored_inputs.flatten(form)[2] == contents.inputs_digest for form in forms)
+    is_known = contents.inputs_digest != stored_inputs.UNKNOWN
+    return is_known and is_same_input and now.base.device == contents.config.device
 
 
 def _restore_choices(engine: Engine, contents: Contents) -> None:

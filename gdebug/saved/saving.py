@@ -52,7 +52,7 @@ def archive_of(engine: Engine, now: Snapshot, with_inputs: bool) -> tuple[bytes,
                 result = replace(result, earlier={})
             members[member] = archive.as_json(result)
         settings.append(SavedSetting(disabled, plan, member, error, tuple(map(_saved, results))))
-    tree, arrays, digest = stored_inputs.flatten(config.inputs.data)
+    tree, arrays, digest = stored_inputs.flatten(stored_inputs.inputs_used(engine.request, now))
     if not with_inputs or sum(map(len, arrays.values())) > stored_inputs.MOST_BYTES:
         tree, arrays = None, {}
     points = engine.cursor.breakpoints

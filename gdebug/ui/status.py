@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gdebug.errors import printable
 from gdebug.progress import Task, current_task
 
 _QUIET_SECONDS = 1.0
@@ -32,9 +33,11 @@ def status_line(after: float = _QUIET_SECONDS) -> Iterator[Callable[[str], None]
                 handle.update(bundle, raw=True)
         elif sys.stderr.isatty():
             from rich.console import Console
+            from rich.text import Text
 
-            handle = handle or Console(stderr=True).status(text)
-            handle.update(text)
+            plain = Text(printable(text))
+            handle = handle or Console(stderr=True).status(plain)
+            handle.update(plain)
             handle.start()
 
     try:

@@ -21,6 +21,7 @@ class Workspace:
     def __init__(self) -> None:
         with writing(Path(tempfile.gettempdir(), "gdebug-*")):
             self.folder = Path(tempfile.mkdtemp(prefix="gdebug-")).resolve()
+        self._owner = os.getpid()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._janitors: list[Process] = []
@@ -33,6 +34,11 @@ class Workspace:
     def check_open(self) -> None:
         if not self.close.alive:
             raise UsageError(CLOSED)
+        if os.getpid() != self._owner:
+            raise UsageError(
+                "This session belongs to the process that this one was forked from. "
+                "Call gdebug.debug here to open one of its own."
+            )
 
     def new_path(self, suffix: str, owner: object = None) -> Path:
         """A path that is not in use. With an owner, the file goes when the owner does."""
@@ -50,6 +56,8 @@ class Workspace:
         self._tell(f"+{worker.pid}\n")
 
     def dismiss(self, worker: Process) -> None:
+        if os.getpid() != self._owner:
+            return
         _end(worker)
         with contextlib.suppress(ValueError):
             self._workers.remove(worker)

@@ -1,5 +1,6 @@
 """The torch backend: what torch.export gives in eval mode."""
 
+import io
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from gdebug.backends.aten.source import AtenSource, CapturedSource, find_device,
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.private import version_of
 from gdebug.cache import Cache, Caches
-from gdebug.errors import StorageError, UsageError, suggestion
+from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph, Node
 
 
@@ -133,13 +134,9 @@ def _save(graph: Graph, inputs: Inputs, path: Path) -> None:
     """An ExportedProgram with flat inputs and outputs, as `torch.export.load` reads it."""
     example = tuple(data.clone() for data in inputs.values.values())
     program = torch.export.export(_Replay(graph), example)
-    partial = path.with_name(f".{path.name}.saving.pt2")
-    try:
-        torch.export.save(program, partial)
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:
-        partial.unlink(missing_ok=True)
-        raise StorageError(f"Cannot write to {path}: {error}") from None
+    buffer = io.BytesIO()  # torch's own writer reports a full disk as a RuntimeError
+    torch.export.save(program, buffer)
+    path.write_bytes(buffer.getbuffer())
 
 
 class _Replay(torch.nn.Module):

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from gdebug.backend.capabilities import Inputs
-from gdebug.backend.executor import BodyCall, Handle, Placement
+from gdebug.backend.executor import KERNEL_STATE, BodyCall, Handle, Placement
 from gdebug.backends.aten import tensors
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound, dtype_name
 from gdebug.backends.aten.running import invoke, synchronize
 from gdebug.backends.pytorch.private import storage_id
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.graph.model import Graph, Node, Trait
+from gdebug.progress import holding
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
 from gdebug.tensors.summary import Nonfinite, Summary
 from gdebug.tensors.window import Window, cut_window
@@ -55,7 +56,8 @@ def _data(handle: Handle) -> Any:
 class TorchExecutor:
     def __init__(self, graph: Graph, inputs: Inputs) -> None:
         self._program: AtenProgram = graph.program
-        self._given = self._program.given(inputs.values)
+        with holding(KERNEL_STATE):
+            self._given = self._program.given(inputs.values)
         self._bytes = [0]
 
     @property
@@ -71,7 +73,8 @@ class TorchExecutor:
         if step.written:
             fed = _with_own_storage(step, fed)
         is_random = Trait.RANDOM in node.traits
-        with torch.no_grad(), own_randomness(self._program.device, is_random, seed=None):
+        randomness = own_randomness(self._program.device, is_random, seed=None)
+        with holding(KERNEL_STATE), torch.no_grad(), randomness:
             results = invoke(step, fed)
         results += [fed[before] for before, _ in step.renewed]
         old = {

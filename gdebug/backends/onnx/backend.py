@@ -29,6 +29,7 @@ from gdebug.backends.onnx.stages.second_model import SecondModelStage
 from gdebug.backends.onnx.stages.stage import Script, Stage, fold_graphs, fold_programs
 from gdebug.cache import Cache, Caches
 from gdebug.errors import SetupError, UsageError
+from gdebug.files import note_read
 from gdebug.graph.model import Node
 
 
@@ -57,6 +58,7 @@ def _libraries(custom_ops: Any) -> tuple[str, ...]:
                 f"custom_ops= takes the path of a shared library, or a list of them, not {given!r}."
             )
         paths.append(Path(os.path.expanduser(given)).absolute())
+        note_read(paths[-1])
         if not os.path.isfile(paths[-1]):
             raise SetupError(f"There is no custom-op library {given}.")
     return tuple(dict.fromkeys(map(str, paths)))

@@ -7,7 +7,6 @@ import graphviz
 
 from gdebug.errors import SetupError, UsageError
 from gdebug.execution.breakpoints import find_scope, in_scope
-from gdebug.files import writing
 from gdebug.graph.model import Graph, Node, Trait
 
 _MARKS = {
@@ -137,5 +136,4 @@ def write_picture(source: str, path: Path) -> None:
         ) from None
     except graphviz.CalledProcessError as error:
         raise SetupError(f"Graphviz failed; scope= draws a smaller part. {error}") from None
-    with writing(path):
-        path.write_bytes(data)
+    path.write_bytes(data)

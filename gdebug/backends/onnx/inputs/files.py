@@ -11,6 +11,7 @@ from onnx import TensorProto, TypeProto, numpy_helper
 
 from gdebug.backends.arrays import read_file
 from gdebug.errors import InputError
+from gdebug.files import note_read
 
 _READERS: dict[str | None, tuple[Any, Any]] = {
     "sequence_type": (onnx.SequenceProto, numpy_helper.to_list),
@@ -56,6 +57,7 @@ def _read_test_data(files: list[Path], wanted: Mapping[str, TypeProto]) -> Any:
 
 
 def _read_message(file: Path, kind: str | None) -> tuple[str, Any]:
+    note_read(file)
     message_type, convert = _READERS.get(kind, (TensorProto, numpy_helper.to_array))
     try:
         message = message_type.FromString(file.read_bytes())

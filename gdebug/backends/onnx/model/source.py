@@ -15,7 +15,7 @@ from gdebug.backends.onnx.model.bounds import check_bounds
 from gdebug.backends.onnx.model.normalize import blaming_the_model, normalize
 from gdebug.backends.onnx.model.weights import Weights, pieces_of, total_bytes
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
-from gdebug.files import writing
+from gdebug.files import note_read, writing
 from gdebug.limits import Limits
 from gdebug.workers.workspace import Workspace
 
@@ -93,6 +93,7 @@ def read_model(model: str | os.PathLike[str] | ModelProto, store: Store) -> Onnx
 
 
 def _from_file(path: Path, store: Store) -> ModelProto:
+    note_read(path)
     with reader.opened(path) as file, blaming_the_model(path.name):
         model, places = reader.read(path, file, store.limits)
         check_bounds(model, store.limits)

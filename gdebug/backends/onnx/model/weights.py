@@ -21,7 +21,7 @@ from gdebug.backends.onnx.model.protos import size_of
 from gdebug.backends.onnx.model.reader import what_else
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
 from gdebug.errors import GdebugError, ModelError
-from gdebug.files import writing
+from gdebug.files import note_read, writing
 from gdebug.workers.workspace import Workspace
 
 _MOST_COPIED_EARLY = 1 << 30
@@ -257,6 +257,7 @@ def _external_file(location: str, beside: Path, tensor: str) -> Path:
             f'The tensor "{tensor}" names "{location}", which is outside the model\'s folder. '
             "It was not read."
         )
+    note_read(path)
     return path
 
 

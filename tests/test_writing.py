@@ -1,0 +1,129 @@
+"""No write destroys a user's file, and what is saved is what the results came from."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import gdebug
+from gdebug.examples import faulty_fusion, small_cnn
+from tests.models import inputs_of, normal, parse
+
+
+def writers(session):
+    trace = session.profile(warmup=0, repeats=1).save_trace
+    return session.save, session.to_html, session.save_model, trace
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_no_file_that_the_session_read_is_replaced_by_any_name(debug, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(faulty_fusion(), "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    onnx.save(faulty_fusion(), "second.onnx")
+    np.savez("first.npz", x=normal(4, 16))
+    onnx.save_tensor(onnx.numpy_helper.from_array(normal(4, 16)), "input_0.pb")
+    session = debug("m.onnx", "first.npz", against="second.onnx")
+    session.configure(inputs=".")
+    os.link("w", "hard")
+    os.symlink("m.onnx", "soft")
+    os.rename("second.onnx", "renamed")
+    before, all_writers = contents(tmp_path), writers(session)
+    monkeypatch.chdir(tmp_path.parent)
+    for write in all_writers:
+        for name in before:
+            with pytest.raises(gdebug.UsageError, match="is being debugged"):
+                write(f"{tmp_path.name}/../{tmp_path.name}/{name}")
+    assert contents(tmp_path) == before
+
+
+def test_the_side_file_of_a_large_model_spares_the_originals_weights(debug, tmp_path, monkeypatch):
+    monkeypatch.setattr("gdebug.backends.onnx.model.save._LARGEST_SINGLE_FILE", 1000)
+    onnx.save(small_cnn(), tmp_path / "m.onnx", save_as_external_data=True, location="m.onnx.data")
+    session = debug((tmp_path / "m.onnx").rename(tmp_path / "original.onnx"))
+    before = contents(tmp_path)
+    with pytest.raises(gdebug.UsageError, match=r"m\.onnx\.data"):
+        session.save_model(tmp_path / "m.onnx")
+    assert contents(tmp_path) == before
+
+
+def test_a_loaded_session_goes_back_to_its_own_file_only_as_a_session(fake, tmp_path):
+    fake.save(path := tmp_path / "a.gdebug")
+    loaded = gdebug.load(path)
+    for _ in range(2):
+        loaded.save(path)
+        with pytest.raises(gdebug.UsageError, match="is being debugged"):
+            loaded.to_html(path)
+    assert len(gdebug.load(path).exported.nodes) == 4
+
+
+def test_permissions_stay_and_a_path_that_cannot_be_used_says_why(debug, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    odd = ["pipe", "loop", "x" * 300, "no/folder", "nul\0", "."]
+    for write in writers(debug(faulty_fusion())):
+        (private := tmp_path / "private").touch(0o600)
+        write(private)
+        assert (private.stat().st_mode & 0o777, private.stat().st_size > 0) == (0o600, True)
+        for path in (*(tmp_path / name for name in odd), "~no_such_user_here/a", None):
+            with pytest.raises(gdebug.GdebugError, match="write to"):
+                write(path)
+    assert (tmp_path / "pipe").is_fifo()
+    assert sorted(os.listdir(tmp_path)) == ["loop", "pipe", "private"]
+
+
+@pytest.mark.parametrize("form", ["array", "npz", "pb"])
+def test_the_saved_inputs_are_those_that_were_used(debug, tmp_path, form):
+    def give(x):
+        np.savez(tmp_path / "in.npz", x)
+        onnx.save_tensor(onnx.numpy_helper.from_array(x), tmp_path / "input_0.pb")
+        return {"array": x, "npz": tmp_path / "in.npz", "pb": tmp_path}[form]
+
+    x = normal(4, 16)
+    session = debug(faulty_fusion(), give(x))
+    session.compare()
+    x *= 7
+    give(x)
+    session.save(tmp_path / "a.gdebug")
+    with gdebug.load(tmp_path / "a.gdebug", faulty_fusion()) as live:
+        np.testing.assert_array_equal(inputs_of(live)["x"], normal(4, 16))
+        live.save(tmp_path / "b.gdebug")
+    assert gdebug.load(tmp_path / "b.gdebug").compare().ok
+
+
+def test_a_tensor_is_saved_as_it_was_given_and_in_its_layout(debug, tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(16, 2))
+    x = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    session, given = debug(model, x, train=True, loss=torch.sum), x.clone()
+    x.zero_()
+    session.save(tmp_path / "a.gdebug")
+    with gdebug.load(tmp_path / "a.gdebug", model, loss=torch.sum) as live:
+        np.testing.assert_array_equal(live.run().value(live.exported.inputs[0]), given)
+
+
+def test_results_on_withheld_inputs_are_not_taken_for_those_of_synthetic_ones(debug, tmp_path):
+    session, path = debug(faulty_fusion(), normal(4, 16)), tmp_path / "a.gdebug"
+    session.compare()
+    session.save(path, inputs=False)
+    gdebug.load(path).save(path)
+    with pytest.warns(UserWarning, match="does not hold the inputs"):
+        live = gdebug.load(path, faulty_fusion())
+    with live:
+        live.save(path)
+    with pytest.raises(gdebug.SetupError, match="no such result"):
+        gdebug.load(path).compare()
+
+
+def test_escape_codes_in_names_never_reach_a_terminal(debug):
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    model.graph.name = model.graph.node[0].name = "a\x1b[2J\u202e"
+    session = debug(model)
+    with pytest.raises(gdebug.UsageError) as caught:
+        session.exported.node("a\x1b[2K")
+    for shown in (session, session.exported, session.exported.nodes[0], caught.value):
+        assert "a\\x1b[2J\\u202e" in str(shown) and "\x1b" not in str(shown)
