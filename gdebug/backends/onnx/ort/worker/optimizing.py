@@ -14,6 +14,9 @@ from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES, SessionSettin
 from gdebug.backends.onnx.ort.worker.values import raw_bytes
 
 _SCRATCH = "unbuilt.bin"
+_COMPILER_RUNS_ALL = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) >= (1, 30)
+"""Before 1.30, ModelCompiler writes the model ahead of the extended and layout passes, which
+still run and log that they fired."""
 
 
 def passes_in(log: str) -> list[tuple[str, bool]]:
@@ -64,8 +67,8 @@ def optimize(
     model: str, settings: SessionSettings, weights: str | None, heavy: bool
 ) -> tuple[bytes, list[tuple[str, bool]]]:
     """The optimized model without its large tensors; new ones go to `weights` if it is given."""
-    if heavy and settings.device == "cpu":
-        with contextlib.suppress(Exception):  # an old build, or a fault that `save` will name
+    if heavy and settings.device == "cpu" and _COMPILER_RUNS_ALL:
+        with contextlib.suppress(Exception):  # a fault that `save` will name
             return _compile(model, settings, weights), _passes_logged()
     target = Path("optimized.onnx")
     try:
