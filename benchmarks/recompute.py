@@ -1,4 +1,4 @@
-"""Recompute plans against per-layer checkpointing, `activation_memory_budget` and every plan.
+"""Recompute plans against `activation_memory_budget`, and against every plan.
 
 Peaks are measured by torch's profiler, and FLOPs by its counter in a separate run.
 """
@@ -19,37 +19,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config as partitioner
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gdebug
 from benchmarks.measure import seconds, show
+from benchmarks.training import cost, planned
 from benchmarks.training_models import Task, bert, gpt2, measured_peak, resnet
-from gdebug.backends.aten.running import synchronize
 from gdebug.recompute.problem import problem_of
 from gdebug.recompute.search import PlanSearch
-
-
-def measure(task: Task, module: Any) -> tuple[int, int, float]:
-    """Peak, FLOPs and seconds of a step."""
-
-    def step() -> None:
-        task.step(module)
-        module.zero_grad()
-        synchronize(torch.device(task.device))
-
-    step()
-    with FlopCounterMode(display=False) as counter:
-        step()
-    return measured_peak(step, task.device), counter.get_total_flops(), seconds(step, 9)
-
-
-def checkpointed(task: Task) -> Any:
-    model = copy.deepcopy(task.model)
-    for layer in model.modules():
-        if type(layer).__name__ in ("BertLayer", "GPT2Block", "ResNetBottleNeckLayer"):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    return model
 
 
 def budgeted(task: Task, budget: float) -> tuple[int, int]:
@@ -90,35 +67,18 @@ def budgeted(task: Task, budget: float) -> tuple[int, int]:
 def compare(name: str, task: Task, budgets: Sequence[float] = (1, 0.7, 0.5, 0.3, 0.1, 0)) -> None:
     task.model.config.use_cache = False
     session = gdebug.debug(task.model, task.inputs, train=True, loss=task.loss, device=task.device)
-    recompute, errors = session.recompute, []
-    plain_peak, plain_flops, plain_time = measure(task, task.model)
-
-    def ours(peak: int) -> tuple[int, float]:
-        measured, flops, time = measure(task, recompute.fit(peak).apply())
-        errors.append(abs(measured / recompute.peak_bytes - 1))
-        return flops - plain_flops, time
-
-    peak, flops, time = measure(task, checkpointed(task))
-    extra, our_time = ours(peak)
-    show(
-        f"{name}: checkpointing's peak, against plain",
-        peak / 2**20,
-        plain_peak / 2**20,
-        None,
-        "MiB",
-    )
-    show(f"{name}: extra FLOPs at that peak", extra / 1e9, (flops - plain_flops) / 1e9, 0.75, "G")
-    show(f"{name}: step time, against checkpointing", our_time, time, None)
-    show(f"{name}: step time, against plain", our_time, plain_time, None)
+    recompute, plain_flops = session.recompute, cost(task, task.model)[1]
     for budget in budgets:
         peak, flops = budgeted(task, budget)
-        theirs, extra = flops - plain_flops, ours(peak)[0]
+        theirs, extra = (
+            flops - plain_flops,
+            cost(task, planned(task, recompute.fit(peak)))[1] - plain_flops,
+        )
         print(
             f"{name}: activation_memory_budget={budget}: {peak / 2**20:.1f} MiB for "
             f"{theirs / 1e9:.3f} GFLOP; ours {extra / 1e9:.3f} "
             f"({'met' if extra <= theirs else 'MISSED'})"
         )
-    print(f"{name}: the predicted peak is off by at most {max(errors):.2%}", flush=True)
 
 
 def against_exhaustive_search() -> None:

@@ -70,6 +70,24 @@ def gpt2(layers: int = 4, width: int = 256, batch: int = 8, length: int = 128, *
     return Task(transformers.GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens})
 
 
+def llama(
+    layers: int = 4, width: int = 256, batch: int = 8, length: int = 128, **more: Any
+) -> Task:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        **{"vocab_size": 1000, "use_cache": False} | more,
+    )
+    tokens = torch.randint(0, config.vocab_size, (batch, length))
+    return Task(transformers.LlamaForCausalLM(config), {"input_ids": tokens, "labels": tokens})
+
+
 def resnet(blocks: int = 3, width: int = 64, batch: int = 16, side: int = 96) -> Task:
     import transformers
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from gdebug.session import Session
     from gdebug.verdicts.blame import Blame
     from gdebug.verdicts.comparison import Comparison
+    from gdebug.watcher import Watcher, watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -66,11 +67,13 @@ __all__ = [
     "StorageError",
     "UsageError",
     "Value",
+    "Watcher",
     "debug",
     "load",
     "load_ipython_extension",
     "pack",
     "unload_ipython_extension",
+    "watch",
 ]
 
 # Imported on first use: the worker process imports this package too, and must start quickly.
@@ -89,6 +92,7 @@ _HOMES = {
     "engine.switches": ("Pass",),
     "api": ("debug", "load"),
     "session": ("Session",),
+    "watcher": ("Watcher", "watch"),
 }
 
 

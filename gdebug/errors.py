@@ -55,6 +55,10 @@ class RunError(GdebugError):
     """A kernel failed while the model ran."""
 
 
+class SavedTensorError(RunError, RuntimeError):
+    """Under a recompute plan, a tensor that the backward pass needs was written to or freed."""
+
+
 class CrashError(GdebugError):
     """The runtime's process died. The next call starts a new one."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gdebug.backend.config import Config
 from gdebug.backend.executor import Executor
 from gdebug.backend.measurements import Measurement, PlacedRun, Sample
-from gdebug.backend.planner import Plan, Planner
+from gdebug.backend.planner import CodeTrial, KeyedPlan, Plan, Planner
 from gdebug.errors import GdebugError, UsageError
 from gdebug.graph.model import Graph, Node
 
@@ -67,12 +67,18 @@ class Reducing:
 class Recomputing:
     planner: Callable[[Config, Callable[[Plan], Graph]], Planner]
     """It is given the way to the optimized graph under any plan."""
-    apply: Callable[[Config], Any] | Unavailable
+    apply: Callable[[KeyedPlan], Any] | Unavailable
     """A module that trains with the plan."""
     default_plan: Callable[[], tuple[str, int, str]] = lambda: ("", 0, "")
     """A configuration and a level to begin with, and where they come from."""
     checkpoint_caveats: Callable[[], Sequence[str]] = tuple
     """Lines that `torch.utils.checkpoint` code for this model must begin with."""
+    install: Callable[[KeyedPlan], Any] | Unavailable | None = None
+    """Puts the plan on the user's own model, and gives a handle. None: for `apply`'s reason."""
+    try_code: Callable[[Config, str], CodeTrial] = lambda *_: CodeTrial(
+        skipped="this session has no model."
+    )
+    """Runs a step after code that changes `model`, and compares its gradients with eager's."""
 
 
 @dataclass(frozen=True)

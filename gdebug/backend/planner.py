@@ -70,6 +70,31 @@ class Cluster:
     flops: int = 0
 
 
+@dataclass(frozen=True)
+class KeyedPlan:
+    """A plan in the terms of the user's own model."""
+
+    modules: Mapping[str, str]
+    """module → the keys of the results that are dropped there"""
+    blocks: Sequence[str]
+    """The modules that torch.compile takes as regions of the plan."""
+    precision: str | None
+
+
+@dataclass(frozen=True)
+class CodeTrial:
+    """One training step after some code has changed the model, against one without it."""
+
+    error: float = 0.0
+    """The largest in any gradient."""
+    fault: str = ""
+    """What went wrong, if the step failed or its gradients differ."""
+    skipped: str = ""
+    """Why it could not run."""
+    buffers: Sequence[str] = ()
+    """Those that end up different."""
+
+
 class Planner(Protocol):
     @property
     def strategies(self) -> Sequence[int]:

@@ -33,6 +33,18 @@ class LanguageModel(nn.Module):
         return functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
 
 
+class Scaled(nn.Module):
+    """Divides by the length of a few features. That has no gradient where they are all zero."""
+
+    def __init__(self, features: int = 4) -> None:
+        super().__init__()
+        self.features, self.dropout = features, nn.Dropout(0.1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        length = self.dropout(x[..., : self.features]).square().sum(-1, keepdim=True).sqrt()
+        return torch.div(x, 1 + length)
+
+
 def small_language_model(
     layers: int = 4, dropout: float = 0.1
 ) -> tuple[nn.Module, tuple[Tensor, Tensor]]:

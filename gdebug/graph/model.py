@@ -134,6 +134,8 @@ class Node:
     """In a training graph: the forward node that this one differentiates, or repeats."""
     flops: int = 0
     """In a training graph: two for each multiply-add of a product, else one for each element."""
+    holds: tuple[str, ...] = ()
+    """In a training graph: values that Python or autograd keeps alive while it runs, unread."""
 
     @property
     def created_by(self) -> str | None:
@@ -179,6 +181,8 @@ class Training:
     """Forward values that cannot be computed a second time."""
     weight_bytes: int = 0
     """Of every parameter and buffer, used or not."""
+    keys: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """forward value → the module that makes it, and its key there, such as `mul:2/3`"""
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from gdebug.graph.model import Graph, Node
 
@@ -27,26 +28,26 @@ def recomputed(graph: Graph, plan: Collection[str]) -> tuple[Graph, Renames]:
     renames: dict[str, Mapping[str, str]] = {}
 
     def rewired(node: Node, name: str, writes: Collection[str] = ()) -> Node:
-        names = {n: n + SUFFIX for n in (*dropped.intersection(node.reads), *writes)}
+        names = {n: n + SUFFIX for n in (*dropped.intersection(node.reads + node.holds), *writes)}
         renames[name] = names
-        inputs, captures, outputs = (
-            tuple(names.get(n, n) for n in group)
-            for group in (node.inputs, node.captures, node.outputs)
-        )
-        return replace(node, name=name, inputs=inputs, captures=captures, outputs=outputs)
+        groups: dict[str, Any] = {
+            group: tuple(names.get(n, n) for n in getattr(node, group))
+            for group in ("inputs", "captures", "holds", "outputs")
+        }
+        return replace(node, name=name, **groups)
 
     for node in graph.nodes:
-        if node.phase == "forward" or dropped.isdisjoint(node.reads):
+        if node.phase == "forward" or dropped.isdisjoint(node.reads + node.holds):
             nodes.append(node)
             continue
-        missing, queue = {}, list(node.reads)
+        missing, queue = {}, list(node.reads + node.holds)
         for name in queue:
             maker = graph.producers[name] if name in dropped else None
             if maker and name + SUFFIX not in values and maker.name not in missing:
                 missing[maker.name] = maker
                 queue += maker.reads
         for maker in sorted(missing.values(), key=lambda maker: order[maker.name]):
-            repeat = rewired(maker, maker.name + SUFFIX, maker.writes)
+            repeat = rewired(replace(maker, holds=()), maker.name + SUFFIX, maker.writes)
             nodes.append(replace(repeat, phase="recompute", forward=maker.name))
             for value in (graph.values[name] for name in maker.writes):
                 alias = value.alias_of and renames[repeat.name].get(value.alias_of, value.alias_of)

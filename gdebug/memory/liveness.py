@@ -30,7 +30,7 @@ def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
         for name in node.writes:
             if bases[name] == name and not graph.values[name].is_constant:
                 lives[name] = [step, step + 1]
-        for name in node.reads + node.writes:
+        for name in node.reads + node.writes + node.holds:
             if life := lives.get(bases.get(name, name)):
                 life[1] = step + 1
     for name in graph.outputs:

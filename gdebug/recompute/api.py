@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from gdebug.files import write_whole
 from gdebug.recompute.checkpoint_code import checkpoint_code
 from gdebug.recompute.footprint import Footprint, footprint
 from gdebug.recompute.parse import parse_size
+from gdebug.recompute.plan_code import plan_code
 from gdebug.recompute.plans import switched
 from gdebug.recompute.runtime_planner import CONFIG_VARIABLE, LEVEL_VARIABLE
 from gdebug.recompute.step import PlannedStep
@@ -223,24 +225,47 @@ class Recompute(Result):
             )
         return self._adopt(step, point.plan)
 
-    def apply(self) -> Any:
-        """A module that trains with this plan, on the model's own parameters.
+    def install(self) -> Any:
+        """Put this plan on the model itself, in place of any earlier one.
 
-        It is called as the model is, and outlives the session.
+        It runs inside the model's own `forward`, for any shapes, and outlives the session.
+        The result's `remove()` takes it off again; it is a context manager too.
         """
         step = self._step()
-        return require(step.can.apply)(step.config)
+        return require(step.can.install or step.can.apply)(step.keyed())
+
+    def apply(self) -> Any:
+        """A module that trains with this plan, while calls of the model itself stay plain.
+
+        It shares everything with the model, is called as the model is, and outlives the session.
+        """
+        step = self._step()
+        return require(step.can.apply)(step.keyed())
+
+    def code(self) -> str:
+        """Code that does what `install` does, to the variable `model`, and needs only PyTorch."""
+        step = self._step()
+        if not step.planner.can_pick:
+            raise UsageError('Code for a plan needs target="torch".')
+        if step.can.install is not None:
+            require(step.can.install)
+        return plan_code(step.keyed(), step.planner.price(step.plan))
 
     def checkpoint_code(self) -> str:
-        """The nearest plain `torch.utils.checkpoint` code, with its predicted cost."""
-        planner = self._planner()
-        if not planner.can_pick:
+        """The nearest plain `torch.utils.checkpoint` code, with its predicted cost.
+
+        Where the model can run, the code is first tried on it, against eager's gradients. Its
+        comments give the result, and say what it does not keep.
+        """
+        step = self._step()
+        if not step.planner.can_pick:
             raise UsageError('Checkpoint code needs target="torch".')
-        now = planner.price(self.plan)
-        nearest = planner.checkpointing(now.peak_bytes if self.plan else 0)
+        now = step.planner.price(step.plan)
+        nearest = step.planner.checkpointing(now.peak_bytes if step.plan else 0)
         if nearest is None:
             return "# This model has no layers to checkpoint."
-        return checkpoint_code(nearest, now, self._step().can.checkpoint_caveats())
+        run = partial(step.can.try_code, step.config)
+        return checkpoint_code(step.under(Plan()), nearest, now, step.can.checkpoint_caveats(), run)
 
     def to_dict(self) -> dict[str, Any]:
         try:

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cached_property
 
 from gdebug.backend.planner import Checkpointing, Curve, Occurrence, Pattern, Plan, Point
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Node
 from gdebug.progress import holding, report
 from gdebug.recompute.layers import Layers, find_layers, interior
 from gdebug.recompute.plans import switched, undominated
@@ -33,6 +33,27 @@ def op_title(op: str) -> str:
     if "attention" in op:
         return "Attention"
     return _NAMES.get(op) or "".join(word.capitalize() for word in op.split("_"))
+
+
+def _pattern_id(graph: Graph, nodes: Sequence[Node]) -> str:
+    """On the CPU a dropout is four ops, and they go by its name."""
+
+    def is_mask(node: Node | None) -> bool:
+        if node is None or node.op not in ("empty_strided", "bernoulli", "div"):
+            return False
+        if node.op == "empty_strided":
+            return any(user.op == "bernoulli" for user in graph.consumers.get(node.outputs[0], []))
+        return node.op == "bernoulli" or reads_mask(node)
+
+    def reads_mask(node: Node) -> bool:
+        return any(is_mask(graph.producers.get(name)) for name in node.inputs)
+
+    titles: list[str] = []
+    for node in nodes:
+        is_dropout = is_mask(node) or (node.op == "mul" and reads_mask(node))
+        if not (is_dropout and titles[-1:] == ["Dropout"]):
+            titles.append("Dropout" if is_dropout else op_title(node.op))
+    return "".join(f"{title}+" for title in titles)
 
 
 class GraphPlanner:
@@ -72,7 +93,7 @@ class GraphPlanner:
                         steps.append(problem.maker[read])
             nodes = [problem.nodes[at] for at in sorted(set(steps))]
             if sum(problem.size[at] for at in kept) < saved / 2:
-                found.setdefault("".join(f"{op_title(n.op)}+" for n in nodes), []).append(
+                found.setdefault(_pattern_id(self._graph, nodes), []).append(
                     Occurrence(
                         problem.names[max(heads, key=problem.size.__getitem__)],
                         ".".join(nodes[-1].scope),

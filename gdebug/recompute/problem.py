@@ -52,6 +52,8 @@ def problem_of(graph: Graph) -> Problem:
         step, reads = len(found.nodes), [number[n] for n in touched if n in number and n not in own]
         if not own and not node.scratch_bytes and _only_passes_on(graph, node, reads, found):
             continue
+        holds = [graph.bases.get(name, name) for name in node.holds]
+        touched |= dict.fromkeys(holds)
         found.nodes.append(node)
         found.allocates.append(sum(lives[name].nbytes for name in own))
         found.made.append([number[name] for name in own if name in number])
@@ -64,7 +66,7 @@ def problem_of(graph: Graph) -> Problem:
             found.droppable.append(is_pure and not is_pinned)
         for buffer in found.reads[step]:
             found.readers[buffer].append(step)
-        for buffer in reads + found.made[step]:
+        for buffer in reads + found.made[step] + [number[n] for n in holds if n in number]:
             if node.phase == "forward":
                 found.forward_end[buffer] = step
             else:
@@ -84,4 +86,4 @@ def _only_passes_on(graph: Graph, node: Node, reads: list[int], found: Problem) 
     is_view = all(graph.bases[name] != name for name in node.writes) and len(node.reads) == 1
     is_read = any(name in graph.consumers for name in node.writes)
     is_first = node.phase != "forward" and any(found.first_use[at] == NEVER for at in reads)
-    return is_view and is_read and not is_first
+    return is_view and is_read and not is_first and not node.holds

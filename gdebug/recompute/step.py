@@ -6,10 +6,11 @@ from typing import Any
 
 from gdebug.backend.capabilities import Recomputing
 from gdebug.backend.config import Config
-from gdebug.backend.planner import Checkpointing, Occurrence, Plan, Planner, Point
+from gdebug.backend.planner import Checkpointing, KeyedPlan, Occurrence, Plan, Planner, Point
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph
 from gdebug.recompute.parse import parse_config
+from gdebug.recompute.plan_code import keyed
 from gdebug.recompute.plans import switched
 
 
@@ -24,6 +25,10 @@ class PlannedStep:
     @property
     def plan(self) -> Plan:
         return self.config.recompute
+
+    def keyed(self) -> KeyedPlan:
+        precision = getattr(self.config.options, "precision", None)
+        return keyed(self.under(Plan()), self.planner.settled(self.plan), precision)
 
     def unknown(self, problem: str, id: object) -> UsageError:
         near = suggestion(id, (pattern.id for pattern in self.planner.patterns))

@@ -25,3 +25,15 @@ def assert_same(actual, expected, atol=1e-6):
     assert expected
     for name, value in expected.items():
         np.testing.assert_allclose(np.float32(actual[name]), value, 1e-4, atol, err_msg=name)
+
+
+def assert_equal_training(model, plain):
+    """Weights, buffers and gradients, bit for bit."""
+    for of in (torch.nn.Module.state_dict, lambda m: {n: p.grad for n, p in m.named_parameters()}):
+        torch.testing.assert_close(of(model), of(plain), rtol=0, atol=0)
+
+
+def lowest(session):
+    """The recompute options of a session, with the plan of the lowest peak taken."""
+    session.recompute.plan = session.recompute.frontier()[-1]
+    return session.recompute

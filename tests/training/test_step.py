@@ -174,6 +174,15 @@ def test_a_models_own_checkpoint_is_replaced_by_the_plan(debug, reentrant):
     assert_same(stepped(session), autograd(model, (x,)))
 
 
+def test_a_model_that_uses_torch_func_opens_with_nothing_to_recompute(debug):
+    model = Odd(lambda _, h: torch.func.grad(lambda t: t.sin().sum())(h))
+    x = torch.randn(4, 5, 8)
+    with pytest.warns(UserWarning, match="Nothing can be recomputed"):
+        session = debug(model, x, train=True)
+    assert_same(stepped(session), autograd(model, (x,)))
+    assert not len(session.recompute)
+
+
 def test_frozen_tied_and_unused_parameters(debug):
     model, x = Odd(lambda model, h: model.spare(h)), torch.randn(4, 5, 8)
     model.spare.weight = model.second.weight
@@ -208,11 +217,11 @@ def test_where_gradients_stop(debug):
 def test_a_model_in_eval_mode_trains_and_a_frozen_batch_norm_stays_frozen(debug):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()), torch.randn(6, 4)
     ops = {n.op for n in debug(model.eval(), x, train=True, loss=torch.sum).exported.nodes}
-    assert {"native_dropout", "copy_"} <= ops
+    assert {"bernoulli_", "copy_"} <= ops
     assert not model.training
     model.train()[1].eval()
     ops = {n.op for n in debug(model, x, train=True, loss=torch.sum).exported.nodes}
-    assert "native_dropout" in ops
+    assert "bernoulli_" in ops
     assert "copy_" not in ops
 
 

@@ -63,6 +63,8 @@ class AtenProgram:
     """The inputs and weights that a run writes to."""
     generators: dict[str, torch.device] = field(default_factory=dict)
     """The inputs that are the state of a device's random generator."""
+    pinned_states: Mapping[torch.device, torch.Tensor] = field(default_factory=dict)
+    """What a run takes for those inputs, in place of the generators' present states."""
 
     def given(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """What a run that begins now starts from."""
@@ -71,7 +73,10 @@ class AtenProgram:
                 "This model or its inputs were built without data, so it can be planned but "
                 "not run. Load its weights, and open it again."
             )
-        states = {name: random_state(device) for name, device in self.generators.items()}
+        states = {
+            name: self.pinned_states.get(device, random_state(device))
+            for name, device in self.generators.items()
+        }
         return {**self.stored, **states, **inputs}
 
 

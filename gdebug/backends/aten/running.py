@@ -50,7 +50,7 @@ def run_whole(
     program: AtenProgram = graph.program
     values = program.given(inputs)
     values |= {name: values[name].clone() for name in program.mutated}
-    last = {name: node for node in graph.nodes for name in node.writes + node.reads}
+    last = {name: node for node in graph.nodes for name in node.writes + node.reads + node.holds}
     outputs = set(graph.outputs)
     with torch.no_grad(), own_randomness(program.device):
         for node in graph.nodes:
@@ -67,7 +67,7 @@ def run_whole(
             except RunError as error:
                 raise RunError(f'The {node.op} node "{node.name}" failed: {error}') from None
             values.update({after: values[before] for before, after in step.renewed})
-            for name in node.writes + node.reads:
+            for name in node.writes + node.reads + node.holds:
                 if last[name] is node and name not in outputs:
                     values.pop(name, None)
     synchronize(program.device)

@@ -145,8 +145,8 @@ def as_call(inputs: Any) -> Call:
         return inputs
     if isinstance(inputs, str | os.PathLike):
         inputs = read_file(inputs)
-    if inputs is None:
-        call = Call((), {})
+    if inputs is None or isinstance(inputs, Call):
+        call = inputs or Call((), {})
     elif isinstance(inputs, Mapping):
         call = Call((), dict(inputs))
     else:
@@ -255,19 +255,13 @@ def widened(call: Call, axes: list[dict[int, str]]) -> Call:
     return call.map(widen)
 
 
-def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
-    """Numbers, flags and names on the module and its parts, such as a dropout's `p`."""
-    return {
-        f"{prefix}.{name}".lstrip("."): value
-        for prefix, part in module.named_modules()
-        for name, value in vars(part).items()
-        if isinstance(value, int | float | str) and name != "training"
-    }
+def is_wrapper(module: torch.nn.Module) -> bool:
+    """Whether `as_module` made it."""
+    return type(module) in (torch.nn.Module, Scripted)
 
 
 def trains_already(module: torch.nn.Module) -> bool:
-    is_wrapper = type(module) in (torch.nn.Module, Scripted)
-    return any(part.training for part in (module.children() if is_wrapper else [module]))
+    return any(part.training for part in (module.children() if is_wrapper(module) else [module]))
 
 
 @contextlib.contextmanager
@@ -294,6 +288,7 @@ def borrowed(module: torch.nn.Module, train: bool = False) -> Iterator[None]:
         with torch.random.fork_rng(devices=sorted(cuda)), plain:
             for part, mode in modes:
                 part.training = train and (mode or not trains)
+                vars(part).pop("_recompute", None)  # an installed plan rests meanwhile
             yield
     finally:
         for part, state in states:

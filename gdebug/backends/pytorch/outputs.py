@@ -1,8 +1,7 @@
 """What a model returns, whatever its classes are: the tensors in it, and its loss."""
 
-import copy
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,50 +12,25 @@ Loss = Callable[[Any], Any]
 _SHARED = (torch.nn.Module, type, types.ModuleType, types.FunctionType)
 
 
-class Template:
-    """An output that can be built again around other tensors."""
-
-    def __init__(self, output: Any) -> None:
-        self._output = output
-        self._shared: dict[int, Any] = {}
-        self.tensors: list[torch.Tensor] = []
-        self.paths: list[str] = []
-        self._visit(output, "output", set())
-
-    def _visit(self, item: Any, path: str, seen: set[int]) -> None:
-        if id(item) in seen:
-            return
-        seen.add(id(item))
-        if isinstance(item, torch.Tensor):
-            self.tensors.append(item)
-            self.paths.append(path)
-        elif isinstance(item, _SHARED):
-            self._shared[id(item)] = item
-        else:
-            is_sequence = isinstance(item, list | tuple)
-            keyed = item.items() if isinstance(item, Mapping) else ()
-            for key, inner in enumerate(item) if is_sequence else keyed:
-                self._visit(inner, f"{path}[{key!r}]", seen)
-            for name in (*getattr(item, "__dict__", ()), *getattr(type(item), "__slots__", ())):
-                self._visit(getattr(item, name, None), f"{path}.{name}", seen)
-
-    def filled(self, tensors: Sequence[torch.Tensor]) -> Any:
-        memo = dict(zip(map(id, self.tensors), tensors, strict=True))
-        return copy.deepcopy(self._output, self._shared | memo)
-
-    def hollowed(self) -> "Template":
-        """One that holds on to none of the tensors."""
-        return Template(self.filled([torch.empty(0) for _ in self.tensors]))
+def tensors_of(output: Any) -> list[torch.Tensor]:
+    """Each tensor in it once, in containers and in the attributes of objects."""
+    found: list[torch.Tensor] = []
+    _visit(output, found, {})
+    return found
 
 
-def sum_of(used: Sequence[int]) -> Loss:
-    """A loss that sends a gradient to these outputs, whatever their sizes."""
-
-    def loss(output: Any) -> Any:
-        tensors = Template(output).tensors
-        return sum(tensors[at].sum() for at in used)
-
-    return loss
+def _visit(item: Any, found: list[torch.Tensor], seen: dict[int, Any]) -> None:
+    if id(item) in seen or isinstance(item, _SHARED):
+        return
+    seen[id(item)] = item
+    if isinstance(item, torch.Tensor):
+        found.append(item)
+        return
+    values = item.values() if isinstance(item, Mapping) else ()
+    for inner in item if isinstance(item, list | tuple) else values:
+        _visit(inner, found, seen)
+    for name in (*getattr(item, "__dict__", ()), *getattr(type(item), "__slots__", ())):
+        _visit(getattr(item, name, None), found, seen)
 
 
 def loss_of(output: Any, loss: Loss | None) -> torch.Tensor:
@@ -65,7 +39,7 @@ def loss_of(output: Any, loss: Loss | None) -> torch.Tensor:
         found = loss(output)
     else:
         found = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        tensors = Template(output).tensors
+        tensors = tensors_of(output)
         scalars = [t for t in tensors if t.numel() == 1 and t.is_floating_point()]
         if found is None and len(scalars) != 1:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors[:6]) or "no tensor"

@@ -10,7 +10,6 @@ from unittest import mock
 import torch
 import torch.utils.checkpoint
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -35,12 +34,6 @@ def has_elements(tensor: torch.Tensor) -> bool:
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The module's own tables of parameters and of buffers."""
     return module._parameters, module._buffers
-
-
-def share_contents(source: torch.nn.Module, target: torch.nn.Module) -> None:
-    """Give `target` the very parameters, buffers and children of `source`, under their names."""
-    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-        vars(target)[table] = getattr(source, table)
 
 
 def autograd_count() -> int:
@@ -89,11 +82,6 @@ def is_profiling() -> bool:
 def as_when_compiling() -> Any:
     """A context in which libraries avoid branches that depend on data."""
     return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-
-
-def python_forms() -> Any:
-    """A context in which composite ops break down as they do for torch.compile."""
-    return enable_python_dispatcher()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What plain autograd gives for one step, from the random state of this moment."""
+"""What plain autograd gives for one step, from the present random state or a pinned one."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,6 +11,7 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.backends.arrays import to_array
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call, borrowed
+from gdebug.backends.pytorch.moment import Moment, as_at
 from gdebug.backends.pytorch.outputs import Loss, loss_of
 from gdebug.backends.pytorch.private import without_checkpoints
 
@@ -21,13 +22,19 @@ def autograd_step(
     loss: Loss | None,
     device: torch.device,
     autocast: torch.dtype | None,
+    moment: Moment | None = None,
 ) -> tuple[Any, dict[str, Any]] | None:
     """The loss, and the gradients by name. None if the module is on another device."""
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     if not trained or any(t.device != device for t in (*trained.values(), *call.tensors())):
         return None
     call = call.copy()
-    with borrowed(module, train=True), without_checkpoints(lambda: None), torch.enable_grad():
+    with (
+        borrowed(module, train=True),
+        as_at(moment),
+        without_checkpoints(lambda: None),
+        torch.enable_grad(),
+    ):
         with torch.autocast(device.type, autocast, autocast is not None), Unfused():
             value = loss_of(module(*call.args, **call.kwargs), loss)
         found: Any = torch.autograd.grad(value, list(trained.values()), allow_unused=True)

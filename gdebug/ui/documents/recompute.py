@@ -1,10 +1,12 @@
 """The recompute plan, as the page reads it."""
 
 import json
+import textwrap
 
 import msgspec
 
 from gdebug.backend.planner import Plan
+from gdebug.errors import UsageError
 from gdebug.graph.model import Graph
 from gdebug.recompute.api import Recompute, figures, view_of
 from gdebug.recompute.footprint import STATES
@@ -30,7 +32,7 @@ def recompute_document(step: PlannedStep) -> RecomputeDoc:
         "curve": vars(curve),
         "gradientsAtPeak": _gradient_bytes(graph, curve.nodes[curve.held.index(max(curve.held))]),
         "baseline": vars(planner.curve(Plan())),
-        "code": _code(recompute, planner.can_pick),
+        "code": _code(step, recompute),
     }
     return msgspec.convert(plain(document), RecomputeDoc)
 
@@ -44,19 +46,14 @@ def _gradient_bytes(graph: Graph, until: str) -> int:
     return sum(graph.values[name].nbytes or 0 for name in bases & made)
 
 
-def _code(recompute: Recompute, can_pick: bool) -> dict[str, str]:
-    if not can_pick:
+def _code(step: PlannedStep, recompute: Recompute) -> dict[str, str]:
+    if not step.planner.can_pick:
         variables = recompute.environment().items()
         return {
             "For ORTModule": "\n".join(f"export {name}={text}" for name, text in variables),
             "recompute.json": json.dumps(list(filter(None, recompute.config.split(",")))),
         }
-    return {
-        "Train with this plan": (
-            "# The session is this cell's result: Out[n].\n"
-            "trained = session.recompute.apply()\n"
-            "# Call it in your loop in place of the model.\n"
-            "# It has the model's own parameters."
-        ),
-        "Without gdebug": recompute.checkpoint_code(),
-    }
+    try:
+        return {"Train with this plan": recompute.code()}
+    except UsageError as error:
+        return {"Train with this plan": textwrap.indent(textwrap.fill(str(error)), "# ")}

@@ -1,98 +1,94 @@
-"""`recompute.apply()`: the module that the user trains."""
+"""`recompute.apply()`: a second face of the model, whose calls run under a plan."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gdebug.backends.aten.passes.mixed_precision import LOW
-from gdebug.backends.aten.training.joint import Joint
-from gdebug.backends.aten.training.schedule import Schedule
-from gdebug.backends.pytorch import private
-from gdebug.backends.pytorch.modules import Call, plain_attributes, trains_already
-from gdebug.cache import Cache
-from gdebug.errors import UsageError
-from gdebug.graph.model import Graph
+from gdebug.backends.pytorch.modules import trains_already
 
-Prepare = Callable[[Call, torch.device, str | None], tuple[Joint, Graph]]
-_MOST_SHAPES = 16
+Install = Callable[[torch.nn.Module], object]
+_SET = ("forward", "_recompute")
+"""The attributes that installing a plan sets on each module."""
+_Entries = dict[torch.nn.Module, dict[str, Any]]
 
 
-class Applied(torch.nn.Module):
-    """A model that trains with a recompute plan.
+def applied(
+    model: torch.nn.Module, install: Install, autocast: torch.dtype | None
+) -> torch.nn.Module:
+    """It is of a subclass of the model's class, and shares the model's `__dict__`: parameters,
+    hooks, mode and every attribute. Calls of the model itself stay as they were."""
+    kind = type(model)
+    forward = functools.update_wrapper(
+        _PlannedCall(model, install, autocast), model.forward, updated=()
+    )
+    members = {
+        "__module__": kind.__module__,
+        "forward": _Forward(kind.forward, forward),
+        "__reduce_ex__": lambda _, protocol: (applied, (model, install, autocast)),
+        "__deepcopy__": lambda _, memo: applied(copy.deepcopy(model, memo), install, autocast),
+    }
+    face: torch.nn.Module = object.__new__(type(kind)(kind.__name__, (kind,), members))  # type: ignore[misc]
+    object.__setattr__(face, "__dict__", vars(model))
+    return face
 
-    It holds the model's own parameters, buffers and submodules under their own names. In eval
-    mode and under `no_grad` it just calls the model.
-    """
+
+class _PlannedCall:
+    """Puts the plan on the model for the length of one call."""
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        example: Call,
-        precision: str | None,
-        planned: tuple[Joint, Graph],
-        prepare: Prepare,
+        self, model: torch.nn.Module, install: Install, autocast: torch.dtype | None
     ) -> None:
-        super().__init__()
-        private.share_contents(model, self)
-        vars(self)["_model"] = model  # not as a child, which would change the names
-        self._precision, self._prepare = precision, prepare
-        self._follows_mode = trains_already(model)
-        self._schedules: Cache[Hashable, Schedule] = Cache(_MOST_SHAPES)
-        first = Schedule(*planned)
-        if all(tensor.device == planned[1].program.device for tensor in model.parameters()):
-            self._schedules.get(self._signature(example, precision), lambda: first)
+        self._model, self._install, self._autocast = model, install, autocast
+        self._plain: _Entries = {}
+        self._planned: _Entries = {}
 
-    def __getattr__(self, name: str) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        plain, precision = self._put_on()
         try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_"):
-                raise
-            return getattr(self._model, name)
+            with precision:
+                return self._model.forward(*args, **kwargs)
+        finally:
+            _set(plain)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise UsageError(
-            "A module with a recompute plan cannot be copied or pickled. Save its state_dict(), "
-            "which is the model's own."
-        )
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _put_on(self) -> tuple[_Entries, contextlib.AbstractContextManager[Any]]:
+        model, plain = self._model, _entries(self._model)
+        if plain != self._plain:  # the first call, or the model has other parts now
+            self._install(model)
+            self._plain, self._planned = plain, _entries(model)
+        _set(self._planned)
+        device = next((parameter.device.type for parameter in model.parameters()), "cpu")
+        trains = self._autocast and torch.is_grad_enabled() and trains_already(model)
+        if trains and not torch.is_autocast_enabled(device):
+            return plain, torch.autocast(device, self._autocast)
+        return plain, contextlib.nullcontext()
 
-    def train(self, mode: bool = True) -> "Applied":
-        self._model.train(mode)
-        self.training, self._follows_mode = mode, True
-        return self
 
-    def _signature(self, call: Call, precision: str | None) -> Hashable:
-        """All that decides which ops a step runs."""
+def _entries(model: torch.nn.Module) -> _Entries:
+    return {m: {name: vars(m)[name] for name in _SET if name in vars(m)} for m in model.modules()}
 
-        def form(item: Any) -> Hashable:
-            if not isinstance(item, torch.Tensor):
-                return repr(item)
-            return item.shape, item.stride(), item.dtype, item.device, item.requires_grad
 
-        leaves, structure = private.pytree.tree_flatten((call.args, call.sorted().kwargs))
-        trains = trains_already(self._model)
-        return (
-            precision,
-            str(structure),
-            str(plain_attributes(self._model)),
-            *map(form, (*leaves, *self._model.parameters(), *self._model.buffers())),
-            *(part.training or not trains for part in self._model.modules()),
-        )
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _set(entries: _Entries) -> None:
+    for module, own in entries.items():
+        for name in _SET:
+            vars(module).pop(name, None)
+        vars(module).update(own)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._model
-        is_eval = self._follows_mode and not trains_already(model)
-        call = Call(args, kwargs).sorted()
-        tensors = (*model.parameters(), *call.tensors())
-        if is_eval or not torch.is_grad_enabled() or not any(t.requires_grad for t in tensors):
-            return model(*args, **kwargs)
-        device, precision = tensors[0].device, self._precision
-        if torch.is_autocast_enabled(device.type):
-            names = {dtype: name for name, dtype in LOW.items()}
-            precision = names.get(torch.get_autocast_dtype(device.type))
-        schedule = self._schedules.get(
-            self._signature(call, precision),
-            lambda: Schedule(*self._prepare(call, device, precision)),
-        )
-        return schedule.run(model, call)
+
+class _Forward:
+    """A data descriptor, so that it comes before a `forward` in the shared `__dict__`, and what a
+    library wraps around it does not land on the model."""
+
+    def __init__(self, of_class: Any, own: Any) -> None:
+        self._of_class, self._own = of_class, own
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self._of_class if instance is None else self._own
+
+    def __set__(self, instance: Any, forward: Any) -> None:
+        self._own = forward

@@ -1,18 +1,16 @@
 """The torch backend for a training step."""
 
 import threading
-import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from gdebug.backend.capabilities import NO_REDUCTION, Recomputing, Unavailable
-from gdebug.backend.config import Config, GivenInputs
+from gdebug.backend.config import Config
 from gdebug.backend.optimized import Optimized, with_repeats
-from gdebug.backend.planner import Plan, Planner
+from gdebug.backend.planner import CodeTrial, KeyedPlan, Plan, Planner
 from gdebug.backend.protocol import Backend, Exported
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.request import OpenRequest
@@ -22,15 +20,17 @@ from gdebug.backends.aten.options import AtenOptions
 from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram
 from gdebug.backends.aten.source import find_device
-from gdebug.backends.aten.training import markers
-from gdebug.backends.aten.training.applied import Applied
+from gdebug.backends.aten.training.applied import applied
 from gdebug.backends.aten.training.costs import Costs
 from gdebug.backends.aten.training.formulas import formulas
 from gdebug.backends.aten.training.joint import Joint, Setup, record_step
 from gdebug.backends.aten.training.step import step_graph, with_plan
+from gdebug.backends.aten.training.tape import InstalledPlan
+from gdebug.backends.aten.training.trial import try_on_model
 from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.modules import Call
-from gdebug.backends.pytorch.outputs import Loss, sum_of
+from gdebug.backends.pytorch.moment import MicroBatch
+from gdebug.backends.pytorch.outputs import Loss
 from gdebug.backends.pytorch.private import outside_stand_in_modes
 from gdebug.backends.pytorch.reference import NOT_ON_THE_DEVICE, autograd_step
 from gdebug.cache import Cache, Caches
@@ -40,6 +40,10 @@ from gdebug.recompute.graph_planner import GraphPlanner
 
 _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
 """The others take weights as constants, or write over what a repeat would read."""
+_NO_MODULE = Unavailable(
+    "A plan cannot be put on a function or a TorchScript module. Open the nn.Module itself, with "
+    "loss=, or call what session.recompute.apply() returns."
+)
 
 
 def open_backend(request: OpenRequest, config: Config) -> Backend:
@@ -61,22 +65,15 @@ class _Recorded:
     setup: Setup
     joint: Joint
     graph: Graph
-    formulas: Mapping[str, str] | None = None
     unplanned: Cache[Hashable, Optimized] = field(default_factory=lambda: Cache(4))
 
 
 class TorchTrainingBackend(AtenBackend):
     def __init__(
-        self,
-        title: str,
-        module: torch.nn.Module,
-        loss: Loss | None,
-        caches: Caches,
-        users: Sequence[pipeline.Listed] = (),
-        tries: bool = True,
+        self, title: str, module: torch.nn.Module, loss: Loss | None, caches: Caches
     ) -> None:
-        super().__init__(title, list(users), caches)
-        self._module, self._loss, self._tries = module, loss, tries
+        super().__init__(title, [], caches)
+        self._module, self._loss = module, loss
         self._calls = modules.BoundCalls(module)
         self._costs = Costs()
         self._steps: Cache[Hashable, _Recorded] = Cache(4)
@@ -86,9 +83,15 @@ class TorchTrainingBackend(AtenBackend):
             self.can,
             reduce=NO_REDUCTION,
             save_model=Unavailable(
-                "A training step is no model to save. Use session.recompute.apply()."
+                "A training step is no model to save. Use session.recompute.install()."
             ),
-            recompute=Recomputing(self._planner, self._apply, checkpoint_caveats=self._caveats),
+            recompute=Recomputing(
+                self._planner,
+                self._apply,
+                checkpoint_caveats=self._caveats,
+                install=_NO_MODULE if modules.is_wrapper(module) else self._install,
+                try_code=self._try_code,
+            ),
         )
 
     def resolve(self, config: Config) -> Config:
@@ -123,10 +126,12 @@ class TorchTrainingBackend(AtenBackend):
 
     @outside_stand_in_modes()
     def _bind(self, config: Config, precision: str | None) -> tuple[_Recorded, Exported]:
-        setup = Setup(find_device(config.device), LOW.get(precision or ""), self._loss)
+        given = config.inputs.data
+        moment = given.moment if isinstance(given, MicroBatch) else None
+        setup = Setup(find_device(config.device), LOW.get(precision or ""), self._loss, moment)
         call = modules.resized(self._calls.get(config.inputs), dict(config.dims))
         weights = modules.weights_signature(self._module, setup.device)
-        key = call.signature(), weights, setup.device, precision, config.context
+        key = call.signature(), weights, setup.device, precision, config.context, moment
         recorded = self._steps.peek(key)
         if recorded is not None and recorded.joint.is_trace:  # it holds for its own data alone
             recorded = self._record(call, setup)
@@ -142,7 +147,8 @@ class TorchTrainingBackend(AtenBackend):
     def _record(self, call: Call, setup: Setup) -> _Recorded:
         joint = record_step(self._module, call, setup)
         program = AtenProgram(joint.captured.module, joint.captured.inputs, setup.device)
-        graph = step_graph(program, self.info.title, self._facts(joint), self._costs, self._tries)
+        program.pinned_states = setup.moment.random.devices if setup.moment else {}
+        graph = step_graph(program, self.info.title, self._facts(joint), self._costs)
         return _Recorded(call, setup, joint, graph)
 
     def _recorded(self, config: Config) -> _Recorded:
@@ -169,7 +175,8 @@ class TorchTrainingBackend(AtenBackend):
         ]
 
     def _graph_of(self, program: AtenProgram, config: Config) -> Graph:
-        facts = self.export(config).graph.training
+        exported = self.export(config).graph
+        facts, program.pinned_states = exported.training, exported.program.pinned_states
         assert facts is not None
         # This may run beside a cell, where the profiler and the generators are not ours to use.
         return step_graph(program, self.info.title, facts, self._costs, try_kernels=False)
@@ -186,7 +193,9 @@ class TorchTrainingBackend(AtenBackend):
         return with_repeats(unplanned, with_plan(unplanned.graph, config.recompute))
 
     def _autograd(self, call: Call, setup: Setup, graph: Graph) -> EagerRecord | Unavailable:
-        found = autograd_step(self._module, call, setup.loss, setup.device, setup.autocast)
+        found = autograd_step(
+            self._module, call, setup.loss, setup.device, setup.autocast, setup.moment
+        )
         if found is None or graph.training is None:
             return NOT_ON_THE_DEVICE
         names = graph.training.gradients
@@ -197,48 +206,28 @@ class TorchTrainingBackend(AtenBackend):
         return GraphPlanner(under(Plan()), lambda: self._formulas(config))
 
     def _formulas(self, config: Config) -> Mapping[str, str]:
+        recorded, graph = self._recorded(config), self._unplanned(config)
+        setup, way = recorded.setup, recorded.joint.way
+        return formulas(self._module, recorded.call, setup, way, dict(config.dims), graph)
+
+    def _unplanned(self, config: Config) -> Graph:
+        return self.optimize(replace(config, recompute=frozenset())).graph
+
+    def _install(self, plan: KeyedPlan) -> InstalledPlan:
+        return _installer(plan)(self._module)
+
+    def _apply(self, plan: KeyedPlan) -> torch.nn.Module:
+        return applied(self._module, _installer(plan), LOW.get(plan.precision or ""))
+
+    def _try_code(self, config: Config, code: str) -> CodeTrial:
         recorded = self._recorded(config)
-        if recorded.formulas is None:
-            recorded.formulas = formulas(
-                self._module, recorded.call, recorded.setup, dict(config.dims), recorded.graph
-            )
-        graph = self.optimize(replace(config, recompute=frozenset())).graph
-        known = recorded.formulas
-        return {
-            n: known[v.origin] for n, v in graph.values.items() if v.origin and v.origin in known
-        }
-
-    def _apply(self, config: Config) -> Any:
-        recorded, users = self._recorded(config), list(self._users)
-        module, title = self._module, self.info.title
-        steps, graph = recorded.graph.program.steps.values(), self.optimize(config).graph
-        used = [step.meta[markers.ROLE] for step in steps if step.target is markers.output_gradient]
-
-        def prepare(call: Call, device: torch.device, precision: str | None) -> tuple[Joint, Graph]:
-            """The loss may hold labels of the old size. What counts is the outputs it uses."""
-            other = TorchTrainingBackend(title, module, sum_of(used), Caches(), users, tries=False)
-            wanted = replace(config, device=str(device), dims=(), options=AtenOptions(precision))
-            wanted = other.resolve(replace(wanted, inputs=GivenInputs(call)))
-            return other._recorded(wanted).joint, other.optimize(wanted).graph
-
-        if changed := recorded.joint.attributes:
-            warnings.warn(
-                f"The model's forward sets {', '.join(changed[:3])}. The applied module runs the "
-                "recorded ops and not that code, so it will not.",
-                stacklevel=3,
-            )
-        return Applied(
-            module,
-            recorded.call,
-            config.options_as(AtenOptions).precision,
-            (recorded.joint, graph),
-            prepare,
-        )
+        peak = GraphPlanner(self._unplanned(config), dict).price(Plan()).peak_bytes
+        return try_on_model(self._module, recorded.call, recorded.setup, peak, code)
 
     def _caveats(self) -> Sequence[str]:
         parts, config = self._module.modules(), getattr(self._module, "config", None)
         caveats = {
-            "# Unlike apply(), this updates batch-norm statistics twice a step.": any(
+            "# Unlike install(), this updates batch-norm statistics twice a step.": any(
                 getattr(part, "track_running_stats", False) for part in parts
             ),
             "model.config.use_cache = False  # a repeat would fill it twice": getattr(
@@ -251,6 +240,10 @@ class TorchTrainingBackend(AtenBackend):
         super().close()
         self._steps.clear()
         self._exports.clear()
+
+
+def _installer(plan: KeyedPlan) -> Callable[[torch.nn.Module], InstalledPlan]:
+    return partial(InstalledPlan, plan=plan.modules, blocks=plan.blocks, autocast=plan.precision)
 
 
 def _relinked(graph: Graph) -> Graph:

@@ -1,42 +1,32 @@
 """What must be seen of a model's calls before they become ops."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from gdebug.backends.pytorch import private
+from gdebug.backends.aten.training.indices import RealIndices
+from gdebug.backends.aten.training.recorder import StepRecorder
+from gdebug.backends.pytorch.modules import tensors_in
 from gdebug.backends.pytorch.reference import Unfused
 
-_DECOMPOSED = (
-    "dropout",
-    "scaled_dot_product_attention",
-    "multi_head_attention_forward",
-    "batch_norm",
-    "instance_norm",
-)
-"""Torch's Python forms of these keep a boolean mask, and state their writes. Its other Python
-forms are not used: those of the recurrent layers lose their dropout."""
-_ESCAPES = ("tolist", "numpy", "__array__")
+_FUSED_ON_CARDS = ("gru", "rnn_tanh", "rnn_relu")
+_READS = ("tolist", "numpy", "__array__")
+_SHARES = ("numpy", "__array__", "data_ptr", "__dlpack__")
 
 
 class Calls(Unfused):
-    def __init__(self) -> None:
-        self.escapes: set[str] = set()
-        """The calls by which data left a tensor without an op."""
+    def __init__(self, recorder: StepRecorder, indices: RealIndices | None) -> None:
+        self._recorder, self._indices = recorder, indices
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _DECOMPOSED and not (name == "dropout" and _drops_nothing(*args, **kwargs)):
-            with private.python_forms():
-                return func(*args, **kwargs)
-        if name in _ESCAPES:
-            self.escapes.add(name)
-        return super().__torch_function__(func, types, args, kwargs)
-
-
-def _drops_nothing(
-    input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, *, train: bool = True
-) -> bool:
-    """Eager mode then returns the input itself, where the Python form would copy it."""
-    return p == 0 or not (training and train)
+        name = getattr(func, "__name__", "")
+        if name in _READS and self._indices and self._indices.is_stale(args[0]):
+            raise RuntimeError(f"{name}() reads values that depend on the weights")
+        if name in _SHARES:
+            self._recorder.exposure.expose(args[0])
+        # Eager mode runs such a layer as one kernel, so a plan cannot name the ops seen here.
+        is_fused = name == "lstm" or (name in _FUSED_ON_CARDS and not tensors_in(args)[0].is_cpu)
+        with self._recorder.keys.paused() if is_fused else nullcontext():
+            return super().__torch_function__(func, types, args, kwargs)

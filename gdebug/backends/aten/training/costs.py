@@ -18,6 +18,7 @@ from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled
 
 _MOST_TRIED_BYTES = 384 << 20
+_MOST_TRIED_FLOPS = 2e9
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _CPU_SCRATCH = {"native_dropout": 1, "native_dropout_backward": 1, "convolution_backward": 1}
 """For a kernel that is too large to try: its scratch space, in sizes of its first input."""
@@ -97,6 +98,8 @@ def _blank(
     program: AtenProgram, names: tuple[str, ...], device: str | None = None
 ) -> Mapping[str, Any]:
     def zeros(form: Form) -> torch.Tensor:
+        if len(form.stride) < len(form.shape):  # it is sparse
+            return torch.zeros(form.shape, dtype=form.dtype, device=device or form.device)
         reach = sum((size - 1) * step for size, step in zip(form.shape, form.stride, strict=True))
         storage = torch.zeros(max(reach + 1, 0), dtype=form.dtype, device=device or form.device)
         return storage.as_strided(form.shape, form.stride)
@@ -109,11 +112,15 @@ def _is_worth_trying(program: AtenProgram, node: Node) -> bool:
     forms = given + _forms(program, node.writes)
     if node.domain != "aten" or len(given) < len(node.inputs) or not given:
         return False
+    if any(len(form.stride) < len(form.shape) for form in forms):
+        return False
     if "attention" in node.op and "cudnn" not in node.op and given[0].device.type != "cpu":
         return False  # its fake seed is on the card, but the kernel reads it from the host
     if node.op in _PRODUCTS:  # BLAS takes both orders of a matrix as they are
         is_dense = all(0 not in form.stride[-2:] and 1 in form.stride[-2:] for form in given[-2:])
-        if is_dense:
+        # In 16 bits the CPU packs them first, which is small beside a large product.
+        packs = given[0].device.type == "cpu" and given[0].dtype.itemsize == 2
+        if is_dense and not (packs and _flops(program, node) <= _MOST_TRIED_FLOPS):
             return False
     is_plain = (
         ops.is_pointwise(program.steps[node.name].target) and len({f.dtype for f in forms}) == 1

@@ -7,8 +7,8 @@ from itertools import product
 
 import torch
 
-from gdebug.backends.aten.shapes import form_of
-from gdebug.backends.aten.training.joint import Setup, record
+from gdebug.backends.aten.training.joint import Setup, Way, record
+from gdebug.backends.aten.training.keys import bytes_by_key
 from gdebug.backends.pytorch.modules import Call, resized, usual_dims
 from gdebug.errors import Cancelled
 from gdebug.graph.model import Graph
@@ -18,26 +18,30 @@ _HIGHEST_POWER = 3
 
 
 def formulas(
-    module: torch.nn.Module, call: Call, setup: Setup, dims: Mapping[str, int], graph: Graph
+    module: torch.nn.Module,
+    call: Call,
+    setup: Setup,
+    way: Way,
+    dims: Mapping[str, int],
+    graph: Graph,
 ) -> dict[str, str]:
     """Such as `batch × seq² × 48`. A size that is no such product is left out."""
+    assert graph.training is not None
     sizes = usual_dims(call) if not dims else dict(dims)
-    while sizes:
+    while sizes and way is not Way.REAL:
         primes = (p for p in _PRIMES if all(size % p for size in sizes.values()))
         other = dict(zip(sizes, primes, strict=False))
         try:
-            changed = resized(call, other, like=sizes)
-            nodes = record(module, changed, setup, True, backward=False).captured.module.graph.nodes
+            joint = record(module, resized(call, other, like=sizes), setup, way, backward=False)
         except Cancelled:
             raise
         except Exception:  # the model takes only one size along that axis
             sizes.popitem()
             continue
-        found = {}
-        for node in nodes:
-            form, value = form_of(node), graph.values.get(node.name)
-            if form and value and value.nbytes:
-                found[node.name] = _solve(value.nbytes, form.nbytes, sizes, other)
+        then, found = bytes_by_key(joint.captured.module.graph), {}
+        for name, key in graph.training.keys.items():
+            if key in then and (now := graph.values[name].nbytes):
+                found[name] = _solve(now, then[key], sizes, other)
         return {name: text for name, text in found.items() if text}
     return {}
 

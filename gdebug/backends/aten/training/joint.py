@@ -6,26 +6,37 @@ functions and tensor hooks are in it. `torch.export` would drop both without a w
 
 import contextlib
 import inspect
-import random
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
+from torch.autograd.graph import saved_tensors_hooks
 
 from gdebug.backends.aten.capture import Captured
 from gdebug.backends.aten.training import markers
 from gdebug.backends.aten.training.calls import Calls
-from gdebug.backends.aten.training.recorder import STOP, StepRecorder, place_of
+from gdebug.backends.aten.training.indices import RealIndices, is_index
+from gdebug.backends.aten.training.recorder import StepRecorder, place_of
 from gdebug.backends.pytorch import private
-from gdebug.backends.pytorch.modules import Call, borrowed, cause_of, plain_attributes
-from gdebug.backends.pytorch.outputs import Loss, Template, loss_of
+from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
+from gdebug.backends.pytorch.moment import Moment, as_at
+from gdebug.backends.pytorch.outputs import Loss, loss_of, tensors_of
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.backends.quiet import quiet
 from gdebug.errors import GdebugError, ModelError, UsageError
+
+_MOST_BYTES_TO_RUN = 2 << 30
+"""Of weights. A larger model is run for real only as the last resort."""
+_NO_HOOKS = (
+    "Nothing can be recomputed: the model uses torch.func, which allows no saved-tensor hooks."
+)
+_OWN_CHECKPOINTS = (
+    "The model's own checkpoint calls are left out: the plan replaces them. "
+    "Switch them off before you train with it."
+)
 
 
 @dataclass(frozen=True)
@@ -35,116 +46,137 @@ class Setup:
     device: torch.device
     autocast: torch.dtype | None = None
     loss: Loss | None = None
+    moment: Moment | None = None
+    has_hooks: bool = True
+    """Saved-tensor hooks show what autograd holds, and a plan needs them."""
+
+
+class Way(Enum):
+    """How a step is recorded."""
+
+    FAKE = auto()
+    REAL = auto()
+    AS_WHEN_COMPILING = auto()
+
+
+_NOTICES = {
+    Way.REAL: "This is a trace of one step: it holds only the branches that these inputs took.",
+    Way.AS_WHEN_COMPILING: "This step takes the branches that the model takes under "
+    "torch.compile, so eager mode may run other ops.",
+}
 
 
 @dataclass
 class Joint:
     captured: Captured
-    template: Template
     gradients: list[str]
     """The parameters whose gradients follow the loss among the outputs."""
-    smooth: list[bool]
-    """Which outputs of the model require a gradient."""
-    outsiders: dict[str, torch.Tensor]
-    """Tensors that require a gradient, and are neither the module's nor inputs."""
-    attributes: list[str]
-    """Plain attributes that the forward pass changes."""
+    way: Way
     notices: list[str] = field(default_factory=list)
-    is_trace: bool = False
-    """It was recorded on real data, and holds only the branches that those took."""
-    unrepeatable: str = ""
-    """Why the recording cannot stand in for the module, if so."""
+
+    @property
+    def is_trace(self) -> bool:
+        """Whether it holds only the branches that its own data took."""
+        guards = self.captured.module.graph.find_nodes(op="call_function", target=markers.expect)
+        return self.way is Way.REAL or bool(guards)
 
 
 def record_step(module: torch.nn.Module, call: Call, setup: Setup) -> Joint:
     tensors = (*module.parameters(), *module.buffers(), *call.tensors())
-    for is_fake in (True, False):
+    ways = [Way.FAKE, Way.AS_WHEN_COMPILING]
+    if all(map(private.has_elements, tensors)):
+        is_small = sum(t.numel() * t.element_size() for t in tensors) <= _MOST_BYTES_TO_RUN
+        ways.insert(1 if is_small else 2, Way.REAL)
+    reasons: dict[Way, str] = {}
+    for way in ways:
         try:
-            joint = record(module, call, setup, is_fake)
-            break
+            joint = record(module, call, setup, way)
         except GdebugError:
             raise
         except Exception as error:
-            reason = cause_of(error)
-            if not is_fake or not all(map(private.has_elements, tensors)):
-                raise ModelError(f"A training step fails on these inputs. {reason}") from None
-    if not is_fake:
-        joint.is_trace = True
-        joint.notices.append(
-            "This is a trace of one step: it holds only the branches that these inputs took. "
-            f"Recording without data failed with {reason}"
-        )
-    return joint
+            reasons[way] = cause_of(error)
+            if setup.has_hooks and "saved tensor hooks" in reasons[way]:
+                joint = record_step(module, call, replace(setup, has_hooks=False))
+                return replace(joint, notices=[*joint.notices, _NO_HOOKS])
+            if way is Way.REAL:
+                break
+        else:
+            if reasons:
+                why = f"Recording without data failed with {reasons[Way.FAKE]}"
+                joint.notices.append(f"{_NOTICES[way]} {why}")
+            return joint
+    reason = reasons.get(Way.REAL, reasons[Way.FAKE])
+    raise ModelError(f"A training step fails on these inputs. {reason}")
 
 
 def record(
-    module: torch.nn.Module, call: Call, setup: Setup, is_fake: bool, backward: bool = True
+    module: torch.nn.Module, call: Call, setup: Setup, way: Way, backward: bool = True
 ) -> Joint:
-    call = call.sorted()
-    recorder, calls = StepRecorder(module, sys._getframe()), Calls()
-    mode = private.FakeTensorMode(allow_non_fake_inputs=True) if is_fake else None
+    call, device = call.sorted(), setup.device
+    recorder = StepRecorder(module, sys._getframe())
+    mode = None if way is Way.REAL else private.FakeTensorMode(allow_non_fake_inputs=True)
+    indices = RealIndices() if way is Way.FAKE else None
     checkpoints: list[bool] = []
     with contextlib.ExitStack() as stack:
         for guard in (borrowed(module, train=True), quiet("torch"), torch.inference_mode(False)):
             stack.enter_context(guard)
-        stack.enter_context(own_randomness(setup.device, setup.device.type != "cpu"))
-        drawn = stack.enter_context(_other_generators())
-        before = plain_attributes(module)
+        stack.enter_context(own_randomness(device, device.type != "cpu"))
+        stack.enter_context(as_at(setup.moment))
+        fed, inputs = _feed(module, call, recorder, device, mode, indices)
         recorder.follow_scopes(module)
-        tables = _swap_in_stand_ins(module, recorder, setup.device, mode)
-        fed = call.map(lambda tensor: _stand_in(tensor, setup.device, mode))
-        inputs = {
-            recorder.add_input(name, tensor): _on(given.detach(), setup.device)
-            for name, tensor, given in zip(
-                _input_names(module, call), fed.tensors(), call.tensors(), strict=True
-            )
-        }
-        with (
-            mode or contextlib.nullcontext(),
-            calls,
-            private.as_when_compiling(),
+        recorder.keys.follow(module)
+        tables = _swap_in_stand_ins(module, recorder, device, mode)
+        for context in (
+            mode,
+            indices,
+            Calls(recorder, indices),
+            private.as_when_compiling() if way is Way.AS_WHEN_COMPILING else None,
             private.without_checkpoints(lambda: checkpoints.append(True)),
             torch.enable_grad(),
             torch.autograd.set_multithreading_enabled(False),
+            saved_tensors_hooks(recorder.pack, recorder.unpack) if setup.has_hooks else None,
             recorder,
         ):
-            with torch.autocast(setup.device.type, setup.autocast, setup.autocast is not None):
-                template = Template(module(*fed.args, **fed.kwargs))
-                _write_back(tables)
-                recorder.mark(markers.model_outputs, *template.tensors)
-                cut = [t.detach().requires_grad_(t.requires_grad) for t in template.tensors]
-                for tensor, output in zip(cut, template.tensors, strict=True):
-                    recorder.note(tensor, recorder.node_of(output))
-                loss = loss_of(template.filled(cut), setup.loss) if backward else None
-            outputs = {} if loss is None else _differentiate(recorder, template, cut, loss)
-        after = plain_attributes(module)
-    attributes = [name for name in before if after.get(name) != before[name]]
+            stack.enter_context(context or contextlib.nullcontext())
+        with torch.autocast(device.type, setup.autocast, setup.autocast is not None):
+            output = module(*fed.args, **fed.kwargs)
+            _write_back(tables)
+            recorder.mark(markers.model_outputs, *tensors_of(output))
+            loss = loss_of(output, setup.loss) if backward else None
+        del output
+        torch.clear_autocast_cache()  # as on leaving the outermost autocast, which this is not
+        outputs = {} if loss is None else _differentiate(recorder, loss)
+        recorder.end()
     recorder.graph.output(tuple(outputs.values()))
-    _drop_saved_detaches(recorder.graph)
     captured = Captured(private.uncompiled(recorder.root, recorder.graph), inputs)
-    smooth = [tensor.requires_grad for tensor in template.tensors]
-    outsiders = {
-        name: tensor
-        for name, tensor in recorder.sources.items()
-        if name not in inputs and id(tensor) not in recorder.weights
-    }
-    joint = Joint(captured, template.hollowed(), list(outputs)[1:], smooth, outsiders, attributes)
-    if checkpoints:
-        joint.notices.append(
-            "The model's own checkpoint calls are left out: the plan replaces them."
-        )
-    if drawn:
-        joint.unrepeatable = f"it draws from {drawn[0]}, and a graph would repeat one draw"
-    if calls.escapes and not is_fake:
-        joint.unrepeatable = f"it reads a tensor's data with {min(calls.escapes)}()"
-    return joint
+    return Joint(captured, list(outputs)[1:], way, [_OWN_CHECKPOINTS] * bool(checkpoints))
 
 
-def _differentiate(
-    recorder: StepRecorder, template: Template, cut: list[torch.Tensor], loss: torch.Tensor
-) -> dict[str, fx.Node]:
-    """The loss, then the gradients. The loss is differentiated apart from the model, since in the
-    user's loop autograd does that part."""
+def _feed(
+    module: torch.nn.Module,
+    call: Call,
+    recorder: StepRecorder,
+    device: torch.device,
+    mode: Any,
+    indices: RealIndices | None,
+) -> tuple[Call, dict[str, torch.Tensor]]:
+    """The call with stand-ins, and by their names the tensors that runs are to use."""
+    names, inputs = iter(_input_names(module, call)), {}
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        name = next(names)
+        if indices and private.has_elements(tensor) and (is_index(tensor) or "mask" in name):
+            made = indices.copy_of(tensor, device)
+        else:
+            made = _stand_in(tensor, device, mode)
+        inputs[recorder.add_input(name, made)] = _on(tensor.detach(), device)
+        return made
+
+    return call.map(stand_in), inputs
+
+
+def _differentiate(recorder: StepRecorder, loss: torch.Tensor) -> dict[str, fx.Node]:
+    """The loss, then the gradients."""
     if not loss.requires_grad:
         raise UsageError(
             "No gradient reaches a parameter: the loss does not depend on anything that has "
@@ -152,46 +184,15 @@ def _differentiate(
         )
     outputs = {"": recorder.mark(markers.loss, loss)}
     recorder.is_backward = True
-    names, sources = list(recorder.sources), list(recorder.sources.values())
-    smooth = [at for at, tensor in enumerate(cut) if tensor.requires_grad]
-    found: Any = torch.autograd.grad(
-        loss, [cut[at] for at in smooth] + sources, allow_unused=True, retain_graph=True
-    )
-    tangents = {
-        at: recorder.through(markers.output_gradient, tangent.contiguous(), role=at)[0]
-        for at, tangent in zip(smooth, found, strict=False)
-        if tangent is not None
-    }
-    turn = max([outputs[""], *map(recorder.node_of, tangents.values())])
-    ends = [template.tensors[at] for at in tangents]
-    through: Any = [None] * len(sources)
-    if ends:
-        through = torch.autograd.grad(ends, sources, list(tangents.values()), allow_unused=True)
-    for name, own, direct in zip(names, through, found[len(smooth) :], strict=True):
-        if own is not None:
-            own, node = recorder.through(markers.gradient, own, f"{name}_grad", name)
-            max(node.all_input_nodes[0], turn).append(node)  # handed over at once
-        if direct is not None:
-            whole = direct if own is None else direct + own
-            node = recorder.mark(markers.gradient, whole, name=f"{name}_grad")
-        if own is not None or direct is not None:
-            node.meta.update(place_of(min(recorder.node_of(recorder.sources[name]).users)))
-            outputs[name] = node
+    recorder.lifetimes.begin_backward()
+    sources = dict(recorder.sources)
+    found: Any = torch.autograd.grad(loss, list(sources.values()), allow_unused=True)
+    for (name, source), gradient in zip(sources.items(), found, strict=True):
+        if gradient is not None:
+            outputs[name] = node = recorder.mark(markers.gradient, gradient, name=f"{name}_grad")
+            max(node.all_input_nodes[0], outputs[""]).append(node)  # handed over at once
+            node.meta.update(place_of(min(recorder.node_of(source).users)))
     return outputs
-
-
-def _drop_saved_detaches(graph: fx.Graph) -> None:
-    """Autograd detaches each result that it saves. Only the model's own detaches matter."""
-    end = next(iter(graph.find_nodes(op="call_function", target=markers.loss)), None)
-    for node in reversed(
-        graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default)
-    ):
-        if all(end is not None and user > end for user in node.users):
-            node.replace_all_uses_with(node.all_input_nodes[0])
-            graph.erase_node(node)
-    for node in graph.nodes:
-        if node.meta.get(STOP) and not node.users:
-            del node.meta[STOP]
 
 
 def _on(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -253,17 +254,3 @@ def _input_names(module: torch.nn.Module, call: Call) -> list[str]:
     positional = [*named, *["input"] * len(call.args)]
     pairs = (*zip(positional, call.args, strict=False), *call.kwargs.items())
     return [name for name, item in pairs for _ in Call((item,), {}).tensors()]
-
-
-@contextlib.contextmanager
-def _other_generators() -> Iterator[list[str]]:
-    """Puts Python's and NumPy's generators back, and lists those that were drawn from."""
-    python, numpy, drawn = random.getstate(), np.random.get_state(), list[str]()
-    try:
-        yield drawn
-    finally:
-        drawn += ["Python's random"] * (random.getstate() != python)
-        now: Any = np.random.get_state()
-        drawn += ["numpy.random"] * (not all(map(np.array_equal, now, numpy)))
-        random.setstate(python)
-        np.random.set_state(numpy)

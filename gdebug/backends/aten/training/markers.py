@@ -4,9 +4,6 @@ from typing import Any
 
 from torch import fx
 
-ROLE = "gdebug_role"
-"""In a marker's meta: the index of its output, or the name of its parameter."""
-
 
 @fx.node.has_side_effect
 def model_outputs(*outputs: Any) -> None:
@@ -19,13 +16,8 @@ def loss(value: Any) -> Any:
     return value
 
 
-def output_gradient(value: Any) -> Any:
-    """What the loss hands back for one output of the model."""
-    return value
-
-
 def gradient(value: Any) -> Any:
-    """What the model's own backward pass gives for one parameter."""
+    """What the backward pass gives for one parameter."""
     return value
 
 

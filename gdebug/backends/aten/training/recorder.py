@@ -13,7 +13,10 @@ from gdebug.backends.aten import ops
 from gdebug.backends.aten.capture import hold
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.aten.tracing import Recorder
-from gdebug.backends.aten.training import markers
+from gdebug.backends.aten.training import markers, tape
+from gdebug.backends.aten.training.exposure import Exposure
+from gdebug.backends.aten.training.keys import KeyCounter
+from gdebug.backends.aten.training.lifetimes import Lifetimes
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import tensors_in
 from gdebug.progress import check_cancelled
@@ -32,7 +35,8 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         """By the id of a stand-in: the name, and the tensor that runs are to use."""
         self.sources: dict[str, torch.Tensor] = {}
         """What the step is differentiated by."""
-        self.is_backward = False
+        self.is_backward = self._is_paused = False
+        self.keys, self.lifetimes, self.exposure = KeyCounter(), Lifetimes(), Exposure()
         self._forward: list[fx.Node] = []
         self._counts: list[int] = []
 
@@ -47,63 +51,101 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         with private.plain_dispatch():
             node = hold(self.graph, self.root, f"p_{path}" if path else "constant", kept, path)
         node.meta.update({FORM: forms_of(tensor, []), "gdebug_grad": tensor.requires_grad})
+        self.exposure.note(tensor, node)
         if tensor.requires_grad:
             self.sources[path or node.name] = tensor
         return node
 
-    def mark(
-        self, marker: Callable[..., Any], *args: Any, name: str = "", role: Any = None
-    ) -> fx.Node:
+    def mark(self, marker: Callable[..., Any], *args: Any, name: str = "") -> fx.Node:
         """Later readers of the tensor go on reading it from where they did."""
         before = [(tensor, self.node_of(tensor)) for tensor in tensors_in(args)]
         node = self.record(marker, args, {}, name)[1]
-        node.meta[markers.ROLE] = role
         for tensor, old in before:
             self.note(tensor, old)
         return node
 
-    def through(
-        self, marker: Callable[..., Any], tensor: torch.Tensor, name: str = "", role: Any = None
-    ) -> tuple[torch.Tensor, fx.Node]:
-        """An alias of the tensor, whose readers read the marker."""
-        node, alias = self.mark(marker, tensor, name=name, role=role), tensor.detach()
+    def note(self, result: Any, node: fx.Node) -> None:
+        super().note(result, node)
+        if isinstance(result, torch.Tensor) and not self.is_backward:
+            self.exposure.note(result, node)
+
+    def pack(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """Autograd gets an alias, so that the tensor itself dies when Python lets go of it."""
+        node, self._is_paused = self.node_of(tensor), True
+        try:
+            alias = tensor.detach()
+        finally:
+            self._is_paused = False
         self.note(alias, node)
-        return alias, node
+        self.lifetimes.follow(alias, is_saved=True)
+        self.exposure.read([alias])
+        if not self.keys.is_inside or not tape._is_plain(tensor):
+            self.lifetimes.keep(tensor)
+        return alias, private.version_of(alias)
+
+    def end(self) -> None:
+        for part in (self.keys, self.lifetimes, self.exposure):
+            part.end()
+
+    def unpack(self, saved: tuple[torch.Tensor, int]) -> torch.Tensor:
+        tensor, version = saved
+        if private.version_of(tensor) != version:  # hooks switch autograd's own check off
+            raise RuntimeError(
+                f"a tensor of the shape {list(tensor.shape)} that is needed for gradient "
+                "computation has been modified by an inplace operation"
+            )
+        self.lifetimes.unpacked(tensor)
+        return tensor
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, ops.name_of(func)
-        if func.namespace in ("prim", "profiler") or name.startswith("sym_"):
+        if self._is_paused or func.namespace in ("prim", "profiler") or name.startswith("sym_"):
             return func(*args, **kwargs)
         check_cancelled()
         if name == "detach" and self.is_backward:  # autograd unpacks what it saved
             result = func(*args)
             self.note(result, self.node_of(args[0]))
+            self.lifetimes.follow(result)
             return result
-        if func in _BATCH_NORMS and args[5] and args[3] is not None:
-            return self._batch_norm(args)
-        if name == "lift_fresh":  # the model may write to it, and each step needs it as it was
-            func = _aten.lift_fresh_copy.default
-        result, node = self.record(func, args, kwargs)
+        given = tensors_in((args, kwargs))
+        uses_data = not (self.is_backward or func.is_view)
+        self.exposure.read(given if uses_data else ())
+        result, node = self._record_op(func, args, kwargs)
+        written = ops.written(func, args, kwargs)
+        self.exposure.written([*tensors_in(result), *written] if uses_data else ())
+        self.lifetimes.ran(node, result, given, bool(written))
+        if not self.is_backward:
+            is_plain = all(map(tape._is_plain, given)) and not private.is_in_autograd_function()
+            self.keys.count(func, node, is_plain and name != "lift_fresh")
         if name in _READS_DATA:
             guard = self.graph.call_function(markers.expect, (node, result))
             guard.meta.update(self._place())
         elif torch.Tag.dynamic_output_shape in func.tags:
             for tensor in tensors_in(result) if private.has_elements(args[0]) else ():
                 self.mark(markers.expect, tensor, list(tensor.shape))
-        if not self.is_backward and any(t.requires_grad for t in tensors_in((args, kwargs))):
+        if not self.is_backward and any(tensor.requires_grad for tensor in given):
             node.meta[STOP] = _stop(name, result)
         return result
 
-    def _batch_norm(self, args: Sequence[Any]) -> Any:
-        """The statistics are written by nodes of their own, so a repeat leaves them alone."""
-        results = self.record(
-            _aten._native_batch_norm_legit_functional.default, args, {}, "batch_norm"
-        )[0]
-        for statistic, updated in zip(args[3:5], results[3:], strict=True):
-            self.record(_aten.copy_.default, (statistic, updated), {})
-        return results[:3]
+    def _record_op(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, fx.Node]:
+        if func in _BATCH_NORMS and args[5] and args[3] is not None:
+            # The statistics are written by nodes of their own, so a repeat leaves them alone.
+            functional = _aten._native_batch_norm_legit_functional.default
+            results, node = self.record(functional, args, {}, "batch_norm")
+            for statistic, updated in zip(args[3:5], results[3:], strict=True):
+                self.record(_aten.copy_.default, (statistic, updated), {})
+            return results[:3], node
+        if func is _aten.empty_like.default and args[0].layout == torch.strided:
+            like = func(*args, **kwargs)  # a dropout's mask does not need its input
+            kind = {"dtype": like.dtype, "device": like.device}
+            return self.record(_aten.empty_strided.default, (like.shape, like.stride()), kind)
+        if func is _aten.lift_fresh.default:  # the model may write to it, and each step needs it
+            func = _aten.lift_fresh_copy.default
+        return self.record(func, args, kwargs)
 
     def record(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str | None = None

@@ -4,9 +4,8 @@ Each random node of the model reads a generator's state and writes the next one.
 pure function: a repeat of a dropout draws the same mask, and a run draws what eager mode would.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,6 +14,9 @@ from torch import fx
 from gdebug.backends.aten.program import AtenProgram, Ref, to_graph
 from gdebug.backends.aten.training import markers
 from gdebug.backends.aten.training.costs import Costs, storage_bytes
+from gdebug.backends.aten.training.exposure import EXPOSED
+from gdebug.backends.aten.training.keys import keys_of
+from gdebug.backends.aten.training.lifetimes import KEPT, with_holds
 from gdebug.backends.aten.training.recorder import FORWARD, STOP
 from gdebug.backends.pytorch.randomness import random_state, set_random_state
 from gdebug.errors import OptimizerError
@@ -42,6 +44,16 @@ class Seeded:
             set_random_state(self.device, users)
 
 
+@dataclass(frozen=True)
+class Zeroed:
+    """An op that leaves its result unwritten. With zeros there, two runs can be compared."""
+
+    target: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.target(*args, **kwargs).zero_()
+
+
 def position_of(graph: Graph, marker: Any) -> int:
     steps = graph.program.steps
     found = [at for at, node in enumerate(graph.nodes) if steps[node.name].target is marker]
@@ -55,7 +67,8 @@ def step_graph(
 ) -> Graph:
     """`facts` has the parameters, with gradients in the order of the outputs after the loss."""
     graph = to_graph(program, title)
-    returned, ended = (position_of(graph, m) for m in (markers.model_outputs, markers.loss))
+    ended = position_of(graph, markers.loss)
+    keys = keys_of(graph)
     cost, values, nodes = costs.of(graph, try_kernels), dict(graph.values), []
     states: dict[torch.device, str] = {}
     for at, node in enumerate(graph.nodes):
@@ -64,10 +77,13 @@ def step_graph(
             program.steps[node.name] = replace(step, results=())
             values.pop(node.outputs[0])
             node = replace(node, outputs=())
-        is_ours = at < returned and step.kwargs.get("generator") is None
+        is_ours = at < ended and step.kwargs.get("generator") is None
         if Trait.RANDOM in node.traits and (is_ours or node.op.endswith("_backward")):
             node = replace(node, traits=node.traits & ~Trait.RANDOM)
             node = _seeded(program, node, values, states) if is_ours else node
+        if "empty" in node.op and node.domain == "aten":
+            program.steps[node.name] = replace(step, target=Zeroed(step.target))
+            node = replace(node, traits=node.traits | Trait.FILLS)
         if held := storage_bytes(program, node):
             values[node.outputs[0]] = replace(values[node.outputs[0]], storage_bytes=held)
         flops, scratch = cost.get(node.name, (0, 0))
@@ -80,7 +96,6 @@ def step_graph(
                 scratch_bytes=scratch,
             )
         )
-    _hold_as_eager_does(nodes, returned, ended)
     graph = replace(
         graph, nodes=tuple(nodes), values=values, inputs=(*graph.inputs, *program.generators)
     )
@@ -89,22 +104,10 @@ def step_graph(
         loss=graph.outputs[0],
         gradients=dict(zip(facts.gradients, graph.outputs[1:], strict=True)),
         stops=_stops(graph, ended),
-        pinned=_pinned(graph, returned),
+        pinned=_pinned(graph, keys),
+        keys=keys,
     )
-    return replace(graph, training=training)
-
-
-def _hold_as_eager_does(nodes: list[Node], returned: int, ended: int) -> None:
-    """The user's loop runs the loss itself. There the outputs live until the loss is computed, and
-    what one derivative formula reads or makes lives until that formula returns."""
-    handed = max((at for at, n in enumerate(nodes) if n.op == "output_gradient"), default=ended)
-    held = {ended: nodes[returned].inputs}
-    for cause, places in groupby(range(ended + 1, handed), lambda at: nodes[at].forward):
-        if cause is not None and (group := list(places)):
-            held[group[-1]] = tuple(name for at in group for name in nodes[at].inputs)
-    for at, names in held.items():
-        more = (name for name in dict.fromkeys(names) if name not in nodes[at].reads)
-        nodes[at] = replace(nodes[at], captures=(*nodes[at].captures, *more))
+    return replace(graph, nodes=with_holds(graph), training=training)
 
 
 def _seeded(
@@ -143,24 +146,22 @@ def _stops(graph: Graph, ended: int) -> dict[str, str]:
     return found
 
 
-def _pinned(graph: Graph, returned: int) -> frozenset[str]:
+def _pinned(graph: Graph, keys: Collection[str]) -> frozenset[str]:
     steps, bases = graph.program.steps, graph.bases
-    written = {bases.get(name, name) for step in steps.values() for name in step.written}
+    exposed = [node for node in graph.program.module.graph.nodes if EXPOSED in node.meta]
+    labels = {node.meta.get("gdebug_path") or node.name for node in exposed}
+    targets = labels.union(*(step.written for step in steps.values()))
+    written = {bases.get(name, name) for name in targets}
     pinned = set(written)
-    ended = position_of(graph, markers.loss)
-    handed = max((at for at, n in enumerate(graph.nodes) if n.op == "output_gradient"), default=0)
-    for at, node in enumerate(graph.nodes):
+    for node in (node for node in graph.nodes if node.phase == "forward"):
         step = steps[node.name]
         reads = {bases.get(name, name) for name in node.inputs}
         # In training, a batch norm's result does not depend on its running statistics.
         is_steady = written.isdisjoint(reads) or node.op == "_native_batch_norm_legit_functional"
         is_pure = node.domain == "aten" and Trait.RANDOM not in node.traits
-        if at > returned or not is_pure or not is_steady:
-            pinned.update(node.writes)
-        if isinstance(step.target, Seeded):
-            pinned.add(step.results[-1])
-        if ended <= at <= handed:  # autograd itself holds what the loss saves
-            pinned.update(reads)
+        pinned.update(n for n in node.writes if not (is_pure and is_steady and n in keys))
+        for (index,) in step.meta.get(KEPT, ()):
+            pinned.update(bases[name] for name in step.results[index : index + 1])
     return frozenset(pinned)
 
 

@@ -1,0 +1,92 @@
+"""What a step depends on beside weights and inputs, kept so that the step can be had again."""
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch.modules import Call
+from gdebug.backends.pytorch.randomness import random_state, set_random_state
+
+_MOST_BUFFER_ELEMENTS = 1 << 16
+"""Running statistics are small. A large buffer is a table, too costly to copy in each step."""
+
+
+@dataclass(frozen=True)
+class RandomStates:
+    devices: Mapping[torch.device, torch.Tensor]
+    python: Any
+    numpy: Any
+
+    @staticmethod
+    def now(devices: Iterable[torch.device]) -> "RandomStates":
+        states = {device: random_state(device) for device in {torch.device("cpu"), *devices}}
+        return RandomStates(states, random.getstate(), np.random.get_state())
+
+    def restore(self) -> None:
+        for device, state in self.devices.items():
+            set_random_state(device, state)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+
+
+@dataclass(frozen=True, eq=False)
+class Moment:
+    """The state just before one forward pass."""
+
+    random: RandomStates
+    modes: Sequence[tuple[torch.nn.Module, bool]]
+    buffers: Sequence[tuple[dict[str, Any], str, torch.Tensor]]
+    """A module's table of buffers, a name in it, and a copy."""
+
+    @staticmethod
+    def now(parts: Sequence[torch.nn.Module], devices: Iterable[torch.device]) -> "Moment":
+        small = [
+            (table, name, buffer)
+            for table in (private.own_tensors(part)[1] for part in parts)
+            for name, buffer in table.items()
+            if type(buffer) is torch.Tensor
+            and buffer.layout == torch.strided
+            and buffer.numel() <= _MOST_BUFFER_ELEMENTS
+        ]
+        buffers = [(table, name, buffer.detach().clone()) for table, name, buffer in small]
+        return Moment(RandomStates.now(devices), [(p, p.training) for p in parts], buffers)
+
+    def restore_buffers(self) -> None:
+        with torch.no_grad():
+            for table, name, saved in self.buffers:
+                if (now := table.get(name)) is not None and now.shape == saved.shape:
+                    now.copy_(saved)
+
+
+@dataclass(frozen=True)
+class MicroBatch(Call):
+    """One call of a model in a training loop. A session on it is pinned to its moment."""
+
+    moment: Moment
+    device: torch.device
+    autocast: torch.dtype | None
+
+
+@contextlib.contextmanager
+def as_at(moment: Moment | None) -> Iterator[None]:
+    """Generators, modes and buffers as they were then; without a moment, as they are now.
+
+    The generators are put back. The model must be borrowed, which puts back the rest.
+    """
+    before = RandomStates.now(moment.random.devices if moment else ())
+    try:
+        if moment:
+            moment.random.restore()
+            for part, mode in moment.modes:
+                part.training = mode
+            for table, name, saved in moment.buffers:
+                table[name] = saved.clone()
+        yield
+    finally:
+        before.restore()

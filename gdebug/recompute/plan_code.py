@@ -1,0 +1,89 @@
+"""A plan in the terms of the user's own model, and as code that needs no gdebug."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from importlib.resources import files
+
+from gdebug.backend.planner import KeyedPlan, Point
+from gdebug.errors import UsageError
+from gdebug.graph.model import Graph
+from gdebug.recompute.layers import find_layers
+from gdebug.tables import format_bytes, format_flops
+
+_TAPE = "backends/aten/training/tape.py"
+_NUMBERED = re.compile(r"((?:[A-Za-z_]\w*\.)*)(0|[1-9]\d*)((?:\.\w+)*)", re.ASCII)
+
+
+def keyed(graph: Graph, plan: Collection[str], precision: str | None) -> KeyedPlan:
+    assert graph.training is not None
+    if any(name not in graph.training.keys for name in plan):
+        raise UsageError(
+            "This session was saved by an earlier release, without the keys that a plan needs. "
+            "Open it with its model: gdebug.load(path, model)."
+        )
+    found: dict[str, list[str]] = {}
+    for name, (module, key) in graph.training.keys.items():
+        if name in plan:
+            found.setdefault(module, []).append(key)
+    within = {module.rsplit(".", up)[0] for module in found for up in range(module.count(".") + 1)}
+    blocks = [layer for layer in find_layers(graph) if layer in within] or [""] * bool(found)
+    return KeyedPlan({module: " ".join(keys) for module, keys in found.items()}, blocks, precision)
+
+
+def plan_code(plan: KeyedPlan, price: Point) -> str:
+    """The very source that `install()` runs, and a call of it."""
+    source = files("gdebug").joinpath(_TAPE).read_text(encoding="utf-8")
+    source = source.split('"""', 2)[2].strip()
+    source = re.sub(r"\nfrom gdebug.* as (\w+)\n\n", r"\n\1 = RuntimeError\n", source)
+    source = re.sub(r"  # (type: ignore|noqa).*", "", source)
+    autocast = f", autocast={plan.precision!r}" if plan.precision else ""
+    lines = [
+        f"# A recompute plan for `model`. Predicted: peak {format_bytes(price.peak_bytes)}, "
+        f"{format_flops(price.extra_flops)} extra.",
+        "# For each module, the results that are dropped and computed again in the backward pass.",
+        "recompute_plan = {",
+        *(f"    {entry}," for entry in _entries(plan.modules)),
+        "}",
+        f"recompute_blocks = {listing(plan.blocks)}",
+        "",
+        "# The rest is the same for every plan. handle.remove() takes the plan off.",
+        source,
+        "",
+        "",
+        f"handle = InstalledPlan(model, recompute_plan, recompute_blocks{autocast})",
+    ]
+    return "\n".join(lines)
+
+
+def _entries(modules: Mapping[str, str]) -> list[str]:
+    """Modules that differ only in their layer's number share a line."""
+    groups: dict[tuple[str, str | None, str], list[int]] = {}
+    for name, keys in modules.items():
+        if match := _NUMBERED.fullmatch(name):
+            groups.setdefault((match[1], match[3], keys), []).append(int(match[2]))
+        else:
+            groups[name, None, keys] = []
+    return [
+        f"**{{f'{before}{{n}}{after}': {keys!r} for n in {_numbers(numbers)}}}"
+        if len(numbers) > 1
+        else f"{f'{before}{numbers[0]}{after}' if numbers else before!r}: {keys!r}"
+        for (before, after, keys), numbers in groups.items()
+    ]
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    first, end = numbers[0], numbers[-1] + 1
+    if list(numbers) != list(range(first, end)):
+        return repr(tuple(numbers))
+    return f"range({first}, {end})" if first else f"range({end})"
+
+
+def listing(names: Sequence[str]) -> str:
+    """A list of module names as code. Only names made of plain words go into an f-string."""
+    matches = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    if len(matches) == len(names) > 2 and len({(m[1], m[3]) for m in matches}) == 1:
+        numbers = _numbers([int(match[2]) for match in matches])
+        return f"[f'{matches[0][1]}{{n}}{matches[0][3]}' for n in {numbers}]"
+    if len(names) <= 2:
+        return repr(list(names))
+    return "[\n" + "".join(f"    {name!r},\n" for name in names) + "]"

@@ -1,0 +1,205 @@
+import contextlib
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import gdebug
+from tests.training.oracles import assert_equal_training
+
+
+class Fragile(nn.Module):
+    """The loss stays finite, but `sqrt` has no gradient where the dropout leaves only zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)
+        self.dropout = nn.Dropout(0.25)
+
+    def forward(self, x, *, scale=1.0):
+        h = self.norm(self.first(x))
+        length = self.dropout(h).square().sum(-1, keepdim=True).sqrt()
+        return (self.last(h) * length * scale * (1 + random.random())).square().mean()
+
+
+def steady():
+    model = Fragile()
+    model.dropout.p = 0.0
+    return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+
+def loop(model, optimizer, batches, accumulate=1, context=contextlib.nullcontext):
+    for at, x in enumerate(batches, 1):
+        with context():
+            loss = model(x, scale=0.5)
+        loss.backward()
+        if at % accumulate == 0:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def first_nan(session):
+    run = session.run()
+    run.break_on(nonfinite=True)
+    return run.resume().node
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_nan_from_a_dropouts_draw_is_stopped_and_found_again(accumulate, autocast):
+    model, batches = Fragile(), torch.randn(400, 8, 4)
+    optimizer, losses, whole = torch.optim.AdamW(model.parameters(), 0.01), [], []
+    model.register_forward_hook(lambda *call: losses.append(call[2].detach()))
+    model.first.weight.register_hook(lambda gradient: whole.append(bool(gradient.isfinite().all())))
+    with (
+        pytest.raises(gdebug.RunError, match="weights are whole"),
+        gdebug.watch(model, optimizer) as watcher,
+    ):
+        loop(model, optimizer, batches, accumulate, lambda: torch.autocast("cpu", enabled=autocast))
+    at = whole.index(False)
+    assert watcher.steps == at // accumulate
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+    assert torch.equal(watcher.batch[0][0], batches[at])
+    torch.manual_seed(99)
+    model.eval()
+    with watcher.debug() as session:
+        for _ in range(2):
+            torch.rand(5), random.random()
+            node = first_nan(session)
+            assert (node.phase, session.optimized.node(node.forward).op) == ("backward", "sqrt")
+            assert ".sqrt()" in node.source.code
+        loss = session.run().resume().outputs[session.optimized.training.loss]
+        assert float(loss) == float(losses[at])
+        assert session.compare().export.ok
+    assert not model.training
+
+
+def test_a_healthy_loop_is_left_alone_and_nothing_stays_on_the_model():
+    (model, optimizer), batches = steady(), torch.randn(12, 8, 4)
+    plain = copy.deepcopy(model)
+    random.seed(0)
+    with gdebug.watch(model, optimizer) as watcher:
+        twin = copy.deepcopy(model)
+        loop(model, optimizer, batches, 3)
+        twin(batches[0] * torch.nan).backward()
+    random.seed(0)
+    loop(plain, torch.optim.AdamW(plain.parameters(), 0.01), batches, 3)
+    assert_equal_training(model, plain)
+    assert not (model._forward_hooks or model._forward_pre_hooks)
+    assert not optimizer._optimizer_step_pre_hooks
+    with pytest.raises(gdebug.UsageError, match="4 steps were watched"):
+        watcher.debug()
+
+
+def test_a_bad_input_in_a_reused_buffer_leaves_weights_and_statistics_whole():
+    (model, optimizer), batches, buffer = steady(), torch.randn(6, 8, 4), torch.empty(8, 4)
+    batches[4, 0, 0] = torch.nan
+    with (
+        pytest.raises(gdebug.RunError, match=r"Step 2 .* micro-batch 2 of 3"),
+        gdebug.watch(model, optimizer) as watcher,
+    ):
+        loop(model, optimizer, (buffer.copy_(x) for x in batches), 3)
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+    with watcher.debug() as session:
+        assert first_nan(session).scope == ("first",)
+    with torch.no_grad():
+        model.last.bias.add_(1)
+    with pytest.warns(UserWarning, match="weights have changed"):
+        watcher.debug().close()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_steps_that_a_scaler_skips_do_not_stop_it(fused):
+    model, scaler = steady()[0], torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    with gdebug.watch(model, optimizer):
+        for x in torch.randn(25, 8, 4):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(x)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert scaler.get_scale() < 2.0**20
+    assert 0 < optimizer.state[model.last.bias]["step"] < 25
+
+
+def test_large_and_sparse_gradients_are_no_alarm():
+    model = nn.Embedding(4, 4, sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-38)
+    with gdebug.watch(model, optimizer) as watcher:
+        (model(torch.arange(4)) * 3e38).sum().backward()
+        optimizer.step()
+    assert watcher.steps == 1
+
+
+def test_a_closure_is_checked_before_its_update():
+    model = steady()[0]
+    before, optimizer = copy.deepcopy(model), torch.optim.LBFGS(model.parameters())
+
+    def closure():
+        (loss := model(torch.full((8, 4), torch.inf))).backward()
+        return loss
+
+    with gdebug.watch(model, optimizer), pytest.raises(gdebug.RunError, match="Step 1"):
+        optimizer.step(closure=closure)
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+def test_the_loops_own_loss_and_a_model_that_trains_in_eval_mode():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.ReLU()).eval(), torch.randn(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss(output):
+        return (output * 0 + 0 * model[0].bias).sqrt().sum()
+
+    with gdebug.watch(model, optimizer) as watcher, pytest.raises(gdebug.RunError):
+        loss(model(x)).backward()
+        optimizer.step()
+    with watcher.debug(loss) as session:
+        assert not any("bernoulli" in node.op for node in session.exported.nodes)
+        assert session.optimized.node(first_nan(session).forward).op == "sqrt"
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_batch_is_kept_when_memory_runs_out(in_backward):
+    (model, optimizer), batches = steady(), [torch.randn(n, 4) for n in (8, 8, 64, 8)]
+
+    def allocate(_, *tensors):
+        torch.empty(1 << 50 if len(tensors[0][0]) == 64 else 1)
+
+    last = model.last
+    hook = last.register_full_backward_pre_hook if in_backward else last.register_forward_hook
+    with (
+        hook(allocate),
+        pytest.raises(RuntimeError, match=r"(?s)allocate memory.*watcher.debug"),
+        gdebug.watch(model, optimizer) as watcher,
+    ):
+        loop(model, optimizer, batches)
+    with watcher.debug() as session:
+        assert session.exported.values["x"].shape == (64, 4)
+        assert len(session.recompute.frontier()) > 1
+
+
+@pytest.mark.slow
+def test_a_compiled_model_with_a_plan_is_watched(debug):
+    (model, optimizer), batches = steady(), torch.randn(3, 8, 4)
+    batches[2, 0, 0] = torch.nan
+    debug(model, batches[0], train=True).recompute.configure(level=1).install()
+    compiled = torch.compile(model, backend="aot_eager")
+    for watched in (compiled, model):
+        with gdebug.watch(watched, optimizer) as watcher, pytest.raises(gdebug.RunError):
+            loop(compiled, optimizer, batches)
+        optimizer.zero_grad()
+        with watcher.debug() as session:
+            assert (watcher.steps, first_nan(session).scope) == (2, ("first",))
+
+
+def test_wrong_arguments_are_named():
+    model, optimizer = steady()
+    for arguments, message in (((optimizer, model), "Module"), ((model, "adam"), "optimizer")):
+        with pytest.raises(gdebug.UsageError, match=message):
+            gdebug.watch(*arguments)
