@@ -29,6 +29,7 @@ from gdebug.recompute.api import Recompute
 from gdebug.ui.status import with_progress
 from gdebug.verdicts.blame import Blame
 from gdebug.verdicts.comparison import Comparison
+from gdebug.verdicts.criterion import Metric
 
 _KEEP: Any = object()
 
@@ -204,28 +205,41 @@ class Session:
         self._engine.switch({name: seconds[True] < seconds[False]})
         return seconds
 
-    def compare(self, *, atol: float | None = None, rtol: float | None = None) -> Comparison:
+    def compare(
+        self,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        metric: Metric | None = None,
+        limit: float | None = None,
+    ) -> Comparison:
         """Check every value that the two graphs share, and a PyTorch model's export too.
 
-        With `atol` or `rtol`, an element may be off by `atol + rtol·|expected|`. Without them,
-        the tolerance follows each value's dtype, magnitude and quantization step.
+        With `atol` or `rtol`, an element may be off by `atol + rtol·|expected|`. With `limit`, the
+        outputs' error by `metric` may reach that. Without them, the tolerance follows each value's
+        dtype and magnitude; behind a lossy stage, the outputs may be 0.05 off.
         """
-        return cast(Comparison, self._analyze("compare", atol=atol, rtol=rtol))
+        found = self._analyze("compare", atol=atol, rtol=rtol, metric=metric, limit=limit)
+        return cast(Comparison, found)
 
     def blame(
         self,
         *,
         atol: float | None = None,
         rtol: float | None = None,
+        metric: Metric | None = None,
+        limit: float | None = None,
         progress: Callable[[str], None] | None = None,
     ) -> Blame:
         """Find the passes that break the model on these inputs. The switches stay as they are.
 
+        The bounds are those of `compare()`.
         `progress` is called with a line of text at each stage; without it, a search that takes
         a while shows a status line. Interrupting the kernel cancels it.
         """
         with with_progress(progress):
-            return cast(Blame, self._analyze("blame", atol=atol, rtol=rtol))
+            found = self._analyze("blame", atol=atol, rtol=rtol, metric=metric, limit=limit)
+            return cast(Blame, found)
 
     def memory(self, graph: str = "optimized", *, dims: Mapping[str, int] | None = None) -> Memory:
         """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes."""

@@ -51,6 +51,9 @@ class Pipeline:
     optimize: bool = True
     last: frozenset[str] = frozenset()
     """Passes that are held back, and then run alone on the result of the others."""
+    stages: tuple[str, ...] | None = None
+    """Only these stages run, and even if all their passes are off. A backend whose stages do
+    nothing without their passes can ignore it."""
 
 
 @dataclass(frozen=True)

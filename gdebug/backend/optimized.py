@@ -36,6 +36,8 @@ class StageInfo:
     loses: PrecisionLoss = PrecisionLoss.NONE
     replaces_model: bool = False
     """Its result is another model of the user's, and no rewrite of the first."""
+    has_float16: bool = False
+    """It brings float16 values in beside quantized ones. A loss of FLOAT says so already."""
 
     def is_on(self, disabled: Collection[str]) -> bool:
         return not self.passes or any(p.required or p.name not in disabled for p in self.passes)

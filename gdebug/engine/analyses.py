@@ -20,7 +20,7 @@ from gdebug.recompute.step import Frontier
 from gdebug.verdicts.blame import Blame, blame
 from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import Comparison
-from gdebug.verdicts.tolerances import Overrides
+from gdebug.verdicts.criterion import Criterion
 
 _PATIENCE_SECONDS = 4.0
 
@@ -69,19 +69,19 @@ class Analysis:
     """For someone who waits: given the way to ask, it yields ever better results."""
 
 
-def _compare(asked: Question, atol: float | None = None, rtol: float | None = None) -> Comparison:
-    overrides = Overrides(atol, rtol)
-    return compare(asked.snapshot.subject, asked.graph, overrides)
-
-
-def _blame(asked: Question, atol: float | None = None, rtol: float | None = None) -> Blame:
+def _compare(asked: Question, **bounds: Any) -> Comparison:
     snapshot = asked.snapshot
-    return blame(snapshot.subject, Overrides(atol, rtol), lambda: snapshot.optimize().result)
+    return compare(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
+
+
+def _blame(asked: Question, **bounds: Any) -> Blame:
+    snapshot = asked.snapshot
+    return blame(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
 
 
 def _restore_blame(asked: Question, found: Blame) -> Blame:
     try:
-        graph = asked.graph
+        graph = asked.snapshot.exported.graph if found.node_graph == "exported" else asked.graph
     except GdebugError:  # blame has an answer for that too
         graph = asked.snapshot.exported.graph
     return replace(found, node=found.node and graph.by_name.get(found.node.name, found.node))
@@ -144,7 +144,7 @@ def _frontier(asked: Question) -> Frontier:
     return Frontier.of(asked.snapshot.step.planner)
 
 
-_TOLERANCES = ("atol", "rtol")
+_TOLERANCES = ("atol", "rtol", "metric", "limit")
 ANALYSES = {
     "compare": Analysis("Comparing", _compare, "run", Comparison, keyed_by=_TOLERANCES),
     "blame": Analysis(

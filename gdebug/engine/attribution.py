@@ -12,6 +12,7 @@ from gdebug.backend.config import Config
 from gdebug.backend.optimized import Effect, Optimized, PassInfo
 from gdebug.errors import CrashError, OptimizerError
 from gdebug.graph.model import Node
+from gdebug.verdicts.trials import repeated
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Attribution:
         )
         config = replace(self._config, disabled=disabled, options=options)
         try:
-            return self._optimize(config)
+            return repeated(lambda: self._optimize(config))
         except (OptimizerError, CrashError):
             return None
 

@@ -1,7 +1,8 @@
 """How far one value is from another, and whether that is more than rounding."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -29,6 +30,11 @@ class Tolerance:
     any_float: bool = False
     """Two float types count as the same dtype."""
 
+    def wider(self, other: "Tolerance") -> "Tolerance":
+        """What either allows, for the same dtypes as this one."""
+        *bounds, _ = map(max, astuple(self), astuple(other))
+        return Tolerance(*bounds, any_float=self.any_float)  # type: ignore[misc]
+
     def bounds(self, expected: Any) -> tuple[float, float]:
         """`atol` and `rtol` as numpy's `allclose` takes them, for this expected value."""
         if isinstance(expected, list) and expected:
@@ -52,6 +58,16 @@ class Deviation:
     """Elements beyond the tolerance."""
     nan: tuple[int, int] = (0, 0)
     inf: tuple[int, int] = (0, 0)
+    distance: float | None = None
+    """The norm of the difference."""
+
+
+def worst_of(found: Mapping[str, Deviation]) -> tuple[str, Deviation]:
+    def badness(name: str) -> tuple[int, float]:
+        return SEVERITY.index(found[name].verdict), found[name].absolute or 0.0
+
+    name = max(found, key=badness, default=None)
+    return ("", Deviation("none", "", "")) if name is None else (name, found[name])
 
 
 def deviation(expected: Any, actual: Any, tolerance: Tolerance) -> Deviation:
@@ -141,4 +157,5 @@ def _numeric(
         wrong=wrong + misplaced,
         nan=(nan_a, nan_b),
         inf=(inf_a, inf_b),
+        distance=norm_gap,
     )

@@ -1,27 +1,29 @@
-"""`session.blame()`: which pass broke the model."""
+"""`session.blame()`: which stage, which pass and which line broke the model."""
 
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from gdebug.backend.capabilities import Unavailable
-from gdebug.backend.optimized import Optimized
+from gdebug.backend.optimized import Optimized, PrecisionLoss, StageInfo
+from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
 from gdebug.errors import UsageError
 from gdebug.execution.evaluation import Evaluation
 from gdebug.execution.machine import NodeError
 from gdebug.graph.model import LIVE_ONLY, Graph, Node, Source
 from gdebug.progress import report
-from gdebug.tables import Result, Table
-from gdebug.tensors.summary import count_nonfinite
-from gdebug.verdicts.compare import compare
+from gdebug.tables import Result, Table, plain
+from gdebug.verdicts.compare import MOST_OF_IT, explain
+from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.culprits import CulpritSearch
-from gdebug.verdicts.eager import check_export
+from gdebug.verdicts.eager import locate
+from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, describe_inputs
 from gdebug.verdicts.reduce import Reduction, Repro
-from gdebug.verdicts.tolerances import Overrides
-from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials
+from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials, repeated
 
 _HARM = {
     "values": "wrong values",
@@ -46,7 +48,7 @@ class Blame(Result):
     enablers: list[str] = field(default_factory=list)
     """Passes that only set the fault up. Disabling one hides it."""
     value: str | None = None
-    """The first wrong value that both graphs have."""
+    """The first wrong value that both graphs have; behind a lossy stage, the most harmful."""
     node: Node | None = None
     """The node that gives that value, or that fails."""
     workaround: str = ""
@@ -55,6 +57,16 @@ class Blame(Result):
     """The fault is there with no optimization at all."""
     trials: int = 0
     _reduction: Callable[[], Reduction] | None = field(default=None, metadata=LIVE_ONLY)
+    stage: str | None = None
+    """Where the fault arose: "model", "export", or a stage's name. None if there is no fault."""
+    error: float | None = None
+    """As in `compare()`. None if the model gave no outputs."""
+    skipped: list[str] = field(default_factory=lambda: [NOT_RECORDED])
+    """A sentence for each check that could not run."""
+    warnings: list[str] = field(default_factory=list)
+    """What the headline says is amiss on both sides alike."""
+    node_graph: Literal["exported", "optimized"] = "optimized"
+    """The graph that has `node`."""
 
     @property
     def source(self) -> Source | None:
@@ -82,76 +94,136 @@ class Blame(Result):
         headline, *findings = self._findings()
         notes = [
             self.detail,
-            self.value and f'The first wrong value is "{self.value}".',
+            self.value and f'The value at fault is "{self.value}".',
             self.node and f'The node is {self.node.op} "{self.node.name}".',
             self.source and f"  at {self.source}: {self.source.code}",
             *findings,
+            *(f"Skipped: {sentence}" for sentence in self.skipped),
             self.workaround and f"To avoid it:\n\n{self.workaround}",
         ]
         return Table(headline, notes=[note for note in notes if note])
 
     def to_dict(self) -> dict[str, Any]:
         names = ("symptom", "headline", "detail", "passes", "enablers", "value", "workaround")
-        return {name: getattr(self, name) for name in (*names, "unoptimized", "trials")} | {
+        more = ("unoptimized", "trials", "stage", "error", "skipped", "warnings", "node_graph")
+        return {name: plain(getattr(self, name)) for name in (*names, *more)} | {
             "node": self.node and self.node.name,
             "source": self.source and self.source.to_dict(),
             "reproducible": self._reduction is not None,
         }
 
 
-def blame(subject: Subject, overrides: Overrides, optimize: Callable[[], Optimized]) -> Blame:
-    trials, config = Trials(subject, overrides), subject.config
-    is_second = any(stage.replaces_model for stage in subject.stages)
+def blame(subject: Subject, criterion: Criterion, optimize: Callable[[], Optimized]) -> Blame:
+    reference = subject.exported.reference()
+    trials = Trials(subject, criterion, optimize, reference)
     if trials.unoptimized.is_error:
-        return _broken_already(trials)
+        return _broken_already(trials, isinstance(reference, EagerRecord))
     report("Running the optimized model")
-    outcome, value, node, fired = trials.without(), None, None, None
-    try:
-        if outcome.symptom not in ("none", "crash"):
-            result = optimize()
-            fired = result.fired
-            if outcome.symptom == "run":
-                node = _failing_node(subject, result.graph)
-            elif not outcome.is_error:
-                comparison = compare(subject, result.graph, overrides, trials.actual)
-                value = comparison.first_bad
-                node = next(
-                    (
-                        result.graph.by_name.get(r.node or "")
-                        for r in comparison.rows
-                        if r.name == value
-                    ),
-                    None,
-                )
-                node = node or trials.exported.producers.get(value or "")
-                outcome = trials.judged_by(comparison.tolerances)
-    except FAILURES:  # the search needs none of this; it only sharpens the answer
-        pass
-    if outcome.symptom == "none":
-        return _without_fault(trials, is_second)
-    found = Blame(outcome.symptom, "", outcome.detail, value=value, node=node)
-    harm = _HARM[outcome.symptom]
-    if is_second:
-        return replace(found, headline=f"The second model gives {harm}.")
+    outcome, judgement = trials.without(), trials.judgement
+    if judgement is None:
+        inputs = describe_inputs(subject.exported.inputs)
+        found = _staged_fault(trials, outcome)
+        return replace(found, headline=f"{found.headline} It was run on {inputs}.", skipped=[])
+    export = repeated(lambda: locate(subject, criterion, reference, judgement.export))
+    if outcome.symptom != "none":
+        found = _staged_fault(trials, outcome)
+        if export and not export.ok:
+            found = replace(found, detail=f"{found.detail} Also: {export}")
+    elif export and not export.ok:
+        found = _wrong_export(trials, replace(judgement, export=export))
+    else:
+        found = _without_fault(trials, judgement)
+    return replace(
+        found,
+        headline=judgement.told(found.headline),
+        error=judgement.error,
+        skipped=list(judgement.skipped),
+        warnings=list(judgement.warnings),
+    )
+
+
+def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
+    subject, harm = trials.subject, _HARM[outcome.symptom]
+    found, fired = Blame(outcome.symptom, "", outcome.detail), None
+    with suppress(*FAILURES):  # the search needs none of this; it only sharpens the answer
+        if outcome.symptom != "crash":
+            fired = repeated(lambda: trials.judge.optimized).fired
+            found = repeated(lambda: _placed(trials, found))
+    guilty: list[str] = []
+    if not isinstance(subject.can.reduce, Unavailable) or not trials.judge.is_pair:
+        found = replace(found, _reduction=lambda: Reduction(trials, outcome, guilty))
 
     def without(off: Collection[str], last: Collection[str] = ()) -> Outcome:
         report(f"Searching the passes: trial {trials.count + 1}")
         return trials.without(off, last)
 
-    passes = [p for p in subject.passes if p.name not in config.disabled and not p.required]
-    guilty, enablers = CulpritSearch(passes, without, fired).culprits() or ([], [])
+    stage = _failing_stage(trials, outcome)
+    if stage is None:
+        passes = [p for p in subject.passes if p.name not in subject.config.disabled]
+        search = CulpritSearch([p for p in passes if not p.required], without, fired)
+        guilty, enablers = search.culprits() or ([], [])
+    if not guilty:
+        stage = stage or _failing_stage(trials, None) or trials.judge.stages[-1]
+        headline = f'The stage "{stage.name}" gives {harm}'
+        headline += " even with all its passes off." if stage.passes else "."
+        if stage.replaces_model:
+            headline = f"The second model gives {harm}."
+        return replace(found, headline=headline, stage=stage.name, trials=trials.count)
     avoid = subject.can.workaround
     return replace(
         found,
-        headline=f"{' and '.join(guilty)} {'cause' if len(guilty) > 1 else 'causes'} {harm}."
-        if guilty
-        else f"Optimization gives {harm} even with every pass off. Try a lower level.",
+        headline=f"{' and '.join(guilty)} {'cause' if len(guilty) > 1 else 'causes'} {harm}.",
         passes=guilty,
         enablers=enablers,
-        workaround="" if isinstance(avoid, Unavailable) else avoid(config, guilty),
+        workaround="" if isinstance(avoid, Unavailable) else avoid(subject.config, guilty),
         trials=trials.count,
-        _reduction=lambda: Reduction(trials, outcome, guilty),
+        stage=next(info.stage for info in passes if info.name in guilty),
     )
+
+
+def _placed(trials: Trials, found: Blame) -> Blame:
+    """With its value and node. What a converter made is told by the user's own node."""
+    judge, exported = trials.judge, trials.exported
+    graph = judge.optimized.graph
+    if trials.judgement is None:
+        is_running = found.symptom == "run"
+        return replace(found, node=_failing_node(trials.subject, graph) if is_running else None)
+    comparison = explain(judge, trials.judgement, trials.expected)
+    value = comparison.first_bad
+    made = (graph.by_name.get(row.node or "") for row in comparison.rows if row.name == value)
+    node, own = next(made, None), exported.producers.get(value or "")
+    if own and (node is None or judge.is_pair or judge.is_lossy):
+        found = replace(found, value=value, node=own, node_graph="exported")
+    else:
+        found = replace(found, value=value, node=node)
+    if trials.judgement.overflow and trials.judgement.overflow.is_fault:
+        return found
+    for suspect in comparison.suspects[:1]:
+        alone = f'With only "{value}" lossy, the relative error is {suspect.effect:.3g}.'
+        return replace(found, detail=f"{found.detail} {alone}")
+    return found
+
+
+def _failing_stage(trials: Trials, like: Outcome | None) -> StageInfo | None:
+    """The first that fails with no pass on: in the same way as `like`, or in any."""
+    stages, judgement = trials.judge.stages, trials.judgement
+    lossy = [stage for stage in stages if stage.loses > PrecisionLoss.NONE]
+    if lossy and judgement and judgement.overflow and judgement.overflow.is_fault:
+        return lossy[-1]
+
+    def fails(count: int) -> bool:
+        report(f"Running the stages without their passes: trial {trials.count + 1}")
+        bare = trials.bare([stage.name for stage in stages[:count]])
+        if like is None:
+            return bare.symptom != "none"
+        if lossy and like.symptom == "values" and not bare.is_error:
+            # A pass that tips a lossy model over the limit is not the cause of its error.
+            return bare.symptom == "values" or bare.error >= MOST_OF_IT * like.error
+        return bare.symptom == like.symptom
+
+    if not stages or not fails(len(stages)):
+        return None
+    return next(stage for count, stage in enumerate(stages, 1) if fails(count))
 
 
 def _failing_node(subject: Subject, graph: Graph) -> Node | None:
@@ -166,32 +238,47 @@ def _failing_node(subject: Subject, graph: Graph) -> Node | None:
     return None
 
 
-def _broken_already(trials: Trials) -> Blame:
-    outcome = trials.unoptimized
+def _broken_already(trials: Trials, runs_eagerly: bool) -> Blame:
+    outcome, exported = trials.unoptimized, trials.subject.exported
     verb = "crashes" if outcome.symptom == "crash" else f"fails to {outcome.symptom}"
     return Blame(
         outcome.symptom,
-        f"The model already {verb} unoptimized, so no pass is at fault.",
+        f"The model already {verb} unoptimized, so no pass is at fault. "
+        f"It was run on {describe_inputs(exported.inputs)}. {exported.outside}".strip(),
         outcome.detail,
         node=_failing_node(trials.subject, trials.exported),
         unoptimized=True,
         _reduction=lambda: Reduction(trials, outcome, []),
+        stage="export" if runs_eagerly else "model",
+        skipped=[],
+        node_graph="exported",
     )
 
 
-def _without_fault(trials: Trials, is_second: bool) -> Blame:
-    exported, check = (
-        trials.exported,
-        check_export(trials.subject, trials.overrides, trials.expected),
+def _wrong_export(trials: Trials, judgement: Judgement) -> Blame:
+    check, graph = judgement.export, trials.exported
+    assert check is not None
+    if check.is_gradient:
+        stage = trials.judge.stages[-1].name
+        headline = f'The stage "{stage}" gives wrong gradients.'
+        return Blame(judgement.symptom, headline, str(check), stage=stage)
+    inside = (n for n in reversed(graph.nodes) if ".".join(n.scope) == check.module)
+    return Blame(
+        judgement.symptom,
+        "The model is already wrong unoptimized, so no pass is at fault.",
+        str(check),
+        node=next(inside, None),
+        unoptimized=True,
+        stage="export",
+        node_graph="exported",
     )
-    if check and not check.ok:
-        headline = "The model is already wrong unoptimized, so no pass is at fault."
-        inside = (n for n in reversed(exported.nodes) if ".".join(n.scope) == check.module)
-        return Blame(
-            check.deviation.verdict, headline, str(check), node=next(inside, None), unoptimized=True
-        )
-    headline = f"The {'second' if is_second else 'optimized'} model agrees on these inputs."
-    bad = [name for name, data in trials.expected.items() if any(count_nonfinite(data))]
+
+
+def _without_fault(trials: Trials, judgement: Judgement) -> Blame:
+    headline = f"{judgement.candidate.capitalize()} agrees on these inputs."
+    if judgement.is_empty:
+        headline = "No number of the outputs could be compared, so no pass is blamed."
+    bad = [name for name, found in judgement.outputs.items() if found.nan[0] or found.inf[0]]
     detail = bad and (
         f'But the output "{bad[0]}" already has NaN or Inf unoptimized. '
         "run().break_on(nonfinite=True).resume() finds where that begins."

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
 from gdebug.execution.evaluation import Evaluation
 from gdebug.progress import report
-from gdebug.tensors.deviation import SEVERITY, Deviation, Tolerance, deviation
-from gdebug.verdicts.tolerances import Overrides, default_tolerances, for_gradients, largest_finite
+from gdebug.tensors.deviation import Deviation, Tolerance, deviation, worst_of
+from gdebug.verdicts.criterion import Criterion
+from gdebug.verdicts.tolerances import OutputTolerances, largest_finite, random_values
 
 
 @dataclass(frozen=True)
@@ -39,60 +41,41 @@ class ExportCheck:
             return f"{verdict} autograd's (largest error {error:.2g})."
         if self.ok:
             return f"The export agrees with eager PyTorch (largest error {error:.2g})."
+        if self.module is None:
+            return f'The export differs from eager PyTorch at "{self.output}".'
         where = f'the module "{self.module}"' if self.module else "the model's own forward"
         return f'The export differs from eager PyTorch at "{self.output}", first in {where}.'
 
 
-def check_export(
-    subject: Subject,
-    overrides: Overrides,
-    outputs: Mapping[str, Any],
-    gradients: Mapping[str, Any] | None = None,
-    explained: Mapping[str, Tolerance] | None = None,
+def check_gradients(
+    record: EagerRecord, gradients: Mapping[str, Any], is_lossy: bool
 ) -> ExportCheck | None:
-    """`gradients` are by parameter, where the exported graph is only the forward pass.
-
-    `explained` has what a comparison found that rounding explains, in the exported graph alone.
-    """
-    record, graph, tf32 = (
-        subject.exported.reference(),
-        subject.exported.graph,
-        subject.exported.tf32(),
-    )
-    if not isinstance(record, EagerRecord):
-        return None
-    report("Checking the export against PyTorch")
-    tolerances = default_tolerances(graph, overrides, tf32 | record.tf32)
-    tolerances |= for_gradients(graph, tolerances, record.outputs)
-    if explained and record.tf32 in tf32:
-        tolerances |= {name: found for name, found in explained.items() if name in tolerances}
-    worst = _worst(
-        [
-            ExportCheck(name, deviation(data, outputs[name], tolerances[name]))
-            for name, data in record.outputs.items()
-            if name in tolerances
-        ]
-    )
-    if worst is not None and not worst.ok:
-        return replace(worst, module=_first_module(subject, record, tolerances))
-    if worst is None or not gradients or not record.gradients:
-        return worst
-    share = 2e-2 if subject.loses else 1e-4
+    """By parameter, where the exported graph is only the forward pass."""
+    share = 2e-2 if is_lossy else 1e-4
     tolerance = Tolerance(atol=share * largest_finite(record.gradients.values()), rtol=10 * share)
-    checks = [
-        ExportCheck(name, deviation(record.gradients[name], data, tolerance), is_gradient=True)
+    found = {
+        name: deviation(record.gradients[name], data, tolerance)
         for name, data in gradients.items()
         if name in record.gradients
-    ]
-    return _worst(checks) or worst
+    }
+    return ExportCheck(*worst_of(found), is_gradient=True) if found else None
 
 
-def _worst(checks: list[ExportCheck]) -> ExportCheck | None:
-    return max(
-        checks,
-        key=lambda check: (SEVERITY.index(check.deviation.verdict), check.deviation.absolute or 0),
-        default=None,
-    )
+def locate(
+    subject: Subject,
+    criterion: Criterion,
+    record: EagerRecord | Unavailable | None,
+    check: ExportCheck | None,
+) -> ExportCheck | None:
+    """A failed check, with the place at which the export first differs."""
+    if check is None or check.ok or check.is_gradient or not isinstance(record, EagerRecord):
+        return check
+    report("Looking for the place at which the export differs")
+    graph = subject.exported.graph
+    values = dict.fromkeys(graph.values.keys() - random_values(graph) - {*graph.outputs})
+    allowed = OutputTolerances(graph, criterion, subject.exported.tf32())
+    tolerances = allowed.of(values | dict(record.outputs), any_float=False, tf32=record.tf32)
+    return replace(check, module=_first_module(subject, record, tolerances))
 
 
 def _first_module(

@@ -88,7 +88,7 @@ class Reduction:
         config = self.whole.subject.config
         part = self._can.extract(config, nodes, values)
         return Trials(
-            Subject(part, replace(config, dims=(), inputs=NO_INPUTS)), self.whole.overrides
+            Subject(part, replace(config, dims=(), inputs=NO_INPUTS)), self.whole.criterion
         )
 
     def _fails(self, nodes: list[Node]) -> bool:
@@ -123,6 +123,8 @@ class Reduction:
         _check_free(folder)
         nodes = self.smallest(value)
         trials = self._cut(nodes)
+        if not trials.unoptimized.is_error:
+            trials.without()  # which settles the tolerances
         graph = trials.exported
         bodies = [body for node in graph.walk() for body in node.subgraphs.values()]
         weights = [

@@ -2,15 +2,16 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from gdebug.errors import UsageError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.sizes import is_float
-from gdebug.tensors.arrays import as_real
+from gdebug.tensors.arrays import as_real, dtype_name
 from gdebug.tensors.deviation import Tolerance
+from gdebug.verdicts.criterion import Criterion, Outputs
 
 # Some hundred units in the last place for the wide types, in which long sums are reordered,
 # and a few for the narrow ones, which accumulate in float32.
@@ -41,22 +42,6 @@ class ErrorModel:
             max(self.quantizers, other.quantizers),
             self.step or other.step,
         )
-
-
-@dataclass(frozen=True)
-class Overrides:
-    """The user's own tolerances, as numpy's `allclose` takes them."""
-
-    atol: float | None = None
-    rtol: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, bound in vars(self).items():
-            if bound is not None and not (isinstance(bound, int | float) and bound >= 0):
-                raise UsageError(f"{name} must be a number from 0 up, not {bound!r}.")
-
-    def __bool__(self) -> bool:
-        return self.atol is not None or self.rtol is not None
 
 
 def _noise_of(dtype: str | None) -> float:
@@ -108,9 +93,9 @@ def _step(graph: Graph, node: Node, found: Mapping[str, ErrorModel]) -> float | 
     return found[node.inputs[0]].step if passes_on else None
 
 
-def tolerance_for(dtype: str | None, model: ErrorModel, overrides: Overrides) -> Tolerance:
-    if overrides:
-        return Tolerance(overrides.atol or 0.0, overrides.rtol or 0.0)
+def tolerance_for(dtype: str | None, model: ErrorModel, criterion: Criterion) -> Tolerance:
+    if criterion.is_elementwise:
+        return Tolerance(criterion.atol or 0.0, criterion.rtol or 0.0)
     # One step for the rounding of a quantized op; each op before it may pass a flip on.
     steps = 1.01 * min(max(model.quantizers - 1, 1), _MOST_STEPS) if model.quantizers else 0.0
     saturated = _SATURATED if steps else 0.0
@@ -156,11 +141,26 @@ def random_values(graph: Graph) -> set[str]:
     return found
 
 
-def default_tolerances(graph: Graph, overrides: Overrides, tf32: Trait) -> dict[str, Tolerance]:
-    """For each value that two whole runs should agree on."""
-    found, random = error_models(graph, tf32), random_values(graph)
-    return {
-        name: tolerance_for(value.dtype, found[name], overrides)
-        for name, value in graph.values.items()
-        if name not in random
-    }
+class OutputTolerances:
+    """For the results of whole runs of one graph."""
+
+    def __init__(self, graph: Graph, criterion: Criterion, tf32: Trait) -> None:
+        self._graph, self._criterion, self._tf32 = graph, criterion, tf32
+        self._models: dict[Trait, dict[str, ErrorModel]] = {}
+
+    def of(
+        self, values: Outputs, any_float: bool, counts_steps: bool = True, tf32: Trait = Trait.NONE
+    ) -> dict[str, Tolerance]:
+        """`tf32` has more ops that ran in it. `counts_steps` allows for quantization."""
+        if tf32 not in self._models:
+            self._models[tf32] = error_models(self._graph, self._tf32 | tf32)
+        models, found = self._models[tf32], {}
+        for name, data in values.items():
+            if name in models:
+                dtype, model = self._graph.values[name].dtype, models[name]
+            else:  # a buffer or an input that the call wrote, from anywhere in the graph
+                dtype = dtype_name(data) if isinstance(data, np.ndarray) else None
+                model = reduce(ErrorModel.coarser, models.values(), ErrorModel(_noise_of(dtype)))
+            model = model if counts_steps else ErrorModel(model.noise, model.depth)
+            found[name] = replace(tolerance_for(dtype, model, self._criterion), any_float=any_float)
+        return found | for_gradients(self._graph, found, values)

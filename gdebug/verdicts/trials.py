@@ -1,16 +1,22 @@
 """Whole runs of one model under different passes, each judged against the unoptimized run."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
 
-from gdebug.backend.optimized import PrecisionLoss
+from gdebug.backend.capabilities import Pipeline, Unavailable, require
+from gdebug.backend.optimized import Optimized
+from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
 from gdebug.errors import CrashError, GdebugError, OptimizerError, RunError
-from gdebug.tensors.deviation import SEVERITY, Tolerance, deviation
-from gdebug.verdicts.compare import compare, resynchronizes
-from gdebug.verdicts.tolerances import Overrides, default_tolerances, for_gradients, random_values
+from gdebug.tensors.deviation import Tolerance
+from gdebug.verdicts.criterion import Criterion, Outputs
+from gdebug.verdicts.judge import Judge
+from gdebug.verdicts.judgement import Judgement
+from gdebug.verdicts.tolerances import OutputTolerances, random_values
 
+Found = TypeVar("Found")
 Symptom = Literal["none", "values", "shape", "dtype", "nonfinite", "load", "run", "crash"]
 FAILURES = (OptimizerError, RunError, CrashError)
 
@@ -19,6 +25,8 @@ FAILURES = (OptimizerError, RunError, CrashError)
 class Outcome:
     symptom: Symptom
     detail: str = ""
+    error: float = math.inf
+    """The outputs' relative error."""
 
     @property
     def is_error(self) -> bool:
@@ -32,75 +40,89 @@ def outcome_of(error: GdebugError) -> Outcome:
     return Outcome("load" if isinstance(error, OptimizerError) else "run", str(error))
 
 
+def repeated(work: Callable[[], Found]) -> Found:
+    """A worker can be killed from outside, as for lack of memory. A crash counts if it repeats."""
+    try:
+        return work()
+    except CrashError:
+        return work()
+
+
 class Trials:
-    def __init__(self, subject: Subject, overrides: Overrides) -> None:
-        self.subject, self.overrides, self.exported = subject, overrides, subject.exported.graph
-        allowed = default_tolerances(self.exported, overrides, subject.exported.tf32())
-        self.tolerances: dict[str, Tolerance] = {
-            name: replace(allowed[name], any_float=subject.loses >= PrecisionLoss.FLOAT)
-            for name in self.exported.outputs
-            if name in allowed
-        }
-        self._is_random = bool(random_values(self.exported))
-        self._is_resynchronized = resynchronizes(subject, overrides)
-        if self._is_resynchronized:  # any difference at all is then judged value by value
-            self.tolerances = dict.fromkeys(self.tolerances, Tolerance())
-        self.actual: Mapping[str, Any] | None = None
-        self._outcomes: dict[tuple[frozenset[str], frozenset[str]], Outcome] = {}
-        self.expected: Mapping[str, Any] = {}
+    """An outcome is what the stages did. Only `judgement` tells of the export too."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        criterion: Criterion,
+        optimize: Callable[[], Optimized] | None = None,
+        reference: EagerRecord | Unavailable | None = None,
+    ) -> None:
+        self.subject, self.criterion, self.exported = subject, criterion, subject.exported.graph
+        self.judge = Judge(subject, criterion, optimize or _optimizer(subject))
+        self.judgement: Judgement | None = None
+        """Of the subject's own setting, once that has run."""
+        self._reference = reference
+        self._outcomes: dict[Hashable, Outcome] = {}
+        self.expected: Outputs = {}
         self.unoptimized = Outcome("none")
         try:
-            self.expected = subject.outputs(optimize=False)
+            self.expected = repeated(lambda: subject.outputs(optimize=False))
         except FAILURES as error:
             self.unoptimized = outcome_of(error)
-        self.tolerances |= for_gradients(self.exported, self.tolerances, self.expected)
 
     @property
     def count(self) -> int:
         return len(self._outcomes)
 
+    @property
+    def tolerances(self) -> Mapping[str, Tolerance]:
+        """For each output that two whole runs should agree on."""
+        allowed = OutputTolerances(self.exported, self.criterion, self.subject.exported.tf32())
+        found = allowed.of(self.expected, any_float=self.judge.is_lossy)
+        if self.judgement:
+            found = {
+                name: own.wider(self.judgement.tolerances[name]) for name, own in found.items()
+            }
+        random = random_values(self.exported)
+        return {n: found[n] for n in self.exported.outputs if n in found and n not in random}
+
     def without(self, off: Collection[str] = (), last: Collection[str] = ()) -> Outcome:
         """What happens with these passes off as well."""
-        key = frozenset(off), frozenset(last)
-        if key not in self._outcomes:
+        return self._outcome(Pipeline(self.subject.without(off).config, last=frozenset(last)))
+
+    def bare(self, stages: Sequence[str]) -> Outcome:
+        """What happens if only these stages run, and none of their passes."""
+        config = self.subject.without(
+            [p.name for p in self.subject.passes if not p.required]
+        ).config
+        is_all = list(stages) == [stage.name for stage in self.judge.stages]
+        is_own = is_all and config == self.subject.config
+        return self._outcome(Pipeline(config, stages=None if is_own else tuple(stages)))
+
+    def _outcome(self, asked: Pipeline) -> Outcome:
+        if asked not in self._outcomes:
             try:
-                self._outcomes[key] = self._try(self.subject.without(off), last)
+                self._outcomes[asked] = repeated(lambda: self._try(asked))
             except FAILURES as error:
-                self._outcomes[key] = outcome_of(error)
-        return self._outcomes[key]
+                self._outcomes[asked] = outcome_of(error)
+        return self._outcomes[asked]
 
-    def judged_by(self, tolerances: Mapping[str, Tolerance]) -> Outcome:
-        """The present setting's outcome, under what a comparison found that rounding explains."""
-        if not self._is_resynchronized and not self._is_random:
-            self.tolerances.update(tolerances)
-            self._outcomes.clear()
-        return self.without()
+    def _try(self, asked: Pipeline) -> Outcome:
+        inputs, judge = self.subject.exported.inputs, self.judge
+        with require(self.subject.can.run)(asked) as run:
+            actual = run(inputs)
+        is_own = asked == Pipeline(self.subject.config)
+        if not is_own:
+            subject = Subject(self.subject.backend, asked.config)
+            optimize = None if asked.last else _optimizer(subject)
+            explained = self.judgement.tolerances if self.judgement else None
+            judge = Judge(subject, self.criterion, optimize, explained)
+        found = judge.verdict(inputs, self.expected, actual, self._reference)
+        if is_own:
+            self.judgement = found
+        return Outcome(found.fault, found.fault_detail, found.relative)
 
-    def _try(self, subject: Subject, last: Collection[str]) -> Outcome:
-        if subject.config != self.subject.config or last:
-            outputs = subject.outputs(last=last)
-        else:
-            outputs = self.actual = self.actual or subject.outputs()
-        found = {
-            name: deviation(self.expected[name], outputs[name], tolerance)
-            for name, tolerance in self.tolerances.items()
-            if name in outputs
-        }
-        flipped = self._is_resynchronized and any(d.verdict == "values" for d in found.values())
-        # Only a stepped run can give both graphs the same draws, or tell a flip from a fault.
-        if (self._is_random or flipped) and not last:
-            found = {name: d for name, d in found.items() if not flipped or d.verdict != "values"}
-            right = subject.backend.optimize(subject.config).graph
-            rows = compare(subject, right, self.overrides, outputs).rows
-            found |= {row.name: row for row in rows if row.name in outputs and not row.ok}
-        if not found:
-            return Outcome("none")
-        name, worst = max(found.items(), key=lambda pair: SEVERITY.index(pair[1].verdict))
-        details = {
-            "none": "",
-            "values": f"{worst.wrong:,} elements are off, by up to {worst.absolute or 0:.3g}",
-            "nonfinite": f"it has {worst.nan[1]:,} NaN and {worst.inf[1]:,} Inf where "
-            f"{worst.nan[0]:,} and {worst.inf[0]:,} are expected",
-        }
-        detail = details.get(worst.verdict, f"it is {worst.actual} instead of {worst.expected}")
-        return Outcome(worst.verdict, detail and f'The output "{name}" is wrong: {detail}.')
+
+def _optimizer(subject: Subject) -> Callable[[], Optimized]:
+    return lambda: subject.backend.optimize(subject.config)

@@ -18,6 +18,7 @@ from gdebug.graph.sizes import Dim, concrete
 Type = tuple[str | None, tuple[Dim, ...] | None]
 Types = Mapping[str, tuple[Type, ShapeOrigin]]
 _LITERAL_ELEMENTS = 8
+_INT8_ACTIVATIONS = 4
 
 
 def to_graph(model: ModelProto, dims: Mapping[str, int], types: Types, name: str) -> Graph:
@@ -144,6 +145,8 @@ class _ProtoConverter:
             Trait.RANDOM in inner.traits for body in subgraphs.values() for inner in body.nodes
         ):
             traits |= Trait.RANDOM
+        if op == "MatMulNBits" and attributes.get("accuracy_level") == _INT8_ACTIVATIONS:
+            traits |= Trait.QUANTIZES
         return Node(
             name,
             op,

@@ -46,7 +46,7 @@ class ScriptStage:
     def _rewritten(self, file: ModelFile, config: Config) -> "Rewritten":
         from gdebug.backends.onnx.stages.script_run import run_passes
 
-        off = self.off(config) or ()
+        off = tuple(info.name for info in self._info.passes if info.name in config.disabled)
         return self._models.get((file, off), lambda: run_passes(file, off))
 
     def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:

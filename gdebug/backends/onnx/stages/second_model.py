@@ -1,7 +1,9 @@
 """`against=`: a stage that puts a second ONNX model in the first one's place."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from gdebug.graph.model import Graph, Provenance
 from gdebug.graph.sizes import is_float
 from gdebug.tensors.arrays import numpy_dtype
 
+_QUANTIZED_OP = re.compile(r"uantize|Integer|NBits|Bnb4|Q4|^Q[A-Z]")
+
 
 class SecondModelStage:
     def __init__(self, source: OnnxSource, caches: Caches) -> None:
@@ -29,7 +33,25 @@ class SecondModelStage:
         self._graphs: Cache[Graph, Optimized] = caches.new(4)
 
     def info(self, config: Config) -> StageInfo:
-        return StageInfo("against", loses=PrecisionLoss.ANY, replaces_model=True)
+        return self._info
+
+    @cached_property
+    def _info(self) -> StageInfo:
+        """A second model in the same types is held to the same tolerances as any rewrite."""
+        model = self.source.file.model
+        graphs = list(protos.graphs(model.graph))
+        nodes = [node for holder in (*graphs, *model.functions) for node in holder.node]
+        types = {tensor.data_type for tensor in protos.tensors(model)}
+        types |= {end.type.tensor_type.elem_type for g in graphs for end in (*g.input, *g.output)}
+        types |= {a.i for n in nodes if n.op_type == "Cast" for a in n.attribute if a.name == "to"}
+        dtypes = set(filter(None, map(protos.dtype_name, types)))
+        loses = PrecisionLoss.NONE
+        if any(_QUANTIZED_OP.search(op) for op in {node.op_type for node in nodes}):
+            loses = PrecisionLoss.ANY
+        elif any(is_float(dtype) and dtype not in ("float32", "float64") for dtype in dtypes):
+            loses = PrecisionLoss.FLOAT
+        has_float16 = "float16" in dtypes
+        return StageInfo("against", loses=loses, replaces_model=True, has_float16=has_float16)
 
     def feeds(self, first: feeds.Feeds) -> feeds.Feeds:
         """The first model's inputs, under the second's names and in its float types."""

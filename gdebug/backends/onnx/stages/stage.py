@@ -42,6 +42,11 @@ def _running(stages: Sequence[Stage], config: Config) -> list[tuple[Stage, Stage
 
 def fold_programs(stages: Sequence[Stage], program: OnnxProgram, asked: Pipeline) -> OnnxProgram:
     first = replace(asked.config, disabled=asked.config.disabled | asked.last)
+    if asked.stages is not None:
+        for stage in stages:
+            if (own := stage.info(asked.config)) and own.name in asked.stages:
+                program = stage.apply(program, asked.config)
+        return program
     for stage, info in _running(stages, asked.config) if asked.optimize else ():
         if info.is_on(first.disabled):
             program = stage.apply(program, first)

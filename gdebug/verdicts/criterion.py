@@ -1,0 +1,119 @@
+"""What the user asks of a verdict, and the metrics that say how far two runs are apart."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from gdebug.errors import UsageError, suggestion
+from gdebug.tensors.arrays import Array, as_real, dtype_name
+from gdebug.tensors.summary import count_nonfinite
+
+Outputs = Mapping[str, Any]
+Metric = str | Callable[[dict[str, Any], dict[str, Any]], float]
+LOSSY_LIMIT = 0.05
+"""The relative error that the outputs may have behind a stage that loses precision."""
+_TITLES = {"relative": "relative error", "cosine": "cosine error", "top1": "top-1 error"}
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """`atol` and `rtol` bound each element, as in numpy's `allclose`. `limit` bounds `metric`."""
+
+    atol: float | None = None
+    rtol: float | None = None
+    metric: Metric | None = None
+    limit: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("atol", "rtol", "limit"):
+            bound = getattr(self, name)
+            is_number = isinstance(bound, Real) and not isinstance(bound, bool)
+            if bound is not None and not (is_number and bound >= 0):
+                raise UsageError(f"{name} must be a number from 0 up, not {bound!r}.")
+            object.__setattr__(self, name, None if bound is None else float(bound))
+        is_known = isinstance(self.metric, str) and self.metric in _TITLES
+        if not (is_known or self.metric is None or callable(self.metric)):
+            raise UsageError(
+                f"metric= takes {', '.join(map(repr, _TITLES))} or a function of (expected, "
+                f"actual), not {self.metric!r}.{suggestion(self.metric, _TITLES)}"
+            )
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+    @property
+    def is_default(self) -> bool:
+        """It states no bound. A metric alone changes only the figure that is shown."""
+        return self.limit is None and not self.is_elementwise
+
+    @property
+    def title(self) -> str:
+        if callable(self.metric):
+            return f"error by {getattr(self.metric, '__name__', 'your metric')}"
+        return _TITLES[self.metric or "relative"]
+
+    def measure(self, expected: Outputs, actual: Outputs, relative: float) -> float:
+        """The metric of outputs with equal shapes, whose relative error is known already."""
+        if callable(self.metric):
+            return _users(self.metric, expected, actual)
+        if self.metric in (None, "relative") or math.isnan(relative):
+            return relative
+        of_rows = _cosine if self.metric == "cosine" else _top1
+        pairs = (pair for name in expected for pair in _arrays(expected[name], actual[name]))
+        with np.errstate(all="ignore"):
+            return max((_error(of_rows, *pair) for pair in pairs), default=0.0)
+
+
+def _users(metric: Callable[..., Any], expected: Outputs, actual: Outputs) -> float:
+    try:
+        error = float(metric(dict(expected), dict(actual)))
+    except Exception as cause:
+        raise UsageError(
+            "metric= must take two dicts of arrays by output name, and return a number. "
+            f"With the outputs {', '.join(expected)} it gave {type(cause).__name__}: {cause}"
+        ) from cause
+    return math.inf if math.isnan(error) else error
+
+
+def _arrays(expected: Any, actual: Any) -> Iterator[tuple[Array, Array]]:
+    if isinstance(expected, dict):
+        yield np.array(list(expected.values())), np.array(list(actual.values()))
+    elif isinstance(expected, list):
+        for pair in zip(expected, actual, strict=True):
+            yield from _arrays(*pair)
+    elif expected is not None and expected.size:
+        yield expected, actual
+
+
+def has_no_number(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and 0 < data.size == sum(count_nonfinite(data))
+
+
+def holds_labels(data: Any) -> bool:
+    """Class 101 is no nearer to class 100 than class 7 is. Narrower integers are quantized."""
+    labels = ("string", "bool", "int32", "int64", "uint32", "uint64")
+    return isinstance(data, np.ndarray) and dtype_name(data) in labels
+
+
+def _error(of_rows: Callable[[Array, Array], Array], expected: Array, actual: Array) -> float:
+    if holds_labels(expected):
+        return float(np.mean(expected != actual))
+    width = expected.shape[-1] if expected.ndim else 1
+    return float(np.mean(of_rows(*(as_real(a).reshape(-1, width) for a in (expected, actual)))))
+
+
+def _cosine(expected: Array, actual: Array) -> Array:
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    a, b = (np.where(finite, side, 0).astype(np.float64) for side in (expected, actual))
+    norms = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
+    errors = np.where(norms > 0, 1 - np.einsum("ij,ij->i", a, b) / norms, 1.0)
+    return np.where((a == b).all(-1), 0.0, np.maximum(errors, 0.0))
+
+
+def _top1(expected: Array, actual: Array) -> Array:
+    return np.asarray(expected.argmax(-1) != actual.argmax(-1))

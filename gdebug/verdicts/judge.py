@@ -1,0 +1,262 @@
+"""The one judge behind `compare()`, `blame()` and `check()`.
+
+It decides from the outputs of whole runs, and steps only where those cannot decide: behind random
+ops, where rounding may explain a difference, and where a float16 overflow may be hidden.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from gdebug.backend.capabilities import Inputs, Unavailable
+from gdebug.backend.optimized import Optimized, PrecisionLoss
+from gdebug.backend.reference import EagerRecord, is_written
+from gdebug.backend.subject import Subject
+from gdebug.graph.model import Graph
+from gdebug.progress import report
+from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
+from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs, has_no_number
+from gdebug.verdicts.eager import ExportCheck, check_gradients
+from gdebug.verdicts.judgement import (
+    Judgement,
+    describe_fault,
+    describe_inputs,
+    describe_nonfinite,
+)
+from gdebug.verdicts.overflow import Overflow, first_overflow, has_float16, stepped_outputs
+from gdebug.verdicts.quantized import quantizes_activations, rounds_anew
+from gdebug.verdicts.scoring import Deviations, Scoring, deviations
+from gdebug.verdicts.tolerances import OutputTolerances, random_values
+from gdebug.verdicts.walk import Walk
+
+_NOTICEABLE = 0.01  # several times what float16's rounding gives a deep model
+
+
+@dataclass
+class _Staged:
+    """The outputs after the stages, against those before them."""
+
+    found: Deviations
+    allowed: dict[str, Tolerance]
+    limit: float | None
+    is_node_by_node: bool = False
+
+
+class Judge:
+    """Without `optimize` it never steps. `explained` are the tolerances that an earlier verdict
+    on the same input came to, which saves finding them again."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        criterion: Criterion,
+        optimize: Callable[[], Optimized] | None,
+        explained: Mapping[str, Tolerance] | None = None,
+    ) -> None:
+        self.subject, self.criterion, self._explained = subject, criterion, explained
+        self._optimize, self._graph = optimize, subject.exported.graph
+        self.stages = [stage for stage in subject.stages if stage.is_on(subject.config.disabled)]
+        self.is_lossy = subject.loses > PrecisionLoss.NONE
+        self.is_pair = any(stage.replaces_model for stage in self.stages)
+        self.candidate = "the second model" if self.is_pair else "the optimized model"
+        self.scoring = Scoring(self._graph, criterion)
+        self._random = random_values(self._graph)
+        self._flips = criterion.is_default and not self.is_lossy
+        self._flips &= quantizes_activations(self._graph)
+        self._tolerances = OutputTolerances(self._graph, criterion, subject.exported.tf32())
+        self._walked: tuple[Inputs, Walk] | None = None
+
+    @cached_property
+    def optimized(self) -> Optimized:
+        assert self._optimize is not None
+        return self._optimize()
+
+    def graph_after(self, stage: str) -> Graph:
+        return self.optimized.earlier.get(stage, self.optimized.graph)
+
+    def walk(self, inputs: Inputs) -> Walk:
+        """Both graphs stepped side by side. The last one is kept."""
+        if self._walked is None or self._walked[0] is not inputs:
+            walk = Walk(self.subject, self.optimized.graph, inputs, self.criterion, self._flips)
+            self._walked = inputs, walk.run()
+        return self._walked[1]
+
+    def verdict(
+        self,
+        inputs: Inputs,
+        unoptimized: Outputs,
+        actual: Outputs,
+        reference: EagerRecord | Unavailable | None = None,
+    ) -> Judgement:
+        """`unoptimized` and `actual` are the outputs of whole runs, without and with the stages."""
+        record = reference if isinstance(reference, EagerRecord) else None
+        before = {name: data for name, data in unoptimized.items() if name not in self._random}
+        eager = {**record.outputs, **record.writes} if record else {}
+        eager = {name: data for name, data in eager.items() if name in before}
+        staged, scoring = self._staged(inputs, unoptimized, before, actual), self.scoring
+        found, limit = staged.found, staged.limit
+        export = self._export(record, eager, before, actual, staged.allowed) if record else None
+        compared = {name: data for name, data in eager.items() if name in found}
+        overall = found | deviations(compared, actual, staged.allowed)
+        figures, figure = scoring.figures(before | eager, actual, overall), 0.0
+        if limit is not None:  # what a wrong export adds is not the stages' error
+            own = scoring.figures(before, actual, found) if export and not export.ok else figures
+            figure = scoring.bounded(own)
+            found = scoring.limited(before, found, figure, limit)
+        name, worst = worst_of(found)
+        fault, detail = worst.verdict, describe_fault(name, worst)
+        if fault == "values" and limit is not None and figure > limit:
+            detail = f'The output "{name}" is wrong: the error of {figure:.3g} is over the limit.'
+        overflow = self._hidden_overflow(inputs, before, actual, limit)
+        if overflow and overflow.is_fault and fault in ("none", "values"):
+            fault = "nonfinite"
+        unoptimized_name = "the first model" if self.is_pair else "the unoptimized model"
+        return Judgement(
+            candidate=self.candidate,
+            reference="eager PyTorch" if export else unoptimized_name,
+            inputs=describe_inputs(inputs),
+            standard=self._standard(staged),
+            metric=self.criterion.title,
+            error=figures[0],
+            relative=figures[1],
+            limit=limit,
+            fault=fault,
+            fault_detail=detail,
+            export=export,
+            overflow=overflow,
+            outputs=found,
+            tolerances=staged.allowed,
+            warnings=tuple(filter(None, (describe_nonfinite(overall), str(overflow or "")))),
+            skipped=self._skipped(reference, unoptimized, actual, found),
+        )
+
+    def _staged(
+        self, inputs: Inputs, unoptimized: Outputs, before: Outputs, actual: Outputs
+    ) -> _Staged:
+        criterion, any_float = self.criterion, self.is_lossy or self.is_pair
+        limit = LOSSY_LIMIT if criterion.is_default and self.is_lossy else criterion.limit
+        allowed = self._tolerances.of(unoptimized, any_float, counts_steps=not self._flips)
+        if self._explained and not self._flips:
+            allowed |= self._explained
+        staged = _Staged(deviations(before, actual, allowed), allowed, limit)
+        for name in filter(is_written, actual.keys() - unoptimized.keys()):
+            staged.found[name] = Deviation("dtype", "left alone", "written to")
+        if self._optimize is None:
+            return staged
+        is_open = criterion.is_default and limit is None
+        is_open &= any(each.verdict == "values" for each in staged.found.values())
+        if is_open and rounds_anew(self._graph, lambda: self.optimized.graph):
+            staged.limit, is_open = LOSSY_LIMIT, False
+        is_open &= self._flips or self._explained is None
+        if is_open or self._random:
+            self._step(self.walk(inputs), staged, before if is_open else {}, actual)
+        return staged
+
+    def _step(self, walk: Walk, staged: _Staged, expected: Outputs, actual: Outputs) -> None:
+        """Judge random outputs by the stepped run, and `expected` by what rounding explains."""
+        for name, row in walk.output_rows().items():
+            if row.status == "not comparable" and walk.is_unaligned(name):
+                staged.found.pop(name, None)
+            elif name in self._random:
+                staged.found[name] = row.deviation()
+            elif name in expected and name in actual:
+                staged.allowed[name] = walk.allowed[name]
+                found = deviations({name: expected[name]}, actual, staged.allowed)[name]
+                if self._flips and found.verdict in ("none", "values"):
+                    found = replace(found, verdict=row.verdict, wrong=row.wrong)
+                    staged.is_node_by_node = True
+                staged.found[name] = found
+
+    def _standard(self, staged: _Staged) -> str:
+        given = self.criterion
+        bounds = [f"atol {given.atol or 0:g} and rtol {given.rtol or 0:g}"] * given.is_elementwise
+        if staged.limit is not None:
+            is_other = given.limit is None and given.metric not in (None, "relative")
+            bounds.append(f"a limit of {staged.limit:g}{' on the relative error' * is_other}")
+        how = " node by node, since flipped roundings add up in a quantized model"
+        return " and ".join(bounds) or f"the default tolerances{how * staged.is_node_by_node}"
+
+    def _export(
+        self,
+        record: EagerRecord,
+        eager: Outputs,
+        unoptimized: Outputs,
+        actual: Outputs,
+        explained: Mapping[str, Tolerance],
+    ) -> ExportCheck | None:
+        allowed = self._tolerances.of(eager, any_float=False, tf32=record.tf32)
+        if not (self.is_lossy or self.is_pair):  # sums cancel in PyTorch as they do in the graph
+            allowed = {name: own.wider(explained[name]) for name, own in allowed.items()}
+        found = deviations(eager, unoptimized, allowed)
+        if (limit := self.criterion.limit) is not None:
+            figure = self.scoring.figures(eager, unoptimized, found)[0]
+            found = self.scoring.limited(eager, found, figure, limit)
+        check = ExportCheck(*worst_of(found)) if found else None
+        if check and check.ok and record.gradients and self._optimize:
+            step = self.optimized.graph.training
+            names = step.gradients.items() if step else ()
+            gradients = {parameter: actual[name] for parameter, name in names if name in actual}
+            return check_gradients(record, gradients, self.is_lossy) or check
+        return check
+
+    @cached_property
+    def _half_graphs(self) -> list[Graph]:
+        """Those that state float16 values, as they are before a runtime can widen them."""
+        narrowing = [s for s in self.stages if s.loses is PrecisionLoss.FLOAT or s.has_float16]
+        graphs = [self._graph, *(self.graph_after(stage.name) for stage in narrowing[-1:])]
+        return [graph for graph in graphs if has_float16(graph) and not graph.training]
+
+    def _hidden_overflow(
+        self, inputs: Inputs, before: Outputs, actual: Outputs, limit: float | None
+    ) -> Overflow | None:
+        """One that the exported graph has already is no stage's fault."""
+        step = self.subject.can.step
+        if self._optimize is None or self._explained is not None or isinstance(step, Unavailable):
+            return None
+        for graph in self._half_graphs:
+            report("Running with every value in its stated type")
+            executor, is_staged = step(graph, inputs), graph is not self._graph
+            stepped = {n: d for n, d in stepped_outputs(graph, executor).items() if n in before}
+            if self.scoring.relative(actual if is_staged else before, stepped) <= _NOTICEABLE:
+                continue
+            if place := first_overflow(graph, executor):
+                found = deviations(before, stepped, self._tolerances.of(before, any_float=True))
+                figures = self.scoring.figures(before, stepped, found)
+                if limit is not None:
+                    found = self.scoring.limited(
+                        before, found, self.scoring.bounded(figures), limit
+                    )
+                is_fault = is_staged and worst_of(found)[1].verdict != "none"
+                return Overflow(place[0], place[1].op, figures[1], is_fault)
+        return None
+
+    def _skipped(
+        self,
+        reference: EagerRecord | Unavailable | None,
+        unoptimized: Outputs,
+        actual: Outputs,
+        found: Deviations,
+    ) -> tuple[str, ...]:
+        skipped = [self.subject.exported.outside]
+        if isinstance(reference, Unavailable):
+            skipped.append(f"The export was not checked against PyTorch. {reference.reason}")
+        elif reference is not None:
+            skipped += reference.skipped
+            names = [*reference.outputs, *reference.writes]
+            if random := _listed([name for name in names if name in self._random]):
+                skipped.append(f"Not checked against PyTorch, as the draws differ: {random}.")
+            if lacking := _listed([name for name in names if name not in unoptimized]):
+                skipped.append(f"Not checked against PyTorch, as the graph lacks it: {lacking}.")
+        if lacking := _listed([name for name in unoptimized if name not in actual]):
+            skipped.append(f"Not checked, as {self.candidate} does not give it: {lacking}.")
+        if random := _listed([n for n in unoptimized if n in actual and n not in found]):
+            skipped.append(f"Random, and so not comparable: {random}.")
+        agreeing = (n for n in unoptimized if n in found and found[n].verdict == "none")
+        if empty := _listed([name for name in agreeing if has_no_number(unoptimized[name])]):
+            skipped.append(f"All NaN or Inf, so there is no number to check: {empty}.")
+        return tuple(filter(None, skipped))
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(f'"{name}"' for name in names[:3]) + more

@@ -1,0 +1,112 @@
+"""One verdict on one input, and the words in which every result tells it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gdebug.backend.capabilities import Inputs
+from gdebug.tables import counted
+from gdebug.tensors.deviation import Deviation, Tolerance, Verdict, worst_of
+from gdebug.verdicts.eager import ExportCheck
+from gdebug.verdicts.overflow import Overflow
+
+NOT_RECORDED = "An earlier version saved this result, and did not record what it left unchecked."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement:
+    candidate: str
+    """What was judged, such as "the optimized model"."""
+    reference: str
+    inputs: str
+    standard: str
+    """What it was held to, such as "a limit of 0.05"."""
+    metric: str
+    error: float
+    """By `metric`. Inf for a wrong shape or a stray NaN, and NaN if no number was compared."""
+    relative: float
+    """The relative L2 error of the output that is furthest off."""
+    limit: float | None = None
+    """None where each element was held to a tolerance."""
+    fault: Verdict = "none"
+    """What the stages did wrong, whatever the export did."""
+    fault_detail: str = ""
+    export: ExportCheck | None = None
+    overflow: Overflow | None = None
+    outputs: Mapping[str, Deviation] = field(default_factory=dict)
+    """After the stages, against before them."""
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    """What is amiss on both sides alike."""
+    skipped: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.symptom == "none"
+
+    @property
+    def symptom(self) -> Verdict:
+        return self.export.deviation.verdict if self.export and self.fault == "none" else self.fault
+
+    @property
+    def cause(self) -> str:
+        export = "" if self.export is None or self.export.ok else str(self.export)
+        overflow = str(self.overflow) if self.overflow and self.overflow.is_fault else ""
+        return " ".join(filter(None, (export, self.fault_detail, overflow)))
+
+    @property
+    def worst_output(self) -> str:
+        return worst_of(self.outputs)[0]
+
+    @property
+    def is_empty(self) -> bool:
+        return math.isnan(self.relative)
+
+    def told(self, finding: str) -> str:
+        """A headline: the finding, what it rests on, and all that qualifies it."""
+        figure = f"{self.metric} {self.error:.3g}, held to {self.standard}"
+        basis = f"{self.candidate.capitalize()} against {self.reference}, on {self.inputs}"
+        sentences = [finding, f"{basis}: {'no figure' if self.is_empty else figure}."]
+        if self.skipped:
+            sentences.append(f"{counted(len(self.skipped), 'check')} could not run.")
+        return " ".join([*sentences, *self.warnings])
+
+
+def describe_inputs(inputs: Inputs) -> str:
+    shapes = [
+        f"{name} {list(data.shape)}" if hasattr(data, "shape") else name
+        for name, data in inputs.values.items()
+    ]
+    listed = ", ".join(shapes[:2]) + (f" and {len(shapes) - 2} more" if len(shapes) > 2 else "")
+    kind = "generated inputs" if inputs.is_synthetic else "the given inputs"
+    return f"{kind} ({listed})" if shapes else "no inputs"
+
+
+def describe_nonfinite(outputs: Mapping[str, Deviation]) -> str:
+    """Of the outputs that were judged, or '' if they are finite."""
+    found = [(name, d) for name, d in outputs.items() if any(d.nan + d.inf)]
+    if not found:
+        return ""
+    name, first = found[0]
+
+    def amount(side: int) -> str:
+        counts = ((first.nan[side], "NaN"), (first.inf[side], "Inf"))
+        return " and ".join(f"{count:,} {kind}" for count, kind in counts if count) or "none"
+
+    more = f" So it is with {counted(len(found) - 1, 'more output')}." if len(found) > 1 else ""
+    if first.verdict != "nonfinite":
+        return f'The output "{name}" holds {amount(1)} on both sides.{more}'
+    held = "no NaN or Inf" if amount(1) == "none" else amount(1)
+    return f'The output "{name}" holds {held}, where the reference has {amount(0)}.{more}'
+
+
+def describe_fault(name: str, found: Deviation) -> str:
+    if found.verdict == "none":
+        return ""
+    details = {
+        "values": f"{found.wrong:,} elements are off, by up to {found.absolute or 0:.3g}",
+        "nonfinite": f"it has {found.nan[1]:,} NaN and {found.inf[1]:,} Inf where "
+        f"{found.nan[0]:,} and {found.inf[0]:,} are expected",
+    }
+    detail = details.get(found.verdict, f"it is {found.actual} instead of {found.expected}")
+    return f'The output "{name}" is wrong: {detail}.'
