@@ -53,7 +53,7 @@ def test_the_wheel_runs_alone_with_no_torch_and_no_runtime(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     held = zipfile.ZipFile(wheel).namelist()
     tutorials = {f"gdebug/notebooks/{path.name}" for path in ROOT.glob("notebooks/*.ipynb")}
-    assert {"gdebug/ui/static/widget.js", *tutorials} <= set(held)
+    assert {"gdebug/ui/static/loader.js", "gdebug/ui/static/widget.js", *tutorials} <= set(held)
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env" / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", wheel], check=True)

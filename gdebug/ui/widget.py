@@ -27,6 +27,8 @@ _WithDocuments: Any = type("_WithDocuments", (anywidget.AnyWidget,), _TRAITS)
 class Debugger(_WithDocuments):  # type: ignore[misc]
     _esm = traitlets.Unicode().tag(sync=True)
     _css = traitlets.Unicode().tag(sync=True)
+    script = traitlets.Unicode().tag(sync=True)
+    """The debugger itself, which `_esm` loads."""
     name = traitlets.Unicode().tag(sync=True)
     """The id of its model, and the class of its static preview."""
     revision = traitlets.Int(0).tag(sync=True)
@@ -39,7 +41,8 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
         super().__init__(
             model_id=name,
             name=name,
-            _esm=asset("widget.js"),
+            _esm=asset("loader.js"),
+            script=asset("widget.js"),
             _css=asset("widget.css"),
             revision=presenter.revision,
             layout={"width": "100%"},

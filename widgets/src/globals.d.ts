@@ -1,3 +1,3 @@
-/** The layout worker's source, put in by build.mjs. */
-declare const LAYOUT_WORKER: string;
+/** The layout worker's source, gzipped and in base 64, put in by build.mjs. */
+declare const PACKED_WORKER: string;
 declare module "*.css";

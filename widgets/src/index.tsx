@@ -1,11 +1,14 @@
-import type { RenderProps } from "@anywidget/types";
+import type { AnyModel } from "@anywidget/types";
 import { render as mount } from "preact";
+import { useErrorBoundary } from "preact/hooks";
 import { App } from "./App";
 import { Engine } from "./layout/engine";
 import { openSaved } from "./saved";
 import { connect, type Source } from "./source";
-import { createStore } from "./store";
+import { launch, type Show } from "./startup/launch";
+import { createStore, type Props } from "./store";
 import { watchTheme } from "./theme";
+import "./startup/startup.css";
 import "./frame.css";
 import "./controls/controls.css";
 import "./panes/panes.css";
@@ -13,8 +16,15 @@ import "./inspector/inspector.css";
 import "./panels.css";
 import "./recompute/recompute.css";
 
-function show(source: Source, element: HTMLElement, stillName?: string) {
-  const engine = new Engine();
+type Fail = (error: unknown) => void;
+
+function Guarded({ store, fail }: Props & { fail: Fail }) {
+  const [error] = useErrorBoundary(fail);
+  return error ? null : <App store={store} />;
+}
+
+function show(source: Source, element: HTMLElement, fail: Fail, stillName?: string) {
+  const engine = new Engine(fail);
   const store = createStore(source, engine.layOut);
   const stopWatching = watchTheme((isDark) => {
     store.isDark.value = isDark;
@@ -22,7 +32,7 @@ function show(source: Source, element: HTMLElement, stillName?: string) {
   mount(
     <>
       {stillName && <style>{`.${stillName} { display: none }`}</style>}
-      <App store={store} />
+      <Guarded store={store} fail={fail} />
     </>,
     element,
   );
@@ -34,9 +44,9 @@ function show(source: Source, element: HTMLElement, stillName?: string) {
   };
 }
 
-function render({ model, el }: RenderProps) {
+export function showLive(model: AnyModel, element: HTMLElement, fail: Fail) {
   const source = connect(model);
-  const hide = show(source, el, model.get("name"));
+  const hide = show(source, element, fail, model.get("name"));
   return () => {
     hide();
     source.dispose();
@@ -45,7 +55,7 @@ function render({ model, el }: RenderProps) {
 
 // A saved page holds this same bundle, beside its data.
 const saved = document.getElementById("gdebug-page")?.textContent;
-if (saved)
-  show(openSaved(JSON.parse(saved)), document.body.appendChild(document.createElement("main")));
-
-export default { render };
+if (saved) {
+  const showSaved: Show = (element, fail) => show(openSaved(JSON.parse(saved)), element, fail);
+  launch(document.body.appendChild(document.createElement("main")), async () => showSaved);
+}

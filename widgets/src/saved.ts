@@ -2,7 +2,6 @@
 
 import { batch, type Signal, signal } from "@preact/signals";
 import { entry, FIRST_PAIR, otherSide, type Side } from "./documents";
-import { fromBase64 } from "./download";
 import {
   DOCUMENT_NAMES,
   type Documents,
@@ -16,16 +15,12 @@ import {
   type SwitchArguments,
 } from "./protocol";
 import type { Source } from "./source";
+import { unpack } from "./startup/unpack";
 
 const NEEDS_KERNEL =
   "This needs a running kernel, and this is a saved page. Open the model with gdebug to go on.";
 
-async function unpack<Data>(packed = ""): Promise<Data> {
-  const stream = new Blob([fromBase64(packed)])
-    .stream()
-    .pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).json();
-}
+const read = <Data>(packed = ""): Promise<Data> => unpack(packed).json();
 
 export function openSaved({ common, settings }: PageData): Source {
   const documents: Record<string, Signal<unknown>> = Object.fromEntries(
@@ -65,9 +60,9 @@ export function openSaved({ common, settings }: PageData): Source {
     const isHeld = Object.values(wanted).every((name) => setting.graphs.includes(name));
     const { left, right } = isHeld && setting.packedChoices ? wanted : FIRST_PAIR;
     [current, pair] = [setting, { left, right }];
-    const own = { ...(setting.documents ?? (await unpack<Documents>(setting.packed))) };
+    const own = { ...(setting.documents ?? (await read<Documents>(setting.packed))) };
     if (left !== FIRST_PAIR.left || right !== FIRST_PAIR.right) {
-      const choices = await unpack<PaneChoices>(setting.packedChoices);
+      const choices = await read<PaneChoices>(setting.packedChoices);
       const graphs = [common.left, own.right, ...choices.graphs];
       [own.left, own.right] = [left, right].map((name) => graphs.find((it) => it?.name === name));
       own.diff = entry(entry(choices.diffs, left), right);

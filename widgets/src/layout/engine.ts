@@ -1,28 +1,36 @@
 /** The layout worker, behind a cache: a scene that was seen or prepared needs no message. */
 
+import { unpack } from "../startup/unpack";
 import type { Level, LevelLayout } from "./level";
 
 const MOST_CACHED = 64;
 
 export class Engine {
-  private readonly url = URL.createObjectURL(
-    new Blob([LAYOUT_WORKER], { type: "text/javascript" }),
-  );
-  private readonly worker = new Worker(this.url);
   private readonly cache = new Map<string, Promise<LevelLayout>>();
   private readonly waiting = new Map<number, (layout?: LevelLayout, error?: string) => void>();
+  private readonly worker: Promise<Worker>;
+  private url = "";
   private count = 0;
-  private broken = "";
 
-  constructor() {
-    this.worker.onmessage = ({ data }) => {
+  /** `fail` is called if the worker cannot start, or dies. */
+  constructor(fail: (error: unknown) => void) {
+    this.worker = this.start(fail);
+    this.worker.catch(fail);
+  }
+
+  private async start(fail: (error: unknown) => void) {
+    const source = await unpack(PACKED_WORKER).blob();
+    this.url = URL.createObjectURL(new Blob([source], { type: "text/javascript" }));
+    const worker = new Worker(this.url);
+    worker.onmessage = ({ data }) => {
       this.waiting.get(data.id)?.(data.layout, data.error);
       this.waiting.delete(data.id);
     };
-    this.worker.onerror = (event) => {
-      this.broken = event.message || "the browser did not start its worker";
-      for (const settle of this.waiting.values()) settle(undefined, this.broken);
+    worker.onerror = (event) => {
+      event.preventDefault();
+      fail(event.message || "the browser did not start the worker that lays out graphs.");
     };
+    return worker;
   }
 
   readonly layOut = (level: Level): Promise<LevelLayout> => {
@@ -30,11 +38,9 @@ export class Engine {
     const layout =
       this.cache.get(key) ??
       new Promise<LevelLayout>((resolve, reject) => {
-        if (this.broken) throw new Error(this.broken);
-        this.waiting.set(++this.count, (done, error) =>
-          done ? resolve(done) : reject(new Error(error)),
-        );
-        this.worker.postMessage({ id: this.count, level });
+        const id = ++this.count;
+        this.waiting.set(id, (done, error) => (done ? resolve(done) : reject(new Error(error))));
+        this.worker.then((worker) => worker.postMessage({ id, level }), reject);
       });
     if (this.cache.size > MOST_CACHED) this.cache.clear();
     this.cache.set(key, layout);
@@ -42,7 +48,10 @@ export class Engine {
   };
 
   dispose() {
-    this.worker.terminate();
-    URL.revokeObjectURL(this.url);
+    const stop = (worker: Worker) => {
+      worker.terminate();
+      URL.revokeObjectURL(this.url);
+    };
+    this.worker.then(stop, () => "it never started");
   }
 }
