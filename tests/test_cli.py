@@ -98,3 +98,47 @@ def test_jupyterlab_starts_with_no_display_and_prints_its_address(
         lab.terminate()
     assert f"/lab/tree/{notebook}?token=" in address
     assert "gdebug" in (tmp_path / notebook).read_text()
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The source of the notebook that JupyterLab would open, and its options."""
+    found = []
+
+    def launch(notebook, options):
+        found.extend((json.loads(notebook.read_text())["cells"][0]["source"], options))
+
+    monkeypatch.setattr("gdebug.cli.lab.launch", launch)
+    return found
+
+
+@pytest.mark.slow
+def test_the_notebook_opens_the_model_with_the_options_wherever_they_stand(gdebug, launched):
+    line = "--port 9 --no-browser small_cnn.onnx --dims batch=8 --ServerApp.token a --level basic"
+    assert gdebug(f"{line} --disable ConvBNFusion")[0] == 0
+    source, options = launched
+    assert options == ["--port", "9", "--no-browser", "--ServerApp.token", "a"]
+    names = {}
+    exec(source, names)
+    with names["s"] as s:
+        assert (s.settings["dims"], s.settings["level"]) == ({"batch": 8}, "basic")
+        assert not s.passes["ConvBNFusion"].enabled
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "text"),
+    [
+        ("chek small_cnn.onnx", 2, "Did you mean check"),
+        ("help", 0, "Commands:"),
+        ("help report", 0, "--no-source"),
+        ("help reprot", 2, "Did you mean report"),
+        ("small_cnn.onnx --dim batch=8", 2, "Did you mean --dims"),
+        ("small_cnn.onnx --dims batch", 2, "is not a size"),
+        ("small_cnn.onnx mystery.onnx", 2, "Give one model"),
+        ("--dims batch=8", 2, "needs an ONNX model"),
+    ],
+)
+def test_a_slip_gets_help_and_starts_nothing(gdebug, launched, line, code, text):
+    found, out, err = gdebug(line)
+    assert (found, launched) == (code, [])
+    assert text in out + err

@@ -1,5 +1,6 @@
 """The `gdebug` command."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +13,9 @@ from gdebug.backends.onnx.ort import installs
 from gdebug.cli import lab
 from gdebug.cli.check import check
 from gdebug.cli.exits import COULD_NOT_RUN, EXPECTED, message_of
-from gdebug.cli.opening import open_session, opening_options
-from gdebug.errors import GdebugError
+from gdebug.cli.opening import debug_keywords, given_options, open_session, opening_options
+from gdebug.errors import GdebugError, UsageError, suggestion
+from gdebug.flags import flag_of
 from gdebug.tables import Row, Table
 
 
@@ -42,12 +44,38 @@ def command() -> None:
 
 @command.command("open", context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[MODEL] [JUPYTER OPTIONS]")
-def open_(arguments: tuple[str, ...]) -> None:
+@opening_options
+def open_(arguments: tuple[str, ...], **options: Any) -> None:
     """Start JupyterLab on a model, or on the tutorial. This is the default."""
-    if arguments and not arguments[0].startswith("-"):
-        lab.launch(lab.notebook_for(Path(arguments[0])), arguments[1:])
-    else:
-        lab.launch(lab.copy_tutorials(), arguments)
+    own = [flag_of(name) for name in options]
+    words, for_jupyter = lab.split_arguments(arguments, own)
+    near = suggestion(words[0], command.commands) if words else ""
+    if words and words[0].replace("-", "_").isidentifier() and not os.path.lexists(words[0]):
+        raise UsageError(
+            f'"{words[0]}" is neither a command nor a file.{near or " `gdebug help` lists them."}'
+        )
+    if len(words) > 1:
+        raise UsageError(
+            f"Give one model, not {' and '.join(words)}. --inputs and --against take other files."
+        )
+    is_model = words and not words[0].lower().endswith(".gdebug")
+    if not is_model and (given := given_options(options)):
+        raise UsageError(f"{flag_of(given[0])} needs an ONNX model to open.")
+    if not words:
+        lab.launch(lab.copy_tutorials(), for_jupyter)
+        return
+    switches = {how: options[how] for how in ("enable", "disable")}
+    lab.launch(lab.notebook_for(Path(words[0]), debug_keywords(options), switches), for_jupyter)
+
+
+@command.command("help")
+@click.argument("names", nargs=-1, metavar="[COMMAND]")
+def help_(names: tuple[str, ...]) -> None:
+    """Show this list, or the options of one command."""
+    if names and names[0] not in command.commands:
+        near = suggestion(names[0], command.commands)
+        raise UsageError(f'There is no command "{names[0]}".{near}')
+    command.main([*names, "--help"], "gdebug", standalone_mode=False)
 
 
 command.add_command(check)

@@ -4,15 +4,18 @@ import importlib.util
 import itertools
 import json
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from gdebug.errors import SetupError
+from gdebug.errors import SetupError, UsageError, suggestion
 from gdebug.files import writing
+from gdebug.limits import limits_from
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -35,15 +38,57 @@ def copy_tutorials() -> Path:
     return folder / notebooks[0].name
 
 
-def notebook_for(model: Path) -> Path:
-    """A notebook in the working folder that opens the model. No file is overwritten."""
+def split_arguments(arguments: Sequence[str], own: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The plain words, and JupyterLab's options with their values. `own` are gdebug's options."""
+    words, options, rest = list[str](), list[str](), iter(arguments)
+    for word in rest:
+        if not word.startswith("-"):
+            words.append(word)
+            continue
+        flags, valued = _jupyter_options()
+        option, equals, _ = word.partition("=")
+        name = option.lstrip("-")
+        if name not in flags | valued and "." not in name:  # JupyterLab would only warn
+            known = [*own, *(f"--{other}" for other in sorted(flags | valued))]
+            raise UsageError(f"There is no option {option}.{suggestion(option, known)}")
+        options += [word] if equals or name in flags else [word, *itertools.islice(rest, 1)]
+    return words, options
+
+
+def _jupyter_options() -> tuple[set[str], set[str]]:
+    """Those without a value, and those with one."""
+    _require_lab()
+    apps = (
+        pkgutil.resolve_name("jupyterlab.labapp:LabApp")(),
+        pkgutil.resolve_name("jupyter_server.serverapp:ServerApp")(),
+    )
+
+    def names(kind: str) -> set[str]:
+        keys = (key for app in apps for key in getattr(app, kind))
+        return {name for key in keys for name in ([key] if isinstance(key, str) else key)}
+
+    return names("flags") | {"help-all"}, names("aliases")
+
+
+def notebook_for(
+    model: Path, keywords: Mapping[str, Any], switches: Mapping[str, Sequence[str]]
+) -> Path:
+    """A notebook in the working folder that opens the model. No file is overwritten.
+
+    `keywords` are for `debug`, and `switches` are the passes to enable and to disable."""
     from gdebug.backends.onnx.model.normalize import read_model
     from gdebug.saved.archive import Archive
 
     is_saved = model.suffix.lower() == ".gdebug"
-    (Archive if is_saved else read_model)(model.expanduser())
+    if is_saved:
+        Archive(model.expanduser())
+    else:
+        read_model(model.expanduser(), limits_from(keywords.get("limits")))
     _require_lab()
-    source = f"import gdebug\n\ns = gdebug.{'load' if is_saved else 'debug'}({str(model)!r})\ns"
+    given = "".join(f", {name}={value!r}" for name, value in keywords.items())
+    lines = [f"s = gdebug.{'load' if is_saved else 'debug'}({str(model)!r}{given})"]
+    lines += [f"s.passes.{how}({', '.join(map(repr, on))})" for how, on in switches.items() if on]
+    source = "\n".join(["import gdebug", "", *lines, "s"])
     cell: dict[str, object] = {
         "cell_type": "code",
         "id": "open",

@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 import gdebug
 from gdebug.backends import registry
-from gdebug.flags import flag_of, parse_dims, parse_limits
+from gdebug.flags import flag_of, parse_dims
 
 _OPTIONS = registry.options_of(("onnx", False)).declared()
 _OPENING = (
@@ -36,13 +36,25 @@ def opening_options(function: Any) -> Any:
     return function
 
 
-def open_session(model: str, options: dict[str, Any]) -> "gdebug.Session":
-    opening = {name: options[name] for name in ("inputs", "against", "device", "runtime")}
-    opening |= {"custom_ops": options["custom_ops"], "limits": parse_limits(options["limits"])}
+def given_options(options: dict[str, Any]) -> list[str]:
+    """The names of those that the command line has."""
     source_of = click.get_current_context().get_parameter_source
-    opening |= {n: options[n] for n in _OPTIONS if source_of(n) is not ParameterSource.DEFAULT}
+    return [name for name in options if source_of(name) is not ParameterSource.DEFAULT]
+
+
+def debug_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """What the command line asks of `debug`, as plain values."""
+    known = ("inputs", "against", "device", "runtime", "custom_ops", "dims", "limits", *_OPTIONS)
+    keywords = {name: options[name] for name in given_options(options) if name in known}
+    for name, example in (("dims", "batch=8"), ("limits", "nodes=900000")):
+        if name in keywords:
+            keywords[name] = parse_dims(keywords[name], example)
+    return keywords
+
+
+def open_session(model: str, options: dict[str, Any]) -> "gdebug.Session":
     with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error later on
-        session = gdebug.debug(model, dims=parse_dims(options["dims"]), **opening)
+        session = gdebug.debug(model, **debug_keywords(options))
     try:
         session.passes.enable(*options["enable"])
         session.passes.disable(*options["disable"])

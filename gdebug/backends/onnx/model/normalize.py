@@ -15,11 +15,12 @@ from gdebug.gc_pause import gc_paused
 from gdebug.limits import Limits
 
 
-def read_model(path: Path) -> ModelProto:
+def read_model(path: Path, limits: Limits | None = None) -> ModelProto:
     """The model in a file, checked, and without its weights."""
+    limits = limits or Limits()
     with reader.opened(path) as file, blaming_the_model(path.name):
-        model = reader.read(path, file, Limits())[0]
-        check_bounds(model, Limits())
+        model = reader.read(path, file, limits)[0]
+        check_bounds(model, limits)
         normalize(model)
     return model
 
