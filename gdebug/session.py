@@ -282,7 +282,7 @@ class Session:
         with self._widget_lock:
             self._engine.check_open()
             if self._widget is None or self._widget.comm is None:
-                self._widget = Debugger(self._engine)
+                self._widget = Debugger(self._engine, self)
         return self._widget
 
     def _repr_mimebundle_(self, **options: Any) -> Any:

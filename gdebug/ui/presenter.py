@@ -27,6 +27,7 @@ from gdebug.ui.documents.panes import Panes
 from gdebug.ui.documents.recompute import recompute_document
 from gdebug.ui.documents.results import result_documents
 from gdebug.ui.jobs import Job, JobThread
+from gdebug.ui.naming import Names
 from gdebug.ui.protocol.messages import DOCUMENT_TYPES, Documents
 from gdebug.ui.protocol.names import Side
 from gdebug.ui.protocol.state import StatusDoc
@@ -54,7 +55,7 @@ class Presenter:
         self.jobs = JobThread()
         self.background = JobThread()  # attribution takes seconds, and a click must not wait
         self._lock = threading.RLock()
-        self._is_stopped = False
+        self._is_stopped, self._names = False, Names()
         now = engine.snapshot()
         self.publish(
             left=self.panes.exported(now),
@@ -80,7 +81,7 @@ class Presenter:
             name: self.texts[name]
             if name in ("left", "right") and document is shown.get(name)
             else json.dumps(document, separators=(",", ":"), allow_nan=False)
-            for name, document in documents.items()
+            for name, document in self._names.in_documents(documents).items()
         }
         with self._lock:
             if of and (self._is_stopped or of.generation != self.engine.snapshot().generation):
@@ -90,6 +91,12 @@ class Presenter:
                 self.texts.update(changed)
                 self.revision += 1
                 self.send(changed, self.revision)
+
+    def rename(self, names: Names) -> None:
+        with self._lock:
+            if names != self._names:
+                self._names, shown = names, self.documents
+                self.publish(recompute=shown.get("recompute"), blame=shown.get("blame"))
 
     def submit(
         self,

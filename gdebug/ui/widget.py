@@ -13,6 +13,7 @@ from gdebug.engine.events import Closed, Event
 from gdebug.ui.assets import asset
 from gdebug.ui.commands import Commands
 from gdebug.ui.display import Preview
+from gdebug.ui.naming import NameWatcher
 from gdebug.ui.presenter import Presenter
 from gdebug.ui.protocol.messages import DOCUMENT_TYPES
 
@@ -33,8 +34,9 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
     """The id of its model, and the class of its static preview."""
     revision = traitlets.Int(0).tag(sync=True)
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, session: object) -> None:
         self._presenter = presenter = Presenter(engine)
+        self._names = NameWatcher(session, engine.request, presenter.rename)
         self._summary = str(engine)
         name = f"gdebug-{uuid.uuid4().hex}"
         self._preview = Preview(presenter, name)
@@ -56,6 +58,7 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
 
     def _retire(self, event: Event) -> None:
         if isinstance(event, Closed):
+            self._names.stop()
             _closed.append(self)
             if len(_closed) > _MOST_CLOSED:
                 oldest = _closed.popleft()
@@ -79,4 +82,6 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
     def close(self) -> None:
         if presenter := getattr(self, "_presenter", None):
             presenter.stop()
+        if names := getattr(self, "_names", None):
+            names.stop()
         super().close()

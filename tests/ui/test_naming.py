@@ -1,0 +1,72 @@
+"""The code that the page offers, pasted into the notebook that it came from."""
+
+import json
+
+import onnx
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+from tests.models import transposed_matvec
+
+TRAINING = """import gdebug, torch
+from torch import nn
+build = lambda: nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(8, 8), nn.GELU())))
+opened = lambda m: gdebug.debug(m, torch.ones(4, 8), train=True, loss=torch.sum)
+model = session = "something else"
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    InteractiveShell.clear_instance()
+    shell = InteractiveShell.instance()
+
+    def run_cell(code):
+        shell.run_cell(code).raise_error()
+        return shell.user_ns
+
+    yield run_cell
+    InteractiveShell.clear_instance()
+
+
+def offered(session, document):
+    session.widget._presenter.jobs.wait()
+    return json.loads(getattr(session.widget, document))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "net = build(); held = [net]; s = opened(net); s.widget",
+        "handle = build(); held = [handle]; s = opened(handle); s.widget",
+        "held = [build()]; s = opened(held[0]); s.widget",
+        "net = build(); held = [net]; s = opened(net); s.widget; net = build()",
+    ],
+    ids=["named", "named as the code's own", "unnamed", "name taken by another"],
+)
+def test_the_code_for_a_plan_goes_to_the_model_that_is_shown(run, cell):
+    names = run(f"{TRAINING}{cell};")
+    with names["s"] as s:
+        s.recompute.enable("Gelu+")
+        [model], before = names["held"], dict(names)
+        (code,) = offered(s, "recompute")["code"].values()
+        run(code)
+        assert any("_recompute" in vars(module) for module in model.modules())
+        model(names["torch"].ones(4, 8)).sum().backward()
+        assert all(names[name] is before[name] for name in before if before[name] is model)
+    assert not [name for name in names if name.startswith("gdebug_")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("given", ["'it is.onnx'", "onnx.load('it is.onnx')"])
+def test_the_workaround_opens_the_model_and_spares_the_session(run, given):
+    onnx.save(transposed_matvec(), "it is.onnx")
+    names = run(f"import gdebug, onnx\nsession = gdebug.debug({given}); session.widget;")
+    with names["session"] as s:
+        s.blame()
+        run(offered(s, "blame")["optimized"]["workaround"])
+        assert names["session"] is s
+        assert [given.name for given in names["session_"].get_inputs()] == ["a", "v"]
