@@ -48,6 +48,11 @@ def test_the_share_menu_gives_a_page_that_works_offline_and_a_session(notebook, 
         expect(inspector(page)).to_contain_text("Removed by add_0_rule")
         page.get_by_role("tab", name="Memory").click()
         expect(page.get_by_role("img", name="Buffers over time")).to_be_visible()
+        picker = page.get_by_role("combobox", name="Graph in the left pane")
+        picker.select_option("onnxscript")
+        middle = page.get_by_role("region", name="onnxscript graph")
+        expect(middle).to_have_attribute("data-node-count", "5")
+        picker.select_option("exported")
         switch(page, "add_0_rule").uncheck()
         expect(panes(page)[1]).to_have_attribute("data-node-count", "6")
         switch(page, "onnxruntime").click()
@@ -80,6 +85,11 @@ def test_planning_with_the_mouse_and_its_saved_page(notebook, lab, tmp_path):
     page.get_by_label("Budget").fill("1 KiB")
     button(page, "Fit").click()
     expect(page.get_by_role("alert")).to_contain_text("lowest reachable peak")
+    page.get_by_label("Optimizer").select_option("sgd")
+    for tab in ("Run", "Recompute"):
+        page.get_by_role("tab", name=tab).click()
+    expect(page.get_by_label("Optimizer")).to_have_value("sgd")
+    expect(page.get_by_label("Budget")).to_have_value("1 KiB")
     lowest = (
         page.get_by_role("group", name="Peak against extra compute").get_by_role("button").first
     )
@@ -87,8 +97,12 @@ def test_planning_with_the_mouse_and_its_saved_page(notebook, lab, tmp_path):
     lowest.click()
     expect(peak).to_have_text(size)
     book.run(3)
+    count = panes(book.debugger())[1].get_attribute("data-node-count")
     with offline(lab, tmp_path / "a.html") as saved:
         expect(saved.get_by_label("Predicted peak")).to_contain_text(size)
+        expect(saved).to_contain_text("checkpoint each layer")
+        switch(saved, "RemoveNoOps").uncheck()
+        expect(panes(saved)[1]).not_to_have_attribute("data-node-count", count)
         expect(saved).to_contain_text("checkpoint each layer")
 
 

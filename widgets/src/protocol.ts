@@ -177,6 +177,7 @@ export interface Download {
 }
 
 export interface EffectDoc {
+  isBorrowed?: boolean;
   nodes: number;
   text: string;
 }

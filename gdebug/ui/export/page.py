@@ -22,6 +22,9 @@ from gdebug.ui.documents.results import result_documents
 from gdebug.ui.export.privacy import Scrubber
 from gdebug.ui.protocol.messages import Documents, PageData, PaneChoices, StoredSetting
 
+_MOST_NODES = 60_000
+"""To optimize for the effects and plans of all settings but the first."""
+_LEAST_NODES = 200
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'wasm-unsafe-eval' blob:; "
     "worker-src blob:; style-src 'unsafe-inline'; img-src data:"
@@ -50,10 +53,16 @@ def page_html(engine: Engine, now: Snapshot, with_source: bool) -> tuple[str, li
     scrubber, panes = Scrubber(now.exported.graph, engine.request.path, with_source), Panes()
     settings: list[StoredSetting] = []
     held: list[Stored] = []
+    budget = _MOST_NODES
     for own, found in stored_settings(now, engine.is_live, other_plans=False):
         results = list(now.results.latest(own.config).values())
         held += results
-        documents = scrubber.clean(_documents(own, found, results, panes, not settings), Documents)
+        if settings and isinstance(found, Optimization):
+            budget -= (len(found.result.fired) + 1) * max(
+                len(found.result.graph.nodes), _LEAST_NODES
+            )
+        in_full = not settings or (budget >= 0 and not now.backend.info.optimizes_by_running)
+        documents = scrubber.clean(_documents(own, found, results, panes, in_full), Documents)
         setting: StoredSetting = {"disabled": sorted(own.disabled), "graphs": list(FIRST_PAIR)}
         if isinstance(found, Optimization) and (
             not settings or any(stored.graph in found.result.earlier for stored in results)
@@ -63,6 +72,7 @@ def page_html(engine: Engine, now: Snapshot, with_source: bool) -> tuple[str, li
                 scrubber.clean(panes.choices(own, found), PaneChoices)
             )
         if settings:
+            _borrow_effects(documents, settings[0]["documents"])
             setting["packed"] = _packed(documents)
         else:
             setting["documents"] = documents
@@ -82,6 +92,14 @@ def page_html(engine: Engine, now: Snapshot, with_source: bool) -> tuple[str, li
     return html, omissions(now, held)
 
 
+def _borrow_effects(documents: Documents, first: Documents) -> None:
+    own, known = documents.get("attribution"), first.get("attribution")
+    for name, effect in known["effects"].items() if own and known else ():
+        if own and effect and own["effects"].get(name, effect) is None:
+            text = f"Not measured for this setting. With the first: {effect['text']}"
+            own["effects"][name] = {"nodes": effect["nodes"], "text": text, "isBorrowed": True}
+
+
 def _as_json(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False)
 
@@ -91,7 +109,7 @@ def _packed(data: Any) -> str:
 
 
 def _documents(
-    now: Snapshot, found: Attempt, results: list[Stored], panes: Panes, is_shown: bool
+    now: Snapshot, found: Attempt, results: list[Stored], panes: Panes, in_full: bool
 ) -> Documents:
     documents = result_documents({stored.name for stored in results}, results)
     if isinstance(found, GdebugError):
@@ -102,11 +120,12 @@ def _documents(
     documents["status"] = {"busy": False}
     documents["attribution"] = attribution = state.early_attribution(found)
     with suppress(SetupError):  # a loaded file holds only so much
-        for _ in state.attribute(found, attribution) if is_shown else ():
+        for _ in state.attribute(found, attribution) if in_full else ():
             pass
-        if now.base.train and (is_shown or not now.backend.info.optimizes_by_running):
+    with suppress(SetupError):
+        if now.base.train and (in_full or not now.backend.info.optimizes_by_running):
             documents["recompute"] = recompute_document(now.step)
-        if now.base.train and is_shown and now.step.planner.is_quick:
+        if now.base.train and in_full and now.step.planner.is_quick:
             frontier = Stored("frontier", "optimized", now.config, Frontier.of(now.step.planner))
             documents.update(result_documents(["frontier"], [frontier]))
     return documents

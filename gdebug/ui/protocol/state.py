@@ -57,6 +57,8 @@ class StatusDoc(TypedDict):
 class EffectDoc(TypedDict):
     nodes: int
     text: str
+    isBorrowed: NotRequired[bool]
+    """On a saved page: it was measured under the first setting, and not under this one."""
 
 
 class AttributionDoc(TypedDict):

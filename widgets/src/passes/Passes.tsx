@@ -53,7 +53,7 @@ export function Passes({ store }: Props) {
         <span>{breakable(pass.name)}</span>
         <small class={effect?.nodes ? "" : "gd-muted"}>
           {effect
-            ? signed(effect.nodes)
+            ? `${effect.isBorrowed ? "≈" : ""}${signed(effect.nodes)}`
             : effect === null && store.needs.value !== "kernel"
               ? "…"
               : ""}

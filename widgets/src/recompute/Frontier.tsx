@@ -15,6 +15,7 @@ export function Frontier({ store, plan }: PlanProps) {
     size.value = measured;
   });
   const { points = [], checkpointing = null } = store.docs.frontier.value?.optimized ?? {};
+  const isSaved = store.needs.value === "kernel";
   const all = [plan, ...points, ...(checkpointing ? [checkpointing] : [])];
   const mostFlops = Math.max(1, ...all.map((point) => point.extra_flops));
   const top = Math.max(1, ...all.map((point) => point.peak_bytes));
@@ -40,12 +41,15 @@ export function Frontier({ store, plan }: PlanProps) {
       <figcaption>
         {points.length
           ? "Peak against extra FLOPs: click a plan"
-          : plan.canPick
+          : plan.canPick && !isSaved
             ? "Searching for plans …"
             : "Peak against extra FLOPs"}
       </figcaption>
       <div class="gd-plot" ref={frame}>
-        {!points.length && !plan.canPick && (
+        {!points.length && isSaved && (
+          <div class="gd-placeholder">The search for plans needs a running kernel.</div>
+        )}
+        {!points.length && !plan.canPick && !isSaved && (
           <div class="gd-placeholder">
             <Live store={store}>
               <button type="button" onClick={() => store.ask("analyze", { name: "frontier" })}>

@@ -3,10 +3,11 @@ import { Fragment } from "preact";
 import { entry } from "../documents";
 import { bytes, flops, percent, signedBytes } from "../format";
 import type { OptionDoc } from "../protocol";
+import { choicesOf } from "./choices";
 import type { PlanProps } from "./RecomputePanel";
 
 export function Options({ store, plan }: PlanProps) {
-  const opened = useSignal<string | null>(null);
+  const { opened } = choicesOf(store);
   /** Ticks that the kernel has not confirmed yet. */
   const wished = useSignal(new Map<string, boolean>());
   const formulas = store.docs.frontier.value?.optimized?.formulas;

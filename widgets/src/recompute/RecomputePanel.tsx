@@ -1,12 +1,12 @@
-import { useSignal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
 import { Choice } from "../controls/Choice";
 import { Live } from "../controls/Live";
 import { bytes, percent } from "../format";
 import type { RecomputeDoc } from "../protocol";
-import type { Props } from "../store";
+import type { Props, Store } from "../store";
 import { Code } from "./Code";
 import { Curve } from "./Curve";
+import { choicesOf } from "./choices";
 import { Footprint } from "./Footprint";
 import { Frontier } from "./Frontier";
 import { Options } from "./Options";
@@ -35,19 +35,35 @@ function Levels({ store, plan }: PlanProps) {
   );
 }
 
-function Fit({ store, optimizer }: Props & { optimizer: string }) {
+function Fit({ store }: Props) {
+  const { optimizer, what, size } = choicesOf(store);
   function fit(event: SubmitEvent) {
     event.preventDefault();
-    const form = new FormData(event.currentTarget as HTMLFormElement);
-    store.ask("plan", { how: "fit", [String(form.get("what"))]: form.get("size"), optimizer });
+    store.viewports.touch();
+    store.ask("plan", { how: "fit", [what.value]: size.value, optimizer: optimizer.value });
   }
   return (
     <form class="gd-row gd-fit" onSubmit={fit}>
-      <select name="what" aria-label="What must fit">
+      <select
+        aria-label="What must fit"
+        value={what.value}
+        onChange={({ currentTarget }) => {
+          what.value = currentTarget.value;
+        }}
+      >
         <option value="budget">Peak of</option>
         <option value="total">Card of</option>
       </select>
-      <input type="text" name="size" aria-label="Budget" placeholder="24 GiB" required />
+      <input
+        type="text"
+        aria-label="Budget"
+        placeholder="24 GiB"
+        required
+        value={size}
+        onInput={({ currentTarget }) => {
+          size.value = currentTarget.value;
+        }}
+      />
       <button type="submit" class="primary">
         Fit
       </button>
@@ -56,8 +72,7 @@ function Fit({ store, optimizer }: Props & { optimizer: string }) {
 }
 
 function Planning({ store, plan }: PlanProps) {
-  const optimizer = useSignal("adam");
-  const showsCode = useSignal(false);
+  const { optimizer, showsCode } = choicesOf(store);
   const status = store.docs.status.value;
   const isMissing =
     plan.canPick &&
@@ -73,7 +88,7 @@ function Planning({ store, plan }: PlanProps) {
     <div class="gd-recompute">
       <div class="gd-row">
         <Live store={store} withoutModel>
-          <Fit store={store} optimizer={optimizer.value} />
+          <Fit store={store} />
           <Levels store={store} plan={plan} />
           <button
             type="button"
@@ -113,6 +128,14 @@ function Planning({ store, plan }: PlanProps) {
   );
 }
 
+function whyEmpty({ docs }: Store) {
+  if (!docs.state.value?.train)
+    return "Training keeps activations for the backward pass. Here you choose which to compute again instead.";
+  if (docs.status.value?.busy) return "Finding what can be recomputed …";
+  if (docs.status.value?.error) return "There is no plan without an optimized graph.";
+  return "No plan is stored for this setting of the passes. Reset goes back to the first.";
+}
+
 export function RecomputePanel({ store }: Props) {
   const [plan, state] = [store.docs.recompute.value, store.docs.state.value];
   if (plan) return <Planning store={store} plan={plan} />;
@@ -128,11 +151,7 @@ export function RecomputePanel({ store }: Props) {
             </button>
           </Live>
         )}
-        <span class="gd-muted">
-          {state?.train && store.docs.status.value?.busy
-            ? "Finding what can be recomputed …"
-            : "Training keeps activations for the backward pass. Here you choose which to compute again instead."}
-        </span>
+        <span class="gd-muted">{whyEmpty(store)}</span>
       </div>
     </div>
   );
