@@ -75,7 +75,7 @@ class NameWatcher:
         self, session: object, request: OpenRequest, tell: Callable[[Names], None]
     ) -> None:
         self._shell: Any = get_ipython()
-        self._tell, self._file = tell, request.path and str(request.path)
+        self._tell, self._file = tell, str(request.path) if request.path else None
         self._objects = {"session": session}
         if request.is_pytorch:
             self._objects["model"] = request.model
