@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gdebug.errors import CrashError
 from gdebug.graph.model import Graph, Node
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.tensors.summary import Nonfinite, Summary
@@ -44,6 +45,12 @@ class BodyCall:
     iteration: int | None = None
     carry: Any = None
     """Whatever the executor needs for the next iteration."""
+    cut_from: tuple[tuple[Handle, Handle], ...] = ()
+    """Each argument that is a part of one of the node's inputs, with that input."""
+
+
+class ValuesLostError(CrashError):
+    """The process that held a handle's value has ended."""
 
 
 class Executor(Protocol):

@@ -9,13 +9,13 @@ from typing import Any
 from gdebug.backend.capabilities import Unavailable, require
 from gdebug.engine.settings import checked_dims
 from gdebug.engine.snapshot import Snapshot
-from gdebug.errors import CrashError, GdebugError, InputError, OptimizerError, RunError, SetupError
+from gdebug.errors import GdebugError, InputError
 from gdebug.execution.profile import Profile, profile, runs_within
 from gdebug.execution.shapes import measure_sizes
 from gdebug.files import SourceFiles
 from gdebug.graph.model import Graph
 from gdebug.graph.sizes import concrete, nbytes_of
-from gdebug.memory.report import Memory, MemoryRecord
+from gdebug.memory.report import MEASURING_ERRORS, Memory, MemoryRecord
 from gdebug.recompute.step import Frontier
 from gdebug.verdicts.blame import Blame, blame
 from gdebug.verdicts.compare import compare
@@ -121,8 +121,8 @@ def _memory(asked: Question, record: MemoryRecord | None = None) -> Memory:
 
 def _predicted_then_measured(ask: Callable[..., Memory]) -> Iterator[Memory]:
     yield (memory := ask())
-    with suppress(OptimizerError, RunError, CrashError, SetupError):
-        for reuse in (False, True):
+    for reuse in (False, True):
+        with suppress(*MEASURING_ERRORS):
             memory.measured(reuse)
     yield memory
 

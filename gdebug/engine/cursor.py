@@ -1,4 +1,4 @@
-"""Where the user is: the selected node, and the latest run."""
+"""Where the user is: the selected node, and the latest runs."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -47,6 +47,8 @@ class Cursor:
         self._events = events
         self.selection: Selection | None = None
         self.active: ActiveRun | None = None
+        self.runs: dict[str, ActiveRun] = {}
+        """The latest run of each graph, so that work in one graph keeps the other's."""
         self.next_breakpoints: Sequence[Breakpoint] = ()
         """From a saved session. The next run takes them."""
 
@@ -80,6 +82,24 @@ class Cursor:
     def breakpoints(self) -> Sequence[Breakpoint]:
         return tuple(self.active.run.breakpoints) if self.active else self.next_breakpoints
 
+    def run_of(self, snapshot: Snapshot, graph: str) -> Run | None:
+        kept = self.runs.get(graph)
+        return kept.run if kept and kept.is_of(snapshot) else None
+
+    def run_on(self, snapshot: Snapshot, graph: str, follow: bool = True) -> Run:
+        """That graph's run, or a new one with the breakpoints of the one before."""
+        if self.run_of(snapshot, graph) is None:
+            before, active = self.runs.get(graph) or self.active, self.active
+            self.start_run(snapshot, graph, breakpoints=before.run.breakpoints if before else ())
+            if active and active.is_of(snapshot):
+                self.active = active
+        if follow:
+            self.active = self.runs[graph]
+        return self.runs[graph].run
+
+    def forget_runs(self) -> None:
+        self.active, self.runs = None, {}
+
     def start_run(
         self,
         snapshot: Snapshot,
@@ -94,10 +114,11 @@ class Cursor:
 
         def on_move(run: Run) -> None:
             nonlocal last
-            if self.active is None or self.active.run is not run:
+            if name not in self.runs or self.runs[name].run is not run:
                 return
             node = run.error.node if run.error else run.node
-            if node is not None and (node, run.position) != last:
+            is_followed = self.active is self.runs[name]
+            if is_followed and node is not None and (node, run.position) != last:
                 self.selection = Selection.of(name, node)
             last = node, run.position
             self._events.emit(RunChanged())
@@ -107,5 +128,6 @@ class Cursor:
             with suppress(UsageError):  # this graph has no such node
                 run.break_on(**vars(point))
         self.active, self.next_breakpoints = ActiveRun(run, name, snapshot.base.inputs), ()
+        self.runs = {**self.runs, name: self.active}
         self._events.emit(RunChanged())
         return run

@@ -214,7 +214,7 @@ class Engine:
             return
         self.is_closed = True
         self.events.emit(Closed())
-        self.cursor.active = None
+        self.cursor.forget_runs()
         self.results.clear()
         self.clear_cache()
         for opened in self._opened.values():

@@ -1,77 +1,93 @@
 """The states that a run went through: kept while they fit a budget, replayed when they do not."""
 
-from collections.abc import Sequence
+import sys
+from typing import NamedTuple
 
-from gdebug.backend.executor import Handle
-from gdebug.execution.machine import Machine, State
-from gdebug.graph.model import Node, Trait
+from gdebug.execution.machine import Machine, Moment, State, moment_of
+from gdebug.graph.model import Node
 from gdebug.progress import check_cancelled
 
 _MOST_STATES = 4096
+_MOST_TABLE_BYTES = 32 << 20  # each state has its own table of the live values
+
+
+class Step(NamedTuple):
+    node: Node
+    moment: Moment
+    """Where it led."""
+    enters: bool
+    is_whole_body: bool
+    """The node has a body, which was stepped over."""
 
 
 class History:
-    """Position p is the state after p nodes. What cannot be computed again is never dropped:
-    the results of random nodes, and the states in which the user replaced a value."""
+    """Position p is the state after p nodes."""
 
     def __init__(self, machine: Machine, budget: int) -> None:
         self.machine, self.budget = machine, budget
-        self.nodes: list[Node] = []
-        """nodes[p] led from position p to p + 1."""
-        self.depths: list[int] = [0]
-        self._entered: list[bool] = []
-        self._drawn: dict[int, Sequence[Handle]] = {}
-        self._fixed = {0: machine.start}
+        self.steps: list[Step] = []
+        """steps[p] led from position p to p + 1."""
         self._kept: dict[int, State] = {}
+        self._table_bytes = 0
+
+    def moment(self, position: int) -> Moment:
+        return self.steps[position - 1].moment if position else (0,)
 
     def at(self, position: int) -> State:
         start = position
-        while start not in self._fixed and start not in self._kept:
+        while start and start not in self._kept:
             start -= 1
-        state = self._fixed.get(start) or self._kept[start]
+        state = self._kept[start] if start else self.machine.start
         for step in range(start, position):
             check_cancelled()
-            state = self.machine.advance(state, self._entered[step], self._drawn.get(step))
-            self._keep(step + 1, state)
+            state = self._recorded(step, state)
         return state
 
     def after(self, position: int, state: State, enter: bool) -> State:
-        """The next state: the recorded one, unless that passed over a body to be entered now."""
-        if position < len(self.nodes):
-            if not (enter and self.nodes[position].subgraphs and not self._entered[position]):
+        """The next state: the recorded one, unless that dealt with a body in the other way."""
+        if position < len(self.steps):
+            step = self.steps[position]
+            went_in = step.enters and len(step.moment) > len(self.moment(position))
+            if not (step.is_whole_body if enter else went_in):
                 return self._recorded(position, state)
-            self._forget_after(position)
-        state = self.machine.advance(state, enter)
+            self.forget_after(position)
+        depth, state = len(state.frames), self.machine.advance(state, enter)
         assert state.node is not None
-        self.nodes.append(state.node)
-        self.depths.append(len(state.frames) - 1)
-        self._entered.append(enter)
-        if Trait.RANDOM in state.node.traits:
-            self._drawn[position] = [state.touched[name] for name in state.node.writes]
-        self._keep(position + 1, state)
+        is_whole = bool(state.node.subgraphs) and not enter and len(state.frames) == depth
+        self.steps.append(Step(state.node, moment_of(state.frames), enter, is_whole))
+        self.keep(position + 1, state)
         return state
 
     def _recorded(self, position: int, state: State) -> State:
-        if found := self._fixed.get(position + 1) or self._kept.get(position + 1):
-            return found
-        state = self.machine.advance(state, self._entered[position], self._drawn.get(position))
-        self._keep(position + 1, state)
-        return state
+        if position + 1 not in self._kept:
+            self.keep(position + 1, self.machine.advance(state, self.steps[position].enters))
+        return self._kept[position + 1]
 
-    def rewrite(self, position: int, state: State) -> None:
-        self._forget_after(position)
-        self._fixed[position] = state
+    def forget_after(self, position: int) -> None:
+        del self.steps[position:]
+        self._thin([at for at in self._kept if at > position])
 
-    def _forget_after(self, position: int) -> None:
-        del self.nodes[position:], self._entered[position:], self.depths[position + 1 :]
-        self._drawn = {at: drawn for at, drawn in self._drawn.items() if at < position}
-        self._fixed = {at: state for at, state in self._fixed.items() if at <= position}
-        self._kept = {at: state for at, state in self._kept.items() if at <= position}
-
-    def _keep(self, position: int, state: State) -> None:
+    def keep(self, position: int, state: State) -> None:
         # Halving again and again leaves recent states dense and old ones as sparse checkpoints.
-        executor = self.machine.executor
-        while self._kept and (executor.held_bytes > self.budget or len(self._kept) > _MOST_STATES):
-            for at in sorted(self._kept)[::2]:
-                del self._kept[at]
+        while self._kept and (
+            self.machine.executor.held_bytes > self.budget
+            or len(self._kept) > _MOST_STATES
+            or self._table_bytes > _MOST_TABLE_BYTES
+        ):
+            self._thin(sorted(self._kept)[::2])
         self._kept[position] = state
+        self._table_bytes += sys.getsizeof(state.frames[-1].values)
+
+    def _thin(self, positions: list[int]) -> None:
+        for at in positions:
+            self._table_bytes -= sys.getsizeof(self._kept.pop(at).frames[-1].values)
+
+
+def is_other_iteration(then: Moment, now: Moment) -> bool:
+    """Whether `then` is in another iteration of a loop that is running `now`."""
+    for at in range(0, min(len(then), len(now)) - 1, 3):
+        if then[at] != now[at]:
+            return False
+        if then[at + 1] != now[at + 1]:
+            return True
+    return False

@@ -1,42 +1,87 @@
 """Finding a value of a run by name: live, in the history, or not yet loaded."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 from gdebug.backend.executor import Handle
 from gdebug.errors import UsageError, suggestion
-from gdebug.execution.history import History
+from gdebug.execution.history import is_other_iteration
 from gdebug.execution.machine import State
+from gdebug.execution.playhead import Playhead
+from gdebug.execution.replacement import why_fixed
 from gdebug.graph.model import Trait
 
 
-def find_value(history: History, now: int, state: State, name: str) -> Handle:
-    """The latest value of that name, up to the present position."""
+class Sighting(NamedTuple):
+    handle: Handle
+    state: State
+    """In which the value was seen."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How a value of a run came about."""
+
+    iterations: tuple[tuple[str, int], ...]
+    """Each Loop or Scan that it was computed in, outermost first, with the iteration."""
+    is_replaced: bool
+    depends_on: tuple[str, ...]
+    """The replaced values that it was computed from."""
+    why_fixed: str | None
+    """Why it cannot be replaced here."""
+
+
+def standing_of(head: Playhead, name: str) -> Standing:
+    (handle, then), machine = find_value(head, name), head.history.machine
+    owns = [name in f.graph.producers or name in f.graph.inputs for f in then.frames]
+    depth = max((at for at, is_owner in enumerate(owns) if is_owner), default=0)
+    is_replaced = any(put.get(name) is handle for put in machine.replacements.values())
+    return Standing(
+        tuple((node.name, at) for node, _, at in then.stack[:depth] if at is not None),
+        is_replaced,
+        () if is_replaced else tuple(sorted(machine.marks.get(handle, ()))),
+        why_fixed(head, name),
+    )
+
+
+def find_value(head: Playhead, name: str) -> Sighting:
+    """The latest value of that name. One that an earlier iteration made is no longer that."""
+    history, state, now = head.history, head.state, head.moment
     machine, graph = history.machine, state.frames[0].graph
     if name in state.touched:
-        return state.touched[name]
+        return Sighting(state.touched[name], state)
     for frame in reversed(state.frames):
         if name in frame.values:
-            return frame.values[name]
-    for position in range(now, 0, -1):
-        if name in history.nodes[position - 1].outputs:
-            return history.at(position).touched[name]
+            return Sighting(frame.values[name], state)
     for frame in state.frames:
-        value, maker = frame.graph.values.get(name), frame.graph.producers.get(name)
-        if maker and Trait.CONSTANT in maker.traits:
-            return machine.executor.run_node(maker, {})[0]
-        if maker:
+        maker = frame.graph.producers.get(name)
+        if maker and maker in frame.graph.nodes[frame.index :]:
+            if Trait.CONSTANT in maker.traits:
+                return Sighting(machine.executor.run_node(maker, {})[0], state)
             raise UsageError(f'"{name}" is not computed yet: goto("{maker.name}") runs its node.')
-        if value and (value.is_constant or not frame.call):
-            return machine.read(frame, name)
-    for position in range(now, 0, -1):  # a body's input that is no longer needed
-        if name in history.nodes[position - 1].inputs:
-            return history.at(position).touched[name]
+    replaced_at = {moment for moment, other in head.replaced if other == name}
+    past = [
+        position
+        for position, step in enumerate(history.steps[: head.position], 1)
+        if (name in step.node.outputs or name in step.node.reads or step.moment in replaced_at)
+        and not is_other_iteration(step.moment, now)
+    ]
+    for frame in state.frames:
+        value = frame.graph.values.get(name)
+        is_given = value and (value.is_constant or not frame.call)
+        if is_given and name not in frame.graph.producers and not (replaced_at and past):
+            return Sighting(machine.read(frame, name), state)
+    if past:
+        then = history.at(past[-1])
+        return Sighting(then.touched[name], then)
     for value in graph.values.values():
         if value.origin == name and value.name != name:
-            handle = find_value(history, now, state, value.name)
-            return (
-                machine.executor.plain_layout(handle, value.layout, None)
-                if value.layout
-                else handle
-            )
+            handle, then = find_value(head, value.name)
+            if value.layout:
+                marks = machine.marks.get(handle)
+                handle = machine.executor.plain_layout(handle, value.layout, None)
+                machine.marks[handle] = marks or frozenset()
+            return Sighting(handle, then)
     known = [name for node in graph.walk() for name in node.reads + node.writes]
     if name in known:
         raise UsageError(f'"{name}" belongs to a body that this run has not stepped into.')

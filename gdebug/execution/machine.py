@@ -1,11 +1,21 @@
 """One step of a graph, as a function from one immutable state to the next."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from gdebug.backend.executor import BodyCall, Executor, Handle
 from gdebug.errors import RunError
-from gdebug.graph.model import Graph, Node
+from gdebug.graph.model import Graph, Node, Trait
+from gdebug.progress import check_cancelled
+
+Moment = tuple[Any, ...]
+"""A place in a run, whichever bodies were entered on the way. Earlier ones sort first.
+
+It has (node index, iteration, body) for each body that it is in, and then the next node's index.
+"""
 
 
 class NodeError(RunError):
@@ -33,6 +43,23 @@ class Frame:
     call: BodyCall | None = None
 
 
+def moment_of(frames: Sequence[Frame]) -> Moment:
+    path: Moment = ()
+    for outer, inner in pairwise(frames):
+        assert inner.call is not None
+        path += outer.index, inner.call.iteration or 0, inner.call.key
+    return (*path, frames[-1].index)
+
+
+def _next(frames: Sequence[Frame]) -> Moment:
+    *path, index = moment_of(frames)
+    return (*path, index + 1)
+
+
+def _is_inside(moment: Moment, before_node: Moment) -> bool:
+    return len(moment) > len(before_node) and moment[: len(before_node)] == before_node
+
+
 @dataclass(frozen=True, slots=True)
 class State:
     frames: tuple[Frame, ...]
@@ -46,6 +73,14 @@ class State:
         return len(self.frames) == 1 and self.frames[0].index == len(self.frames[0].graph.nodes)
 
     @property
+    def stack(self) -> list[tuple[Node, str, int | None]]:
+        return [
+            (outer.graph.nodes[outer.index], inner.call.key, inner.call.iteration)
+            for outer, inner in pairwise(self.frames)
+            if inner.call
+        ]
+
+    @property
     def upcoming(self) -> Node | None:
         """The next node; at the end of a body, the node that owns the body."""
         for frame in reversed(self.frames):
@@ -55,11 +90,25 @@ class State:
 
 
 class Machine:
+    """It repeats what cannot be computed again: random draws, and values that the user replaced."""
+
     def __init__(self, graph: Graph, executor: Executor) -> None:
-        self.executor = executor
-        self.start = State((Frame(graph, 0, {}),))
+        self.graph, self.executor = graph, executor
+        self.draws: dict[Moment, Sequence[Handle]] = {}
+        """By the moment after the node, earliest first."""
+        self.replacements: dict[Moment, dict[str, Handle]] = {}
+        self.marks: WeakKeyDictionary[Handle, frozenset[str]] = WeakKeyDictionary()
+        """value → the replaced values that it was computed from"""
         self._given: dict[tuple[Graph, str], Handle] = {}
         self._last_uses: dict[Graph, dict[str, int]] = {}
+
+    @property
+    def start(self) -> State:
+        return self.with_replacements(State((Frame(self.graph, 0, {}),)))
+
+    def given_as(self, handle: Handle) -> tuple[Graph, str] | None:
+        """The input or weight that this is."""
+        return next((key for key, given in self._given.items() if given is handle), None)
 
     def read(self, frame: Frame, name: str) -> Handle:
         if name in frame.values:
@@ -76,8 +125,30 @@ class Machine:
             self._last_uses[graph] = uses | dict.fromkeys(graph.outputs, len(graph.nodes))
         return self._last_uses[graph].get(name, -1) >= frame.index
 
-    def advance(self, state: State, enter: bool, known: Sequence[Handle] | None = None) -> State:
-        """Run one node. `enter` goes into a body; `known` stands in for the node's results."""
+    def readers(self, frames: Sequence[Frame], name: str) -> list[bool]:
+        """For each frame, whether another content for this value would change what follows."""
+        found = []
+        for outer, inner in pairwise(frames):
+            repeats = inner.call is not None and inner.call.iteration is not None
+            is_captured = repeats and name in outer.graph.nodes[outer.index].captures
+            found.append(is_captured or self.is_needed(replace(outer, index=outer.index + 1), name))
+        return [*found, self.is_needed(frames[-1], name)]
+
+    def with_replacements(self, state: State) -> State:
+        for name, new in self.replacements.get(moment_of(state.frames), {}).items():
+            frames = tuple(
+                replace(frame, values={**frame.values, name: new}) if reads else frame
+                for frame, reads in zip(state.frames, self.readers(state.frames, name), strict=True)
+            )
+            state = State(frames, state.node, {**state.touched, name: new})
+        return state
+
+    def forget_draws(self, after: Moment) -> None:
+        while self.draws and next(reversed(self.draws)) > after:
+            self.draws.popitem()
+
+    def advance(self, state: State, enter: bool) -> State:
+        """Run one node. `enter` goes into a body."""
         frames = state.frames
         while True:
             *outer, frame = frames
@@ -86,22 +157,63 @@ class Machine:
                 last, results = frame.call, [self.read(frame, name) for name in frame.graph.outputs]
                 frame = outer.pop()
             node = frame.graph.nodes[frame.index]
+            if node.subgraphs and not (last or enter) and self._has_events_inside(frames):
+                return self._through(frames)
             values = {name: self.read(frame, name) for name in node.reads}
             outcome: BodyCall | Sequence[Handle]
             try:
                 if last or (enter and node.subgraphs):
                     outcome = self.executor.next_body(node, values, last, results)
+                elif Trait.RANDOM in node.traits and (drawn := self.draws.get(_next(frames))):
+                    outcome = drawn
                 else:
-                    outcome = self.executor.run_node(node, values) if known is None else known
+                    outcome = self.executor.run_node(node, values)
             except RunError as error:
                 raise NodeError(node, values, error) from None
             if not isinstance(outcome, BodyCall):
+                if Trait.RANDOM in node.traits and not last:
+                    outcome = self._first_draw((*outer, frame), outcome)
                 touched = values | dict(zip(node.writes, outcome, strict=True))
-                return State((*outer, self._after(frame, node, touched)), node, touched)
+                state = State((*outer, self._after(frame, node, touched)), node, touched)
+                if not self.replacements:
+                    return state
+                self._mark(outcome, [*values.values(), *results], moment_of((*outer, frame)))
+                return self.with_replacements(state)
+            if self.replacements:
+                for part, whole in outcome.cut_from:
+                    self._mark([part], [whole])
             body = node.subgraphs[outcome.key]
             bound = {name: values[name] for name in node.captures}
             bound.update(zip(body.inputs, outcome.arguments, strict=False))
             frames = (*outer, frame, Frame(body, 0, bound, outcome))
+
+    def _has_events_inside(self, frames: Sequence[Frame]) -> bool:
+        now = moment_of(frames)
+        return any(_is_inside(moment, now) for moment in (*self.replacements, *self.draws))
+
+    def _through(self, frames: tuple[Frame, ...]) -> State:
+        """Over the next node, but by way of its body."""
+        state = self.advance(State(frames), enter=True)
+        while len(state.frames) > len(frames):
+            check_cancelled()
+            state = self.advance(state, enter=False)
+        return state
+
+    def _first_draw(self, frames: Sequence[Frame], drawn: Sequence[Handle]) -> Sequence[Handle]:
+        after = _next(frames)
+        if after not in self.draws:
+            self.forget_draws(after)  # their inputs may differ now
+            self.draws[after] = drawn
+        return self.draws[after]
+
+    def _mark(self, made: Iterable[Handle], read: list[Handle], node: Moment | None = None) -> None:
+        names = {name for handle in read for name in self.marks.get(handle, ())}
+        for moment, replaced in self.replacements.items():
+            if node and _is_inside(moment, node):
+                names.update(replaced)
+        for handle in made if names else ():
+            if not self.given_as(handle):
+                self.marks.setdefault(handle, frozenset(names))
 
     def _after(self, frame: Frame, node: Node, touched: Mapping[str, Handle]) -> Frame:
         values = {**frame.values, **{name: touched[name] for name in node.writes}}

@@ -1,42 +1,116 @@
-"""Telling the NaN or Inf that is a fault from those that a model holds on purpose."""
+"""Where a NaN or Inf begins, and telling a fault from those that a model holds on purpose."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from gdebug.backend.executor import Handle
+from gdebug.execution.machine import NodeError
+from gdebug.execution.playhead import Playhead
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.tensors.summary import Nonfinite
 
+Counts = dict[str, int]
+"""Of "NaN", "+Inf" and "-Inf", those that a value has."""
+Given = tuple[str, str] | None
+"""The role and the name of a value that the model was given."""
 
-def fresh_nonfinite(graph: Graph, node: Node, count: Callable[[str], Nonfinite]) -> str | None:
-    """Why this node is the origin of a NaN or Inf, or None if it is not.
 
-    Each kind counts apart, so a mask's -inf among the inputs does not excuse a NaN.
-    """
-    if Trait.FILLS in node.traits:
-        return None
-    for name in node.writes:
-        made = count(name)
-        if not any(made):
-            continue
-        fed = {read: count(read) for read in node.reads}
-        carriers = [read for read, found in fed.items() if found.nan]
-        if made.nan and not _is_guarded(graph, name):
-            if not carriers:
-                return f'"{name}" has {made.nan:,} NaN, and no input has any'
-            if all(read not in graph.producers for read in carriers):
-                return f'"{name}" has {made.nan:,} NaN, from "{carriers[0]}"'
-        signs = any(found.positive for found in fed.values()), any(map(any, fed.values()))
-        if made.positive and not signs[0]:
-            return f'"{name}" has {made.positive:,} +Inf, and no input has any'
-        if made.negative and not signs[1] and not _is_mask(graph, name):
-            return f'"{name}" has {made.negative:,} -Inf, and its inputs are finite'
+def _kinds(found: Nonfinite) -> Counts:
+    return {kind: n for kind, n in zip(("NaN", "+Inf", "-Inf"), found, strict=True) if n}
+
+
+def _count(head: Playhead, handle: Handle) -> Counts:
+    return _kinds(head.history.machine.executor.nonfinite(handle))
+
+
+def _given(head: Playhead, handle: Handle) -> Given:
+    if found := head.history.machine.given_as(handle):
+        graph, name = found
+        return "input" if name in graph.inputs else "weight", name
     return None
 
 
-def _is_guarded(graph: Graph, name: str) -> bool:
-    """Attention over a fully masked row gives NaN, which the next nodes look for and replace."""
-    users = graph.consumers.get(name, [])
-    tested = any(Trait.TESTS_NAN in user.traits for user in users)
-    return tested and len(users) == 2 and name not in graph.outputs
+def fresh_nonfinite(
+    graph: Graph,
+    node: Node,
+    count: Callable[[str], Nonfinite],
+    given: Callable[[str], Given] = lambda _: None,
+) -> dict[str, str]:
+    """The node's results in which a NaN or Inf begins, each with a description.
+
+    Each kind counts apart, so a mask's -inf among the inputs does not excuse a NaN.
+    """
+    found: dict[str, str] = {}
+    states_inf = Trait.FILLS in node.traits
+    for name in () if states_inf and Trait.MASKS not in node.traits else node.writes:
+        made = _kinds(count(name))
+        if not made or (made.keys() == {"-Inf"} and _is_mask(graph, name)):
+            continue
+        fed = {read: _kinds(count(read)) for read in node.reads}
+        for kind, n in made.items():
+            if (kind == "NaN" or not states_inf) and (cause := _cause(kind, fed, given)):
+                found.setdefault(name, f'"{name}" has {n:,} {kind}, {cause}')
+    return found
+
+
+def _cause(kind: str, fed: Mapping[str, Counts], given: Callable[[str], Given]) -> str | None:
+    """None if the node only passes on what an earlier node, or a constant, has."""
+    holders = [(read, kind) for read, counts in fed.items() if kind in counts]
+    others = [(read, other) for read, counts in fed.items() for other in counts if other != "NaN"]
+    if not holders and not others:
+        return "and no input has any" if any(fed.values()) else "and its inputs are finite"
+    sources = [(given(read), read, has) for read, has in holders or others]
+    if holders or kind == "-Inf":
+        roles = ("input", "weight") if kind == "NaN" else ("input",)
+        if not all(source and source[0] in roles for source, _, _ in sources):
+            return None
+    source, read, has = sources[0]
+    where = f'the {source[0]} "{source[1]}"' if source else f'"{read}"'
+    return f"from {where}" if has == kind else f"from the {has} in {where}"
+
+
+def fresh_in_last_node(head: Playhead) -> dict[str, str]:
+    state, executor = head.state, head.history.machine.executor
+    assert state.node is not None
+    return fresh_nonfinite(
+        state.frames[-1].graph,
+        state.node,
+        lambda name: executor.nonfinite(state.touched[name]),
+        lambda name: _given(head, state.touched[name]),
+    )
+
+
+def is_harmless(head: Playhead, name: str) -> bool:
+    """Whether the model masks or replaces this value's NaN and Inf before they can do harm.
+
+    It runs ahead to see. They do harm in an output, in a product, and in any other node that turns
+    them into ordinary numbers.
+    """
+    state, position = head.state, head.position
+    graph, carried = state.frames[-1].graph, {name: set(_count(head, state.touched[name]))}
+    depth, is_replaced = len(state.frames), False
+    while carried := {n: kinds for n, kinds in carried.items() if n in state.frames[-1].values}:
+        if not carried.keys().isdisjoint(graph.outputs):
+            return False
+        try:
+            state, position = head.history.after(position, state, enter=False), position + 1
+        except NodeError:
+            return False
+        node = state.node
+        assert node is not None and len(state.frames) == depth
+        reads = node.reads[:1] if Trait.CASTS in node.traits else node.reads
+        kinds = {kind for read in reads for kind in carried.get(read, ())}
+        if not kinds or Trait.TESTS_NAN in node.traits:
+            continue
+        if kinds == {"-Inf"} and Trait.SOFTMAX in node.traits:
+            is_replaced = True
+            continue
+        made = {write: set(_count(head, state.touched[write])) for write in node.writes}
+        if Trait.SELECTS in node.traits:
+            made, is_replaced = {write: found & kinds for write, found in made.items()}, True
+        elif node.traits & (Trait.MULTIPLIES | Trait.CONVOLVES) or not any(made.values()):
+            return False
+        carried |= {write: found for write, found in made.items() if found}
+    return is_replaced
 
 
 def _is_mask(graph: Graph, name: str) -> bool:
@@ -55,3 +129,42 @@ def _is_mask(graph: Graph, name: str) -> bool:
             seen.update(fresh)
             stack += fresh
     return True
+
+
+def nonfinite_output(head: Playhead) -> str | None:
+    """At the end of a run: the first output that has a NaN or Inf, and where that came from."""
+    frame, machine = head.state.frames[0], head.history.machine
+    handles = {name: machine.read(frame, name) for name in frame.graph.outputs}
+    counts = {name: _count(head, handle) for name, handle in handles.items()}
+    bad = sorted((name for name in counts if counts[name]), key=lambda n: "NaN" not in counts[n])
+    if not bad:
+        return None
+    kind, count = next(iter(counts[bad[0]].items()))
+    origin = _origin(head, bad[0], handles[bad[0]], kind)
+    more = f" ({len(bad):,} outputs have NaN or Inf)" if len(bad) > 1 else ""
+    return f'The output "{bad[0]}" has {count:,} {kind}, from {origin}{more}'
+
+
+def _origin(head: Playhead, name: str, handle: Handle, kind: str) -> str:
+    """Follow one kind back through the nodes that only passed it on."""
+    history, story = head.history, ""
+    put = [new for by_name in history.machine.replacements.values() for new in by_name.values()]
+    for position in range(head.position, 0, -1):
+        node, moment, *_ = history.steps[position - 1]
+        if name not in node.outputs or len(moment) > 1:
+            continue
+        if handle in put:
+            break
+        state = history.at(position)
+        fed = {read: _count(head, state.touched[read]) for read in node.reads}
+        same = [(read, kind) for read in fed if kind in fed[read]]
+        others = [(read, has) for read in fed for has in fed[read] if has != "NaN"]
+        here = f'the {node.op} node "{node.name}"' + (f" at {node.source}" if node.source else "")
+        if not same and (not others or Trait.FILLS in node.traits):
+            return story + ("the body of " if node.subgraphs else "") + here
+        if not same:
+            story += f"{here}, which read {others[0][1]} from "
+        name, kind = (same or others)[0]
+        handle = state.touched[name]
+    role, name = _given(head, handle) or ("replaced value", name)
+    return f'{story}the {role} "{name}"'

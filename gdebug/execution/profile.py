@@ -18,7 +18,9 @@ from gdebug.execution.machine import Machine
 from gdebug.files import SourceFiles, write_whole
 from gdebug.graph.model import LIVE_ONLY, Graph, Node
 from gdebug.progress import report
-from gdebug.tables import Result, Row, Table, format_seconds
+from gdebug.tables import Result, Row, Table, counted, format_seconds
+
+_FEWEST_FOR_A_SPREAD = 3
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,20 @@ class Profile(Result):
     """What a run would lose if the runtime asked the system for each buffer. CPU only."""
     samples: tuple[Sample, ...]
     """The last run, node by node."""
+    repeats: int | None = None
+    """How many runs were timed. None if a file did not record it."""
+    warmup: int | None = None
     _sources: SourceFiles | None = field(default=None, metadata=LIVE_ONLY, compare=False)
 
     @property
     def seconds(self) -> float:
         """The median time of a whole run."""
         return self.total.seconds
+
+    @property
+    def is_rough(self) -> bool:
+        """Too few runs were timed to tell the spread."""
+        return self.repeats is not None and self.repeats < _FEWEST_FOR_A_SPREAD
 
     def table(self, by: str = "ops") -> Table:
         """Rows for `"ops"` (each with its slowest nodes), `"nodes"` or `"scopes"`."""
@@ -74,11 +84,16 @@ class Profile(Result):
         apart += f", first run {format_seconds(self.first_run_seconds)}"
         if self.allocation_seconds is not None:
             apart += f", allocation without the arena +{format_seconds(self.allocation_seconds)}"
+        spread = f" ± {format_seconds(self.total.spread / 2)}"
+        if self.is_rough:
+            spread = f", roughly: {counted(self.repeats or 1, 'run')} timed"
+            spread += "" if self.warmup else ", with no warm-up"
+        spreads = (lambda _: "") if self.is_rough else format_seconds
         return Table(
-            f"One run: {format_seconds(self.seconds)} ± {format_seconds(self.total.spread / 2)}",
+            f"One run: {format_seconds(self.seconds)}{spread}",
             ("name", "seconds", "spread", "share", "count"),
             [row(timing, by == "ops") for timing in getattr(self, by)],
-            {"seconds": format_seconds, "spread": format_seconds, "share": "{:.1%}".format},
+            {"seconds": format_seconds, "spread": spreads, "share": "{:.1%}".format},
             [apart + "."],
         )
 
@@ -86,7 +101,7 @@ class Profile(Result):
         apart = ("setup_seconds", "first_run_seconds", "allocation_seconds")
         return {
             **{key: list(map(asdict, getattr(self, key))) for key in ("nodes", "ops", "scopes")},
-            **{key: getattr(self, key) for key in apart},
+            **{key: getattr(self, key) for key in (*apart, "repeats", "warmup", "is_rough")},
             "total": asdict(self.total),
         }
 
@@ -116,7 +131,7 @@ def profile(subject: Subject, graph: Graph, warmup: int, repeats: int) -> Profil
     measured = require(subject.can.profile)(graph, subject.exported.inputs, warmup, repeats)
     if subject.config.device != "cpu" and not measured.has_waited:
         measured = replace(measured, runs=_waited_runs(subject, graph, repeats))
-    return _summarize(graph, measured)
+    return replace(_summarize(graph, measured), repeats=repeats, warmup=warmup)
 
 
 def runs_within(seconds: float, rough: Profile) -> tuple[int, int] | None:
@@ -132,6 +147,7 @@ def _waited_runs(subject: Subject, graph: Graph, repeats: int) -> tuple[tuple[Sa
     for at in range(repeats + 1):  # the first compiles the kernels
         report(f"Timing each node on the device: run {at + 1} of {repeats + 1}")
         state, samples, clock = machine.start, [], 0.0
+        machine.draws.clear()
         for node in graph.nodes:
             marks = [time.perf_counter()]
             state = machine.advance(state, enter=False)

@@ -1,29 +1,28 @@
 """`session.run()`: a graph paused between two nodes."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gdebug.backend.executor import Executor, Handle, Placement
 from gdebug.errors import UsageError
 from gdebug.execution.breakpoints import Breakpoint, find_node, find_op, find_scope, in_scope
-from gdebug.execution.history import History
-from gdebug.execution.lookup import find_value
-from gdebug.execution.machine import Machine, NodeError, State
-from gdebug.execution.nonfinite import fresh_nonfinite
+from gdebug.execution.lookup import Standing, find_value, standing_of
+from gdebug.execution.machine import NodeError, State
+from gdebug.execution.nonfinite import fresh_in_last_node, is_harmless, nonfinite_output
+from gdebug.execution.playhead import Playhead
+from gdebug.execution.replacement import fitted, why_fixed
 from gdebug.graph.model import Graph, Node
-from gdebug.progress import check_cancelled, holding
+from gdebug.progress import holding
 from gdebug.tables import Result, Row, Table
-from gdebug.tensors.arrays import numpy_dtype
 from gdebug.tensors.summary import Summary
 from gdebug.tensors.window import Window
 
 HISTORY_BYTES = 256 << 20
+Found = TypeVar("Found")
 
 
 class Run(Result):
@@ -48,13 +47,20 @@ class Run(Result):
         self._begin()
 
     def _begin(self) -> None:
-        self._history = History(Machine(self.graph, self._executor), self._budget)
-        self._position, self._state = 0, self._history.at(0)
+        self._head = Playhead(self.graph, self._executor, self._budget)
+        self.finding: str | None = None
+        """At the end: where an output's NaN or Inf came from, or that there is none."""
+        self._harmless: dict[str, None] = {}
+        self._has_stopped_for_nonfinite = False
+
+    @property
+    def _state(self) -> State:
+        return self._head.state
 
     @property
     def position(self) -> int:
         """How many nodes have run. Those of a body count if it was entered."""
-        return self._position
+        return self._head.position
 
     @property
     def progress(self) -> int:
@@ -79,17 +85,17 @@ class Run(Result):
     @property
     def stack(self) -> list[tuple[Node, str, int | None]]:
         """The bodies that the run is in, outermost first: their node, name and iteration."""
-        frames = self._state.frames
-        return [
-            (outer.graph.nodes[outer.index], inner.call.key, inner.call.iteration)
-            for outer, inner in pairwise(frames)
-            if inner.call
-        ]
+        return self._state.stack
 
     @property
     def iteration(self) -> int | None:
         """The iteration of the innermost Loop or Scan that the run is in, from 0."""
         return next((at for _, _, at in reversed(self.stack) if at is not None), None)
+
+    @property
+    def replaced(self) -> list[str]:
+        """The values that were given another content. Only `restart` forgets them."""
+        return list(dict.fromkeys(name for _, name in self._head.replaced))
 
     @property
     def held_bytes(self) -> int:
@@ -102,10 +108,13 @@ class Run(Result):
             self.reason = self.error = None
             try:
                 yield
+                if self.done:
+                    self._conclude()
             except NodeError as error:
                 self.error = self._innermost(error)
                 raise self.error from None
             finally:
+                self.finding = self.finding if self.done else None
                 self._on_move(self)
 
     def _innermost(self, error: NodeError) -> NodeError:
@@ -113,20 +122,25 @@ class Run(Result):
         depth = len(self._state.frames)
         try:
             if error.node.subgraphs and self.next_node is error.node:
-                self._forward(enter=True)
+                self._head.forward(enter=True)
                 while len(self._state.frames) > depth:
-                    self._forward(enter=True)
+                    self._head.forward(enter=True)
         except NodeError as inner:
             return inner
         return error
 
-    def _forward(self, enter: bool = False) -> None:
-        check_cancelled()
-        self._state = self._history.after(self._position, self._state, enter)
-        self._position += 1
-
-    def _jump(self, position: int) -> None:
-        self._state, self._position = self._history.at(position), position
+    def _conclude(self) -> None:
+        self.finding = None
+        found = self._head.surely(lambda: nonfinite_output(self._head))
+        if (
+            found
+            and not self._has_stopped_for_nonfinite
+            and Breakpoint(nonfinite=True) in self.breakpoints
+        ):
+            self.reason = self.reason or found
+        self.finding = f"{found or 'No NaN or Inf was found in the outputs'}."
+        if self._harmless and not found:
+            self.finding += f" The model masks or replaces those of {_listed(self._harmless)}."
 
     def step(self, n: int = 1) -> "Run":
         """Run the next `n` nodes. An If, Loop or Scan counts as one."""
@@ -134,20 +148,20 @@ class Run(Result):
             for _ in range(_count(n)):
                 if self.done:
                     break
-                self._forward()
+                self._head.forward()
         return self
 
     def back(self, n: int = 1) -> "Run":
         """Undo `n` nodes. Every value is as it was then, random ones too."""
         with self._moving():
-            self._jump(max(0, self._position - _count(n)))
+            self._head.jump(max(0, self._head.position - _count(n)))
         return self
 
     def step_into(self) -> "Run":
         """Like `step`, but into the body of an If, Loop or Scan."""
         with self._moving():
             if not self.done:
-                self._forward(enter=True)
+                self._head.forward(enter=True)
         return self
 
     def step_out(self) -> "Run":
@@ -167,21 +181,17 @@ class Run(Result):
         return self._until(lambda: self.node is ahead[-1]) if ahead else self.step()
 
     def goto(self, node: Node | str) -> "Run":
-        """Go forwards or backwards until that node is the one that ran last, past breakpoints."""
+        """Go forwards or backwards until that node is the one that ran last, past breakpoints.
+
+        In a loop that is running, this is the node of the same iteration. In one that is behind,
+        it is that of the last.
+        """
         target = find_node(self.graph, node)
         with self._moving():
-            ran = self._history.nodes[: self._position]
-            if target in ran:
-                self._jump(len(ran) - ran[::-1].index(target))
-                return self
-            start = self._position
-            while not self.done and self.node is not target:
-                self._forward(self._would_enter(lambda inner: inner is target))
-            if self.node is not target:
-                self._jump(start)
+            if not self._head.goto(target):
                 raise UsageError(
                     f'The run never stops at "{target.name}": it is in a branch that is not '
-                    "taken, in a body that is already behind, or inside a function."
+                    "taken, in a loop of no iterations, or inside a function."
                 )
         return self
 
@@ -202,17 +212,13 @@ class Run(Result):
         with self._moving():
             while not self.done:
                 previous = self.node
-                self._forward(bool(self.breakpoints) and self._would_enter(watched))
+                self._head.forward(bool(self.breakpoints) and self._head.would_enter(watched))
                 self.reason = next(
                     filter(None, (self._hit(p, previous) for p in self.breakpoints)), None
                 )
                 if self.reason or arrived():
                     break
         return self
-
-    def _would_enter(self, wanted: Callable[[Node], bool]) -> bool:
-        bodies = self.next_node.subgraphs.values() if self.next_node else ()
-        return any(wanted(inner) for body in bodies for inner in body.walk())
 
     def break_on(
         self,
@@ -250,41 +256,45 @@ class Run(Result):
         if point.is_scope_only and previous and point.covers(previous):
             return None
         if point.nonfinite:
-            depths = self._history.depths
-            if depths[self._position - 1] > depths[self._position]:
-                return None  # its body was watched node by node
-            reason = (
-                fresh_nonfinite(
-                    state.frames[-1].graph,
-                    state.node,
-                    lambda name: self._executor.nonfinite(state.touched[name]),
-                )
-                or ""
-            )
-        return reason if reason and (point.when is None or point.when(self)) else None
+            reason = self._head.surely(self._fresh_nonfinite)
+        is_hit = bool(reason and (point.when is None or point.when(self)))
+        self._has_stopped_for_nonfinite |= is_hit and point.nonfinite
+        return reason if is_hit else None
 
-    def _handle(self, name: str) -> Handle:
-        return find_value(self._history, self._position, self._state, name)
+    def _fresh_nonfinite(self) -> str:
+        head = self._head
+        if len(head.history.moment(head.position - 1)) > len(head.moment):
+            return ""  # its body was watched node by node
+        for name, reason in fresh_in_last_node(head).items():
+            if not is_harmless(head, name):
+                return reason
+            self._harmless[name] = None
+        return ""
+
+    def _read(self, name: str, read: Callable[[Handle], Found]) -> Found:
+        with holding(self._lock):
+            return self._head.surely(lambda: read(find_value(self._head, name).handle))
 
     def value(self, name: str) -> Any:
         """A copy of an input, a weight or a result so far: an array, or a list for a sequence."""
-        with holding(self._lock):
-            return self._executor.fetch(self._handle(name))
+        return self._read(name, self._executor.fetch)
 
     def summary(self, name: str) -> Summary:
         """A value's statistics, without bringing the value into this process."""
-        with holding(self._lock):
-            return self._executor.summary(self._handle(name))
+        return self._read(name, self._executor.summary)
 
     def window(self, name: str, **request: Any) -> Window:
         """Up to 64 × 64 elements of a value: `axes` (down, across) from the index `start`."""
-        with holding(self._lock):
-            return self._executor.slice(self._handle(name), request)
+        return self._read(name, lambda handle: self._executor.slice(handle, request))
 
     def device_of(self, name: str) -> str:
         """Where a value is held."""
+        return self._read(name, lambda handle: handle.device)
+
+    def standing(self, name: str) -> Standing:
+        """What to know before trusting a value: its iteration, and any replacement behind it."""
         with holding(self._lock):
-            return self._handle(name).device
+            return self._head.surely(lambda: standing_of(self._head, name))
 
     def placement(self, node: Node | str) -> Placement:
         """Where a node runs and, if that is not the device that was asked for, why."""
@@ -313,25 +323,31 @@ class Run(Result):
         }
 
     def replace(self, name: str, data: Any) -> "Run":
-        """Give a value another content from here on. A scalar fills the whole tensor."""
-        with self._moving():
-            old, machine = self._handle(name), self._history.machine
-            frames = [machine.is_needed(frame, name) for frame in self._state.frames]
-            if not any(frames):
-                raise UsageError(f'No later node reads "{name}". Go back to before its last use.')
-            new = self._executor.put(_fitted(name, data, old))
-            state = self._state
-            self._state = State(
-                tuple(
-                    replace(frame, values={**frame.values, name: new}) if needed else frame
-                    for frame, needed in zip(state.frames, frames, strict=True)
-                ),
-                state.node,
-                {**state.touched, name: new},
-            )
-            self._history.rewrite(self._position, self._state)
-            self._edits += 1
+        """Give a value another content from here on. A scalar fills the whole tensor.
+
+        What the value's type cannot hold is refused. Floats are rounded to it.
+        """
+        with holding(self._lock):
+            old = self._read(name, lambda handle: handle)
+            if why := why_fixed(self._head, name):
+                raise UsageError(why)
+            content = fitted(name, data, old)
+            with self._moving():
+                self._head.replace(name, content)
+                self._edits += 1
+                self._harmless.clear()
         return self
+
+    def _warnings(self) -> list[str]:
+        now, head = self._head.moment, self._head
+        past = dict.fromkeys(name for moment, name in head.replaced if moment <= now)
+        ahead = dict.fromkeys(name for moment, name in head.replaced if moment > now)
+        notes = (
+            past and f"Not the model's own run: you replaced {_listed(past)}.",
+            ahead and f"Further on, the run takes your {_listed(ahead)} again.",
+            head.has_drawn_anew and "The runtime was restarted, so random nodes have drawn anew.",
+        )
+        return [note for note in notes if isinstance(note, str)]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -344,7 +360,10 @@ class Run(Result):
             "stack": [{"node": n.name, "body": key, "iteration": at} for n, key, at in self.stack],
             "breakpoints": list(map(str, self.breakpoints)),
             "edits": self._edits,
+            "replaced": self.replaced,
+            "warnings": self._warnings(),
             "reason": self.reason,
+            "finding": self.finding,
             "error": self.error and str(self.error),
         }
 
@@ -371,7 +390,9 @@ class Run(Result):
         notes = (
             *inside,
             node and node.source and f"{node.source}: {node.source.code}",
-            self.reason,
+            *self._warnings(),
+            None if f"{self.reason}." == self.finding else self.reason,
+            self.finding,
             self.error,
         )
         return Table(
@@ -389,12 +410,6 @@ def _count(n: int) -> int:
     return n
 
 
-def _fitted(name: str, data: Any, old: Handle) -> Any:
-    if old.shape is None:
-        return data
-    try:
-        array = np.asarray(data.detach().cpu() if hasattr(data, "detach") else data)
-        array = np.broadcast_to(array, old.shape) if array.ndim == 0 else array
-        return np.array(array, numpy_dtype(old.dtype), order="C")
-    except (ValueError, TypeError) as error:
-        raise UsageError(f'"{name}" is {old.dtype}, and the new value cannot be: {error}') from None
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return ", ".join(f'"{name}"' for name in list(names)[:5]) + more

@@ -30,11 +30,12 @@ class Trait(Flag):
     SUMS = auto()  # its result can be far smaller than its inputs
     MASKS = auto()  # may carry an attention mask on
     SOFTMAX = auto()
-    TESTS_NAN = auto()
+    TESTS_NAN = auto()  # tests or measures a value, and does not compute with it
     FILLS = auto()  # writes a value that the model states
     COPIES = auto()  # moves a value between host and device
     MULTIPLIES = auto()  # holds a matrix product
     CONVOLVES = auto()  # a convolution or a recurrent layer, which go to one library
+    SELECTS = auto()  # puts other elements in the place of some
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """`session.memory()`: what is alive at the peak, why, and how small it could be."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -19,6 +20,9 @@ from gdebug.memory.validation import find_overlap
 from gdebug.tables import Result, Row, Table, counted, format_bytes
 
 _GOOD_ENOUGH = 0.005
+_LISTED = 5
+MEASURING_ERRORS = (OptimizerError, RunError, CrashError, SetupError)
+_REUSE = {False: "reuse_off", True: "reuse_on"}
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Memory(Result):
         self._lives = liveness(graph, sizes)
         known = {False: record.reuse_off, True: record.reuse_on} if record else {}
         self._measured: dict[bool, Measured | None] = {k: m for k, m in known.items() if m}
+        self._failures: dict[str, str] = dict(record.failures) if record else {}
         self.buffers: tuple[Buffer, ...] = self._lives.buffers
         self.unknown = tuple(buffer.name for buffer in self._lives.unknown)
         """Buffers of unknown size. With any, every figure is a lower bound."""
@@ -142,14 +147,30 @@ class Memory(Result):
         """Run the model once, with the runtime's own reuse on or off.
 
         None if this is a forecast for other sizes, or the runtime's allocator does not report.
+        `why_unmeasured` says which.
         """
         if reuse not in self._measured and not isinstance(self._watch, Unavailable):
-            held = {sample.node: sample.bytes_in_use for sample in self._watch(reuse)}
+            try:
+                held = {sample.node: sample.bytes_in_use for sample in self._watch(reuse)}
+            except MEASURING_ERRORS as error:
+                self._failures[_REUSE[reuse]] = f"The run failed: {error}"
+                self._on_measured()
+                raise
             peak = max((count or 0 for count in held.values()), default=0)
             curve = tuple(held.get(node.name) for node in self.graph.nodes)
             self._measured[reuse] = Measured(peak, curve) if peak else None
+            self._failures[_REUSE[reuse]] = (
+                "" if peak else "The runtime's allocator reported nothing here."
+            )
             self._on_measured()
         return self._measured.get(reuse)
+
+    def why_unmeasured(self, reuse: bool = False) -> str | None:
+        """Why there is no measured figure. None if there is one."""
+        if self._measured.get(reuse):
+            return None
+        lacking = self._watch.reason if isinstance(self._watch, Unavailable) else None
+        return self._failures.get(_REUSE[reuse]) or lacking or "No run has been made yet."
 
     def check(self, offsets: Mapping[str, int] | None = None) -> CheckedRun:
         """Run with results written into an arena: an aligned plan of ours, or your `offsets`."""
@@ -201,19 +222,22 @@ class Memory(Result):
         )
         return Sharing(True, f"Their lives are apart: {needed}, and {made}. {where}.")
 
-    def _measured_peaks(self) -> list[int | None]:
-        try:
-            found = [self.measured(reuse) for reuse in (False, True)]
-        except (OptimizerError, RunError, CrashError, SetupError):
-            found = [None, None]
-        return [measured.peak_bytes if measured else None for measured in found]
-
     def table(self) -> Table:
         def buffer_row(buffer: Buffer) -> Row:
             source = self.graph.nodes[buffer.start].source
             return Row((buffer.name, buffer.nbytes, f"{self.formula(buffer.name)}  {source or ''}"))
 
-        off, on = self._measured_peaks()
+        def measured_row(name: str, reuse: bool) -> Row:
+            with suppress(*MEASURING_ERRORS):
+                if found := self.measured(reuse):
+                    return Row((name, found.peak_bytes, "measured"))
+            return Row((name, None, f"not measured. {self.why_unmeasured(reuse)}"))
+
+        live = self.live_at()
+        largest = list(map(buffer_row, live[:_LISTED]))
+        if rest := live[_LISTED:]:
+            more = f"{len(rest):,} more", sum(b.nbytes for b in rest), "live_at() lists them all"
+            largest.append(Row(more))
         tallies = (
             Row((name, tally.nbytes, counted(tally.count, "buffer")))
             for name in ("managed", "reused", "unmanaged")
@@ -223,11 +247,9 @@ class Memory(Result):
             Row(("no reuse", self.total_bytes, "predicted")),
             Row(("clusters", self.cluster_bytes, "predicted"), list(tallies)),
             Row(("arena", self.arena_bytes, "predicted")),
-            Row(
-                ("floor", self.peak_bytes, "predicted"), [buffer_row(b) for b in self.live_at()[:5]]
-            ),
-            Row(("runtime, reuse off", off, "measured" if off else "not measured")),
-            Row(("runtime, reuse on", on, "measured" if on else "not measured")),
+            Row(("floor", self.peak_bytes, "predicted"), largest),
+            measured_row("runtime, reuse off", False),
+            measured_row("runtime, reuse on", True),
             Row(("weights", self.weight_bytes, "apart")),
             Row(("inputs", self.input_bytes, "apart")),
         ]
@@ -255,12 +277,15 @@ class Memory(Result):
             "clusters": list(map(list, self.clusters)),
             "offsets": self.offsets,
             "measured": {
-                "reuse_on" if reuse else "reuse_off": {
+                _REUSE[reuse]: {
                     "peak_bytes": found.peak_bytes,
                     "curve": list(found.curve),
                 }
                 for reuse, found in self._measured.items()
                 if found
+            },
+            "unmeasured": {
+                key: why for r, key in _REUSE.items() if (why := self.why_unmeasured(r))
             },
         }
 
@@ -273,6 +298,8 @@ class MemoryRecord:
     """Bytes that only a run showed."""
     reuse_off: Measured | None = None
     reuse_on: Measured | None = None
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """Why "reuse_off" or "reuse_on" was tried in vain."""
 
     @staticmethod
     def of(memory: Memory) -> "MemoryRecord":
@@ -283,7 +310,8 @@ class MemoryRecord:
             if size is not None
             and (values[name].nbytes is None or values[name].shape_from == "measured")
         }
-        return MemoryRecord(sizes, memory._measured.get(False), memory._measured.get(True))
+        off, on = memory._measured.get(False), memory._measured.get(True)
+        return MemoryRecord(sizes, off, on, dict(memory._failures))
 
     def all_sizes(self, graph: Graph) -> dict[str, int | None]:
         return {name: self.sizes.get(name, value.nbytes) for name, value in graph.values.items()}

@@ -9,6 +9,7 @@ import numpy as np
 
 from gdebug.tables import Result, Row, Table, plain
 from gdebug.tensors.arrays import CHUNK, Array, as_real, chunks, dtype_name, is_integral
+from gdebug.tensors.window import shortened
 
 BINS = 32
 _SHOWN = 8
@@ -87,7 +88,7 @@ def summarize(data: Any, device: str = "cpu") -> Summary:
         dtype = f"sequence<{items[0].dtype}>" if items else "sequence"
         return Summary(dtype, None, device, len(data), nan=nan, inf=sum(inf), items=items)
     dtype = dtype_name(data)
-    first = tuple(str(item)[:80] for item in data.flat[:_SHOWN])
+    first = tuple(map(shortened, data.flat[:_SHOWN]))
     with np.errstate(all="ignore"):
         figures = {} if dtype == "string" else _figures(data)
     return Summary(dtype, data.shape, device, data.size, first=first, **figures)
@@ -110,7 +111,8 @@ def _figures(data: Array) -> dict[str, Any]:
     if is_integral(data) and data.dtype.kind in "iub":  # exact beyond 2**53
         figures |= {"min": int(data.min()), "max": int(data.max())}
     else:
-        figures |= {"min": low, "max": high}
+        exact = int if is_integral(data) else float
+        figures |= {"min": exact(low), "max": exact(high)}
     if low == high:
         return figures | {"mean": low, "std": 0.0, "histogram": (count,)}
     bins = int(min(BINS, high - low + 1)) if is_integral(data) else BINS

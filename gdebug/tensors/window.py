@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from gdebug.errors import UsageError
-from gdebug.tensors.arrays import as_real, dtype_name
+from gdebug.tensors.arrays import as_real, dtype_name, is_integral
 
 _SIDE = 64
+_LONGEST = 80
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,12 @@ class Window:
     start: tuple[int, ...]
     """The index of the top left cell, for every axis."""
     cells: list[list[Any]]
+    """Exact. Complex numbers are text."""
+
+
+def shortened(item: object) -> str:
+    text = str(item)
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 1]}…"
 
 
 def cut_window(
@@ -45,7 +52,11 @@ def cut_window(
     part = np.moveaxis(to_host(data[(*index, ...)]), list(axes), range(len(axes)))
     part = part.reshape(part.shape[0] if len(axes) == 2 else 1, -1)
     if dtype_name(part) == "string":
-        cells = [[str(cell)[:80] for cell in row] for row in part]
+        cells = [[shortened(cell) for cell in row] for row in part]
+    elif part.dtype.kind == "c":
+        cells = [[str(cell).strip("()") for cell in row] for row in part]
+    elif is_integral(part):
+        cells = (part if part.dtype.kind in "iub" else part.astype(np.int64)).tolist()
     else:
         cells = as_real(part).tolist()
     return Window(tuple(data.shape), tuple(axes), corner, cells)

@@ -4,7 +4,7 @@ import base64
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_type_hints
 
 import msgspec
@@ -17,6 +17,7 @@ from gdebug.progress import check_cancelled, report
 from gdebug.saved.saving import archive_of
 from gdebug.tables import plain
 from gdebug.ui.cells import between_cells, watch_cells
+from gdebug.ui.documents.values import inspected_document, parse_number
 from gdebug.ui.export.page import page_html
 from gdebug.ui.presenter import Presenter, message_of
 from gdebug.ui.protocol.messages import Download, Reply
@@ -152,12 +153,8 @@ class Commands:
                 self._page.refresh()
             raise
 
-    def _run_on(self, graph: str) -> Run:
-        """The latest run if it is of that graph, else a new one with the same breakpoints."""
-        cursor, now = self._engine.cursor, self._engine.snapshot()
-        if cursor.active and cursor.active.graph == graph and cursor.active.is_of(now):
-            return cursor.active.run
-        return cursor.start_run(now, graph, breakpoints=cursor.breakpoints)
+    def _run_on(self, graph: str, follow: bool = True) -> Run:
+        return self._engine.cursor.run_on(self._engine.snapshot(), graph, follow)
 
     @command("Running")
     def move(self, graph: str, how: Move, node: str | None = None) -> None:
@@ -186,7 +183,7 @@ class Commands:
         scope: str | None = None,
         nonfinite: bool = False,
     ) -> None:
-        run = self._run_on(graph)
+        run = self._run_on(graph, follow=False)
         if remove is None:
             run.break_on(node, op, scope, nonfinite)
         else:
@@ -195,35 +192,20 @@ class Commands:
 
     @command()
     def replace(self, graph: str, value: str, text: str) -> None:
-        try:
-            number = float(text)
-        except ValueError:
-            raise UsageError(
-                f'"{text}" is not a number. From Python: run.replace(name, array).'
-            ) from None
+        number = parse_number(text)
         self._run_on(graph).replace(value, number)
 
     @command()
     def inspect(self, graph: str, value: str, window: WindowRequest) -> InspectedDoc | None:
         """A summary and a window of a value, or None if no run has reached it."""
-        active, now = self._engine.cursor.active, self._engine.snapshot()
-        if active and active.graph == graph and active.is_of(now):
-            run = active.run
-        else:
+        now = self._engine.snapshot()
+        if (run := self._engine.cursor.run_of(now, graph)) is None:
             chosen = now.graph(graph)
             known = chosen.values.get(value)
             if known is None or not (known.is_constant or known.kind == "input"):
                 return None
             run = Run(chosen, now.subject.executor(chosen), 0, lambda _run: None)
-        stored = run.graph.values.get(value)
-        if stored and stored.layout and stored.origin:
-            value = stored.origin  # read in the exported graph's order, not the runtime's
-        try:
-            summary = run.summary(value)
-        except UsageError:
-            return None
-        found = {"summary": summary.to_dict(), "window": asdict(run.window(value, **window))}
-        return msgspec.convert(plain(found), InspectedDoc)
+        return inspected_document(run, value, window)
 
     @command("Working", cancel_on_change=True)
     def analyze(self, name: str) -> None:

@@ -217,7 +217,8 @@ class Presenter:
         if active is None:
             return
         with suppress(GdebugError):  # the job was cancelled, or the session closed
-            run, shown = state.run_document(active, now), self.documents.get("run")
+            run = state.run_document(active, now, self.engine.cursor.runs.values())
+            shown = self.documents.get("run")
             selection = state.selection_document(self.engine.cursor.selection)
             self.publish(run=run, selection=selection)
             if run != shown and run["graph"] and self.panes.reveal(run["graph"]):

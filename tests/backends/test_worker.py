@@ -101,14 +101,14 @@ def test_a_crash_becomes_an_error_and_the_next_call_works(debug):
     assert ops(s.optimized) == ["Loop"]
 
 
-def test_a_run_says_when_its_worker_was_restarted(debug):
-    run = debug(chain(4)).run().step(2)
+def test_a_run_says_when_its_random_values_went_with_its_worker(debug):
+    model = parse("g (float[2] x) => (float[2] y) { r = RandomNormalLike(x) y = Neg(r) }")
+    run = debug(model).run().step()
     for worker in (doomed := workers()):
         worker.kill()
     wait_until_dead(doomed)
-    with pytest.raises(gdebug.CrashError, match="restarted"):
-        run.step()
-    assert run.restart().resume().done
+    assert "restarted, so random nodes have drawn anew" in str(run.step())
+    np.testing.assert_array_equal(run.outputs["y"], -run.value("r"))
 
 
 @pytest.mark.parametrize("how", ["interrupt", "cancel", "signal"])

@@ -45,6 +45,14 @@ def test_the_trace_has_each_iteration_of_a_body(debug, tmp_path):
     assert {row.name for row in profile.ops} == {"Abs", "Loop"}
 
 
+def test_one_cold_run_is_called_rough_and_shows_no_spread(debug):
+    s = debug(lopsided())
+    rough, full = s.profile(warmup=0, repeats=1), s.profile(warmup=1, repeats=3)
+    assert (rough.to_dict()["is_rough"], full.is_rough) == (True, False)
+    assert "1 run timed, with no warm-up" in str(rough)
+    assert ("±" in str(rough), "±" in str(full)) == (False, True)
+
+
 def test_no_repeats_is_refused(debug):
     with pytest.raises(gdebug.UsageError, match="repeats"):
         debug(lopsided()).profile(repeats=0)

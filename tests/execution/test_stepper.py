@@ -1,3 +1,5 @@
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from onnx.reference import ReferenceEvaluator
 import gdebug
 from benchmarks import conformance
 from gdebug.examples import hidden_nan, small_cnn
+from gdebug.execution.stepper import Run
+from gdebug.graph.model import Graph, Node
 from tests.models import LOOP_INPUTS, chain, inputs_of, loop, normal, parse, plain_run
 
 
@@ -272,3 +276,19 @@ def test_a_sample_of_onnxs_own_cases_give_their_published_outputs():
     faults = {case.name: fault for case in cases if (fault := conformance.stepping_fault(case))}
     assert len(cases) > 40
     assert not {name for name in faults if "16" not in name or "expanded" not in name}
+
+
+def test_the_history_of_a_wide_graph_does_not_grow_with_the_square_of_its_width():
+    class Counting:
+        held_bytes = 0
+        given = staticmethod(lambda *_: 0)
+        run_node = staticmethod(lambda *_: [0])
+
+    names = tuple(f"v{at}" for at in range(3000))
+    nodes = [Node(name, "Neg", ("x",), (name,)) for name in names]
+    run = Run(Graph(tuple(nodes), {}, ("x",), names), Counting(), 1 << 30, lambda _: None)
+    tracemalloc.start()
+    run.step(len(names) - 1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 48 << 20  # a table for each state would take 120 MiB

@@ -38,7 +38,35 @@ export function figure(n: Figure | boolean | undefined): string {
   if (typeof n === "boolean") return String(n);
   const size = Math.abs(n);
   if (Number.isInteger(n) && size < 1e9) return String(n);
-  return size >= 1e5 || size < 1e-3 ? n.toExponential(1) : String(Number(n.toPrecision(3)));
+  return size >= 1e5 || size < 1e-3 ? n.toExponential(1) : rounded(n, 3);
+}
+
+/** To that many digits, but with all of those before the point: 1236.25 never reads 1240. */
+const rounded = (n: number, digits: number): string =>
+  Math.abs(n) >= 10 ** digits ? n.toFixed(0) : String(Number(n.toPrecision(digits)));
+
+export type Element = Figure | boolean | undefined;
+const isIntegral = (dtype: string) => /^(u?int|bool)/.test(dtype);
+
+/** An element of a tensor, with every digit that tells it from its neighbours in that type. */
+export function exact(n: Element, dtype: string): string {
+  if (typeof n !== "number") return figure(n);
+  if (Object.is(n, -0)) return "-0";
+  const whole = String(n);
+  if (dtype === "float64" || whole.length <= 12 || Number.isSafeInteger(n)) return whole;
+  for (let digits = 1; digits <= 9; digits++) {
+    const short = Number(n.toPrecision(digits));
+    if (Math.fround(short) === n) return Math.abs(n) < 1e9 ? String(short) : short.toExponential();
+  }
+  return whole;
+}
+
+/** An element where room is short. Only a float is rounded. */
+export function element(n: Element, dtype: string, digits = 6): string {
+  if (typeof n !== "number" || isIntegral(dtype) || n === 0) return exact(n, dtype);
+  const size = Math.abs(n);
+  if (size >= 1e-3 && size < 10 ** (digits + 2)) return rounded(n, digits);
+  return Number(n.toPrecision(Math.max(1, digits - 2))).toExponential();
 }
 
 /** Short enough for an edge: `batch_size` is `batch`, and `sequence_length` is `seq`. */

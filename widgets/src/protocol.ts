@@ -230,6 +230,7 @@ export interface InspectArguments {
 }
 
 export interface InspectedDoc {
+  standing: StandingDoc;
   summary: SummaryDoc;
   window: WindowDoc;
 }
@@ -259,6 +260,9 @@ export interface MemoryDoc {
   peak_step: number;
   total_bytes: number;
   unknown: string[];
+  unmeasured: {
+    [k: string]: string;
+  };
   weight_bytes: number;
 }
 
@@ -353,11 +357,14 @@ export interface PriceDoc {
 export interface ProfileDoc {
   allocation_seconds: number | null;
   first_run_seconds: number;
+  is_rough: boolean;
   nodes: TimingDoc[];
   ops: TimingDoc[];
+  repeats: number | null;
   scopes: TimingDoc[];
   setup_seconds: number;
   total: TimingDoc;
+  warmup: number | null;
 }
 
 export interface RecomputeDoc {
@@ -475,14 +482,18 @@ export interface RunDoc {
   done: boolean;
   edits: number;
   error: string | null;
+  finding: string | null;
   graph: string | null;
   next_node: string | null;
   node: string | null;
   nodes: number;
+  others: RunDoc[];
   position: number;
   progress: number;
   reason: string | null;
+  replaced: string[];
   stack: StackEntryDoc[];
+  warnings: string[];
 }
 
 export interface SelectArguments {
@@ -511,6 +522,13 @@ export interface StackEntryDoc {
   body: string;
   iteration: number | null;
   node: string;
+}
+
+export interface StandingDoc {
+  depends_on: string[];
+  is_replaced: boolean;
+  iterations: never[][];
+  why_fixed: string | null;
 }
 
 export interface StateDoc {

@@ -22,7 +22,7 @@ from gdebug.tensors.window import Window, cut_window
 class Held:
     """A tensor, or the plain number that an op such as `item` gives."""
 
-    __slots__ = ("counted", "data", "nbytes")
+    __slots__ = ("__weakref__", "counted", "data", "nbytes")
 
     def __init__(self, data: Any, counted: list[int] | None = None) -> None:
         self.data, self.counted = data, counted

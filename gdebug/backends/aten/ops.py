@@ -19,7 +19,9 @@ _TRAITS = {
     Trait.SUMS: "add sub rsub sum mean batch_norm",
     Trait.MASKS: f"add mul div where masked_fill to _to_copy triu tril {_MOVES}",
     Trait.SOFTMAX: "softmax _softmax log_softmax _log_softmax scaled_dot_product_attention",
-    Trait.TESTS_NAN: "isnan",
+    Trait.TESTS_NAN: "isnan isinf isfinite isposinf isneginf eq ne gt ge lt le sym_size zeros_like "
+    "ones_like full_like new_zeros new_ones new_full _assert_tensor_metadata",
+    Trait.SELECTS: "where masked_fill nan_to_num triu tril index_put",
     Trait.FILLS: "full full_like new_full scalar_tensor empty empty_like new_empty",
     Trait.MULTIPLIES: "linear bilinear matmul mm addmm bmm baddbmm addbmm einsum tensordot "
     "scaled_dot_product_attention _native_multi_head_attention _transformer_encoder_layer_fwd",
@@ -84,6 +86,8 @@ def traits_of(name: str) -> Trait:
     for trait, names in _TRAITS.items():
         if name.removesuffix("_") in names.split():
             traits |= trait
+    if any(f"_{op}_" in f"_{name}_" for op in _TRAITS[Trait.SELECTS].split()):  # in a fused chain
+        traits |= Trait.SELECTS
     return traits
 
 

@@ -161,7 +161,8 @@ class _FxConverter:
         if node.op == "get_attr":
             self.program.stored[name] = tensor = attribute(self.program.module, node)
             if tensor.numel() == 1 and has_elements(tensor):
-                self.values[name] = replace(self.values[name], literal=f"{tensor.item():.6g}")
+                literal = f"{tensor.item():{'d' if type(tensor.item()) in (int, bool) else '.6g'}}"
+                self.values[name] = replace(self.values[name], literal=literal)
         if node.meta.get("gdebug_grad"):
             self.needs_grad.add(name)
 

@@ -9,6 +9,9 @@ from gdebug.backends.aten.program import dtype_name
 from gdebug.backends.pytorch.arrays import from_array
 from gdebug.tensors.summary import BINS, Nonfinite, Summary, summarize
 
+_HOST_ONLY = (torch.uint16, torch.uint32, torch.uint64)
+"""PyTorch has no minimum for these."""
+
 
 def to_python(data: Any) -> Any:
     if isinstance(data, list | tuple):
@@ -32,7 +35,11 @@ def device_of(data: Any) -> str:
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.abs() if tensor.is_complex() else tensor
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return (
+        tensor.double()
+        if tensor.element_size() > 4 or tensor.dtype == torch.int32
+        else tensor.float()
+    )
 
 
 def count_nonfinite(data: Any) -> Nonfinite:
@@ -47,7 +54,7 @@ def count_nonfinite(data: Any) -> Nonfinite:
 
 
 def summary_of(data: Any) -> Summary:
-    if not isinstance(data, torch.Tensor) or data.numel() <= 64:
+    if not isinstance(data, torch.Tensor) or data.numel() <= 64 or data.dtype in _HOST_ONLY:
         return summarize(to_python(data), device_of(data))
     nan, *inf = count_nonfinite(data)
     real = _real(data).reshape(-1)
@@ -61,6 +68,8 @@ def summary_of(data: Any) -> Summary:
         bins = BINS if data.is_floating_point() else int(min(BINS, high - low + 1))
         counts = scaled.histc(bins if low < high else 1).long().tolist()
         figures = {"min": low, "max": high, "mean": mean, "std": std, "histogram": tuple(counts)}
+        if not (data.is_floating_point() or data.is_complex()):  # exact beyond 2**53
+            figures |= {"min": int(data.min()), "max": int(data.max())}
     return Summary(
         dtype_name(data.dtype),
         tuple(data.shape),

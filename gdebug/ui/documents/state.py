@@ -1,6 +1,6 @@
 """The documents of the header, the pass list and the cursor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -101,9 +101,10 @@ def selection_document(selection: Selection | None) -> SelectionDoc | None:
     return {"graph": selection.graph, "name": selection.name, "origin": selection.origin}
 
 
-def run_document(active: ActiveRun, now: Snapshot) -> RunDoc:
+def run_document(active: ActiveRun, now: Snapshot, kept: Iterable[ActiveRun] = ()) -> RunDoc:
     graph = active.graph if active.is_of(now) else None
-    return msgspec.convert(active.run.to_dict() | {"graph": graph}, RunDoc)
+    others = [run_document(it, now) for it in kept if it is not active and it.is_of(now)]
+    return msgspec.convert(active.run.to_dict() | {"graph": graph, "others": others}, RunDoc)
 
 
 def _effect(effect: Effect | None) -> EffectDoc | None:

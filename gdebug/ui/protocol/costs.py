@@ -36,6 +36,8 @@ class MemoryDoc(TypedDict):
     buffers: list[BufferDoc]
     unknown: list[Name]
     measured: MeasurementsDoc
+    unmeasured: dict[Name, str]
+    """A key that `measured` lacks → why that figure is missing"""
 
 
 class TimingDoc(TypedDict):
@@ -54,3 +56,6 @@ class ProfileDoc(TypedDict):
     setup_seconds: float
     first_run_seconds: float
     allocation_seconds: float | None
+    repeats: int | None
+    warmup: int | None
+    is_rough: bool

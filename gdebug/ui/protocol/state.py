@@ -97,3 +97,8 @@ class RunDoc(TypedDict):
     reason: str | None
     error: str | None
     edits: int
+    replaced: list[Name]
+    warnings: list[str]
+    finding: str | None
+    others: list["RunDoc"]
+    """The runs that are paused in other graphs."""

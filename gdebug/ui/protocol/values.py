@@ -27,6 +27,7 @@ class WindowDoc(TypedDict):
     axes: list[int]
     start: list[int]
     cells: list[list[int | bool | Figure]]
+    """Integers beyond 2**53 travel as text, here and in `min` and `max`."""
 
 
 class WindowRequest(TypedDict, total=False):
@@ -35,6 +36,14 @@ class WindowRequest(TypedDict, total=False):
     item: int
 
 
+class StandingDoc(TypedDict):
+    iterations: list[tuple[Name, int]]
+    is_replaced: bool
+    depends_on: list[Name]
+    why_fixed: str | None
+
+
 class InspectedDoc(TypedDict):
     summary: SummaryDoc
     window: WindowDoc
+    standing: StandingDoc

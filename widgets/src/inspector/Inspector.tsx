@@ -1,9 +1,11 @@
 import { useSignal } from "@preact/signals";
+import { Fragment } from "preact";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import { entry, type Selection } from "../documents";
 import { bytes, typeText } from "../format";
 import type { FrameDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
+import { runOn } from "../run/runs";
 import type { Props } from "../store";
 import { Lineage } from "./Lineage";
 import { Tensor } from "./Tensor";
@@ -61,9 +63,13 @@ function remarks(value: ValueDoc): string {
 
 function Values({ store, selection, node, graph }: NodeProps) {
   const picked = useSignal<{ node: string; slot: string } | null>(null);
-  const run = store.run.value;
+  const run = runOn(store, selection.side);
   const usual =
-    run?.side !== selection.side ? "" : run.error && run.next_node === node.name ? "in 0" : "out 0";
+    !run || !(run.position || run.error)
+      ? ""
+      : run.error && run.next_node === node.name
+        ? "in 0"
+        : "out 0";
   const open = picked.value?.node === node.name ? picked.value.slot : usual;
   const slots = (["out", "in"] as const).flatMap((way) =>
     (way === "in" ? node.inputs : node.outputs).map((at, n) => ({
@@ -72,13 +78,11 @@ function Values({ store, selection, node, graph }: NodeProps) {
       value: graph.values[at] as ValueDoc,
     })),
   );
-  const shown = slots.find(({ slot }) => slot === open);
   return (
-    <>
-      <section class="gd-values">
-        {slots.map(({ way, slot, value }) => (
+    <section class="gd-values">
+      {slots.map(({ way, slot, value }) => (
+        <Fragment key={slot}>
           <button
-            key={slot}
             type="button"
             aria-expanded={slot === open}
             title={`${value.name}\n${remarks(value)}`}
@@ -87,36 +91,36 @@ function Values({ store, selection, node, graph }: NodeProps) {
             }}
           >
             <small>{way}</small>
-            <span>{value.name}</span>
-            <code>{value.literal ?? typeText(value.dtype, value.shape)}</code>
+            <span>
+              {value.name} <code>{value.literal ?? typeText(value.dtype, value.shape)}</code>
+              {run?.replaced.includes(value.name) && <em> replaced</em>}
+            </span>
           </button>
-        ))}
-        {node.attributes && (
-          <dl class="gd-attributes">
-            {Object.entries(node.attributes).map(([name, text]) => (
-              <div key={name}>
-                <dt>{name}</dt>
-                <dd>{text}</dd>
-              </div>
-            ))}
-          </dl>
-        )}
-      </section>
-      {shown && (
-        <section class="gd-shown">
-          <p>
-            <strong>{shown.value.name}</strong> <span class="gd-muted">{remarks(shown.value)}</span>
-          </p>
-          <Tensor
-            key={selection.side + shown.value.name}
-            store={store}
-            side={selection.side}
-            value={shown.value}
-            node={node.name}
-          />
-        </section>
+          {slot === open && (
+            <div class="gd-shown">
+              <Tensor
+                key={selection.side + value.name}
+                store={store}
+                side={selection.side}
+                value={value}
+                node={node.name}
+              />
+              <p class="gd-muted">{remarks(value)}</p>
+            </div>
+          )}
+        </Fragment>
+      ))}
+      {node.attributes && (
+        <dl class="gd-attributes">
+          {Object.entries(node.attributes).map(([name, text]) => (
+            <div key={name}>
+              <dt>{name}</dt>
+              <dd>{text}</dd>
+            </div>
+          ))}
+        </dl>
       )}
-    </>
+    </section>
   );
 }
 
@@ -178,7 +182,7 @@ export function Inspector({ store }: Props) {
           onClick={() => store.select(null)}
         />
       </h3>
-      <div class="gd-scroll">
+      <div class={runOn(store, side)?.position ? "gd-scroll running" : "gd-scroll"}>
         <div class="gd-story">
           {(node.scope || node.domain) && (
             <p class="gd-muted">{[node.scope, node.domain].filter(Boolean).join(" · ")}</p>

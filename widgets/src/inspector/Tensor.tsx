@@ -2,10 +2,38 @@ import { useSignal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
 import { Live } from "../controls/Live";
 import type { Side } from "../documents";
-import { count, counted, figure, typeText } from "../format";
-import type { InspectedDoc, SummaryDoc, ValueDoc, WindowRequest } from "../protocol";
+import { count, counted, element, exact, typeText } from "../format";
+import type { InspectedDoc, StandingDoc, SummaryDoc, ValueDoc, WindowRequest } from "../protocol";
+import { runOn } from "../run/runs";
 import type { Props } from "../store";
 import { Heatmap } from "./Heatmap";
+
+/** What is copied of a rounded figure has all of its digits. */
+function copyInFull(event: ClipboardEvent & { currentTarget: HTMLElement }) {
+  const selection = getSelection();
+  const chosen = [...event.currentTarget.querySelectorAll("dd")].filter(
+    (figure) => figure.firstChild && selection?.containsNode(figure.firstChild, true),
+  );
+  if (!chosen.some(({ title }) => title)) return;
+  const lines = chosen.map(({ title, textContent, previousSibling }) =>
+    chosen.length > 1 ? `${previousSibling?.textContent}\t${title || textContent}` : title,
+  );
+  event.clipboardData?.setData("text/plain", lines.join("\n"));
+  event.preventDefault();
+}
+
+function Standing({ standing }: { standing: StandingDoc }) {
+  const where = standing.iterations.map(([loop, at]) => `iteration ${at} of ${loop}`);
+  return (
+    <>
+      {where.length > 0 && <p>From {where.join(" › ")}</p>}
+      {standing.is_replaced && <p class="gd-banner warning">Replaced by you</p>}
+      {standing.depends_on.length > 0 && (
+        <p class="gd-banner warning">Computed from the replaced {standing.depends_on.join(", ")}</p>
+      )}
+    </>
+  );
+}
 
 function Figures({ summary }: { summary: SummaryDoc }) {
   const tallest = Math.max(...summary.histogram);
@@ -13,13 +41,18 @@ function Figures({ summary }: { summary: SummaryDoc }) {
   if (!summary.shape) return <p>{summary.first.join(", ") || "It holds nothing."}</p>;
   if (!summary.size) return <p class="gd-muted">It has no elements.</p>;
   if (summary.dtype === "string") return null;
+  const figures = (["min", "max", "mean", "std"] as const).map((name) => {
+    const dtype = name === "min" || name === "max" ? summary.dtype : "float64";
+    return { name, short: element(summary[name], dtype), full: exact(summary[name], dtype) };
+  });
   return (
     <>
-      <dl class="gd-figures">
-        {(["min", "max", "mean", "std"] as const).map((name) => (
+      {summary.dtype.startsWith("complex") && <p class="gd-muted">Of the magnitudes:</p>}
+      <dl class="gd-figures" onCopy={copyInFull}>
+        {figures.map(({ name, short, full }) => (
           <div key={name}>
             <dt>{name}</dt>
-            <dd>{figure(summary[name])}</dd>
+            <dd title={full}>{short}</dd>
           </div>
         ))}
         {Object.entries(counts).map(([name, n]) => (
@@ -48,6 +81,14 @@ function Figures({ summary }: { summary: SummaryDoc }) {
   );
 }
 
+/** Unlike `scrollIntoView`, this never moves the notebook. */
+function reveal(part: HTMLElement | null) {
+  const box = part?.closest(".gd-scroll");
+  if (!part || !box) return;
+  const below = part.getBoundingClientRect().bottom - box.getBoundingClientRect().bottom;
+  box.scrollTop += Math.max(0, below + 8);
+}
+
 /** A value's figures and a window onto it, asked for again whenever the run moves. */
 export function Tensor({
   store,
@@ -57,13 +98,15 @@ export function Tensor({
 }: Props & { side: Side; value: ValueDoc; node: string }) {
   const seen = useSignal<InspectedDoc | null | undefined>(undefined);
   const failure = useSignal("");
+  const refusal = useSignal("");
   const wanted = useSignal<WindowRequest>({});
-  const run = store.run.value;
+  const run = runOn(store, side);
   const graph = store.graphOn(side);
   const request = wanted.value;
-  const moment = `${run?.graph} ${run?.position} ${run?.edits}`;
+  const moment = `${run?.graph} ${run?.position} ${run?.edits} ${run?.replaced} ${run?.stack.map((at) => at.iteration)}`;
   useEffect(() => {
     let isCurrent = true;
+    refusal.value = "";
     store.request("inspect", { graph, value: value.name, window: request }).then(
       (reply) => {
         if (isCurrent) [seen.value, failure.value] = [reply ?? null, ""];
@@ -75,7 +118,7 @@ export function Tensor({
     return () => {
       isCurrent = false;
     };
-  }, [store, graph, value.name, request, moment, seen, failure]);
+  }, [store, graph, value.name, request, moment, seen, failure, refusal]);
 
   if (failure.value)
     return (
@@ -93,7 +136,7 @@ export function Tensor({
       </Live>
     );
   }
-  const { summary, window } = seen.value;
+  const { summary, window, standing } = seen.value;
   const isSequence = summary.dtype.startsWith("sequence");
   const item = request.item ?? 0;
   const shown = isSequence ? summary.items[item] : summary;
@@ -103,6 +146,7 @@ export function Tensor({
         {typeText(summary.dtype, summary.shape)} on {summary.device}
         {isSequence && `, ${counted(summary.size, "tensor")}`}
       </p>
+      <Standing standing={standing} />
       {isSequence && summary.size > 0 && (
         <label class="gd-slices">
           item
@@ -121,27 +165,36 @@ export function Tensor({
       {shown && <Figures summary={shown} />}
       <Heatmap
         window={window}
-        isText={summary.dtype.includes("string")}
+        dtype={summary.dtype.replace(/^sequence<|>$/g, "")}
         isDark={store.isDark.value}
         onMove={(moved) => {
           wanted.value = { ...moved, item };
         }}
       />
-      {run?.side === side && summary.shape && summary.dtype !== "string" && (
+      {run && !standing.why_fixed && summary.shape && summary.dtype !== "string" && (
         <form
-          class="gd-row"
+          class="gd-row gd-replace"
           onSubmit={(event) => {
             event.preventDefault();
-            store.ask("replace", {
-              graph,
-              value: value.name,
-              text: new FormData(event.currentTarget).get("fill") as string,
+            const text = new FormData(event.currentTarget).get("fill") as string;
+            store.request("replace", { graph, value: value.name, text }).catch((error: Error) => {
+              refusal.value = error.message;
             });
           }}
         >
           <input type="text" name="fill" aria-label="Fill value" placeholder="a number" required />
           <button type="submit">Replace</button>
         </form>
+      )}
+      {refusal.value && (
+        <p role="alert" class="gd-banner" ref={reveal}>
+          {refusal}
+        </p>
+      )}
+      {run && standing.why_fixed && summary.shape && (
+        <p class="gd-muted" title={standing.why_fixed}>
+          Replacing it here would change nothing.
+        </p>
       )}
     </div>
   );

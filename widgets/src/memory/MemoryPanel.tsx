@@ -9,7 +9,8 @@ import type { Tree } from "../graph/tree";
 import type { Point, Size } from "../panes/camera";
 import type { BufferDoc, MemoryDoc } from "../protocol";
 import type { Props } from "../store";
-import { barAt, barsOf, byHue, hueOf, paintBars, paintCurve, type View } from "./charts";
+import { barAt, barsOf, byHue, paintBars, paintCurve, type View } from "./charts";
+import { LiveBuffers } from "./LiveBuffers";
 import { Plans } from "./Plans";
 
 interface Looks {
@@ -32,9 +33,13 @@ function Timeline({
   const selected =
     store.selection.value?.side === side ? store.nodeOf(store.selection.value) : undefined;
   const isRunning = run?.side === side && run.position > 0;
-  const cursor = isRunning
+  // The list stays on a step that it was given, until the run or the selection moves on.
+  const held = useSignal<{ step: number; place: unknown; of: Tree } | null>(null);
+  const place = isRunning ? run.position : selected?.name;
+  const followed = isRunning
     ? run.progress - (run.stack.length ? 0 : 1)
     : (selected?.step ?? memory.peak_step);
+  const cursor = held.value?.of === tree && held.value.place === place ? held.value.step : followed;
 
   useEffect(() => {
     const members = memory.buffers.filter((buffer) => buffer.cluster === cluster);
@@ -61,6 +66,7 @@ function Timeline({
 
   function moveTo(step: number) {
     const name = schedule[step]?.name;
+    held.value = null;
     if (name && isRunning)
       store.ask("move", { graph: store.graphOn(side), how: "goto", node: name });
     else if (name) store.select({ side, name });
@@ -73,7 +79,6 @@ function Timeline({
   }
 
   const stepAt = ({ x }: Point) => Math.floor(x * schedule.length);
-  const live = memory.buffers.filter(({ start, end }) => start <= cursor && cursor < end);
   return (
     <>
       <figure class="gd-wide">
@@ -116,38 +121,20 @@ function Timeline({
           <div class="gd-cursor" style={{ left: `${((cursor + 0.5) / schedule.length) * 100}%` }} />
         </div>
       </figure>
-      <figure>
-        <figcaption>
-          Live at step {count(cursor + 1)}: {bytes(memory.live_bytes[cursor] ?? 0)}
-        </figcaption>
-        <div class="gd-list">
-          {live
-            .sort((a, b) => b.nbytes - a.nbytes)
-            .slice(0, 20)
-            .map((buffer) => {
-              const maker = schedule[buffer.start];
-              const frame = tree.doc.sources[maker?.source ?? -1]?.[0];
-              return (
-                <button
-                  key={buffer.name}
-                  type="button"
-                  title={`${buffer.formula}\n${frame?.code ?? ""}`}
-                  onClick={() => choose(buffer)}
-                >
-                  <i
-                    class="gd-key"
-                    style={{ background: `hsl(${hueOf(buffer.cluster)} 58% 56%)` }}
-                  />
-                  <span>
-                    {maker?.op}{" "}
-                    <small>{frame ? `${frame.short}:${frame.line}` : buffer.name}</small>
-                  </span>
-                  <code>{bytes(buffer.nbytes)}</code>
-                </button>
-              );
-            })}
-        </div>
-      </figure>
+      <LiveBuffers
+        memory={memory}
+        tree={tree}
+        schedule={schedule}
+        step={cursor}
+        onPeak={() => {
+          held.value = { step: memory.peak_step, place, of: tree };
+        }}
+        onChoose={(buffer) => {
+          choose(buffer);
+          const name = schedule[buffer.start]?.name;
+          held.value = { step: cursor, place: isRunning ? place : name, of: tree };
+        }}
+      />
     </>
   );
 }

@@ -3,27 +3,30 @@ import { Choice } from "../controls/Choice";
 import { Live } from "../controls/Live";
 import { SIDES, type Side } from "../documents";
 import { download } from "../download";
-import { count, seconds } from "../format";
+import { count, counted, seconds } from "../format";
 import type { ProfileDoc, TimingDoc } from "../protocol";
 import type { Props } from "../store";
 import { type Grouping, joinedRows, type Order, type Row } from "./rows";
 
 const MOST_ROWS = 200;
-const TOTALS: [string, (profile: ProfileDoc) => number | null][] = [
+const TOTALS: [string, (profile: ProfileDoc) => number | null, string?][] = [
   ["One run", (p) => p.total.seconds],
-  ["… spread", (p) => p.total.spread],
+  ["… spread", (p) => (p.is_rough ? null : p.total.spread), "Too few runs were timed"],
   ["Set-up", (p) => p.setup_seconds],
   ["First run", (p) => p.first_run_seconds],
-  ["Allocation", (p) => p.allocation_seconds],
+  ["Allocation", (p) => p.allocation_seconds, "Only ONNX Runtime on the CPU tells this"],
 ];
 
-const Timing = ({ timing }: { timing?: TimingDoc }) => (
+const basis = (profile?: ProfileDoc) =>
+  `${counted(profile?.repeats ?? 1, "run")}${profile?.warmup ? "" : " with no warm-up"}`;
+
+const Timing = ({ timing, isRough }: { timing?: TimingDoc; isRough?: boolean }) => (
   <td class="gd-timing">
     {timing && (
       <div>
         <small>{timing.count > 1 && `×${count(timing.count)}`}</small>
         <span>{seconds(timing.seconds)}</span>
-        <small>±{seconds(timing.spread / 2)}</small>
+        <small>{isRough ? "rough" : `±${seconds(timing.spread / 2)}`}</small>
         <i style={{ "--gd-strength": `${timing.share * 100}%` }} />
         <small>{(timing.share * 100).toFixed(1)}%</small>
       </div>
@@ -68,6 +71,7 @@ export function ProfilePanel({ store }: Props) {
     );
   };
 
+  const rough = SIDES.filter((side) => profiles?.[side]?.is_rough);
   const rows = profiles ? joinedRows(profiles, grouping.value, order.value) : [];
   return (
     <div class="gd-profile">
@@ -104,6 +108,18 @@ export function ProfilePanel({ store }: Props) {
           ))}
         </Live>
       </div>
+      {rough.length > 0 && (
+        <p class="gd-banner warning">
+          Rough figures for{" "}
+          {rough.length > 1
+            ? "both graphs"
+            : `the ${store.sideName(rough[0] ?? "left").toLowerCase()} graph`}
+          : {basis(profiles?.[rough[0] ?? "left"])}.{" "}
+          {store.isWaiting.value
+            ? "Better ones are on their way."
+            : "That is too few to tell the spread."}
+        </p>
+      )}
       {profiles && (
         <div class="gd-columns">
           <div class="gd-wide gd-scroll">
@@ -123,7 +139,7 @@ export function ProfilePanel({ store }: Props) {
                       </button>
                     </td>
                     {SIDES.map((side) => (
-                      <Timing key={side} timing={row[side]} />
+                      <Timing key={side} timing={row[side]} isRough={profiles[side]?.is_rough} />
                     ))}
                   </tr>
                 ))}
@@ -133,27 +149,42 @@ export function ProfilePanel({ store }: Props) {
               <p class="gd-muted">and {count(rows.length - MOST_ROWS)} more</p>
             )}
           </div>
-          <table class="gd-table gd-plans">
-            <thead>
-              <tr>
-                <th>Whole model</th>
-                {SIDES.map((side) => (
-                  <th key={side}>{store.sideName(side)}</th>
-                ))}
-              </tr>
-            </thead>
-            <tbody>
-              {TOTALS.map(([name, read]) => (
-                <tr key={name}>
-                  <td>{name}</td>
-                  {SIDES.map((side) => {
-                    const time = profiles[side] ? read(profiles[side]) : null;
-                    return <td key={side}>{time === null ? "–" : seconds(time)}</td>;
-                  })}
+          <div class="gd-plans">
+            <table class="gd-table">
+              <thead>
+                <tr>
+                  <th>Whole model</th>
+                  {SIDES.map((side) => (
+                    <th key={side}>{store.sideName(side)}</th>
+                  ))}
                 </tr>
-              ))}
-            </tbody>
-          </table>
+              </thead>
+              <tbody>
+                {TOTALS.map(([name, read, absence]) => (
+                  <tr key={name}>
+                    <td>{name}</td>
+                    {SIDES.map((side) => {
+                      const time = profiles[side] ? read(profiles[side]) : null;
+                      const why = profiles[side] ? absence : "This graph was not timed";
+                      return time === null ? (
+                        <td key={side} title={why}>
+                          –
+                        </td>
+                      ) : (
+                        <td key={side}>{seconds(time)}</td>
+                      );
+                    })}
+                  </tr>
+                ))}
+                <tr>
+                  <td>Runs timed</td>
+                  {SIDES.map((side) => (
+                    <td key={side}>{profiles[side]?.repeats ?? "–"}</td>
+                  ))}
+                </tr>
+              </tbody>
+            </table>
+          </div>
         </div>
       )}
     </div>

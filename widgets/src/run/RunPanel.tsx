@@ -2,9 +2,11 @@ import { useSignal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import { SideChoice } from "../controls/SideChoice";
+import { otherSide } from "../documents";
 import { count } from "../format";
 import type { MoveArguments } from "../protocol";
 import type { Props } from "../store";
+import { runOn } from "./runs";
 
 function Breakpoints({ store }: Props) {
   const side = store.side.value;
@@ -33,7 +35,7 @@ function Breakpoints({ store }: Props) {
           <option key={text}>{text}</option>
         ))}
       </select>
-      {store.run.value?.breakpoints.map((text, remove) => (
+      {(runOn(store, side) ?? store.run.value)?.breakpoints.map((text, remove) => (
         <button
           key={text}
           type="button"
@@ -51,7 +53,9 @@ function Breakpoints({ store }: Props) {
 export function RunPanel({ store }: Props) {
   const side = store.side.value;
   const latest = store.run.value;
-  const run = latest?.side === side ? latest : null;
+  const run = runOn(store, side);
+  const other = runOn(store, otherSide(side));
+  const elsewhere = other?.breakpoints.filter((text) => !run?.breakpoints.includes(text)) ?? [];
   const graph = store.docs[side].value;
   const dragged = useSignal<number | null>(null);
   const move = (how: MoveArguments["how"], node?: string) =>
@@ -77,6 +81,7 @@ export function RunPanel({ store }: Props) {
             <IconButton
               icon="start"
               label="Restart"
+              hint={run?.replaced.length ? "forgets the replaced values" : undefined}
               disabled={!run}
               onClick={() => move("restart")}
             />
@@ -137,9 +142,25 @@ export function RunPanel({ store }: Props) {
         </Live>
       </div>
       {where && where.length > 0 && <p>Inside {where.join(" › ")}</p>}
-      {run?.reason && (
+      {run?.reason && `${run.reason}.` !== run.finding && (
         <p class="gd-banner warning">
           Stopped at {run.node}: {run.reason}.
+        </p>
+      )}
+      {run?.finding && (
+        <p class={run.finding.startsWith("No ") ? "gd-muted" : "gd-banner warning"}>
+          {run.finding}
+        </p>
+      )}
+      {run?.warnings.map((text) => (
+        <p key={text} class="gd-banner warning">
+          {text}
+        </p>
+      ))}
+      {run && elsewhere.length > 0 && (
+        <p class="gd-muted">
+          The {store.sideName(otherSide(side)).toLowerCase()} graph breaks on {elsewhere.join(", ")}
+          .
         </p>
       )}
       {run?.error && (
@@ -147,8 +168,11 @@ export function RunPanel({ store }: Props) {
           {run.error}
         </p>
       )}
-      {latest && !latest.graph && latest.position > 0 && (
-        <p class="gd-muted">The last run belongs to an earlier setting. A step starts a new one.</p>
+      {latest && !latest.graph && (latest.position > 0 || latest.replaced.length > 0) && (
+        <p class={latest.replaced.length ? "gd-banner warning" : "gd-muted"}>
+          The last run belongs to an earlier setting. A step starts a new one
+          {latest.replaced.length > 0 && `, without the replaced ${latest.replaced.join(", ")}`}.
+        </p>
       )}
     </div>
   );

@@ -25,7 +25,8 @@ _TRAITS = {
     Trait.SUMS: "Add Sub Sum Mean ReduceSum ReduceMean GlobalAveragePool BatchNormalization",
     Trait.MASKS: f"Add Sum Mul Div Where Cast CastLike Trilu Min Max {_MOVES}",
     Trait.SOFTMAX: "Softmax LogSoftmax BiasSoftmax Attention MultiHeadAttention",
-    Trait.TESTS_NAN: "IsNaN",
+    Trait.TESTS_NAN: "IsNaN IsInf Equal Greater GreaterOrEqual Less LessOrEqual Shape Size",
+    Trait.SELECTS: "Where Trilu ScatterND ScatterElements",
     Trait.FILLS: "Constant ConstantOfShape",
     Trait.COPIES: "MemcpyFromHost MemcpyToHost",
 }

@@ -73,7 +73,8 @@ def _scan(
             )
             for whole, axis, back in zip(scanned, axes, backwards, strict=True)
         ]
-        return BodyCall("body", (*state, *rows), iteration, collected)
+        cuts = tuple(zip(rows, scanned, strict=True))
+        return BodyCall("body", (*state, *rows), iteration, collected, cuts)
     if last is None:
         return None
     columns = _columns(executor, collected)

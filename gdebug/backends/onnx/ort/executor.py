@@ -10,14 +10,14 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from gdebug.backend.capabilities import Inputs
-from gdebug.backend.executor import BodyCall, Handle, Placement
+from gdebug.backend.executor import BodyCall, Handle, Placement, ValuesLostError
 from gdebug.backends.onnx.graph.convert import constant_tensor
 from gdebug.backends.onnx.graph.layouts import NCHWC
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.weights import dense, extent_of
 from gdebug.backends.onnx.ort import control_flow
-from gdebug.errors import CrashError, OptimizerError, RunError
+from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.tensors.summary import Nonfinite, Summary
@@ -40,7 +40,17 @@ def _reason(error: Exception) -> str:
 class Remote:
     """A tensor in the worker."""
 
-    __slots__ = ("counted", "device", "dtype", "generation", "key", "nbytes", "shape", "worker")
+    __slots__ = (
+        "__weakref__",
+        "counted",
+        "device",
+        "dtype",
+        "generation",
+        "key",
+        "nbytes",
+        "shape",
+        "worker",
+    )
 
     def __init__(
         self, worker: Worker, described: tuple[Any, ...], counted: list[int] | None
@@ -109,9 +119,8 @@ class OnnxExecutor:
     def _key(self, handle: Any) -> int:
         if handle.generation != self._worker.generation or not self._worker.alive:
             self._file.workspace.check_open()
-            raise CrashError(
-                "ONNX Runtime's process was restarted, and this run's values went with it. "
-                "Call restart() on the run, or start a new one."
+            raise ValuesLostError(
+                "ONNX Runtime's process was restarted, and its values went with it. Try again."
             )
         return int(handle.key)
 

@@ -1,0 +1,58 @@
+"""One value of a run, on its way to the inspector and back."""
+
+from dataclasses import asdict
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import msgspec
+
+from gdebug.errors import UsageError
+from gdebug.execution.stepper import Run
+from gdebug.tables import plain
+from gdebug.ui.protocol.values import InspectedDoc, WindowRequest
+
+_SAFE = 2**53 - 1
+"""JavaScript rounds integers beyond this."""
+
+
+def inspected_document(run: Run, name: str, request: WindowRequest) -> InspectedDoc | None:
+    try:
+        standing = run.standing(name)
+    except UsageError:
+        return None
+    stored = run.graph.values.get(name)
+    if stored and stored.layout and stored.origin:
+        name = stored.origin  # read in the exported graph's order, not the runtime's
+    found = {
+        "summary": run.summary(name).to_dict(),
+        "window": asdict(run.window(name, **request)),
+        "standing": asdict(standing),
+    }
+    return msgspec.convert(_exact(plain(found)), InspectedDoc)
+
+
+def _exact(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _exact(item) for key, item in data.items()}
+    if isinstance(data, list):
+        return list(map(_exact, data))
+    return str(data) if isinstance(data, int) and abs(data) > _SAFE else data
+
+
+def parse_number(text: str) -> bool | int | float:
+    """What the user typed, with no digit of an integer lost."""
+    word = text.strip().lower()
+    if word in ("true", "false"):
+        return word == "true"
+    try:
+        exact = Decimal(word)
+        rounded = float(exact)
+    except (InvalidOperation, ValueError):
+        raise UsageError(
+            f'"{text}" is not a number. From Python: run.replace(name, array).'
+        ) from None
+    if not exact.is_finite() or exact == rounded:
+        return rounded
+    if rounded == 0 or not Decimal(rounded).is_finite():
+        raise UsageError(f"{text} is beyond the range of every type.")
+    return int(exact) if exact == exact.to_integral_value() else rounded
