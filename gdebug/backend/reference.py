@@ -1,6 +1,6 @@
 """What a model gave in its own framework, which every verdict is held to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,6 +34,19 @@ class ModuleOutput:
 
 
 @dataclass(frozen=True)
+class CallResult:
+    """One tensor that a torch function returned in eager mode."""
+
+    name: str
+    scope: str
+    lines: frozenset[tuple[str, int]]
+    """The file and line of each frame around the call."""
+    kind: tuple[str, tuple[int, ...]]
+    """dtype and shape"""
+    sketch: Any
+
+
+@dataclass(frozen=True)
 class EagerRecord:
     """What the model gave in its own framework, before any export."""
 
@@ -47,6 +60,8 @@ class EagerRecord:
     """By their `written` keys: the buffers and inputs that the call wrote to."""
     skipped: Sequence[str] = ()
     """A sentence for each thing that the call did and the graph cannot be held to."""
+    calls: Callable[[], Sequence[CallResult]] = tuple
+    """It runs the model once more, so it is only for an export that differs."""
 
     def named(self, names: Sequence[str]) -> "EagerRecord | Unavailable":
         """With its outputs under the names that a graph gives them, in the same order."""

@@ -173,8 +173,10 @@ class Engine:
     ) -> Any:
         """Compute a result and store it. Where it cannot be computed, the stored one."""
         analysis, graph = ANALYSES[name], snapshot.graph_name(graph)
-        keys = {
-            key: value for key in analysis.keyed_by if (value := parameters.get(key)) is not None
+        keys = {  # a file holds them, so a function goes by its name
+            key: getattr(value, "__name__", repr(value)) if callable(value) else value
+            for key in analysis.keyed_by
+            if (value := parameters.get(key)) is not None
         }
         stored = [
             s for s in self.results.under(snapshot.config) if (s.name, s.graph) == (name, graph)

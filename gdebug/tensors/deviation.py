@@ -58,8 +58,6 @@ class Deviation:
     """Elements beyond the tolerance."""
     nan: tuple[int, int] = (0, 0)
     inf: tuple[int, int] = (0, 0)
-    distance: float | None = None
-    """The norm of the difference."""
 
 
 def worst_of(found: Mapping[str, Deviation]) -> tuple[str, Deviation]:
@@ -157,5 +155,4 @@ def _numeric(
         wrong=wrong + misplaced,
         nan=(nan_a, nan_b),
         inf=(inf_a, inf_b),
-        distance=norm_gap,
     )

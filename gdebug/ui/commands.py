@@ -23,6 +23,8 @@ from gdebug.ui.presenter import Presenter, message_of
 from gdebug.ui.protocol.messages import Download, Reply
 from gdebug.ui.protocol.names import Side
 from gdebug.ui.protocol.values import InspectedDoc, WindowRequest
+from gdebug.ui.protocol.verdicts import ReproDoc
+from gdebug.verdicts.reduce import holds_repro
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Move = Literal[
@@ -226,9 +228,19 @@ class Commands:
             self._page.show_plan(now)
 
     @command("Reducing the model", cancel_on_change=True)
-    def repro(self, folder: str) -> str:
-        saved = self._stored("blame", "optimized").save_repro(folder)
-        return f"Saved {len(saved.nodes)} nodes to {saved.folder.absolute()}. {saved.privacy}"
+    def repro(
+        self, folder: str, passes: list[str] | None = None, overwrite: bool = False
+    ) -> ReproDoc:
+        """`passes` picks the latest blame of those, which may have been switched off since."""
+        results = self._engine.results
+        stored = [*results.all(), *results.under(self._engine.snapshot().config)]
+        found = [s.value for s in stored if s.name == "blame" and s.value.passes == passes]
+        blame = found[-1] if passes and found else self._stored("blame", "optimized")
+        if holds_repro(folder) and not overwrite:
+            return {"is_saved": False, "text": f"{folder} holds a reproduction already."}
+        saved = blame.save_repro(folder)
+        where = f"Saved {len(saved.nodes)} nodes to {saved.folder.absolute()}."
+        return {"is_saved": True, "text": f"{where} {saved.privacy}"}
 
     @command("Planning", changes_config=True, touches_model=False)
     def plan(

@@ -20,8 +20,8 @@ from gdebug.tables import Result, Table, plain
 from gdebug.verdicts.compare import MOST_OF_IT, explain
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.culprits import CulpritSearch
-from gdebug.verdicts.eager import locate
-from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, describe_inputs
+from gdebug.verdicts.export_fault import locate
+from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, describe_inputs, headline_of
 from gdebug.verdicts.reduce import Reduction, Repro
 from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials, repeated
 
@@ -67,17 +67,24 @@ class Blame(Result):
     """What the headline says is amiss on both sides alike."""
     node_graph: Literal["exported", "optimized"] = "optimized"
     """The graph that has `node`."""
+    basis: str = ""
+    """The part of the headline that says what was compared with what, and on which inputs."""
 
     @property
     def source(self) -> Source | None:
         """The line of your code that the node came from."""
         return self.node.source if self.node else None
 
+    @property
+    def finding(self) -> str:
+        """The first part of the headline."""
+        return self.headline.partition(f" {self.basis}")[0] if self.basis else self.headline
+
     def _findings(self) -> list[str]:
         names = " and ".join(self.passes)
         hiders = " or ".join(self.enablers)
         return [
-            self.headline,
+            self.finding,
             names and f"With {names} off, the model was run again and agrees.",
             hiders and f"Switching {hiders} off hides the fault too, but that only sets it up.",
         ]
@@ -91,7 +98,7 @@ class Blame(Result):
         return self._reduction().save(Path(folder).expanduser(), self.value, self._findings())
 
     def table(self) -> Table:
-        headline, *findings = self._findings()
+        _, *findings = self._findings()
         notes = [
             self.detail,
             self.value and f'The value at fault is "{self.value}".',
@@ -101,11 +108,20 @@ class Blame(Result):
             *(f"Skipped: {sentence}" for sentence in self.skipped),
             self.workaround and f"To avoid it:\n\n{self.workaround}",
         ]
-        return Table(headline, notes=[note for note in notes if note])
+        return Table(self.headline, notes=[note for note in notes if note])
 
     def to_dict(self) -> dict[str, Any]:
         names = ("symptom", "headline", "detail", "passes", "enablers", "value", "workaround")
-        more = ("unoptimized", "trials", "stage", "error", "skipped", "warnings", "node_graph")
+        more: tuple[str, ...] = (
+            "unoptimized",
+            "trials",
+            "stage",
+            "error",
+            "skipped",
+            "warnings",
+            "node_graph",
+        )
+        more += ("finding", "basis")
         return {name: plain(getattr(self, name)) for name in (*names, *more)} | {
             "node": self.node and self.node.name,
             "source": self.source and self.source.to_dict(),
@@ -117,13 +133,11 @@ def blame(subject: Subject, criterion: Criterion, optimize: Callable[[], Optimiz
     reference = subject.exported.reference()
     trials = Trials(subject, criterion, optimize, reference)
     if trials.unoptimized.is_error:
-        return _broken_already(trials, isinstance(reference, EagerRecord))
+        return _without_outputs(subject, _broken_already(trials, reference))
     report("Running the optimized model")
     outcome, judgement = trials.without(), trials.judgement
     if judgement is None:
-        inputs = describe_inputs(subject.exported.inputs)
-        found = _staged_fault(trials, outcome)
-        return replace(found, headline=f"{found.headline} It was run on {inputs}.", skipped=[])
+        return _without_outputs(subject, _staged_fault(trials, outcome))
     export = repeated(lambda: locate(subject, criterion, reference, judgement.export))
     if outcome.symptom != "none":
         found = _staged_fault(trials, outcome)
@@ -135,11 +149,21 @@ def blame(subject: Subject, criterion: Criterion, optimize: Callable[[], Optimiz
         found = _without_fault(trials, judgement)
     return replace(
         found,
-        headline=judgement.told(found.headline),
+        headline=headline_of(
+            found.headline, judgement.basis, judgement.warnings, judgement.skipped
+        ),
+        basis=judgement.basis,
         error=judgement.error,
         skipped=list(judgement.skipped),
         warnings=list(judgement.warnings),
     )
+
+
+def _without_outputs(subject: Subject, found: Blame) -> Blame:
+    basis = f"It was run on {describe_inputs(subject.exported.inputs)}."
+    warnings = list(filter(None, [subject.exported.outside]))
+    headline = headline_of(found.headline, basis, warnings, ())
+    return replace(found, headline=headline, basis=basis, warnings=warnings, skipped=[])
 
 
 def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
@@ -238,19 +262,17 @@ def _failing_node(subject: Subject, graph: Graph) -> Node | None:
     return None
 
 
-def _broken_already(trials: Trials, runs_eagerly: bool) -> Blame:
-    outcome, exported = trials.unoptimized, trials.subject.exported
+def _broken_already(trials: Trials, reference: EagerRecord | Unavailable | None) -> Blame:
+    outcome = trials.unoptimized
     verb = "crashes" if outcome.symptom == "crash" else f"fails to {outcome.symptom}"
     return Blame(
         outcome.symptom,
-        f"The model already {verb} unoptimized, so no pass is at fault. "
-        f"It was run on {describe_inputs(exported.inputs)}. {exported.outside}".strip(),
+        f"The model already {verb} unoptimized, so no pass is at fault.",
         outcome.detail,
         node=_failing_node(trials.subject, trials.exported),
         unoptimized=True,
         _reduction=lambda: Reduction(trials, outcome, []),
-        stage="export" if runs_eagerly else "model",
-        skipped=[],
+        stage="export" if isinstance(reference, EagerRecord) else "model",
         node_graph="exported",
     )
 
@@ -262,12 +284,11 @@ def _wrong_export(trials: Trials, judgement: Judgement) -> Blame:
         stage = trials.judge.stages[-1].name
         headline = f'The stage "{stage}" gives wrong gradients.'
         return Blame(judgement.symptom, headline, str(check), stage=stage)
-    inside = (n for n in reversed(graph.nodes) if ".".join(n.scope) == check.module)
     return Blame(
         judgement.symptom,
         "The model is already wrong unoptimized, so no pass is at fault.",
         str(check),
-        node=next(inside, None),
+        node=graph.by_name.get(check.node or ""),
         unoptimized=True,
         stage="export",
         node_graph="exported",

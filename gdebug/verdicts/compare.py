@@ -10,8 +10,8 @@ from gdebug.graph.model import Graph
 from gdebug.progress import report
 from gdebug.verdicts.comparison import ComparedValue, Comparison, Status, Suspect
 from gdebug.verdicts.criterion import Criterion, Outputs
-from gdebug.verdicts.eager import locate
 from gdebug.verdicts.effects import effects
+from gdebug.verdicts.export_fault import locate
 from gdebug.verdicts.judge import Judge
 from gdebug.verdicts.judgement import Judgement
 from gdebug.verdicts.overflow import stepped_outputs
@@ -47,7 +47,8 @@ def explain(judge: Judge, judgement: Judgement, unoptimized: Outputs) -> Compari
     if limit is not None and not judge.criterion.is_elementwise:
         rows = {name: _held_to(limit, row) for name, row in rows.items()}
     overflow = judgement.overflow
-    if overflow and not overflow.is_fault:
+    overflowing = overflow.value if overflow and overflow.is_fault else None
+    if overflow and overflow.value and not overflow.is_fault:
         behind = _descendants(left, overflow.value)
         rows = {n: row.incomparable() if row.name in behind else row for n, row in rows.items()}
     for name in right.outputs:
@@ -60,13 +61,9 @@ def explain(judge: Judge, judgement: Judgement, unoptimized: Outputs) -> Compari
         wrong = _leading_to_wrong_outputs(right, rows)
         if local and limit is not None and judgement.fault in ("values", "nonfinite"):
             suspects = _suspects(judge, judgement, local, unoptimized)
-        if overflow and overflow.is_fault:
-            first_bad = overflow.value
-        elif suspects:
-            first_bad = suspects[0].value
-        else:
-            first_bad = _first(walk, rows, wrong) or judgement.worst_output
-        if suspects or (overflow and overflow.is_fault):
+        cause = overflowing or next((suspect.value for suspect in suspects), None)
+        first_bad = cause or _first(walk, rows, wrong) or judgement.worst_output
+        if cause:
             behind = _descendants(left, first_bad)
             differing = (n for n, row in rows.items() if row.verdict != "none")
             wrong = {n for n in differing if rows[n].name in behind or n in right.outputs}

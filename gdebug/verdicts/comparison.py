@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from gdebug.tables import Result, Row, Table, counted, plain
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.eager import ExportCheck
-from gdebug.verdicts.judgement import NOT_RECORDED, Judgement
+from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, headline_of
 
 Status = Literal["agrees", "wrong", "no effect", "aligned", "not comparable"]
 _PRINTED_ROWS = 10
@@ -127,7 +127,9 @@ class Comparison(Result):
     @property
     def headline(self) -> str:
         """The verdict: what was compared with what, on which inputs, and how far apart they are."""
-        return self.judgement.told(self.finding) if self.judgement else self.finding
+        if (judged := self.judgement) is None:
+            return self.finding
+        return headline_of(self.finding, judged.basis, judged.warnings, judged.skipped)
 
     def _leading_rows(self) -> list[ComparedValue]:
         """The outputs, the cause, the other wrong values, and then the rest."""
@@ -182,11 +184,11 @@ class Comparison(Result):
             "first_bad": self.first_bad,
             "headline": self.headline,
             "finding": self.finding,
+            "basis": self.judgement.basis if self.judgement else "",
             "error": self.error,
             "limit": self.judgement and self.judgement.limit,
             "warnings": self.judgement.warnings if self.judgement else (),
             "skipped": self.skipped,
-            "outputs": list(self.tolerances),
             "export": export,
             "rows": [asdict(row) for row in self.rows],
             "layers": [asdict(layer) for layer in self.layers],

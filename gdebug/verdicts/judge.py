@@ -30,6 +30,9 @@ from gdebug.verdicts.tolerances import OutputTolerances, random_values
 from gdebug.verdicts.walk import Walk
 
 _NOTICEABLE = 0.01  # several times what float16's rounding gives a deep model
+_FLIPPED = (
+    "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."
+)
 
 
 @dataclass
@@ -109,7 +112,10 @@ class Judge:
             detail = f'The output "{name}" is wrong: the error of {figure:.3g} is over the limit.'
         overflow = self._hidden_overflow(inputs, before, actual, limit)
         if overflow and overflow.is_fault and fault in ("none", "values"):
-            fault = "nonfinite"
+            fault = "nonfinite" if overflow.value else "values"
+        warnings = [describe_nonfinite(overall), str(overflow or "")]
+        if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
+            warnings.append(_FLIPPED)
         unoptimized_name = "the first model" if self.is_pair else "the unoptimized model"
         return Judgement(
             candidate=self.candidate,
@@ -126,7 +132,7 @@ class Judge:
             overflow=overflow,
             outputs=found,
             tolerances=staged.allowed,
-            warnings=tuple(filter(None, (describe_nonfinite(overall), str(overflow or "")))),
+            warnings=tuple(filter(None, warnings)),
             skipped=self._skipped(reference, unoptimized, actual, found),
         )
 
@@ -217,17 +223,17 @@ class Judge:
             report("Running with every value in its stated type")
             executor, is_staged = step(graph, inputs), graph is not self._graph
             stepped = {n: d for n, d in stepped_outputs(graph, executor).items() if n in before}
-            if self.scoring.relative(actual if is_staged else before, stepped) <= _NOTICEABLE:
-                continue
-            if place := first_overflow(graph, executor):
+            hidden = self.scoring.relative(actual if is_staged else before, stepped)
+            place = first_overflow(graph, executor) if hidden > _NOTICEABLE else None
+            if place or (hidden > LOSSY_LIMIT and not random_values(graph)):
                 found = deviations(before, stepped, self._tolerances.of(before, any_float=True))
                 figures = self.scoring.figures(before, stepped, found)
                 if limit is not None:
-                    found = self.scoring.limited(
-                        before, found, self.scoring.bounded(figures), limit
-                    )
+                    figure = self.scoring.bounded(figures)
+                    found = self.scoring.limited(before, found, figure, limit)
                 is_fault = is_staged and worst_of(found)[1].verdict != "none"
-                return Overflow(place[0], place[1].op, figures[1], is_fault)
+                value, op = place or (None, None)
+                return Overflow(value, op, figures[1], is_fault)
         return None
 
     def _skipped(

@@ -1,7 +1,7 @@
 """One verdict on one input, and the words in which every result tells it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gdebug.backend.capabilities import Inputs
@@ -62,14 +62,18 @@ class Judgement:
     def is_empty(self) -> bool:
         return math.isnan(self.relative)
 
-    def told(self, finding: str) -> str:
-        """A headline: the finding, what it rests on, and all that qualifies it."""
+    @property
+    def basis(self) -> str:
+        """What was compared with what, on which inputs, and how far apart they are."""
         figure = f"{self.metric} {self.error:.3g}, held to {self.standard}"
-        basis = f"{self.candidate.capitalize()} against {self.reference}, on {self.inputs}"
-        sentences = [finding, f"{basis}: {'no figure' if self.is_empty else figure}."]
-        if self.skipped:
-            sentences.append(f"{counted(len(self.skipped), 'check')} could not run.")
-        return " ".join([*sentences, *self.warnings])
+        compared = f"{self.candidate.capitalize()} against {self.reference}, on {self.inputs}"
+        return f"{compared}: {'no figure' if self.is_empty else figure}."
+
+
+def headline_of(finding: str, basis: str, warnings: Sequence[str], skipped: Sequence[str]) -> str:
+    """The finding, what it rests on, and all that qualifies it."""
+    unchecked = f"{counted(len(skipped), 'check')} could not run." if skipped else ""
+    return " ".join(filter(None, (finding, basis, *warnings, unchecked)))
 
 
 def describe_inputs(inputs: Inputs) -> str:

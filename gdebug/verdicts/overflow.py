@@ -19,18 +19,20 @@ from gdebug.graph.model import Graph, Node, Trait
 
 @dataclass(frozen=True)
 class Overflow:
-    value: str
-    """By the exported graph's name, where it has one."""
-    op: str
+    value: str | None
+    """By the exported graph's name, where it has one. None if float16 fails in another way, as
+    where a small number becomes zero."""
+    op: str | None
     error: float
     """The outputs' relative error with every value stored in its stated type."""
     is_fault: bool = False
     """A stage brought it in, and it puts the outputs out of bounds."""
 
     def __str__(self) -> str:
+        what = f'"{self.value}" ({self.op}) overflows' if self.value else "The values do not fit"
         return (
-            f'"{self.value}" ({self.op}) overflows float16. This device hides that by computing '
-            f"in float32; on a real float16 device the relative error would be {self.error:.3g}."
+            f"{what} float16. This device hides that by computing in float32; on a real float16 "
+            f"device the relative error would be {self.error:.3g}."
         )
 
 
@@ -47,20 +49,18 @@ def stepped_outputs(graph: Graph, executor: Executor) -> dict[str, Any]:
     }
 
 
-def first_overflow(graph: Graph, executor: Executor) -> tuple[str, Node] | None:
-    """The first value whose Inf float32 would not have, and that the next ops do not absorb."""
+def first_overflow(graph: Graph, executor: Executor) -> tuple[str, str] | None:
+    """The first value with an Inf that float32 would not have and the next ops do not absorb, and
+    its op."""
     needed = {node.name for node in ancestors(graph, graph.outputs)}
     nodes = [node for node in graph.nodes if node.name in needed]
     evaluation = Evaluation(graph, executor, [name for node in nodes for name in node.writes])
-    harmless = None
     for node in nodes:
         values = {name: evaluation.peek(name) for name in node.reads}
         values |= {name: evaluation.take(name) for name in node.writes}
-        if _overflows(graph, node, executor, values):
-            if not _saturates(graph, node):
-                return _users_value(graph, node)
-            harmless = harmless or _users_value(graph, node)
-    return harmless
+        if _overflows(graph, node, executor, values) and not _saturates(graph, node):
+            return _users_value(graph, node)
+    return None
 
 
 def _overflows(graph: Graph, node: Node, executor: Executor, values: Mapping[str, Handle]) -> bool:
@@ -85,19 +85,20 @@ def _overflows(graph: Graph, node: Node, executor: Executor, values: Mapping[str
 
 def _saturates(graph: Graph, node: Node) -> bool:
     """An Exp in a sigmoid, or a cube in a GELU's tanh: Inf gives what a large number would."""
-    users = [node]
+    users, is_exp = [node], node.op.lower() == "exp"
     for _ in range(4):
         users = [u for n in users for name in n.writes for u in graph.consumers.get(name, [])]
         if len(users) != 1:
             return False
-        if users[0].op.lower() in ("tanh", "sigmoid", "erf", "reciprocal"):
+        op = users[0].op.lower()
+        if op in ("tanh", "sigmoid", "erf") or (is_exp and op in ("reciprocal", "div")):
             return True
-    return node.op.lower() == "exp"
+    return False
 
 
-def _users_value(graph: Graph, node: Node) -> tuple[str, Node]:
+def _users_value(graph: Graph, node: Node) -> tuple[str, str]:
     """A converter's Cast overflows on behalf of the op before it."""
     name = node.writes[0]
     while Trait.CASTS in node.traits and not node.origins and node.reads[0] in graph.producers:
         name, node = node.reads[0], graph.producers[node.reads[0]]
-    return graph.values[name].origin or name, node
+    return graph.values[name].origin or name, node.op

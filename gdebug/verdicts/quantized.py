@@ -28,13 +28,17 @@ def rounds_anew(exported: Graph, optimized: Callable[[], Graph]) -> bool:
 
 
 def after_rounding(graph: Graph, name: str) -> str:
-    """The value as its readers get it, where a quantizer put a Quantize and a Dequantize there."""
+    """The value as its readers get it, where a converter put a Cast, or a Quantize and a
+    Dequantize, behind it."""
 
     def only_user(value: str, trait: Trait) -> Node | None:
         users = graph.consumers.get(value, [])
         is_plain = len(users) == 1 and trait in users[0].traits and users[0].inputs[0] == value
         return users[0] if is_plain and value not in graph.outputs else None
 
+    cast = only_user(name, Trait.CASTS)
+    if cast and graph.values[cast.writes[0]].origin == graph.values[name].origin:
+        return cast.writes[0]
     down = only_user(name, Trait.QUANTIZES)
     up = down and only_user(down.writes[0], Trait.DEQUANTIZES)
     return up.writes[0] if up else name

@@ -179,9 +179,13 @@ def _is_small_weight(value: Value) -> bool:
     return "float" in (value.dtype or "") and "," in (value.literal or "")
 
 
+def holds_repro(folder: str | Path) -> bool:
+    return all((Path(folder).expanduser() / name).exists() for name in ("repro.py", "report.md"))
+
+
 def _check_free(folder: Path) -> None:
     taken = [name for name in _FILES if (folder / name).exists()]
-    if taken and not {"repro.py", "report.md"} <= set(taken):
+    if taken and not holds_repro(folder):
         raise StorageError(
             f"{folder / taken[0]} exists and would be overwritten. Choose another folder."
         )

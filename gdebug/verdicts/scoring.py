@@ -42,8 +42,14 @@ class Scoring:
                 errors[name] = float(bool(each.wrong)) if each.relative is None else each.relative
         gradients = self.graph.training.gradients.values() if self.graph.training else ()
         pooled = [n for n in gradients if n in expected and n in found and _is_measurable(found[n])]
-        gap = math.hypot(*(found[name].distance or 0.0 for name in pooled))
-        norm = math.hypot(*(float(np.linalg.norm(as_real(expected[name]))) for name in pooled))
+        norms = {name: float(np.linalg.norm(as_real(expected[name]))) for name in pooled}
+        gaps = (
+            size * (found[name].relative or 0.0)
+            if size
+            else (found[name].absolute or 0.0) * math.sqrt(expected[name].size)
+            for name, size in norms.items()
+        )
+        gap, norm = math.hypot(*gaps), math.hypot(*norms.values())
         return errors | (dict.fromkeys(pooled, gap / norm) if 0 < norm < math.inf else {})
 
     def relative(self, expected: Outputs, actual: Outputs) -> float:

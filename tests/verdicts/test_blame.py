@@ -42,7 +42,7 @@ def test_a_real_fault_is_blamed_on_the_later_pass_with_a_cure_that_works(
         ["MatmulTransposeFusion"],
         ["EliminateDropout"],
     )
-    assert (blame.value, blame.node.op) == ("p", "FusedMatMul")
+    assert (blame.value, blame.node.op, blame.stage) == ("p", "FusedMatMul", "onnxruntime")
     assert all(p.enabled for p in s.passes if p.stage == "onnxruntime")
     monkeypatch.chdir(tmp_path)
     onnx.save(transposed_matvec(), "model.onnx")
@@ -174,6 +174,7 @@ def test_a_model_that_is_already_broken_blames_no_pass(debug):
         True,
         "pick",
     )
+    assert (blame.stage, blame.error) == ("model", None)
     nan = debug(hidden_nan()).blame()
     assert (nan.symptom, nan.passes) == ("none", [])
     assert "already has NaN or Inf unoptimized" in str(nan)
@@ -234,3 +235,16 @@ def test_a_reproduction_says_when_it_holds_weights_and_overwrites_no_model(debug
     with pytest.raises(gdebug.StorageError, match="would be overwritten"):
         s.blame().save_repro(tmp_path)
     assert (tmp_path / "model.onnx").read_text() == "mine"
+
+
+def test_a_stage_that_fails_with_all_its_passes_off_is_blamed_in_a_few_trials(debug):
+    """onnxscript drops a sparse initializer as it reads the model."""
+    model = parse("g (float[2,4] x) => (float[2,4] y) { y = MatMul(x, w) }")
+    values = onnx.numpy_helper.from_array(np.array([1, 2, 3], "f4"), "w")
+    places = onnx.numpy_helper.from_array(np.array([0, 7, 14]), "places")
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [4, 4]))
+    s = debug(model)
+    s.passes.enable("onnxscript")
+    blame = s.blame()
+    assert (blame.stage, blame.passes) == ("onnxscript", [])
+    assert blame.trials <= 3

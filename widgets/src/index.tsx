@@ -14,6 +14,7 @@ import "./controls/controls.css";
 import "./panes/panes.css";
 import "./inspector/inspector.css";
 import "./panels.css";
+import "./compare/compare.css";
 import "./recompute/recompute.css";
 
 type Fail = (error: unknown) => void;

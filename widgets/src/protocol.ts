@@ -41,15 +41,20 @@ export interface AttributionDoc {
 }
 
 export interface BlameDoc {
+  basis: string;
   detail: string;
   enablers: string[];
+  finding: string;
   headline: string;
   node: string | null;
+  node_graph: string;
   passes: string[];
   reproducible: boolean;
+  skipped: string[];
   source: SourceDoc | null;
   symptom: string;
   value: string | null;
+  warnings: string[];
   workaround: string;
 }
 
@@ -86,12 +91,15 @@ export interface BufferDoc {
 export interface CancelArguments {}
 
 export interface CompareDoc {
-  export: ExportCheckDoc | null;
+  basis: string;
+  finding: string;
   first_bad: string | null;
   headline: string;
   layers: LayerDoc[];
   ok: boolean;
   rows: ComparedDoc[];
+  skipped: string[];
+  warnings: string[];
 }
 
 export interface ComparedDoc {
@@ -182,11 +190,6 @@ export interface EffectDoc {
   text: string;
 }
 
-export interface ExportCheckDoc {
-  ok: boolean;
-  text: string;
-}
-
 export interface FootprintDoc {
   gradient_bytes: number;
   input_bytes: number;
@@ -237,6 +240,7 @@ export interface InspectedDoc {
 
 export interface LayerDoc {
   added: number;
+  effect: number | string | null;
   name: string;
 }
 
@@ -406,6 +410,13 @@ export interface Reply {
 
 export interface ReproArguments {
   folder: string;
+  passes?: string[] | null;
+  overwrite?: boolean;
+}
+
+export interface ReproDoc {
+  is_saved: boolean;
+  text: string;
 }
 
 export interface Requests {
@@ -451,7 +462,7 @@ export interface Requests {
   };
   repro: {
     arguments: ReproArguments;
-    result: string;
+    result: ReproDoc;
   };
   retry: {
     arguments: RetryArguments;

@@ -1,8 +1,8 @@
 """What plain autograd gives for one step, from the present random state or a pinned one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,7 +13,8 @@ from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call, borrowed
 from gdebug.backends.pytorch.moment import Moment, as_at
 from gdebug.backends.pytorch.outputs import Loss, loss_of
-from gdebug.backends.pytorch.private import without_checkpoints
+
+Found = TypeVar("Found")
 
 
 def autograd_step(
@@ -24,22 +25,74 @@ def autograd_step(
     autocast: torch.dtype | None,
     moment: Moment | None = None,
 ) -> tuple[Any, dict[str, Any]] | None:
-    """The loss, and the gradients by name. None if the module is on another device."""
+    """The loss, and the gradients by name. None if the module is on another device.
+
+    The user's own `checkpoint` calls stay in: a misuse of them changes the gradients.
+    """
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     if not trained or any(t.device != device for t in (*trained.values(), *call.tensors())):
         return None
-    call = call.copy()
-    with (
-        borrowed(module, train=True),
-        as_at(moment),
-        without_checkpoints(lambda: None),
-        torch.enable_grad(),
-    ):
-        with torch.autocast(device.type, autocast, autocast is not None), Unfused():
-            value = loss_of(module(*call.args, **call.kwargs), loss)
-        found: Any = torch.autograd.grad(value, list(trained.values()), allow_unused=True)
-    pairs = zip(trained, found, strict=True)
-    return to_array(value), {name: to_array(data) for name, data in pairs if data is not None}
+    step = _Step(module, loss, device, autocast)
+
+    def once(work: Callable[[Call], Found]) -> Found:
+        with borrowed(module, train=True), as_at(moment), torch.enable_grad():
+            return work(call.copy())
+
+    def by_grad(own: Call) -> tuple[Any, Sequence[Any]] | None:
+        value = step.loss(own)
+        if _has_reentrant_checkpoint(value):
+            return None
+        if not value.requires_grad:
+            return value, [None] * len(trained)
+        return value, torch.autograd.grad(value, list(trained.values()), allow_unused=True)
+
+    def by_backward(own: Call) -> tuple[Any, Sequence[Any]]:
+        """On stand-ins for the parameters, so that the user's gradients and hooks stay out."""
+        leaves = {f"module.{name}": p.detach().requires_grad_() for name, p in trained.items()}
+        value = torch.func.functional_call(step, leaves, (own,))
+        return value, [leaf.grad for leaf in leaves.values()]
+
+    value, found = once(by_grad) or once(by_backward)
+    # A gradient that eager mode does not give is zero, so that one in the graph is a difference.
+    gradients = {
+        name: to_array(torch.zeros_like(parameter) if data is None else data)
+        for (name, parameter), data in zip(trained.items(), found, strict=True)
+    }
+    return to_array(value), gradients
+
+
+class _Step(torch.nn.Module):
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        loss: Loss | None,
+        device: torch.device,
+        autocast: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.module, self._settings = module, (loss, device.type, autocast)
+
+    def loss(self, call: Call) -> torch.Tensor:
+        loss, kind, autocast = self._settings
+        with torch.autocast(kind, autocast, autocast is not None), Unfused():
+            return loss_of(self.module(*call.args, **call.kwargs), loss)
+
+    def forward(self, call: Call) -> torch.Tensor:
+        value = self.loss(call)
+        torch.autograd.backward(value)
+        return value
+
+
+def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
+    """It works only under `backward()`."""
+    queue, seen = [loss.grad_fn], set()
+    for function in queue:
+        if function is not None and function not in seen:
+            if "Checkpoint" in function.name():
+                return True
+            seen.add(function)
+            queue += [earlier for earlier, _ in function.next_functions]
+    return False
 
 
 NOT_ON_THE_DEVICE = Unavailable("The module is on another device, or has nothing to train.")

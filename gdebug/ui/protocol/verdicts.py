@@ -19,33 +19,41 @@ class ComparedDoc(TypedDict):
     added: float
 
 
-class ExportCheckDoc(TypedDict):
-    ok: bool
-    text: str
-
-
 class LayerDoc(TypedDict):
     name: Name
     added: float
+    effect: Figure
 
 
-class CompareDoc(TypedDict):
+class HeadlineDoc(TypedDict):
+    headline: str
+    finding: str
+    basis: str
+    warnings: list[str]
+    skipped: list[str]
+
+
+class CompareDoc(HeadlineDoc):
     ok: bool
     first_bad: Name | None
-    headline: str
-    export: ExportCheckDoc | None
     rows: list[ComparedDoc]
     layers: list[LayerDoc]
 
 
-class BlameDoc(TypedDict):
+class BlameDoc(HeadlineDoc):
     symptom: Name
-    headline: str
     detail: str
     passes: list[Name]
     enablers: list[Name]
     value: Name | None
     node: Name | None
+    node_graph: Name
     source: SourceDoc | None
     workaround: str
     reproducible: bool
+
+
+class ReproDoc(TypedDict):
+    is_saved: bool
+    """If not, `text` asks whether to overwrite."""
+    text: str

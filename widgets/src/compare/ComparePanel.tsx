@@ -1,19 +1,58 @@
 import { Live } from "../controls/Live";
+import { SIDES } from "../documents";
 import { figure } from "../format";
-import type { Props } from "../store";
+import type { BlameDoc, LayerDoc } from "../protocol";
+import type { Props, Store } from "../store";
 import { BlameCard } from "./BlameCard";
 import { ErrorPlot } from "./ErrorPlot";
+import { Headline } from "./Headline";
+
+/** A cure leaves the setting that was blamed, and the card must outlive that and a change of tab. */
+const lastBlames = new WeakMap<Store, BlameDoc>();
+
+function Layers({ store, layers }: Props & { layers: LayerDoc[] }) {
+  const measured = layers.filter(({ effect }) => effect !== null);
+
+  function show(layer: string) {
+    const sides = store.docs.state.value?.isPair ? SIDES : [...SIDES].reverse();
+    for (const side of sides) {
+      const nodes = store.docs[side].value?.nodes;
+      const node = nodes?.find(({ scope, name }) => scope === layer || name === layer);
+      if (node) return store.select({ side, name: node.name });
+    }
+  }
+
+  return (
+    <figure>
+      <figcaption>
+        {measured.length ? "Output error from one layer alone" : "Layers that add the most error"}
+      </figcaption>
+      <div class="gd-list">
+        {(measured.length ? measured : layers).slice(0, 30).map(({ name, added, effect }) => (
+          <button key={name} type="button" title={name} onClick={() => show(name)}>
+            <span>{name}</span>
+            <code>{effect === null ? `+${figure(added)}` : figure(effect)}</code>
+          </button>
+        ))}
+        {!layers.length && <p class="gd-muted">None does.</p>}
+      </div>
+    </figure>
+  );
+}
 
 export function ComparePanel({ store }: Props) {
   const comparison = store.docs.compare.value?.optimized;
-  const blame = store.docs.blame.value?.optimized;
+  const current = store.docs.blame.value?.optimized;
+  if (current?.passes.length) lastBlames.set(store, current);
+  else if (current) lastBlames.delete(store);
+  const blame = current ?? lastBlames.get(store);
   const isWaiting = store.isWaiting.value;
 
-  function show(layer: string) {
-    const side = store.sideOf("optimized") ?? "right";
-    const nodes = store.docs[side].value?.nodes;
-    const node = nodes?.find(({ scope, name }) => scope === layer || name === layer);
-    if (node) store.select({ side, name: node.name });
+  /** The comparison marks the wrong nodes in the graphs. */
+  async function findCause() {
+    await store.ask("analyze", { name: "blame" });
+    const hasValue = !!store.docs.blame.value?.optimized?.value;
+    if (hasValue && !store.docs.compare.value?.optimized) store.ask("analyze", { name: "compare" });
   }
 
   return (
@@ -28,56 +67,33 @@ export function ComparePanel({ store }: Props) {
           >
             Compare values
           </button>
-          {!store.docs.state.value?.isPair && (
-            <button
-              type="button"
-              class={comparison?.ok === false && !blame ? "primary" : ""}
-              disabled={isWaiting}
-              onClick={() => store.ask("analyze", { name: "blame" })}
-            >
-              Blame a pass
-            </button>
-          )}
+          <button
+            type="button"
+            class={comparison?.ok === false && !current ? "primary" : ""}
+            disabled={isWaiting}
+            onClick={findCause}
+          >
+            {store.docs.state.value?.isPair ? "Find the cause" : "Blame a pass"}
+          </button>
         </Live>
-        {comparison && (
-          <span class={`gd-verdict ${comparison.first_bad ? "bad" : "good"}`}>
-            {comparison.headline}
-          </span>
-        )}
-        {comparison?.export && (
-          <span class={comparison.export.ok ? "gd-muted" : "gd-verdict bad"}>
-            {comparison.export.text}
-          </span>
-        )}
-        {!comparison && !blame && (
+        {comparison && <Headline told={comparison} isOk={comparison.ok} />}
+        {!comparison && !current && (
           <span class="gd-muted">Runs both graphs, and checks every value that they share.</span>
         )}
       </div>
       {(comparison || blame) && (
         <div class="gd-columns">
+          {blame && <BlameCard store={store} blame={blame} isEarlier={!current} />}
           {comparison && (
-            <figure class="gd-wide">
-              <figcaption>Relative error of each shared value, in order of execution</figcaption>
-              <div class="gd-plot">
-                <ErrorPlot store={store} rows={comparison.rows} />
-              </div>
-            </figure>
-          )}
-          {blame ? (
-            <BlameCard store={store} blame={blame} />
-          ) : (
-            <figure>
-              <figcaption>Layers that add the most error</figcaption>
-              <div class="gd-list">
-                {comparison?.layers.slice(0, 30).map(({ name, added }) => (
-                  <button key={name} type="button" title={name} onClick={() => show(name)}>
-                    <span>{name}</span>
-                    <code>+{figure(added)}</code>
-                  </button>
-                ))}
-                {!comparison?.layers.length && <p class="gd-muted">None does.</p>}
-              </div>
-            </figure>
+            <>
+              <figure class="gd-wide">
+                <figcaption>Relative error of each shared value, in order</figcaption>
+                <div class="gd-plot">
+                  <ErrorPlot store={store} rows={comparison.rows} />
+                </div>
+              </figure>
+              <Layers store={store} layers={comparison.layers} />
+            </>
           )}
         </div>
       )}

@@ -1,0 +1,75 @@
+"""The result of every torch call of one eager run, to find where an export first differs."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gdebug.backend.reference import CallResult
+from gdebug.backends.arrays import to_array
+from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
+from gdebug.backends.quiet import quiet
+from gdebug.tensors.sketch import sketch
+
+
+def trace_calls(module: torch.nn.Module, call: Call, outputs: Sequence[Any]) -> list[CallResult]:
+    """Empty unless the run gives `outputs` again: the module may have trained on since, and being
+    watched takes it off PyTorch's fast paths."""
+    own, watcher = call.copy(), _Watcher()
+    with borrowed(module), ExitStack() as hooks:
+        for name, part in module.named_modules():
+            if name and not isinstance(part, torch.jit.ScriptModule):
+                hooks.enter_context(part.register_forward_pre_hook(partial(watcher.enter, name)))
+                hooks.enter_context(part.register_forward_hook(watcher.leave, always_call=True))
+        try:
+            with torch.no_grad(), quiet(), watcher:
+                result = module(*own.args, **own.kwargs)
+        except Exception:
+            return []
+        again = [to_array(tensor) for tensor in tensors_in(result)]
+    is_same = len(again) == len(outputs) and all(map(_is_near, again, outputs))
+    return watcher.seen if is_same else []
+
+
+def _is_near(first: Any, second: Any) -> bool:
+    a, b = sketch(first), sketch(second)
+    return bool(np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(b))
+
+
+def _lines(frame: FrameType | None) -> Iterator[tuple[str, int]]:
+    while frame is not None and frame.f_code is not trace_calls.__code__:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[CallResult] = []
+        self._scopes = [""]
+
+    def enter(self, scope: str, *_: Any) -> None:
+        self._scopes.append(scope)
+
+    def leave(self, *_: Any) -> None:
+        self._scopes.pop()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", str(func))
+        made = tensors_in(args[0] if name == "__setitem__" else result)
+        for tensor in () if "empty" in name else made:
+            if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta):
+                data, lines = to_array(tensor), frozenset(_lines(sys._getframe()))
+                kind = data.dtype.name, data.shape
+                self.seen.append(
+                    CallResult(name.strip("_"), self._scopes[-1], lines, kind, sketch(data))
+                )
+        return result

@@ -1,0 +1,68 @@
+"""What a verdict says of itself."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+import gdebug
+from gdebug.examples import small_cnn
+from tests.models import chain, normal, parse
+
+LOG = "g (float[8] x) => (float[8] y) { y = Log(x) }"
+
+
+def test_generated_inputs_are_said_to_be(debug):
+    s = debug(chain(2))
+    assert all("on generated inputs" in result.headline for result in (s.compare(), s.blame()))
+
+
+def test_nan_on_both_sides_is_said_and_all_nan_is_no_agreement(debug):
+    s = debug(parse(LOG), np.arange(-3, 5, dtype="f4"))
+    for result in (s.compare(), s.blame()):
+        assert 'The output "y" holds 3 NaN and 1 Inf on both sides.' in result.headline
+        assert (result.error, result.skipped) == (0, [])
+    s.configure(inputs=-np.ones(8, "f4"))
+    for result in (s.compare(), s.blame()):
+        assert "8 NaN" in result.headline
+        assert "agree" not in result.headline
+        assert math.isnan(result.error)
+        assert "no number to check" in result.skipped[0]
+        assert result.skipped[0] in str(result)
+
+
+def test_an_output_that_the_second_model_lacks_is_skipped_in_so_many_words(debug):
+    both = parse("g (float[8] x) => (float[8] y, float[8] z) { y = Neg(x) z = Abs(x) }")
+    s = debug(both, against=parse("g (float[8] x) => (float[8] y) { y = Neg(x) }"))
+    assert s.compare().skipped == s.blame().skipped
+    assert 'does not give it: "z"' in s.compare().skipped[0]
+    assert "1 check could not run" in s.compare().headline
+
+
+def test_a_small_output_is_not_drowned_by_a_large_one_nor_a_label_by_its_neighbour(debug):
+    def model(scale, shift):
+        text = """g (float[8] x, int64[8] i) => (float[8] loud, float[8] soft, int64[8] label) {
+            half = Cast<to = 10>(x) back = Cast<to = 1>(half)
+            loud = Mul(back, big) soft = Mul(x, scale) label = Add(i, shift)
+        }"""
+        return parse(text, big=np.float32(1e4), scale=np.float32(scale), shift=np.int64(shift))
+
+    feed = normal(8), np.arange(1000, 1008)
+    assert debug(model(1, 0), feed, against=model(1.01, 0)).compare().ok
+    assert debug(model(1, 0), feed, against=model(1.2, 0)).compare().first_bad == "soft"
+    assert debug(model(1, 0), feed, against=model(1, 1)).compare().error == 1
+
+
+def test_print_leads_with_the_outputs_and_fits_a_screen(debug):
+    s = debug(small_cnn(), level="disable")
+    lines = str(s.compare()).splitlines()
+    assert lines[3].split()[0] == s.exported.outputs[0]
+    assert len(lines) <= 20 < len(s.compare().rows)
+
+
+def test_a_result_of_the_first_format_claims_no_figure():
+    with gdebug.load(Path(__file__).parents[1] / "saved" / "v1" / "onnx.gdebug") as s:
+        for result in (s.compare(), s.blame()):
+            assert result.error is None
+            assert "earlier version" in result.skipped[0]
+        assert s.blame().stage is None
