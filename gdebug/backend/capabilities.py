@@ -15,6 +15,7 @@ from gdebug.graph.model import Graph, Node
 
 if TYPE_CHECKING:
     from gdebug.backend.protocol import Backend
+    from gdebug.backend.samples import Binder
 
 Capability = TypeVar("Capability")
 
@@ -90,6 +91,10 @@ class Capabilities:
         "This target cannot take inputs."
     )
     """Given other inputs, the sizes that they have in the config's `dims`."""
+    samples: Callable[[Config, bool], "Binder"] | Unavailable = Unavailable(
+        "This target binds a sample only as it does the session's inputs."
+    )
+    """For one pass over many samples. It is told whether each will be followed by more calls."""
     run: Callable[[Pipeline], AbstractContextManager[Runner]] | Unavailable = Unavailable(
         "This target cannot run a model."
     )

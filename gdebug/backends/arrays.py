@@ -18,9 +18,9 @@ def read_file(path: str | os.PathLike[str]) -> Any:
         note_read(os.path.expanduser(path))
         loaded = np.load(os.path.expanduser(path), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return loaded
+            return _native(loaded)
         with loaded:
-            return dict(loaded)
+            return {name: _native(array) for name, array in loaded.items()}
     except OSError as error:
         raise InputError(f"Cannot read the inputs {path}: {error.strerror or error}.") from None
     except MemoryError:
@@ -29,6 +29,19 @@ def read_file(path: str | os.PathLike[str]) -> Any:
         raise InputError(
             f"{path} is not an .npz or .npy file of plain arrays. Write it with numpy.savez."
         ) from None
+
+
+def _native(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        raise ValueError("a member is no array")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def in_order_if_unnamed(found: Any) -> Any:
+    """`numpy.savez(path, a, b)` calls its arrays arr_0 and arr_1."""
+    names = list(found) if isinstance(found, dict) else []
+    is_unnamed = names and names == [f"arr_{at}" for at in range(len(names))]
+    return tuple(found.values()) if is_unnamed else found
 
 
 def to_array(data: Any) -> Array:

@@ -9,20 +9,27 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from gdebug.backend.capabilities import Inputs, Reducing, Unavailable
-from gdebug.backend.config import Config
+from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.protocol import Backend, Exported
-from gdebug.backend.reference import EagerRecord
+from gdebug.backend.reference import EagerRecord, written
 from gdebug.backend.request import OpenRequest
+from gdebug.backend.samples import Binder, BoundSample, OtherExport
+from gdebug.backends.arrays import to_array
 from gdebug.backends.aten import pipeline, repro, running
 from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
 from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.program import AtenProgram, to_graph
 from gdebug.backends.aten.source import AtenSource, CapturedSource, find_device, source_of
-from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
+from gdebug.backends.pytorch.eager import EagerRun
+from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call, resized_along, swept_axes
 from gdebug.backends.pytorch.private import version_of
+from gdebug.backends.pytorch.state import is_same_content
 from gdebug.cache import Cache, Caches
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph, Node
+
+_MOST_SHAPES = 64
+"""A recording borrows its weights. A data set comes back to the same few shapes."""
 
 
 def open_backend(request: OpenRequest, config: Config) -> Backend:
@@ -51,10 +58,13 @@ class TorchBackend(AtenBackend):
     ) -> None:
         super().__init__(title, users, caches)
         self._source, self._revision = source, 0
-        self._recordings: Cache[Hashable, _Recording] = Cache(4)
+        self._recordings: Cache[Hashable, _Recording] = Cache(_MOST_SHAPES)
         self._exports: Cache[Hashable, Exported] = Cache(4)
         self.can = replace(
-            self.can, reduce=Reducing(self._extract, self._write_repro), save_model=_save
+            self.can,
+            samples=self._binder,
+            reduce=Reducing(self._extract, self._write_repro),
+            save_model=_save,
         )
 
     def resolve(self, config: Config) -> Config:
@@ -81,23 +91,65 @@ class TorchBackend(AtenBackend):
         return self._exports.get(key, lambda: self._export(config))
 
     def _export(self, config: Config) -> Exported:
-        device = find_device(config.device)
         call = self._source.call(config.inputs, dict(config.dims))
-        eager = self._source.run_eagerly(call)
+        return self._bound(call, find_device(config.device), self._source.run_eagerly(call))
+
+    def _bound(
+        self, call: Call, device: torch.device, eager: EagerRun | Unavailable | None
+    ) -> Exported:
         key = self._source.signature(call, device), device
         recording = self._recordings.peek(key)
-        if recording is not None and recording.notices:  # a trace holds for its own data alone
-            recording = self._record(call, device)
+        if recording and recording.notices and not _is_same_data(recording.call, call):
+            recording = self._record(call, device)  # a trace holds for its own data alone
         recording = recording or self._recordings.get(key, lambda: self._record(call, device))
         graph, versions = recording.graph, _versions(recording.graph)
+        values = graph.program.inputs if recording.call is call else inputs_from(call, graph)
 
         def reference() -> EagerRecord | Unavailable | None:
-            if eager is not None and versions != _versions(graph):
-                return WEIGHTS_CHANGED
-            return eager and eager.named(graph.outputs)
+            if not isinstance(eager, EagerRun):
+                return eager
+            return _held(eager, graph, values) if versions == _versions(graph) else WEIGHTS_CHANGED
 
-        values = graph.program.inputs if recording.call is call else inputs_from(call, graph)
-        return exported_for(graph, values, recording.notices, reference)
+        exported = exported_for(graph, values, recording.notices, reference)
+        return replace(exported, outside=self._source.outside(call))
+
+    def _binder(self, config: Config, is_followed: bool) -> Binder:
+        """The passes work on fixed shapes, so each other shape is recorded, once."""
+        own, device = self.export(config), find_device(config.device)
+
+        def bound(call: Call, after: EagerRun | None = None) -> BoundSample:
+            eager = self._source.run_eagerly(call, after, is_followed)
+            exported = self._bound(call, device, eager)
+            graph, other = exported.graph, None
+            if graph is not own.graph:
+                words = "traced on this sample" if exported.notices else "for its shapes"
+                other = OtherExport(
+                    graph, replace(config, inputs=GivenInputs(call), dims=()), words
+                )
+
+            def then(arrays: Mapping[str, Any]) -> BoundSample:
+                changed = {at: arrays[n] for at, n in enumerate(graph.inputs) if n in arrays}
+                return bound(call.holding(changed), eager if isinstance(eager, EagerRun) else None)
+
+            reference = exported.reference()
+            return BoundSample(
+                exported.inputs, call.as_given(), reference, then, other, exported.outside
+            )
+
+        def bind(given: GivenInputs, dims: Mapping[str, int]) -> BoundSample:
+            self.export(config)  # so that it stays the last to leave the cache
+            if not dims:
+                return bound(
+                    self._source.call(given, dict(config.dims if given is config.inputs else ()))
+                )
+            example, call = (self._source.call(each, {}) for each in (config.inputs, given))
+            axes = swept_axes(example, dims, dict(config.dims))
+            if example.signature(with_sizes=False) != call.signature(with_sizes=False):
+                axes = swept_axes(call, dims, {})
+            sizes = {**dict(config.dims), **dims} if given is config.inputs else dims
+            return bound(resized_along(call, axes, sizes))
+
+        return bind
 
     def _record(self, call: Call, device: torch.device) -> _Recording:
         captured, notices = self._source.capture(call, device)
@@ -124,6 +176,21 @@ class TorchBackend(AtenBackend):
         super().close()
         self._exports.clear()
         self._recordings.clear()
+
+
+def _is_same_data(one: Call, other: Call) -> bool:
+    return one is other or all(map(is_same_content, one.tensors(), other.tensors()))
+
+
+def _held(eager: EagerRun, graph: Graph, inputs: Mapping[str, Any]) -> EagerRecord | Unavailable:
+    """Where only the graph writes, PyTorch left what was there."""
+    program: AtenProgram = graph.program
+    record = eager.held_to(graph.inputs, graph.outputs, program.mutated)
+    if isinstance(record, Unavailable):
+        return record
+    before = {**program.stored, **inputs}
+    left = {written(name): to_array(before[name]) for name in program.mutated}
+    return replace(record, writes={**left, **record.writes})
 
 
 def _versions(graph: Graph) -> list[int]:

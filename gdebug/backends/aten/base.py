@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from gdebug.backend.capabilities import Capabilities, Inputs, Pipeline, Runner
@@ -14,6 +15,7 @@ from gdebug.backend.config import Config
 from gdebug.backend.measurements import Sample
 from gdebug.backend.optimized import Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.protocol import BackendInfo, Exported, Reference
+from gdebug.backend.reference import written
 from gdebug.backends.arrays import to_array
 from gdebug.backends.aten import pipeline, running
 from gdebug.backends.aten.arena import run_in_arena
@@ -23,10 +25,11 @@ from gdebug.backends.aten.passes.context import Context
 from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram, to_graph
 from gdebug.backends.aten.shapes import Shapes
-from gdebug.backends.aten.tensors import to_python
+from gdebug.backends.aten.tensors import to_python, to_tensor
 from gdebug.backends.digest import model_digest, wiring
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.private import has_elements
+from gdebug.backends.pytorch.state import is_same_content
 from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.cache import Caches
 from gdebug.errors import CLOSED, UsageError
@@ -118,15 +121,32 @@ class AtenBackend(ABC):
         graph = self.optimize(asked.config, asked.last).graph if asked.optimize else exported
 
         def run(inputs: Inputs) -> Mapping[str, Any]:
-            outputs = running.run_whole(graph, inputs.values)
+            source: AtenProgram = exported.program
+            given = {
+                name: to_tensor(data, source.device) if isinstance(data, np.ndarray) else data
+                for name, data in inputs.values.items()
+            }
+            writes: dict[str, Any] = {}
+            outputs = running.run_whole(graph, given, writes=writes)
             ends = zip(exported.outputs, graph.outputs, strict=False)
-            return {old: to_python(outputs[new]) for old, new in ends}
+            results = {old: outputs[new] for old, new in ends}
+            if exported.training is None:
+                results |= _left_in(source, {**source.stored, **given}, writes)
+            return {name: to_python(data) for name, data in results.items()}
 
         yield run
 
     def close(self) -> None:
         self._is_closed = True
         self._folded.clear()
+
+
+def _left_in(
+    source: AtenProgram, before: Mapping[str, Any], writes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What a run left where the exported graph writes, and in whatever else it changed."""
+    changed = {n for n in writes if n in before and not is_same_content(writes[n], before[n])}
+    return {written(n): writes.get(n, before[n]) for n in sorted(source.mutated | changed)}
 
 
 def exported_for(

@@ -42,12 +42,17 @@ def from_program(program: Any, call: Call, device: torch.device) -> Captured:
                 inputs[copies[node].name] = data.to(device)  # FX renames `input`
                 copies[node].meta[FORM] = forms_of(inputs[copies[node].name], [])
         elif node.op == "output":
-            kinds = (spec.kind.name for spec in program.graph_signature.output_specs)
+            ends = list(zip(node.args[0], program.graph_signature.output_specs, strict=True))
             results = [
                 copies[r]
-                for r, kind in zip(node.args[0], kinds, strict=True)
-                if isinstance(r, fx.Node) and kind == "USER_OUTPUT"
+                for r, spec in ends
+                if isinstance(r, fx.Node) and spec.kind.name == "USER_OUTPUT"
             ]
+            targets = {specs[n.name].target or n.name: copies[n] for n in copies if n.name in specs}
+            for r, spec in ends:  # a functional program returns what it would have written
+                if spec.kind.name.endswith("_MUTATION"):
+                    write = torch.ops.aten.copy_.default, (targets[spec.target], copies[r])
+                    graph.call_function(*write).meta.update(r.meta)
             graph.output(tuple(result for result in results if isinstance(result, fx.Node)))
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -44,12 +44,20 @@ def invoke(step: OpCall, values: Mapping[str, Any]) -> list[Any]:
 
 
 def run_whole(
-    graph: Graph, inputs: Mapping[str, Any], runner: NodeRunner | None = None
+    graph: Graph,
+    inputs: Mapping[str, Any],
+    runner: NodeRunner | None = None,
+    writes: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The outputs. Each value is dropped after its last use, and writes are made in place."""
+    """The outputs. Each value is dropped after its last use, and writes are made in place.
+
+    They go to copies of the inputs and weights, which are put into `writes`.
+    """
     program: AtenProgram = graph.program
     values = program.given(inputs)
     values |= {name: values[name].clone() for name in program.mutated}
+    if writes is not None:
+        writes.update({name: values[name] for name in program.mutated})
     last = {name: node for node in graph.nodes for name in node.writes + node.reads + node.holds}
     outputs = set(graph.outputs)
     with torch.no_grad(), own_randomness(program.device):

@@ -6,13 +6,15 @@ from typing import Any, Protocol
 
 import torch
 
+from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import GivenInputs
-from gdebug.backend.reference import EagerRecord
 from gdebug.backends.aten.capture import Captured, from_program
 from gdebug.backends.aten.tracing import trace
 from gdebug.backends.pytorch import modules
+from gdebug.backends.pytorch.eager import EagerRun, run_eagerly
 from gdebug.backends.pytorch.export import export_program
-from gdebug.backends.pytorch.modules import Call, borrowed, cause_of, run_eagerly
+from gdebug.backends.pytorch.modules import Call, cause_of
+from gdebug.backends.pytorch.programs import ProgramReference
 from gdebug.errors import InputError, ModelError, SetupError, UsageError
 
 
@@ -22,7 +24,13 @@ class AtenSource(Protocol):
     def signature(self, call: Call, device: torch.device) -> Hashable:
         """Equal for two calls that one capture serves."""
 
-    def run_eagerly(self, call: Call) -> EagerRecord | None: ...
+    def run_eagerly(
+        self, call: Call, after: EagerRun | None = None, keeps_state: bool = False
+    ) -> EagerRun | Unavailable | None: ...
+
+    def outside(self, call: Call) -> str:
+        """A sentence, if the call's sizes are outside the constraints of a program."""
+        return ""
 
     def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:
         """With a notice if it is only a trace."""
@@ -55,7 +63,7 @@ def source_of(model: Any) -> AtenSource:
     return _ModuleSource(modules.as_module(model))
 
 
-class _ModuleSource:
+class _ModuleSource(AtenSource):
     def __init__(self, module: torch.nn.Module) -> None:
         self._module, self._calls = module, modules.BoundCalls(module)
 
@@ -65,9 +73,10 @@ class _ModuleSource:
     def signature(self, call: Call, device: torch.device) -> Hashable:
         return call.signature(), modules.weights_signature(self._module, device)
 
-    def run_eagerly(self, call: Call) -> EagerRecord:
-        with borrowed(self._module):
-            return run_eagerly(self._module, call.copy())
+    def run_eagerly(
+        self, call: Call, after: EagerRun | None = None, keeps_state: bool = False
+    ) -> EagerRun:
+        return run_eagerly(self._module, call, after, keeps_state)
 
     def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:
         module = self._module
@@ -84,28 +93,51 @@ class _ModuleSource:
         return trace(module, call.map(lambda tensor: tensor.to(device))), [notice]
 
 
-class _ProgramSource:
+class _ProgramSource(AtenSource):
     def __init__(self, program: torch.export.ExportedProgram) -> None:
-        self._program = program
+        self._program, self._reference = program, ProgramReference(program)
 
     def call(self, given: GivenInputs, dims: Mapping[str, int]) -> Call:
         if dims:
             raise InputError("An ExportedProgram takes its sizes from its inputs, not from dims.")
         if given.data is None:
             return Call(*self._program.example_inputs).copy()
-        return modules.as_call(given.data)
+        call, example = modules.as_call(given.data), self._program.example_inputs
+        return (
+            call if example is None else _in_form_of_example(self._reference, Call(*example), call)
+        )
 
     def signature(self, call: Call, device: torch.device) -> Hashable:
         return call.signature()
 
-    def run_eagerly(self, call: Call) -> None:
-        return None
+    def run_eagerly(
+        self, call: Call, after: EagerRun | None = None, keeps_state: bool = False
+    ) -> EagerRun | Unavailable:
+        return self._reference.run(call, after, keeps_state)
+
+    def outside(self, call: Call) -> str:
+        return self._reference.outside(call)
 
     def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:
         return from_program(self._program, call, device), []
 
 
-class CapturedSource:
+def _in_form_of_example(program: ProgramReference, example: Call, call: Call) -> Call:
+    """A program takes its inputs in one order, so those given by name are put into it."""
+    if call.kwargs.keys() == example.kwargs.keys():
+        call = Call(call.args, {name: call.kwargs[name] for name in example.kwargs})
+    names = list(program.constraints.shapes)
+    if not call.args and call.kwargs.keys() == set(names):
+        tensors = (call.kwargs[name] for name in names)
+        return example.map(lambda _: next(tensors))
+    if len(call.tensors()) != len(names):
+        raise InputError(
+            f"The program takes the tensors {', '.join(names)}; you gave {len(call.tensors())}."
+        )
+    return call
+
+
+class CapturedSource(AtenSource):
     """A part of another capture, with the inputs that it had there."""
 
     def __init__(self, captured: Captured) -> None:
@@ -117,7 +149,9 @@ class CapturedSource:
     def signature(self, call: Call, device: torch.device) -> None:
         return None
 
-    def run_eagerly(self, call: Call) -> None:
+    def run_eagerly(
+        self, call: Call, after: EagerRun | None = None, keeps_state: bool = False
+    ) -> None:
         return None
 
     def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:

@@ -84,6 +84,7 @@ class OnnxBackend:
         self.info = BackendInfo(title, runtime.versions, runtime.choices)
         self.can = Capabilities(
             new_inputs=self._exports.sizes_in,
+            samples=origin.binder,
             run=self._runner,
             step=running.executor,
             fallbacks=running.fallbacks,

@@ -36,6 +36,7 @@ class Exports:
             lambda: digest_of(graph),
             reference=bound.reference,
             tf32=lambda: in_tf32(config.device),
+            outside=bound.outside,
         )
 
     def graph(self, file: ModelFile, sizes: Mapping[str, int], device: str) -> Graph:

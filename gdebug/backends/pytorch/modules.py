@@ -2,14 +2,14 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import re
 import threading
 import traceback
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,17 +18,17 @@ import torch
 
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import GivenInputs
-from gdebug.backend.reference import EagerRecord, ModuleOutput
-from gdebug.backends.arrays import read_file, to_array
+from gdebug.backend.samples import DimensionError
+from gdebug.backends.arrays import in_order_if_unnamed, read_file
 from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.private import has_elements, pytree, version_of
-from gdebug.backends.pytorch.tf32 import tf32_on
-from gdebug.backends.quiet import quiet
-from gdebug.errors import InputError, ModelError, suggestion
+from gdebug.backends.pytorch.state import ModuleState, is_same_content
+from gdebug.errors import InputError, suggestion
 
 WEIGHTS_CHANGED = Unavailable("The model's weights have changed since it was exported.")
-_SAMPLED = 256
 _USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
+Axes = list[dict[int, str]]
+"""For each tensor of a call, the names of some of its axes."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,26 @@ class Call:
 
     def map(self, change: Callable[[torch.Tensor], Any]) -> "Call":
         return Call(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
+
+    def as_given(self) -> Any:
+        """As `debug` and `configure` take it."""
+        if self.kwargs:
+            return self if self.args else self.kwargs
+        is_alone = len(self.args) == 1 and isinstance(self.args[0], torch.Tensor)
+        return self.args[0] if is_alone else self.args
+
+    def holding(self, arrays: Mapping[int, Any]) -> "Call":
+        """With these arrays, by position, in place of its tensors, and in their types."""
+        positions = itertools.count()
+
+        def fill(old: torch.Tensor) -> torch.Tensor:
+            if (at := next(positions)) not in arrays:
+                return old
+            new = from_array(arrays[at], old.device)
+            is_split = old.is_complex() and not new.is_complex()  # into a last axis of two
+            return (torch.view_as_complex(new) if is_split else new).to(old.dtype, copy=True)
+
+        return self.map(fill)
 
     def sorted(self) -> "Call":
         return Call(self.args, dict(sorted(self.kwargs.items())))
@@ -82,11 +102,56 @@ class BoundCalls:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._calls: WeakKeyDictionary[GivenInputs, Call] = WeakKeyDictionary()
+        self._first: Call | None = None
+        """Without its data. Later calls are given its form, so that they share its export."""
 
     def get(self, given: GivenInputs) -> Call:
         if given not in self._calls:
-            self._calls[given] = bind_call(self._module, given.data)
+            call = bind_call(self._module, given.data)
+            if self._first is None:
+                self._first = call.map(lambda t: torch.empty(0, dtype=t.dtype, device=t.device))
+            else:
+                call = _in_form_of(self._module, self._first, call)
+                call = _in_types_of(self._first, call, _holds_arrays(given.data))
+            self._calls[given] = call
         return self._calls[given]
+
+
+def _in_form_of(module: torch.nn.Module, like: Call, call: Call) -> Call:
+    """The same arguments, by position or by name and in the order that `like` has them."""
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except ValueError:  # a builtin has none
+        return call
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if max(len(like.args), len(call.args)) > len(names) or any(
+        p.kind is p.POSITIONAL_ONLY for p in parameters
+    ):
+        return call
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    leading = names[: len(like.args)]
+    if given.keys() != {*leading, *like.kwargs}:
+        return call
+    return Call(tuple(given[name] for name in leading), {name: given[name] for name in like.kwargs})
+
+
+def _holds_arrays(inputs: Any) -> bool:
+    leaves = pytree.tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs)
+    return any(isinstance(leaf, np.ndarray | str | os.PathLike) for leaf in leaves)
+
+
+def _in_types_of(like: Call, call: Call, are_arrays: bool) -> Call:
+    """Tensors on the host go to the device of `like`. Arrays take its dtypes, if no value changes."""
+    wanted = iter(like.tensors())
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        old = next(wanted)
+        if are_arrays and tensor.dtype != old.dtype and not tensor.is_complex():
+            cast = tensor.to(old.dtype)
+            tensor = cast if is_same_content(cast.to(tensor.dtype), tensor) else tensor
+        return tensor.to(old.device) if tensor.is_cpu and has_elements(old) else tensor
+
+    return call.map(convert) if len(like.tensors()) == len(call.tensors()) else call
 
 
 def weights_signature(module: torch.nn.Module, device: torch.device) -> Hashable:
@@ -145,6 +210,7 @@ def as_call(inputs: Any) -> Call:
         return inputs
     if isinstance(inputs, str | os.PathLike):
         inputs = read_file(inputs)
+    inputs = in_order_if_unnamed(inputs)
     if inputs is None or isinstance(inputs, Call):
         call = inputs or Call((), {})
     elif isinstance(inputs, Mapping):
@@ -203,14 +269,14 @@ def _adopt_called_modules(wrapper: torch.nn.Module, call: Call) -> None:
         wrapper.add_module(f"{type(module).__name__.lower()}_{at}", module)
 
 
-def dynamic_axes(call: Call, dims: Mapping[str, int]) -> list[dict[int, str]]:
+def dynamic_axes(call: Call, dims: Mapping[str, int]) -> Axes:
     """For each tensor of the call, the axes that `dims` names.
 
     `batch` is the first axis. Another name is its usual axis if that has the given size, else
     the axes that do have it, else its usual axis, to be resized.
     """
     shapes = [tuple(tensor.shape) for tensor in call.tensors()]
-    axes: list[dict[int, str]] = [{} for _ in shapes]
+    axes: Axes = [{} for _ in shapes]
     for name, size in sorted(dims.items(), key=lambda pair: "batch" not in pair[0].lower()):
         free = [(t, a) for t, s in enumerate(shapes) for a in range(len(s)) if a not in axes[t]]
         usual = next((a for word, a in _USUAL_AXES.items() if word in name.lower()), None)
@@ -233,6 +299,21 @@ def dynamic_axes(call: Call, dims: Mapping[str, int]) -> list[dict[int, str]]:
     return axes
 
 
+def swept_axes(call: Call, names: Collection[str], known: Mapping[str, int]) -> Axes:
+    """For names whose size is swept, and so tells no axis, unless `known` has the example's."""
+    for name in names:
+        if name not in known:
+            try:
+                dynamic_axes(call, {name: -1})
+            except InputError:
+                raise DimensionError(
+                    f'dims names "{name}", which tells no axis of the inputs. Use batch, seq, '
+                    f'height or width, or open the model with dims={{"{name}": N}}, where N is '
+                    "the size that the axis has in the example."
+                ) from None
+    return dynamic_axes(call, {**known, **{name: -1 for name in names if name not in known}})
+
+
 def usual_dims(call: Call) -> dict[str, int]:
     """The batch, and the sequence if the first input looks like one."""
     first = next((tensor for tensor in call.tensors() if tensor.ndim), None)
@@ -242,7 +323,7 @@ def usual_dims(call: Call) -> dict[str, int]:
     return {"batch": first.shape[0]} | ({"seq": first.shape[1]} if is_sequence else {})
 
 
-def widened(call: Call, axes: list[dict[int, str]]) -> Call:
+def widened(call: Call, axes: Axes) -> Call:
     """The call with 2 for each dynamic size of 1, which the exporter would take as fixed."""
     remaining = iter(axes)
 
@@ -265,44 +346,21 @@ def trains_already(module: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def borrowed(module: torch.nn.Module, train: bool = False) -> Iterator[None]:
+def borrowed(module: torch.nn.Module, train: bool = False) -> Iterator[ModuleState]:
     """The module in eval or training mode. Attributes, buffers, hooks and the random state are
     put back. One that trains already keeps its parts as they are, a frozen batch norm too."""
-    states = [(part, dict(vars(part))) for part in module.modules()]
-    modes = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
-    containers = [
-        (value, value.copy())
-        for _, state in states
-        for value in state.values()
-        if isinstance(value, dict | list | set)
-    ]
-    buffers = [
-        (buffer, buffer.detach().clone())
-        for buffer in module.buffers()
-        if buffer.layout == torch.strided and has_elements(buffer)
-    ]
+    state = ModuleState(module)
     trains = trains_already(module)
     cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     try:
         plain = torch.autocast("cuda" if cuda else "cpu", enabled=False)
         with torch.random.fork_rng(devices=sorted(cuda)), plain:
-            for part, mode in modes:
+            for part, mode in state.modes:
                 part.training = train and (mode or not trains)
                 vars(part).pop("_recompute", None)  # an installed plan rests meanwhile
-            yield
+            yield state
     finally:
-        for part, state in states:
-            vars(part).clear()
-            vars(part).update(state)
-        for part, mode in modes:  # a ScriptModule keeps it outside its __dict__
-            part.training = mode
-        for container, content in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
-        with torch.no_grad():
-            for buffer, saved in buffers:
-                if not torch.equal(buffer, saved):
-                    buffer.copy_(saved)
+        state.restore()
 
 
 def keep_tensor_outputs(_module: Any, _inputs: Any, output: Any) -> Any:
@@ -329,40 +387,26 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}{where}"
 
 
-def run_eagerly(module: torch.nn.Module, call: Call) -> EagerRecord:
-    """Done up front, so that no later work touches the module, which may have trained on."""
-    seen: list[ModuleOutput] = []
-
-    def sample(scope: str, _module: Any, _inputs: Any, output: Any) -> None:
-        for tensor in tensors_in(output)[:1]:
-            if tensor.layout == torch.strided and not tensor.is_nested:
-                stride = tensor.numel() // _SAMPLED + 1 | 1
-                part = to_array(tensor.reshape(-1)[::stride])
-                seen.append(ModuleOutput(scope, tuple(tensor.shape), stride, part))
-
-    for name, part in module.named_modules():
-        if name and not isinstance(part, torch.jit.ScriptModule):
-            part.register_forward_hook(partial(sample, name))
-    try:
-        with torch.no_grad(), quiet():
-            outputs = [to_array(t) for t in tensors_in(module(*call.args, **call.kwargs))]
-    except Exception as error:
-        raise ModelError(f"The model fails on these inputs in PyTorch. {cause_of(error)}") from None
-    devices = (tensor.device for tensor in (*module.parameters(), *call.tensors()))
-    return EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
-
-
 def resized(call: Call, dims: Mapping[str, int], like: Mapping[str, int] | None = None) -> Call:
     """The call, with its tensors repeated or cut along the axes that `dims` names.
 
     `like` has the sizes that those axes have now, where they are known.
     """
-    remaining = iter(dynamic_axes(call, like or dims))
+    return resized_along(call, dynamic_axes(call, like or dims), dims)
+
+
+def resized_along(call: Call, axes: Axes, dims: Mapping[str, int]) -> Call:
+    remaining = iter(axes)
 
     def resize(tensor: torch.Tensor) -> torch.Tensor:
         for axis, name in next(remaining).items():
-            rows = torch.arange(dims[name], device=tensor.device) % tensor.shape[axis]
-            tensor = tensor.index_select(axis, rows)
+            if name in dims and not tensor.shape[axis]:
+                tensor = tensor.new_zeros(
+                    *tensor.shape[:axis], dims[name], *tensor.shape[axis + 1 :]
+                )
+            elif name in dims:
+                rows = torch.arange(dims[name], device=tensor.device) % tensor.shape[axis]
+                tensor = tensor.index_select(axis, rows)
         return tensor
 
     return call.map(resize)

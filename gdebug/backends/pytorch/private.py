@@ -122,6 +122,25 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def size_expression(size: Any) -> Any:
+    """An int, or the sympy expression of a symbolic size."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
+
+
+def size_conditions(sizes: list[Any]) -> list[Any]:
+    """What tracing assumed of these symbolic sizes, as sympy expressions."""
+    for shapes in (size.node.shape_env for size in sizes if not isinstance(size, int)):
+        asserts = shapes.deferred_runtime_asserts.get(None, ())
+        return [shapes.replace(each.expr) for each in (*shapes.guards, *asserts)]
+    return []
+
+
 @cache
 def has_autocast_rule(target: Any, device_type: str) -> bool:
     key = f"Autocast{device_type.upper()}"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TypeProto
 
+from gdebug.backend.samples import DimensionError
 from gdebug.backends.arrays import to_array
 from gdebug.backends.onnx.inputs import tokenizer
 from gdebug.backends.onnx.inputs.files import read_inputs
@@ -183,7 +184,7 @@ def check_names(dims: Mapping[str, int], known: Mapping[str, int] | Sequence[str
     for name in dims:
         if name not in known:
             has = f"It has {', '.join(known)}." if known else "All its sizes are fixed."
-            raise InputError(
+            raise DimensionError(
                 f'dims names "{name}", but the model has no such dimension. {has}'
                 + suggestion(name, known)
             )

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, TypeProto, numpy_helper
 
-from gdebug.backends.arrays import read_file
+from gdebug.backends.arrays import in_order_if_unnamed, read_file
 from gdebug.errors import InputError
 from gdebug.files import note_read
 
@@ -28,9 +28,8 @@ def read_inputs(given: str | os.PathLike[str], wanted: Mapping[str, TypeProto]) 
     if path.suffix.lower() == ".pb":
         return _read_test_data([path], wanted)
     found = read_file(given)
-    is_unnamed = isinstance(found, dict) and list(found) == [f"arr_{i}" for i in range(len(found))]
-    if is_unnamed and not found.keys() & wanted.keys():
-        return _in_order(list(found.values()), wanted)
+    if isinstance(items := in_order_if_unnamed(found), tuple) and not found.keys() & wanted.keys():
+        return _in_order(list(items), wanted)
     return found
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gdebug.backend.config import GivenInputs
+from gdebug.backend.capabilities import Inputs
+from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.protocol import Reference
+from gdebug.backend.samples import Binder, BoundSample
 from gdebug.backends.onnx.inputs import feeds, synthetic
 from gdebug.backends.onnx.model.normalize import blaming_the_model
 from gdebug.backends.onnx.model.source import OnnxSource, Store, is_onnx, read_model
@@ -23,6 +25,7 @@ class Binding:
     inputs: feeds.Feeds
     is_synthetic: bool
     reference: Reference
+    outside: str = ""
 
 
 class Origin(ABC):
@@ -44,7 +47,10 @@ class Origin(ABC):
     def sizes_in(self, source: OnnxSource, inputs: Any) -> Mapping[str, int]:
         """The size that each of the source's symbolic dimensions has in these inputs."""
 
-    def _sized(
+    @abstractmethod
+    def binder(self, config: Config, is_followed: bool) -> Binder: ...
+
+    def sized(
         self, source: OnnxSource, inputs: feeds.Feeds | None, dims: Mapping[str, int]
     ) -> feeds.Feeds:
         with blaming_the_model(self.title):
@@ -64,15 +70,38 @@ class FixedOrigin(Origin):
     def feeds_from(self, inputs: Any) -> feeds.Feeds:
         return feeds.bind(self.source.file.model, inputs)
 
-    def _reference(self, inputs: feeds.Feeds) -> Reference:
-        return lambda: None
+    def _sample(self, inputs: Inputs, is_followed: bool) -> BoundSample:
+        def then(arrays: Mapping[str, Any]) -> BoundSample:
+            return self._sample(self._changed(inputs, arrays), is_followed)
+
+        return BoundSample(inputs, dict(inputs.values), None, then)
+
+    def _changed(self, inputs: Inputs, arrays: Mapping[str, Any]) -> Inputs:
+        values = feeds.bind(self.source.file.model, {**inputs.values, **arrays})
+        return Inputs(values, inputs.is_synthetic)
 
     def _bind(self, given: GivenInputs, dims: Mapping[str, int], is_dynamic: bool) -> Binding:
         if given.data is not None and given not in self._copies:
             self._copies[given] = self.feeds_from(given.data)
         own = self._copies.get(given, self.source.example)
-        inputs = own if own is not None and not dims else self._sized(self.source, own, dims)
-        return Binding(self.source, inputs, own is None, self._reference(inputs))
+        inputs = own if own is not None and not dims else self.sized(self.source, own, dims)
+        sample = self._sample(Inputs(inputs), is_followed=False)
+        return Binding(self.source, inputs, own is None, lambda: sample.reference, sample.outside)
+
+    def binder(self, config: Config, is_followed: bool) -> Binder:
+        own = self.bind(config.inputs, dict(config.dims))
+
+        def bind(given: GivenInputs, dims: Mapping[str, int]) -> BoundSample:
+            is_own = given is config.inputs
+            is_synthetic = is_own and own.is_synthetic
+            values = own.inputs if is_own else self.feeds_from(given.data)
+            if dims and is_synthetic:
+                values = self.sized(self.source, None, {**dict(config.dims), **dims})
+            elif dims:
+                values = self.sized(self.source, values, dims)
+            return self._sample(Inputs(values, is_synthetic), is_followed)
+
+        return bind
 
     def sizes_in(self, source: OnnxSource, inputs: Any) -> Mapping[str, int]:
         return feeds.sizes_of(source.named, self.feeds_from(inputs))
@@ -90,8 +119,8 @@ def open_origin(model: Any, store: Store) -> Origin:
             "an onnx.ModelProto or the path of an ONNX file."
         )
     try:
-        from gdebug.backends.onnx.model import torch_origins
+        from gdebug.backends.onnx.pytorch.modules import ModuleOrigin
+        from gdebug.backends.onnx.pytorch.programs import ProgramOrigin
     except ImportError as error:
         raise SetupError(f"A function needs PyTorch ({error}): `pip install torch`.") from None
-    kind = torch_origins.ProgramOrigin if is_program else torch_origins.ModuleOrigin
-    return kind(model, store)
+    return (ProgramOrigin if is_program else ModuleOrigin)(model, store)

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,25 +16,32 @@ from gdebug.backends.onnx.model.weights import Weights
 from gdebug.backends.pytorch import modules as torch_modules
 from gdebug.backends.pytorch.export import export_program as aten_program
 from gdebug.backends.pytorch.modules import (
+    Axes,
     Call,
     cause_of,
 )
+from gdebug.backends.pytorch.programs import Constraints
 from gdebug.backends.quiet import quiet
 from gdebug.errors import ModelError
 
 
 def from_module(
-    module: torch.nn.Module, call: Call, dims: Mapping[str, int], weights: Weights
-) -> ModelProto:
-    """In the mode that the module is in."""
-    axes = torch_modules.dynamic_axes(call, dims)
-    example = torch_modules.widened(call, axes)
+    module: torch.nn.Module,
+    call: Call,
+    axes: Axes,
+    weights: Weights,
+    optional: Collection[str] = (),
+) -> tuple[ModelProto, Constraints]:
+    """In the mode that the module is in. An axis that is `optional` may come out fixed."""
+    example, kinds = torch_modules.widened(call, axes), torch.export.Dim
     shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor, named in zip(example.tensors(), axes, strict=True):
-        shapes[tensor] = dict.fromkeys(named, torch.export.Dim.DYNAMIC)
-    program = _export(module, example, shapes if dims else None)
-    _name_axes(program.model, axes)
-    return from_ir(weights, program.model, None)
+        shapes[tensor] = {
+            a: kinds.AUTO if n in optional else kinds.DYNAMIC for a, n in named.items()
+        }
+    program = _export(module, example, shapes if any(axes) else None)
+    constraints = Constraints.of(program.exported_program, _name_axes(program.model, axes))
+    return from_ir(weights, program.model, None), constraints
 
 
 def from_program(program: Any, weights: Weights) -> ModelProto:
@@ -101,8 +108,8 @@ def _ops_at_fault(model: Any, call: Call, cause: str) -> str:
     return "\nOps with no ONNX form:" + "".join(list(lines)[:10]) if lines else ""
 
 
-def _name_axes(model: Any, axes: list[dict[int, str]]) -> None:
-    """Replace the exporter's symbols (`s31`) by the user's names."""
+def _name_axes(model: Any, axes: Axes) -> dict[str, str]:
+    """Replace the exporter's symbols (`s31`) by the user's names, and return those by symbol."""
     names = {
         str(value.shape[axis]): name
         for value, named in zip(model.graph.inputs, axes, strict=False)
@@ -117,3 +124,4 @@ def _name_axes(model: Any, axes: list[dict[int, str]]) -> None:
                     else re.sub(r"\bs\d+\b", lambda m: names.get(m[0], m[0]), str(dim))
                     for dim in value.shape
                 )
+    return names

@@ -18,8 +18,9 @@ from gdebug.backends.onnx.model import protos, torch_export
 from gdebug.backends.onnx.model.weights import Weights
 from gdebug.backends.onnx.training.preparing import STOP
 from gdebug.backends.pytorch import private
-from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
+from gdebug.backends.pytorch.modules import Axes, Call, borrowed, tensors_in
 from gdebug.backends.pytorch.outputs import Loss, loss_of
+from gdebug.backends.pytorch.programs import Constraints
 from gdebug.errors import GdebugError, ModelError
 
 
@@ -27,9 +28,9 @@ def export_step(
     module: torch.nn.Module,
     call: Call,
     loss: Loss | None,
-    dims: Mapping[str, int],
+    axes: Axes,
     weights: Weights,
-) -> ModelProto:
+) -> tuple[ModelProto, Constraints]:
     """The model, whose one output is the loss."""
     watch, failures = _Gradients(), list[GdebugError]()
 
@@ -50,7 +51,7 @@ def export_step(
         module.register_forward_pre_hook(lambda *_: watch.begin())
         module.register_forward_hook(lambda *_: watch.end(), always_call=True)
         try:
-            model = torch_export.from_module(module, call, dims, weights)
+            model, constraints = torch_export.from_module(module, call, axes, weights)
         except ModelError as error:
             raise (failures[0] if failures else error) from None
     if watch.custom:
@@ -62,7 +63,7 @@ def export_step(
     for graph in protos.graphs(model.graph):
         for node in graph.node:
             _restore_training(node, graph)
-    return model
+    return model, constraints
 
 
 def _train_everything(module: torch.nn.Module) -> dict[str, str]:

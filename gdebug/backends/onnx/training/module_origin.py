@@ -1,7 +1,7 @@
 """A module to train, exported with its loss."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,14 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.protocol import Reference
 from gdebug.backend.reference import EagerRecord
 from gdebug.backends.onnx.model.source import OnnxSource, Store, adopt_export
-from gdebug.backends.onnx.model.torch_origins import ModuleExport, ModuleOrigin
+from gdebug.backends.onnx.pytorch.modules import ModuleExport, ModuleOrigin
 from gdebug.backends.onnx.training.export import export_step
 from gdebug.backends.onnx.training.preparing import lower_opset
-from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
+from gdebug.backends.pytorch.eager import EagerRun
+from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Axes, Call
 from gdebug.backends.pytorch.outputs import Loss
 from gdebug.backends.pytorch.private import version_of
+from gdebug.backends.pytorch.programs import Constraints
 from gdebug.backends.pytorch.reference import NOT_ON_THE_DEVICE, autograd_step
 
 
@@ -32,20 +34,23 @@ class LossModuleOrigin(ModuleOrigin):
             self._flags = {name: p.requires_grad for name, p in self.module.named_parameters()}
         return self._flags
 
-    def _export(self, call: Call, dims: Mapping[str, int]) -> OnnxSource:
-        model = export_step(self.module, call, self._loss, dims, self.store.weights)
+    def _export(
+        self, call: Call, axes: Axes, optional: Collection[str]
+    ) -> tuple[OnnxSource, Constraints]:
+        model, constraints = export_step(self.module, call, self._loss, axes, self.store.weights)
         source = adopt_export(self.title, model, self.store)
-        return replace(source, file=replace(source.file, model=lower_opset(source.file.model)))
+        file = replace(source.file, model=lower_opset(source.file.model))
+        return replace(source, file=file), constraints
 
     def _try_eagerly(self, call: Call) -> None:
         """A step is run only when it is compared, from the random state of that moment."""
 
-    def _versions(self) -> list[int]:
+    def versions(self) -> list[int]:
         return list(map(version_of, self.module.parameters()))
 
-    def _reference(self, call: Call, export: ModuleExport, eager: EagerRecord | None) -> Reference:
+    def _reference(self, call: Call, export: ModuleExport, eager: EagerRun | None) -> Reference:
         def run() -> EagerRecord | Unavailable:
-            if export.versions != self._versions():
+            if export.versions != self.versions():
                 return WEIGHTS_CHANGED
             found = autograd_step(self.module, call, self._loss, torch.device("cpu"), None)
             loss = export.source.file.model.graph.output[0].name

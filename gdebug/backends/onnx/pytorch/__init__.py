@@ -1,0 +1,1 @@
+"""PyTorch models as origins of ONNX ones, with what they give in eager mode."""

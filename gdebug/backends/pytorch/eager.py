@@ -1,0 +1,102 @@
+"""A model's own result in PyTorch, for one call or for several in a row."""
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from gdebug.backend.capabilities import Unavailable
+from gdebug.backend.reference import EagerRecord, ModuleOutput, written
+from gdebug.backends.arrays import to_array
+from gdebug.backends.pytorch.modules import Call, borrowed, cause_of, tensors_in
+from gdebug.backends.pytorch.private import version_of
+from gdebug.backends.pytorch.state import ModuleState, is_same_content
+from gdebug.backends.pytorch.tf32 import tf32_on
+from gdebug.backends.quiet import quiet
+from gdebug.errors import ModelError
+
+_SAMPLED = 256
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class EagerRun:
+    record: EagerRecord
+    """Its outputs go by position."""
+    buffers: Mapping[str, Any]
+    """By path: those that it wrote to."""
+    inputs: Mapping[int, Any]
+    """By position among the call's tensors: those that it wrote to."""
+    state: ModuleState | None = None
+    """As the call left the module, if that was asked for."""
+
+    def held_to(
+        self, inputs: Sequence[str], outputs: Sequence[str], carried: Collection[str] = ()
+    ) -> EagerRecord | Unavailable:
+        """Under a graph's names. `carried` are the buffers and inputs that the graph writes to."""
+        writes = {**self.buffers, **{inputs[at]: data for at, data in self.inputs.items()}}
+        dropped = [f'"{name}"' for name in writes if name not in carried]
+        more = f" and {len(dropped) - _MOST_NAMED} more" if dropped[_MOST_NAMED:] else ""
+        sentence = (
+            f"PyTorch writes to the buffer or input {', '.join(dropped[:_MOST_NAMED])}{more}. The "
+            "export has no such write, so it was not compared, and a second call may differ: "
+            "check(steps=2) tries that."
+        )
+        return replace(
+            self.record,
+            writes={written(name): data for name, data in writes.items() if name in carried},
+            skipped=[sentence] if dropped else [],
+        ).named(outputs)
+
+
+def run_eagerly(
+    module: torch.nn.Module, call: Call, after: EagerRun | None = None, keeps_state: bool = False
+) -> EagerRun:
+    """Done up front, so that no later work touches the module, which may have trained on."""
+    seen: list[ModuleOutput] = []
+
+    def sample(scope: str, _module: Any, _inputs: Any, output: Any) -> None:
+        for tensor in tensors_in(output)[:1]:
+            if tensor.layout == torch.strided and not tensor.is_nested:
+                stride = tensor.numel() // _SAMPLED + 1 | 1
+                part = to_array(tensor.reshape(-1)[::stride])
+                seen.append(ModuleOutput(scope, tuple(tensor.shape), stride, part))
+
+    own = call.copy()
+    versions = list(map(version_of, given := own.tensors()))
+    with borrowed(module) as before:
+        if after and after.state:
+            after.state.restore()
+        with contextlib.ExitStack() as hooks:
+            for name, part in module.named_modules():
+                if name and not isinstance(part, torch.jit.ScriptModule):
+                    hooks.enter_context(part.register_forward_hook(partial(sample, name)))
+            try:
+                with torch.no_grad(), quiet():
+                    outputs = [to_array(t) for t in tensors_in(module(*own.args, **own.kwargs))]
+            except Exception as error:
+                cause = cause_of(error)
+                raise ModelError(f"The model fails on these inputs in PyTorch. {cause}") from None
+        buffers = {path: to_array(now) for path, now in before.written_since(module).items()}
+        state = ModuleState(module) if keeps_state else None
+    inputs = {
+        at: to_array(now)
+        for at, (now, was) in enumerate(zip(given, call.tensors(), strict=True))
+        if now.layout == torch.strided and not now.is_nested
+        if version_of(now) != versions[at] or not is_same_content(now, was)
+    }
+    devices = (tensor.device for tensor in (*module.parameters(), *given))
+    record = EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
+    return EagerRun(record, buffers, inputs, state)
+
+
+def tried_eagerly(
+    module: torch.nn.Module, call: Call, after: EagerRun | None = None, keeps_state: bool = False
+) -> EagerRun | Unavailable:
+    try:
+        return run_eagerly(module, call, after, keeps_state)
+    except ModelError as error:
+        return Unavailable(str(error))

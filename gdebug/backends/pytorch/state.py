@@ -1,0 +1,72 @@
+"""What a call can change in a module, so that it can be put back."""
+
+from collections.abc import Iterator
+
+import torch
+
+from gdebug.backends.pytorch.private import has_elements, set_version, version_of
+
+
+def held_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Its buffers, and the tensors that are plain attributes, by path."""
+    plain = (
+        (f"{prefix}.{name}".lstrip("."), value)
+        for prefix, part in module.named_modules()
+        for name, value in vars(part).items()
+        if isinstance(value, torch.Tensor)
+    )
+    for path, tensor in (*module.named_buffers(remove_duplicate=False), *plain):
+        if tensor.layout == torch.strided and not tensor.is_nested and has_elements(tensor):
+            yield path, tensor
+
+
+def is_same_content(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return False
+    return torch.equal(one, other) or bool(((one == other) | (one != one) & (other != other)).all())
+
+
+class ModuleState:
+    """Attributes, hooks, modes and buffers at one moment."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._attributes = [(part, dict(vars(part))) for part in module.modules()]
+        self.modes = [(p, p.training) for p in module.modules() if hasattr(p, "training")]
+        self._containers = [
+            (value, value.copy())
+            for _, attributes in self._attributes
+            for value in attributes.values()
+            if isinstance(value, dict | list | set)
+        ]
+        self._tensors = {
+            path: (tensor, tensor.detach().clone(), version_of(tensor))
+            for path, tensor in held_tensors(module)
+        }
+
+    def written_since(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
+        """The tensors that it had then, and that have been written to or replaced."""
+        return {
+            path: now
+            for path, now in held_tensors(module)
+            if path in self._tensors
+            for tensor, content, version in [self._tensors[path]]
+            if version_of(tensor) != version or not is_same_content(now, content)
+        }
+
+    def restore(self) -> None:
+        for part, attributes in self._attributes:
+            vars(part).clear()
+            vars(part).update(attributes)
+        for part, mode in self.modes:  # a ScriptModule keeps it outside its __dict__
+            part.training = mode
+        for container, items in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(items)
+        for tensor, content, version in self._tensors.values():
+            if tensor.shape != content.shape:
+                tensor.data = content.clone()
+            elif not is_same_content(tensor, content):
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.copy_(content)
+            if version_of(tensor) != version:  # autograd would refuse a backward that is pending
+                set_version(tensor, version)
