@@ -24,6 +24,7 @@ from gdebug.errors import (
 
 if TYPE_CHECKING:
     from gdebug.api import debug, load
+    from gdebug.check.report import CheckReport, CheckRow
     from gdebug.engine.switches import Pass
     from gdebug.execution.profile import Profile
     from gdebug.execution.stepper import Run
@@ -45,6 +46,8 @@ __all__ = [
     "BudgetError",
     "Buffer",
     "Cancelled",
+    "CheckReport",
+    "CheckRow",
     "Comparison",
     "CrashError",
     "Diff",
@@ -78,6 +81,7 @@ __all__ = [
 
 # Imported on first use: the worker process imports this package too, and must start quickly.
 _HOMES = {
+    "check.report": ("CheckReport", "CheckRow"),
     "verdicts.blame": ("Blame",),
     "verdicts.comparison": ("Comparison",),
     "execution.profile": ("Profile",),

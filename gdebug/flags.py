@@ -1,5 +1,6 @@
 """Reading the flags that the magic and the command share."""
 
+import re
 from collections.abc import Sequence
 
 from gdebug.errors import UsageError
@@ -26,3 +27,17 @@ def parse_limits(texts: Sequence[str]) -> Limits:
 
 def flag_of(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def parse_sweep(texts: Sequence[str]) -> dict[str, list[int]]:
+    """`seq=1,7,512`, or several in one: `seq=1,7,batch=2,4`."""
+    sweep: dict[str, list[int]] = {}
+    for text in texts:
+        sizes = None
+        for entry in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", unquoted(text)))):
+            name, _, size = entry.rpartition("=")
+            sizes = sweep.setdefault(name, []) if name else sizes
+            if sizes is None or not size.isdecimal() or len(size) > 30:
+                raise UsageError(f'"{text}" is not a sweep. Write it as seq=1,7,512.')
+            sizes.append(int(size))
+    return sweep

@@ -4,13 +4,14 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, cast
 
 from gdebug.backend.capabilities import require
+from gdebug.check.report import CheckReport
 from gdebug.engine.analyses import forecast_memory
 from gdebug.engine.engine import Engine
 from gdebug.engine.settings import settings_of
@@ -240,6 +241,36 @@ class Session:
         with with_progress(progress):
             found = self._analyze("blame", atol=atol, rtol=rtol, metric=metric, limit=limit)
             return cast(Blame, found)
+
+    def check(
+        self,
+        samples: Any = None,
+        *,
+        dims: Mapping[str, Iterable[int] | int] | None = None,
+        steps: int = 1,
+        metric: Metric | None = None,
+        limit: float | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+        progress: Callable[[str], None] | None = None,
+    ) -> CheckReport:
+        """Judge the outputs on many inputs, a row for each. The session's own stay as they are.
+
+        `samples` is any iterable of inputs, or a folder or glob of input files; the default is
+        the session's inputs. `dims` has sizes to sweep, as `{"seq": [1, 7, 512]}`. `steps` are
+        calls in a row, with buffers and a key-value cache carried along. The bounds are those of
+        `compare()`, and `progress` is as for `blame()`.
+        """
+        asked: dict[str, Any] = {
+            "samples": samples,
+            "dims": dims,
+            "steps": None if steps == 1 else steps,
+        }
+        asked |= {"metric": metric, "limit": limit, "atol": atol, "rtol": rtol}
+        if any(given is not None for given in asked.values()):  # a saved report is of others
+            require(self._engine.snapshot().can.run)
+        with with_progress(progress):
+            return cast(CheckReport, self._analyze("check", **asked | {"steps": steps}))
 
     def memory(self, graph: str = "optimized", *, dims: Mapping[str, int] | None = None) -> Memory:
         """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes."""

@@ -106,7 +106,7 @@ def _examine(session: "gdebug.Session") -> list[str]:
     engine, problems = engine_of(session), dict[str, None]()
     for name, analysis in ANALYSES.items():
         graphs = ("optimized", "exported") if analysis.is_per_graph else ("optimized",)
-        for graph in graphs if analysis.record else ():
+        for graph in graphs if analysis.record and analysis.depends_on_inputs else ():
             try:
                 list(engine.refine(name, engine.snapshot(), graph))
             except GdebugError as error:

@@ -11,8 +11,8 @@ from gdebug.backends import registry
 from gdebug.flags import flag_of, parse_dims
 
 _OPTIONS = registry.options_of(("onnx", False)).declared()
+_INPUTS = "An .npz or .npy file, or a folder of .pb files. Else made up."
 _OPENING = (
-    click.option("--inputs", help="An .npz or .npy file, or a folder of .pb files. Else made up."),
     click.option("--against", help="A second ONNX model to compare with, in place of optimizing."),
     click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or webgpu."),
     click.option("--runtime", help="A name from `gdebug runtimes`, or a folder."),
@@ -31,6 +31,11 @@ _OPENING = (
 
 
 def opening_options(function: Any) -> Any:
+    return click.option("--inputs", help=_INPUTS)(model_options(function))
+
+
+def model_options(function: Any) -> Any:
+    """All but `--inputs`."""
     for option in reversed(_OPENING):
         function = option(function)
     return function

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 from gdebug.backend.capabilities import Unavailable, require
+from gdebug.check.checking import check
+from gdebug.check.report import CheckReport
 from gdebug.engine.settings import checked_dims
 from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import GdebugError, InputError
@@ -65,6 +67,8 @@ class Analysis:
     is_repeatable: bool = False
     """Asking again gives the stored result, with all that was added to it."""
     depends_on_plan: bool = True
+    depends_on_inputs: bool = True
+    """Else it brings its own, and stays when one of them becomes the session's."""
     refine: Callable[[Callable[..., Any]], Iterator[Any]] = _once
     """For someone who waits: given the way to ask, it yields ever better results."""
 
@@ -77,6 +81,14 @@ def _compare(asked: Question, **bounds: Any) -> Comparison:
 def _blame(asked: Question, **bounds: Any) -> Blame:
     snapshot = asked.snapshot
     return blame(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
+
+
+def _check(
+    asked: Question, samples: Any = None, dims: Any = None, steps: int = 1, **bounds: Any
+) -> CheckReport:
+    now = asked.snapshot
+    criterion = Criterion(**bounds)
+    return check(now.subject, criterion, lambda: now.optimize().result, samples, dims, steps)
 
 
 def _restore_blame(asked: Question, found: Blame) -> Blame:
@@ -150,6 +162,7 @@ ANALYSES = {
     "blame": Analysis(
         "Looking for the cause", _blame, "run", Blame, restore=_restore_blame, keyed_by=_TOLERANCES
     ),
+    "check": Analysis("Checking", _check, "run", CheckReport, depends_on_inputs=False),
     "memory": Analysis(
         "Planning memory",
         _memory,

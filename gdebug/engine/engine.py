@@ -189,7 +189,8 @@ class Engine:
             lacking = f"The file holds no such result of {name}() for this setting."
             raise needed.error(f"{lacking} {needed.reason}")
         require(needed)
-        with self._working(snapshot.backend.info.runs_in_kernel):
+        binds = self.request.is_pytorch and not analysis.depends_on_inputs
+        with self._working(binds or snapshot.backend.info.runs_in_kernel):
             value = analysis.run(self.question(name, snapshot, graph), **parameters)
         self.store(name, snapshot, graph, value, keys)
         return value
@@ -201,8 +202,8 @@ class Engine:
     def store(
         self, name: str, snapshot: Snapshot, graph: str, value: Any, keys: Mapping[str, Any] | None
     ) -> None:
-        depends = ANALYSES[name].depends_on_plan
-        self.results.store(Stored(name, graph, snapshot.config, value, keys, depends))
+        depends = ANALYSES[name].depends_on_plan, ANALYSES[name].depends_on_inputs
+        self.results.store(Stored(name, graph, snapshot.config, value, keys, *depends))
         self.events.emit(ResultStored(name))
 
     def clear_cache(self) -> None:

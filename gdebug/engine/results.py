@@ -19,6 +19,7 @@ class Stored:
     parameters: Mapping[str, Any] | None = None
     """Those that its verdict depends on. None if a file did not record them."""
     depends_on_plan: bool = True
+    depends_on_inputs: bool = True
 
     def holds_for(self, config: Config) -> bool:
         """What is found of the exported graph holds for every switch and plan."""
@@ -26,6 +27,8 @@ class Stored:
             config = replace(config, disabled=self.config.disabled)
         if self.graph == "exported" or not self.depends_on_plan:
             config = replace(config, recompute=self.config.recompute)
+        if not self.depends_on_inputs:
+            config = replace(config, inputs=self.config.inputs, dims=self.config.dims)
         return config == self.config
 
 

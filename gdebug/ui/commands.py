@@ -13,6 +13,7 @@ from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.switches import PassList
 from gdebug.errors import Cancelled, CrashError, OptimizerError, RunError, UsageError
 from gdebug.execution.stepper import Run
+from gdebug.flags import parse_sweep, unquoted
 from gdebug.progress import check_cancelled, report
 from gdebug.saved.saving import archive_of
 from gdebug.tables import plain
@@ -105,7 +106,7 @@ class Commands:
                 f'The kernel knows no such request "{method}" ({error}). Reload the page.'
             ) from None
         # An export and a run of an ATen graph share PyTorch's global state with the user's cells.
-        exports = method == "configure" and self._engine.request.is_pytorch
+        exports = method in ("configure", "check", "follow") and self._engine.request.is_pytorch
         shares_state = exports or self._engine.snapshot().backend.info.runs_in_kernel
         waits = known.is_queued and known.touches_model and shares_state
         with between_cells() if waits else nullcontext():
@@ -226,6 +227,33 @@ class Commands:
                 next(results, None)
         if analysis.needs == "recompute":
             self._page.show_plan(now)
+
+    @command("Checking", cancel_on_change=True)
+    def check(self, samples: str, sweep: str, steps: str, metric: str, limit: str) -> None:
+        """Each is as it was typed, and '' leaves the default."""
+        try:
+            count, bound = int(steps or 1), float(limit) if limit else None
+        except ValueError:
+            raise UsageError("Steps are a whole number, and a limit is one such as 0.05.") from None
+        asked: dict[str, Any] = {
+            "samples": unquoted(samples) or None,
+            "dims": parse_sweep([sweep]),
+            "steps": count,
+        }
+        now = self._engine.snapshot()
+        self._engine.analyze("check", now, metric=metric or None, limit=bound, **asked)
+
+    @command("Changing the inputs", changes_config=True)
+    def follow(self, row: int) -> None:
+        """Make a row of the report the session's input."""
+
+        def change() -> None:
+            rows = self._stored("check", "optimized").rows
+            if not 0 <= row < len(rows):
+                raise UsageError(f"The report has no row {row}.")
+            self._engine.configure({"inputs": rows[row].inputs})
+
+        self._change(change)
 
     @command("Reducing the model", cancel_on_change=True)
     def repro(

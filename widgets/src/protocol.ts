@@ -13,6 +13,7 @@ export const DOCUMENT_NAMES = [
   "recompute",
   "compare",
   "blame",
+  "check",
   "memory",
   "profile",
   "frontier",
@@ -90,6 +91,39 @@ export interface BufferDoc {
 
 export interface CancelArguments {}
 
+export interface CheckArguments {
+  samples: string;
+  sweep: string;
+  steps: string;
+  metric: string;
+  limit: string;
+}
+
+export interface CheckDoc {
+  count: number;
+  headline: string;
+  limit: number | string | null;
+  median: number | string | null;
+  metric: string;
+  notes: string[];
+  ok: boolean;
+  rows: CheckRowDoc[];
+  skipped: string[];
+  spread: SpreadBarDoc[];
+  worst: number;
+}
+
+export interface CheckRowDoc {
+  cause: string;
+  checked: boolean;
+  error: number | string | null;
+  hasInputs: boolean;
+  index: number;
+  name: string;
+  notes: string[];
+  ok: boolean;
+}
+
 export interface CompareDoc {
   basis: string;
   finding: string;
@@ -157,6 +191,9 @@ export interface Documents {
   blame?: {
     [k: string]: BlameDoc;
   } | null;
+  check?: {
+    [k: string]: CheckDoc;
+  } | null;
   compare?: {
     [k: string]: CompareDoc;
   } | null;
@@ -188,6 +225,10 @@ export interface EffectDoc {
   isBorrowed?: boolean;
   nodes: number;
   text: string;
+}
+
+export interface FollowArguments {
+  row: number;
 }
 
 export interface FootprintDoc {
@@ -436,8 +477,16 @@ export interface Requests {
     arguments: CancelArguments;
     result: null;
   };
+  check: {
+    arguments: CheckArguments;
+    result: null;
+  };
   configure: {
     arguments: ConfigureArguments;
+    result: null;
+  };
+  follow: {
+    arguments: FollowArguments;
     result: null;
   };
   inspect: {
@@ -527,6 +576,13 @@ export interface SourceDoc {
   code: string;
   file: string;
   line: number;
+}
+
+export interface SpreadBarDoc {
+  high: number | string | null;
+  low: number | string | null;
+  right: number;
+  wrong: number;
 }
 
 export interface StackEntryDoc {

@@ -141,7 +141,7 @@ def _holds_arrays(inputs: Any) -> bool:
 
 
 def _in_types_of(like: Call, call: Call, are_arrays: bool) -> Call:
-    """Tensors on the host go to the device of `like`. Arrays take its dtypes, if no value changes."""
+    """Host tensors go to the device of `like`. Arrays take its dtypes, if no value changes."""
     wanted = iter(like.tensors())
 
     def convert(tensor: torch.Tensor) -> torch.Tensor:

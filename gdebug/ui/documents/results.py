@@ -5,9 +5,11 @@ from typing import Any, cast
 
 import msgspec
 
+from gdebug.check.report import CheckReport
 from gdebug.engine.results import Stored
 from gdebug.memory.report import Memory
 from gdebug.tables import plain
+from gdebug.ui.documents.check import check_document
 from gdebug.ui.protocol.messages import DOCUMENT_TYPES, Documents
 
 
@@ -22,6 +24,8 @@ def result_documents(names: Collection[str], results: Iterable[Stored]) -> Docum
 
 
 def _data(result: Any) -> Any:
+    if isinstance(result, CheckReport):
+        return plain(check_document(result))
     data = result.to_dict()
     if isinstance(result, Memory):
         cluster_of = {name: at for at, names in enumerate(data["clusters"]) for name in names}

@@ -2,6 +2,7 @@
 
 from typing import Any, NotRequired, TypedDict, get_type_hints
 
+from gdebug.ui.protocol.check import CheckDoc
 from gdebug.ui.protocol.costs import MemoryDoc, ProfileDoc
 from gdebug.ui.protocol.graphs import DiffDoc, GraphDoc
 from gdebug.ui.protocol.names import Name
@@ -25,6 +26,7 @@ class Documents(TypedDict, total=False):
     recompute: RecomputeDoc | None
     compare: dict[Name, CompareDoc] | None
     blame: dict[Name, BlameDoc] | None
+    check: dict[Name, CheckDoc] | None
     memory: dict[Name, MemoryDoc] | None
     profile: dict[Name, ProfileDoc] | None
     frontier: dict[Name, FrontierDoc] | None

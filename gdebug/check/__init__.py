@@ -1,0 +1,1 @@
+"""Checking a model on many inputs: samples, sweeps over sizes, and calls in a row."""

@@ -1,0 +1,63 @@
+"""The inputs of rows, on disk, so that memory does not grow with their number."""
+
+import heapq
+import io
+import itertools
+import pickle
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gdebug.errors import UsageError
+
+MOST_BYTES = 512 << 20
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        """A row of a data set would else bring the whole tensor that it is a view of."""
+        if hasattr(item, "untyped_storage") and not isinstance(item, type):
+            return item.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+class KeptInputs:
+    """Beyond `MOST_BYTES`, those of the best rows go first. The files go with the last row."""
+
+    def __init__(self) -> None:
+        self._files: list[tuple[Any, int, int]] = []
+        """A heap of rank, number and size."""
+        self._numbers, self._bytes = itertools.count(0, -1), 0
+
+    @cached_property
+    def _folder(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(prefix="gdebug-rows-", ignore_cleanup_errors=True)
+
+    def _path(self, number: int) -> Path:
+        return Path(self._folder.name, f"{-number}.pickle")
+
+    def keep(self, inputs: Any, rank: Any) -> Callable[[], Any]:
+        """Returns the way to get them back."""
+        number, data = next(self._numbers), io.BytesIO()
+        why = "only those of the worst rows are"
+        try:
+            _Pickler(data, pickle.HIGHEST_PROTOCOL).dump(inputs)
+            self._path(number).write_bytes(data.getbuffer())
+        except Exception as error:
+            why = f"writing them to a temporary file failed ({error})"
+        else:
+            heapq.heappush(self._files, (rank, number, data.tell()))
+            self._bytes += data.tell()
+        while self._bytes > MOST_BYTES and len(self._files) > 1:
+            _, best, size = heapq.heappop(self._files)
+            self._path(best).unlink(missing_ok=True)
+            self._bytes -= size
+        return lambda: self._read(number, why)
+
+    def _read(self, number: int, why: str) -> Any:
+        try:
+            return pickle.loads(self._path(number).read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise UsageError(f"This row's inputs were not kept: {why}.") from None

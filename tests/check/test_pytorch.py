@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from gdebug.backends.onnx.model import torch_export
+from tests.check.models import Echo, LongOnesDiffer, TinyDecoder, decoder_inputs, exported_decoder
+from tests.check.test_samples import verdicts
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    calls, export = [], torch_export._export
+    monkeypatch.setattr(torch_export, "_export", lambda *given: calls.append(1) or export(*given))
+    return calls
+
+
+def test_many_lengths_share_one_more_export(debug, exports):
+    session = debug(torch.nn.Linear(4, 3), torch.ones(2, 5, 4))
+    graph, name = session.exported, session.exported.outputs[0]
+    samples = (torch.ones(2, length, 4) for length in range(2, 40))
+    report = session.check(samples, metric=lambda a, b: abs(a[name] - b[name]).max(), limit=1e-5)
+    assert report.ok and len(exports) == 2 and "eager PyTorch" in report.headline
+    assert [row.name for row in report.rows if not row.notes] == ["sample 3"]
+    assert "another export" in report.rows[0].notes[0]
+    assert session.exported is graph
+
+
+def test_a_fault_of_another_export_is_found_again_by_compare(debug):
+    def wrong_when_open(x):
+        return x * (2 if isinstance(x.shape[1], int) else 3)
+
+    session = debug(wrong_when_open, torch.ones(2, 4))
+    report = session.check([torch.ones(2, 4), torch.ones(2, 9)])
+    assert verdicts(report) == [True, False]
+    session.configure(inputs=report.worst.inputs)
+    assert not session.compare().ok
+
+
+def test_a_size_outside_the_constraints_is_said_to_be(debug):
+    session = debug(LongOnesDiffer(), torch.ones(2, 8), dims={"seq": 8})
+    report = session.check(dims={"seq": [1, 16, 32]})
+    assert verdicts(report) == [True, True, False] and report.worst.error == pytest.approx(0.5)
+    assert "seq = 32 is outside the export's constraints, which need seq <= 16" in str(report)
+    session.configure(dims={"seq": 32})
+    assert not session.compare().ok and "constraints" in str(session.compare())
+    assert verdicts(session.check([torch.ones(3, 4), torch.ones(3, 20)])) == [True, False]
+
+
+@pytest.mark.parametrize("route", ["program", "onnx program", "program on torch"])
+def test_a_program_is_its_own_reference_within_its_constraints(debug, route):
+    shapes = ({1: torch.export.Dim.DYNAMIC},)
+    model = torch.export.export(LongOnesDiffer(), (torch.ones(2, 8),), dynamic_shapes=shapes)
+    model = torch.onnx.export(model, verbose=False) if route == "onnx program" else model
+    session = debug(model, target="torch" if route == "program on torch" else "onnx")
+    assert session.compare().export.ok
+    report = session.check([torch.ones(2, 5), torch.ones(2, 32)])
+    assert verdicts(report) == [True, False] and "eager PyTorch" in report.headline
+    assert any("outside the export's constraints" in sentence for sentence in report.skipped)
+
+
+def test_an_onnx_program_that_was_tampered_with_differs(debug):
+    program = torch.onnx.export(LongOnesDiffer().eval(), (torch.ones(2, 8),), verbose=False)
+    next(node for node in program.model.graph if node.op_type == "Sin").op_type = "Cos"
+    session = debug(program)
+    assert not session.compare().ok and not session.check().ok
+
+
+@pytest.mark.parametrize(("target", "second"), [("onnx", False), ("torch", True)])
+def test_buffers_are_carried_along_and_the_model_is_left_alone(debug, target, second):
+    model = Echo()
+    version, state = model.last._version, torch.get_rng_state()
+    report = debug(model, torch.ones(4), target=target).check(steps=2)
+    assert verdicts(report) == [True, second] and bool(report.skipped) != second
+    assert not model.last.any() and model.last._version == version and model.training
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("kind", ["buffer", "input", "functional program"])
+def test_a_pass_that_drops_a_write_is_caught_in_one_call(debug, kind):
+    def drop_writes(module):
+        for node in module.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.copy_.default
+        ):
+            module.graph.erase_node(node)
+        return True
+
+    def overwrite(x):
+        y = x * 2
+        x.copy_(y)
+        return y
+
+    model, x = overwrite if kind == "input" else Echo(), torch.ones(4)
+    if kind == "functional program":
+        model = torch.export.export(model, (x,)).run_decompositions()
+    session = debug(model, x, target="torch")
+    assert session.check().ok and not session.check().skipped
+    session.passes.register(drop_writes)
+    assert not session.check().ok and session.blame().passes == ["drop_writes"]
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize("target", ["onnx", "torch"])
+def test_a_loader_and_files_fit_a_module(debug, target, tmp_path):
+    model, data = torch.nn.Linear(4, 3), torch.linspace(0, 1, 20).reshape(5, 4)
+    session = debug(model, data[:2], target=target)
+    report = session.check(DataLoader(TensorDataset(data, torch.zeros(5)), batch_size=2))
+    assert report.ok and [bool(row.notes) for row in report.rows] == [False, False, True]
+    np.savez(tmp_path / "named.npz", input=data[:2].numpy())
+    np.savez(tmp_path / "unnamed.npz", data[:2].numpy().astype(">f8"))
+    np.save(tmp_path / "wrong.npy", np.ones((2, 5), np.float32))
+    report = session.check(tmp_path)
+    assert [(row.ok, row.notes) for row in report.rows] == [(True, ()), (True, ()), (False, ())]
+    assert "fails on these inputs in PyTorch" in report.worst.cause
+    session.configure(inputs=report.rows[1].inputs)
+    assert session.compare().ok
+
+
+def test_a_training_step_is_checked_on_each_batch(debug):
+    model = torch.nn.Linear(4, 3)
+    session = debug(model, torch.ones(2, 4), train=True, loss=lambda y: y.square().mean())
+    report = session.check([torch.ones(2, 4) * 3, torch.ones(5, 4)])
+    assert report.ok and "eager PyTorch" in report.headline
+
+
+def test_a_baked_cache_length_shows_at_the_second_step(debug):
+    model, right = TinyDecoder().eval(), exported_decoder()
+    session = debug(model, decoder_inputs(), against=right)
+    report = session.check(steps=6)
+    assert report.ok and not report.skipped
+    ids, mask, past = decoder_inputs()
+    for row in report.rows:  # greedy decoding by hand
+        assert all(map(torch.allclose, row.inputs, (ids, mask, past)))
+        logits, past = model(ids, mask, past)
+        ids, mask = logits[:, -1:].argmax(-1), torch.ones(1, past.shape[1] + 1, dtype=torch.int64)
+    session = debug(right, decoder_inputs(), against=exported_decoder(baked=2))
+    report = session.check(steps=3)
+    assert verdicts(report) == [True, False, False]
+    session.configure(inputs=report.worst.inputs)
+    assert session.blame().node is not None
