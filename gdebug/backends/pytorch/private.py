@@ -15,7 +15,18 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from gdebug.errors import SetupError
+
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "fx_graph_cse", "pytree"]
+
+
+def _check_hook(takes_effect: bool, purpose: str) -> None:
+    """A private name can stay in place after PyTorch has stopped using it."""
+    if not takes_effect:
+        raise SetupError(
+            f"gdebug cannot {purpose} in PyTorch {torch.__version__}, whose internals have "
+            "changed. docs/devices.md lists the versions that are tested."
+        )
 
 
 def schema_of(target: Any) -> Any:
@@ -79,9 +90,14 @@ def is_profiling() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
 
 
-def as_when_compiling() -> Any:
+@contextlib.contextmanager
+def as_when_compiling() -> Iterator[None]:
     """A context in which libraries avoid branches that depend on data."""
-    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    session = getattr(torch.compiler, "_compile_session_context", None)
+    flag = mock.patch.object(torch.compiler, "_is_compiling_flag", True, create=True)
+    with session() if session else flag:
+        _check_hook(torch.compiler.is_compiling(), "trace a model as torch.compile does")
+        yield
 
 
 @contextlib.contextmanager
@@ -100,20 +116,27 @@ def without_fused_layers() -> Iterator[None]:
 @contextlib.contextmanager
 def without_checkpoints(on_met: Callable[[], None]) -> Iterator[None]:
     """`checkpoint` just calls its function. It restores random states, which no graph records."""
+    module, probe = torch.utils.checkpoint, mock.Mock()
+    met: Callable[[], None] = probe
 
     def call(function: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
-        on_met()
+        met()
         return function(*args)
 
     def around(*_args: Any, **_kwargs: Any) -> Iterator[None]:
-        on_met()
+        met()
         yield
 
-    with mock.patch.multiple(
-        torch.utils.checkpoint,
-        CheckpointFunction=SimpleNamespace(apply=call),
-        _checkpoint_without_reentrant_generator=around,
-    ):
+    hooks: dict[str, Any] = {
+        "CheckpointFunction": SimpleNamespace(apply=call),
+        "_checkpoint_without_reentrant_generator": around,
+        "_checkpoint_without_reentrant_generator_impl": around,  # from 2.14 on
+    }
+    with mock.patch.multiple(module, create=True, **hooks):
+        for is_reentrant in (True, False):
+            module.checkpoint(lambda: None, use_reentrant=is_reentrant)
+        _check_hook(probe.call_count == 2, "leave out a model's own checkpoint calls")
+        met = on_met
         yield
 
 
@@ -143,9 +166,9 @@ def size_conditions(sizes: list[Any]) -> list[Any]:
 
 @cache
 def has_autocast_rule(target: Any, device_type: str) -> bool:
-    key = f"Autocast{device_type.upper()}"
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     try:
-        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key))
+        return bool(has_kernel(target.name(), f"Autocast{device_type.upper()}"))
     except (RuntimeError, AttributeError, TypeError):
         return False
 
