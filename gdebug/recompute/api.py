@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -14,12 +15,13 @@ from gdebug.backend.config import Mode
 from gdebug.backend.planner import Occurrence, Pattern, Plan, Planner, Point
 from gdebug.errors import BudgetError, SetupError, UsageError
 from gdebug.files import write_whole
+from gdebug.progress import current_task
 from gdebug.recompute.checkpoint_code import checkpoint_code
 from gdebug.recompute.footprint import Footprint, footprint
+from gdebug.recompute.ortmodule import Environment, environment
 from gdebug.recompute.parse import parse_size
 from gdebug.recompute.plan_code import plan_code
 from gdebug.recompute.plans import switched
-from gdebug.recompute.runtime_planner import CONFIG_VARIABLE, LEVEL_VARIABLE
 from gdebug.recompute.step import PlannedStep
 from gdebug.tables import Result, Row, Table, format_bytes, format_flops
 
@@ -166,12 +168,17 @@ class Recompute(Result):
             if (chosen := option.chosen)
         )
 
-    def environment(self, path: str | os.PathLike[str] = "recompute.json") -> dict[str, str]:
-        """The variables that give ORTModule this plan. `save_config` writes the file at `path`."""
+    def environment(self, path: str | os.PathLike[str] = "recompute.json") -> Environment:
+        """The variables that give ORTModule this plan. `save_config` writes the file at `path`.
+
+        It is a dict. Its `.caveats`, also given as a warning, say where ORTModule would differ.
+        """
         if self._planner().can_pick:
             raise UsageError('These variables are ORTModule\'s, and need target="onnx".')
-        level = self.level
-        return {LEVEL_VARIABLE: str(level)} | ({} if level else {CONFIG_VARIABLE: os.fspath(path)})
+        found = environment(self._step(), self.level, os.fspath(path))
+        if found.caveats and current_task() is None:  # the page shows them itself
+            warnings.warn(" ".join(found.caveats), stacklevel=2)
+        return found
 
     def save_config(self, path: str | os.PathLike[str]) -> None:
         """Write `config` as the JSON list that ONNX Runtime's memory optimizer reads."""

@@ -11,6 +11,9 @@ from gdebug.memory.liveness import liveness
 from gdebug.progress import report
 from gdebug.recompute.plans import undominated
 
+WITHIN_LAYERS = "within layers"
+"""In a runtime's plan: its clusters end at the bounds of each layer."""
+
 
 def _entry(cluster: Cluster) -> str:
     return f"{cluster.id}:{cluster.strategy}"
@@ -127,10 +130,3 @@ class RuntimePlanner:
 
     def checkpointing(self, peak: int = 0) -> Checkpointing | None:
         return None
-
-
-LEVEL_VARIABLE, CONFIG_VARIABLE = "ORTMODULE_MEMORY_OPT_LEVEL", "ORTMODULE_MEMORY_OPT_CONFIG"
-
-
-WITHIN_LAYERS = "within layers"
-"""In a runtime's plan: its clusters end at the bounds of each layer."""

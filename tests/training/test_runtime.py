@@ -213,6 +213,7 @@ def test_liveness_follows_the_order_that_runs(session):
     assert orders["memory_efficient"] < orders["default"]
 
 
+@pytest.mark.filterwarnings("ignore:ORTModule has")
 def test_the_plan_is_checked_fitted_and_copied_out(session, tmp_path):
     recompute, full = session.recompute, session.memory().peak_bytes
     for text, message in (
@@ -273,6 +274,45 @@ def test_an_onnx_model_with_a_scalar_loss(debug, training_runtime):
     assert list(session.run().resume().gradients) == ["b"]
     with pytest.raises(gdebug.UsageError, match="scalar loss"):
         debug(model, x, train=True, loss="y")
+
+
+def ortmodule_defaults(folder):
+    """The literal values in its own source, which no longer imports."""
+    source = (folder / "onnxruntime/training/ortmodule/options.py").read_text()
+    found = re.findall(r"^ {8}self\.(\w+) = (?:C\.\w+\.)?(\w+)$", source, re.MULTILINE)
+    return dict(reversed(found))
+
+
+def test_the_environment_says_where_ortmodule_would_differ(debug, training_runtime, recwarn):
+    theirs = ortmodule_defaults(training_runtime)
+    assert (theirs["use_static_shape"], theirs["enable_compute_optimizer"]) == ("False", "True")
+    session = debug(*scalar_loss_model(), train=True)
+    assert not session.recompute.environment().caveats
+    with pytest.warns(UserWarning, match="shapes='dynamic'.*ComputeOptimizer.*skips"):
+        found = session.recompute.enable("Gelu+").environment()
+    assert "# ORTModule has shapes='dynamic'" in repr(found)
+    session.configure(
+        shapes="dynamic",
+        precision="fp16",
+        cast_strategy=theirs["propagate_cast_ops_strategy"],
+        cast_level=int(theirs["propagate_cast_ops_level"]),
+    )
+    session.passes.enable("ComputeOptimizer")
+    recwarn.clear()
+    assert not session.recompute.configure("Gelu+:1:-1").environment().caveats
+    assert not recwarn
+    session.configure(cast_level=2)
+    with pytest.warns(UserWarning, match="ORTModule has cast_level=1"):
+        session.recompute.configure("Gelu+:1:-1").environment()
+
+
+@pytest.mark.filterwarnings("ignore:ORTModule has")
+def test_an_edited_level_cannot_be_handed_over_as_it_is(session):
+    recompute = session.recompute.configure(level=1)
+    assert not any("bounds of each layer" in c for c in recompute.environment().caveats)
+    found = recompute.disable("Gelu+").environment()
+    assert found["ORTMODULE_MEMORY_OPT_LEVEL"] == "0"
+    assert any("bounds of each layer" in caveat for caveat in found.caveats)
 
 
 def test_the_environment_gives_the_first_plan(debug, monkeypatch, tmp_path):

@@ -48,9 +48,10 @@ def _gradient_bytes(graph: Graph, until: str) -> int:
 
 def _code(step: PlannedStep, recompute: Recompute) -> dict[str, str]:
     if not step.planner.can_pick:
-        variables = recompute.environment().items()
+        variables = recompute.environment()
+        exports = (f"export {name}={text}" for name, text in variables.items())
         return {
-            "For ORTModule": "\n".join(f"export {name}={text}" for name, text in variables),
+            "For ORTModule": "\n".join([*variables.comments(), *exports]),
             "recompute.json": json.dumps(list(filter(None, recompute.config.split(",")))),
         }
     try:

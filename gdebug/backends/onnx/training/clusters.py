@@ -10,8 +10,8 @@ from pathlib import Path
 from gdebug.backend.planner import Cluster
 from gdebug.errors import UsageError
 from gdebug.graph.sizes import evaluate
-from gdebug.recompute.runtime_planner import CONFIG_VARIABLE as CONFIG
-from gdebug.recompute.runtime_planner import LEVEL_VARIABLE as LEVEL
+from gdebug.recompute.ortmodule import CONFIG_VARIABLE as CONFIG
+from gdebug.recompute.ortmodule import LEVEL_VARIABLE as LEVEL
 
 
 def read_clusters(found: Mapping[str, tuple[str, int]], dims: Mapping[str, int]) -> list[Cluster]:
@@ -55,7 +55,7 @@ def _read_variables() -> tuple[str, int]:
     if not os.path.isfile(config) and "+" in config:
         return config, 0
     try:
-        return ",".join(json.loads(Path(config).read_text())), 0
+        return ",".join(json.loads(Path(config).read_bytes())), 0
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(
             f'{CONFIG} names {config}, which is no JSON list such as ["Gelu+:1:-1"]: {error}'
