@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from gdebug.errors import Cancelled, CrashError, GdebugError, StorageError
+from gdebug.errors import Cancelled, CrashError, GdebugError, SetupError, StorageError
 from gdebug.files import writing
 from gdebug.progress import check_cancelled, current_task, holding
 from gdebug.workers.workspace import Process, Workspace
@@ -42,7 +42,7 @@ class WorkerSpec:
     """`module:function`. It is called with the log's path and `arguments`, and gives a Service."""
     arguments: tuple[str, ...] = ()
     folder: Path | None = None
-    """Searched for packages first."""
+    """Searched first for every package but numpy."""
     logging_methods: tuple[str, ...] = ()
     """These read the log. After one failed write a C++ stream stays silent, so that restarts it."""
     log_noise: str = "$^"
@@ -87,10 +87,10 @@ class Worker:
                 return
             self.stop()
             package = Path(__file__).parents[2]
-            path = [self._spec.folder, *(os.path.abspath(p) for p in sys.path if p), package]
-            search = json.dumps([str(entry) for entry in path if entry])
+            search = json.dumps([*(os.path.abspath(p) for p in sys.path if p), str(package)])
+            folder = str(self._spec.folder or "")
             stop_file = str(self._stop_file) if self._spec.keys_in else ""
-            service = self._spec.title, self._spec.entry, str(self._log), stop_file
+            service = self._spec.title, self._spec.entry, folder, str(self._log), stop_file
             with writing(self._log), self._log.open("ab") as log:
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _START, search, *service, *self._spec.arguments],
@@ -189,6 +189,11 @@ class Worker:
         self._abandoned = None
 
     def _death(self, process: Process, doing: str) -> GdebugError:
+        if failure := self._replies.failure:
+            self.stop()
+            return SetupError(
+                f"{self._spec.title}'s reply cannot be read, while {doing}: {failure}"
+            )
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(5)
         self.stop()
@@ -217,6 +222,8 @@ class _Replies:
 
     def __init__(self, pipe: IO[bytes]) -> None:
         self.unread: dict[int, Any] = {}
+        self.failure = ""
+        """Why a reply could not be read here, though the process lives."""
         self._count, self._is_closed = 0, False
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=(pipe,), daemon=True).start()
@@ -228,6 +235,8 @@ class _Replies:
                     self.unread[self._count + 1] = pickle.load(pipe)
                     self._count += 1
                     self._news.put(None)
+        except Exception as error:
+            self.failure = f"{type(error).__name__}: {error}"
         finally:
             self._is_closed = True
             self._news.put(None)

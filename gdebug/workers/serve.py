@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import importlib
 import os
 import pickle
 import pkgutil
@@ -60,7 +61,7 @@ class _Watcher:
         return Cancelled("The work was interrupted.") if is_cut_short else reply
 
 
-def serve(title: str, entry: str, log: str, stop_file: str, *arguments: str) -> None:
+def serve(title: str, entry: str, folder: str, log: str, stop_file: str, *arguments: str) -> None:
     # Interrupting the kernel signals this process too. That ends work, but spares an idle worker.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "win32":
@@ -71,6 +72,9 @@ def serve(title: str, entry: str, log: str, stop_file: str, *arguments: str) -> 
     os.dup2(2, 1)  # whatever a library prints must not land among the replies
     service, broken = Service({}), None
     try:
+        if folder:
+            importlib.import_module("numpy")  # the kernel's, or it could not read our arrays
+            sys.path.insert(0, folder)
         service = pkgutil.resolve_name(entry)(Path(log), *arguments)
     except Exception as error:
         broken = SetupError(f"{title} does not import: {error}. `gdebug doctor` tells more.")

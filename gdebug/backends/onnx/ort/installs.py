@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import math
 import os
 import re
 import shutil
@@ -28,6 +29,7 @@ _BUILDS = {
     "training": ("onnxruntime-training-cpu",),
 }
 _LAST_TRAINING = "1.19.2"
+_LAST_CUDA_12 = "1.26.0"
 _NO_WHEEL = (
     f"onnxruntime-training ended at {_LAST_TRAINING}, which has wheels only for Python up to 3.12 "
     'on x86-64 Linux and Windows. target="torch" shows training graphs on any Python.'
@@ -143,7 +145,7 @@ def add(request: str) -> Runtime:
         main, *others = _BUILDS[build]
         if build == "training" and sys.version_info >= (3, 13):
             raise SetupError(_NO_WHEEL)
-        version = version or (_LAST_TRAINING if build == "training" else "")
+        version = version or _suitable_version(build)
         packages = [f"{main}=={version}" if version else main, *others]
         with writing(home()):
             home().mkdir(parents=True, exist_ok=True)
@@ -151,6 +153,27 @@ def add(request: str) -> Runtime:
                 _install(packages, Path(scratch, "site"), with_libraries=build == "cuda")
                 Path(scratch, "site").rename(target)  # whole or not at all
     return _describe(target.name, target, target)
+
+
+def _suitable_version(build: str) -> str:
+    """Empty for the newest."""
+    if build == "cuda" and not _runs_cuda_13():
+        return _LAST_CUDA_12
+    return _LAST_TRAINING if build == "training" else ""
+
+
+def _runs_cuda_13() -> bool:
+    """True too where no card answers: the build may be meant for another machine."""
+
+    def lowest(field: str, pattern: str) -> float:
+        query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+        try:
+            answer = subprocess.check_output(query, text=True, errors="replace", timeout=30)
+        except (OSError, subprocess.SubprocessError):
+            return math.inf
+        return min(map(float, re.findall(pattern, answer, re.MULTILINE)), default=math.inf)
+
+    return lowest("driver_version", r"^\d+") >= 580 and lowest("compute_cap", r"^\d+\.\d+") >= 7.5
 
 
 def _install(packages: list[str], target: Path, with_libraries: bool) -> None:
@@ -161,7 +184,7 @@ def _install(packages: list[str], target: Path, with_libraries: bool) -> None:
     else:
         raise SetupError("Adding a runtime needs pip or uv, and neither is installed.")
     command += ["--target", str(target), *([] if with_libraries else ["--no-deps"]), *packages]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         reason = "\n".join(done.stderr.strip().splitlines()[-2:])
         hint = f"\n{_NO_WHEEL}" if "training" in packages[0] and "No matching" in reason else ""

@@ -28,6 +28,11 @@ _ADVICE = {
     f"ONNX Runtime {ort.__version__}: export it for an older opset, or add a newer build with "
     "`gdebug runtimes add`.",
 }
+_CUDA_ADVICE = (
+    "`gdebug runtimes add cuda` brings a build that suits the driver, with its CUDA libraries. "
+    "Builds after cuda==1.26.0 need driver 580 and a Turing card or newer, and builds before 1.21 "
+    "use the system's libraries."
+)
 _CPU, _CUDA, _WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
 _DEVICES = {_CPU: "cpu", _CUDA: "cuda", _WEBGPU: "webgpu"}
 
@@ -135,8 +140,13 @@ def build(model: str | bytes, settings: SessionSettings, options: Any, providers
         raise SetupError(
             f'ONNX Runtime could not start on "{settings.device}" and would run on the CPU. Check '
             f"the driver and that the device exists. It said: {_last_complaint()}"
+            + _advice_for(settings.device)
         )
     return session
+
+
+def _advice_for(device: str) -> str:
+    return f"\n{_CUDA_ADVICE}" if device.startswith("cuda") else ""
 
 
 def disk_full() -> OSError:
@@ -156,7 +166,8 @@ def check_device(model: bytes, device: str) -> None:
         with fresh_log():
             build(model, settings, *options_for(settings))
     except OptimizerError as error:
-        raise SetupError(f'"{device}" does not start; check its driver. {error}') from None
+        problem = f'"{device}" does not start; check its driver. {error}'
+        raise SetupError(problem + _advice_for(device)) from None
 
 
 @contextlib.contextmanager
