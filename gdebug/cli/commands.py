@@ -12,6 +12,7 @@ import gdebug
 from gdebug.backends.onnx.ort import installs
 from gdebug.cli import lab
 from gdebug.cli.check import check
+from gdebug.cli.encoding import spell_out_what_cannot_be_encoded
 from gdebug.cli.exits import COULD_NOT_RUN, EXPECTED, message_of
 from gdebug.cli.opening import debug_keywords, given_options, open_session, opening_options
 from gdebug.errors import GdebugError, UsageError, suggestion
@@ -158,6 +159,7 @@ def doctor() -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    spell_out_what_cannot_be_encoded()
     try:
         code = command.main(arguments, "gdebug", standalone_mode=False)
     except click.ClickException as error:

@@ -1,7 +1,7 @@
 """PyTorch's random generators: borrowing them, and their state as a tensor."""
 
 import contextlib
-import time
+import secrets
 from collections.abc import Iterator
 
 import torch
@@ -31,7 +31,7 @@ def own_randomness(
         return
     others = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
-        seed = time.time_ns() if seed is None else seed
+        seed = secrets.randbits(63) if seed is None else seed
         torch.default_generator.manual_seed(seed)
         for other in others:
             set_random_state(other, torch.Generator(other).manual_seed(seed).get_state())

@@ -44,7 +44,7 @@ def profile(
 
 def read_profile(session: Any) -> list[dict[str, Any]]:
     file = Path(session.end_profiling())
-    text = file.read_text(errors="replace")
+    text = file.read_text("utf-8", "replace")
     file.unlink()
     if not text.rstrip().endswith("]"):
         raise disk_full()
