@@ -22,6 +22,8 @@ class Sighting(NamedTuple):
 class Standing:
     """How a value of a run came about."""
 
+    bodies: tuple[tuple[str, str], ...]
+    """The node and the name of each body that it belongs to, outermost first."""
     iterations: tuple[tuple[str, int], ...]
     """Each Loop or Scan that it was computed in, outermost first, with the iteration."""
     is_replaced: bool
@@ -37,6 +39,7 @@ def standing_of(head: Playhead, name: str) -> Standing:
     depth = max((at for at, is_owner in enumerate(owns) if is_owner), default=0)
     is_replaced = any(put.get(name) is handle for put in machine.replacements.values())
     return Standing(
+        tuple((node.name, key) for node, key, _ in then.stack[:depth]),
         tuple((node.name, at) for node, _, at in then.stack[:depth] if at is not None),
         is_replaced,
         () if is_replaced else tuple(sorted(machine.marks.get(handle, ()))),

@@ -199,7 +199,9 @@ class Commands:
         self._run_on(graph).replace(value, number)
 
     @command()
-    def inspect(self, graph: str, value: str, window: WindowRequest) -> InspectedDoc | None:
+    def inspect(
+        self, graph: str, value: str, window: WindowRequest, node: str | None = None
+    ) -> InspectedDoc | None:
         """A summary and a window of a value, or None if no run has reached it."""
         now = self._engine.snapshot()
         if (run := self._engine.cursor.run_of(now, graph)) is None:
@@ -208,7 +210,7 @@ class Commands:
             if known is None or not (known.is_constant or known.kind == "input"):
                 return None
             run = Run(chosen, now.subject.executor(chosen), 0, lambda _run: None)
-        return inspected_document(run, value, window)
+        return inspected_document(run, value, node, window)
 
     @command("Working", cancel_on_change=True)
     def analyze(self, name: str) -> None:

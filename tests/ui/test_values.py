@@ -58,6 +58,22 @@ def test_a_breakpoint_or_a_step_in_the_other_graph_keeps_the_run(session, page):
     assert inspected(page, "a")["window"]["cells"] == [[7, 7]]
 
 
+def test_a_branch_does_not_show_the_other_branchs_value_of_that_name(debug):
+    model = parse(
+        """g (float[1] x, bool c) => (float[1] y) {
+            y = If<then_branch = a () => (float[1] t) { [taken] t = Neg(x) },
+                   else_branch = b () => (float[1] t) { [other] t = Abs(x) }>(c)
+        }"""
+    )
+    page = Page(debug(model, ([2], True)))
+    page.ask("move", graph="exported", how="step_into")
+    taken, other = (
+        page.ask("inspect", graph="exported", value="t", node=node, window={})["result"]
+        for node in ("taken", "other")
+    )
+    assert (taken["window"]["cells"], other) == ([[-2]], None)
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.uint64])
 def test_a_large_torch_tensor_of_integers_has_exact_ends(dtype):
     top = torch.iinfo(dtype).max - 2

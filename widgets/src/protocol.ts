@@ -271,6 +271,7 @@ export interface InspectArguments {
   graph: string;
   value: string;
   window: WindowRequest;
+  node?: string | null;
 }
 
 export interface InspectedDoc {

@@ -8,6 +8,7 @@ import msgspec
 
 from gdebug.errors import UsageError
 from gdebug.execution.stepper import Run
+from gdebug.graph.model import Graph
 from gdebug.tables import plain
 from gdebug.ui.protocol.values import InspectedDoc, WindowRequest
 
@@ -15,10 +16,16 @@ _SAFE = 2**53 - 1
 """JavaScript rounds integers beyond this."""
 
 
-def inspected_document(run: Run, name: str, request: WindowRequest) -> InspectedDoc | None:
+def inspected_document(
+    run: Run, name: str, node: str | None, request: WindowRequest
+) -> InspectedDoc | None:
+    """`node` tells which is meant, where two bodies each have a value of that name."""
     try:
         standing = run.standing(name)
     except UsageError:
+        return None
+    path = _bodies_around(run.graph, node or "")
+    if path is not None and path[: len(standing.bodies)] != standing.bodies:
         return None
     stored = run.graph.values.get(name)
     if stored and stored.layout and stored.origin:
@@ -29,6 +36,14 @@ def inspected_document(run: Run, name: str, request: WindowRequest) -> Inspected
         "standing": asdict(standing),
     }
     return msgspec.convert(_exact(plain(found)), InspectedDoc)
+
+
+def _bodies_around(graph: Graph, name: str) -> tuple[tuple[str, str], ...] | None:
+    for node in graph.nodes:
+        for key, body in node.subgraphs.items():
+            if (inner := _bodies_around(body, name)) is not None:
+                return (node.name, key), *inner
+    return () if name in graph.by_name else None
 
 
 def _exact(data: Any) -> Any:

@@ -107,7 +107,7 @@ export function Tensor({
   useEffect(() => {
     let isCurrent = true;
     refusal.value = "";
-    store.request("inspect", { graph, value: value.name, window: request }).then(
+    store.request("inspect", { graph, value: value.name, node, window: request }).then(
       (reply) => {
         if (isCurrent) [seen.value, failure.value] = [reply ?? null, ""];
       },
@@ -118,7 +118,7 @@ export function Tensor({
     return () => {
       isCurrent = false;
     };
-  }, [store, graph, value.name, request, moment, seen, failure, refusal]);
+  }, [store, graph, value.name, node, request, moment, seen, failure, refusal]);
 
   if (failure.value)
     return (

@@ -12,6 +12,8 @@ function Breakpoints({ store }: Props) {
   const side = store.side.value;
   const node =
     store.selection.value?.side === side ? store.nodeOf(store.selection.value) : undefined;
+  const latest = store.run.value;
+  const shown = runOn(store, side) ?? (latest?.graph ? null : latest);
   const offers: [string, object][] = [["the first NaN or Inf", { nonfinite: true }]];
   if (node) offers.push([`node ${node.name}`, { node: node.name }]);
   if (node?.scope) offers.push([`scope ${node.scope}`, { scope: node.scope }]);
@@ -35,7 +37,7 @@ function Breakpoints({ store }: Props) {
           <option key={text}>{text}</option>
         ))}
       </select>
-      {(runOn(store, side) ?? store.run.value)?.breakpoints.map((text, remove) => (
+      {shown?.breakpoints.map((text, remove) => (
         <button
           key={text}
           type="button"
@@ -157,7 +159,7 @@ export function RunPanel({ store }: Props) {
           {text}
         </p>
       ))}
-      {run && elsewhere.length > 0 && (
+      {elsewhere.length > 0 && (
         <p class="gd-muted">
           The {store.sideName(otherSide(side)).toLowerCase()} graph breaks on {elsewhere.join(", ")}
           .
