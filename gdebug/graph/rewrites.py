@@ -13,7 +13,9 @@ _ADAPTS = Trait.MOVES | Trait.CASTS | Trait.COPIES | Trait.CONSTANT
 
 @dataclass(frozen=True)
 class Replacement:
-    """Exported nodes, and the optimized nodes that stand in their place. Either may be empty."""
+    """Exported nodes, and the optimized nodes that stand in their place. Either may be empty.
+
+    In `after`, the nodes that only adapt a value come last."""
 
     before: tuple[str, ...]
     after: tuple[str, ...]
@@ -52,6 +54,7 @@ def find_patterns(
         [node for node in exported.walk() if left[node.name] != "kept"],
         [node for node in optimized.walk() if right[node.name] != "kept"],
     ):
+        after.sort(key=_adapts)
         key = tuple(sorted(n.op for n in before)), tuple(sorted(n.op for n in after))
         if key not in patterns:
             patterns[key] = _pattern(before, after), []
@@ -101,6 +104,10 @@ def _connected(old: Sequence[Node], new: Sequence[Node]) -> Iterable[tuple[list[
     return groups.values()
 
 
+def _adapts(node: Node) -> bool:
+    return bool(node.traits & _ADAPTS)
+
+
 def _pattern(before: Sequence[Node], after: Sequence[Node]) -> str:
     if not before or not after:
         return f"{_ops(before or after)} {'removed' if before else 'added'}"
@@ -110,7 +117,7 @@ def _pattern(before: Sequence[Node], after: Sequence[Node]) -> str:
 
 def _ops(nodes: Sequence[Node]) -> str:
     """`Gemm + 2 Reshape`: the ops that only adapt a value come last."""
-    counts = Counter(node.op for node in sorted(nodes, key=lambda n: bool(n.traits & _ADAPTS)))
+    counts = Counter(node.op for node in sorted(nodes, key=_adapts))
     terms = [op if count == 1 else f"{count} {op}" for op, count in counts.items()]
     if len(terms) > _MOST_OPS_NAMED + 1:
         terms[_MOST_OPS_NAMED:] = [f"{sum(list(counts.values())[_MOST_OPS_NAMED:]):,} more"]

@@ -1,93 +1,54 @@
-import { useSignal } from "@preact/signals";
-import { useMemo } from "preact/hooks";
-import { IconButton } from "./controls/IconButton";
+import { useComputed, useSignal } from "@preact/signals";
+import { useEffect, useMemo } from "preact/hooks";
+import { asPercent, Divider } from "./controls/Divider";
 import { useSize } from "./controls/useSize";
 import { Dock } from "./Dock";
+import { keepFocus } from "./frame/focus";
+import { handleKey, OWN_KEYS } from "./frame/keys";
+import { Notices, Problem } from "./frame/Messages";
 import { Header } from "./header/Header";
 import { Inspector } from "./inspector/Inspector";
 import { Graphs } from "./panes/Graphs";
+import { Toolbar } from "./panes/Toolbar";
 import { Passes } from "./passes/Passes";
-import { KERNEL_GONE } from "./source";
 import type { Props } from "./store";
 
-/** Widths from which there is room beside the two graphs. */
-const ROOM = { passes: 920, inspector: 1360 };
+/** Widths from which there is room beside the two graphs for one column, and for two. */
+const ROOM = { medium: 860, wide: 1440 };
 
-function Messages({ store }: Props) {
-  const state = store.docs.state.value;
-  const closed = store.docs.status.value?.closed
-    ? ["This session is closed. Run its cell again to go on."]
-    : store.isGone.value
-      ? [KERNEL_GONE]
-      : [];
-  return (
-    <div class="gd-messages">
-      {[...closed, ...(state?.notices ?? [])].map((notice) => (
-        <p key={notice} class="gd-banner warning">
-          {notice}
-        </p>
-      ))}
-      {store.problem.value && (
-        <p class="gd-banner" role="alert">
-          {store.problem}
-          <IconButton
-            icon="close"
-            label="Dismiss"
-            onClick={() => {
-              store.problem.value = "";
-            }}
-          />
-        </p>
-      )}
-    </div>
-  );
-}
-
+/** The page has a fixed height, so that the answer to a click is never below it. */
 export function App({ store }: Props) {
   const room = useSignal<"narrow" | "medium" | "wide">("medium");
   const passesWanted = useSignal<boolean | null>(null);
+  const sidebarShare = useSignal<number | null>(null);
+  const inspectorHeight = useSignal<number | null>(null);
+  const inspectorWidth = useSignal<number | null>(null);
   const root = useSize<HTMLDivElement>(({ width }) => {
-    room.value = width < ROOM.passes ? "narrow" : width < ROOM.inspector ? "medium" : "wide";
+    room.value = width < ROOM.medium ? "narrow" : width < ROOM.wide ? "medium" : "wide";
   });
-  const showsPasses =
-    !store.docs.state.value?.isPair && (passesWanted.value ?? room.value !== "narrow");
-
-  function onKeyDown(event: KeyboardEvent) {
-    const isTyping = (event.target as Element).matches(
-      "input[type=text], input[type=search], input[type=number], select",
-    );
-    const withControl = event.ctrlKey || event.metaKey;
-    const move = (how: "step" | "back") => () =>
-      store.ask("move", { graph: store.graphOn(store.side.value), how });
-    const search = () => root.current?.querySelector<HTMLElement>("[type=search]")?.focus();
-    const actions: Record<string, () => void> = withControl
-      ? { f: search }
-      : isTyping
-        ? {}
-        : {
-            "/": search,
-            n: () => store.stepChange(1),
-            p: () => store.stepChange(-1),
-            ".": move("step"),
-            ",": move("back"),
-            Escape: () => store.select(null),
-          };
-    const action = actions[event.key];
-    if (action) event.preventDefault();
-    // A plain key would otherwise be a notebook command: D twice deletes the cell.
-    if (action || !withControl) event.stopPropagation();
-    action?.();
-  }
+  useEffect(
+    () => keepFocus(root.current as HTMLElement, () => store.selection.peek()?.side ?? "left"),
+    [root, store],
+  );
+  const isPair = store.docs.state.value?.isPair;
+  const isInspecting = useComputed(() => !!store.selection.value).value;
+  const [isNarrow, isWide] = [room.value === "narrow", room.value === "wide"];
+  const showsPasses = !isPair && (passesWanted.value ?? !isNarrow);
+  const sharesSidebar = room.value === "medium" && (showsPasses || isInspecting || isPair);
 
   // Made once: these follow their own signals, and need not be drawn again when the frame is.
   const parts = useMemo(
     () => ({
       passes: <Passes store={store} />,
+      toolbar: <Toolbar store={store} />,
       graphs: <Graphs store={store} />,
       inspector: <Inspector store={store} />,
       dock: <Dock store={store} />,
     }),
     [store],
+  );
+  const aboveInspector = isInspecting && (
+    <Divider label="Height of the inspector" sizes="below" share={inspectorHeight} />
   );
   return (
     <div
@@ -96,8 +57,9 @@ export function App({ store }: Props) {
       role="group"
       aria-label="gdebug"
       aria-busy={store.isBusy.value}
-      data-lm-suppress-shortcuts="true"
-      onKeyDown={onKeyDown}
+      tabIndex={-1}
+      {...{ [OWN_KEYS]: "true" }}
+      onKeyDown={(event) => handleKey(store, event)}
     >
       <Header
         store={store}
@@ -107,11 +69,35 @@ export function App({ store }: Props) {
           document.fullscreenElement ? document.exitFullscreen() : root.current?.requestFullscreen()
         }
       />
-      <Messages store={store} />
-      {parts.passes}
-      {parts.graphs}
-      {parts.inspector}
-      {parts.dock}
+      <Notices store={store} />
+      <div
+        class="gd-body"
+        style={{
+          "--gd-sidebar": asPercent(sidebarShare),
+          "--gd-inspector-height": asPercent(inspectorHeight),
+          "--gd-inspector-width": asPercent(inspectorWidth),
+        }}
+      >
+        <div class="gd-sidebar" hidden={!sharesSidebar && !(isWide && showsPasses)}>
+          {!isNarrow && parts.passes}
+          {sharesSidebar && showsPasses && aboveInspector}
+          {sharesSidebar && parts.inspector}
+        </div>
+        <Divider label="Width of the sidebar" sizes="left" share={sidebarShare} />
+        <div class="gd-main">
+          {parts.toolbar}
+          <div class="gd-view">
+            {parts.graphs}
+            {isNarrow && parts.passes}
+            <Problem store={store} />
+          </div>
+          {isNarrow && aboveInspector}
+          {isNarrow && parts.inspector}
+          {parts.dock}
+        </div>
+        {isWide && <Divider label="Width of the inspector" sizes="right" share={inspectorWidth} />}
+        {isWide && parts.inspector}
+      </div>
     </div>
   );
 }

@@ -1,4 +1,8 @@
+import { useSignal, useSignalEffect } from "@preact/signals";
+import { ChangesPanel } from "./changes/ChangesPanel";
 import { ComparePanel } from "./compare/ComparePanel";
+import { asPercent, Divider } from "./controls/Divider";
+import { IconButton } from "./controls/IconButton";
 import { MemoryPanel } from "./memory/MemoryPanel";
 import { ProfilePanel } from "./profile/ProfilePanel";
 import { RecomputePanel } from "./recompute/RecomputePanel";
@@ -6,6 +10,7 @@ import { RunPanel } from "./run/RunPanel";
 import { type Props, TABS } from "./store";
 
 const PANELS = {
+  Changes: ChangesPanel,
   Run: RunPanel,
   Compare: ComparePanel,
   Memory: MemoryPanel,
@@ -38,9 +43,16 @@ function Activity({ store }: Props) {
   );
 }
 
-/** The tabs under the graphs, and the open one's panel. */
+/** The open panel, with the tabs under it: they stay put, and what they open is always in view. */
 export function Dock({ store }: Props) {
-  const Panel = PANELS[store.tab.value];
+  const open = store.tab.value;
+  const Panel = PANELS[open];
+  const isFolded = useSignal(false);
+  const [shortShare, tallShare] = [useSignal<number | null>(null), useSignal<number | null>(null)];
+  const share = open === "Run" ? shortShare : tallShare;
+  useSignalEffect(() => {
+    if (store.tab.value) isFolded.value = false;
+  });
 
   function onKeyDown(event: KeyboardEvent) {
     const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
@@ -52,8 +64,18 @@ export function Dock({ store }: Props) {
   }
 
   return (
-    <footer class="gd-dock">
-      <div class="gd-tabs">
+    <>
+      {!isFolded.value && <Divider label="Height of the panel" sizes="below" share={share} />}
+      <div
+        class={`gd-panel ${open === "Run" && share.value === null ? "short" : ""}`}
+        style={{ "--gd-panel": asPercent(share) }}
+        role="tabpanel"
+        aria-label={open}
+        hidden={isFolded.value}
+      >
+        <Panel store={store} />
+      </div>
+      <footer class="gd-tabs">
         <div role="tablist" onKeyDown={onKeyDown}>
           {TABS.map((tab) => (
             <button
@@ -63,7 +85,7 @@ export function Dock({ store }: Props) {
               aria-selected={tab === store.tab.value}
               tabIndex={tab === store.tab.value ? 0 : -1}
               onClick={() => {
-                store.tab.value = tab;
+                [store.tab.value, isFolded.value] = [tab, false];
               }}
             >
               {tab}
@@ -71,10 +93,14 @@ export function Dock({ store }: Props) {
           ))}
         </div>
         <Activity store={store} />
-      </div>
-      <div class="gd-panel" role="tabpanel" aria-label={store.tab.value}>
-        <Panel store={store} />
-      </div>
-    </footer>
+        <IconButton
+          icon={isFolded.value ? "up" : "down"}
+          label={isFolded.value ? "Show the panel" : "Hide the panel"}
+          onClick={() => {
+            isFolded.value = !isFolded.value;
+          }}
+        />
+      </footer>
+    </>
   );
 }

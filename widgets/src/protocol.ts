@@ -39,6 +39,7 @@ export interface AttributionDoc {
   removers: {
     [k: string]: string;
   };
+  rewrites: RewriteDoc[];
 }
 
 export interface BlameDoc {
@@ -442,6 +443,11 @@ export interface ReplaceArguments {
   text: string;
 }
 
+export interface ReplacementDoc {
+  after: string[];
+  before: string[];
+}
+
 export interface Reply {
   cancelled?: boolean;
   error?: string;
@@ -537,6 +543,13 @@ export interface Requests {
 }
 
 export interface RetryArguments {}
+
+export interface RewriteDoc {
+  nodes: number;
+  occurrences: ReplacementDoc[];
+  passes: string[];
+  pattern: string;
+}
 
 export interface RunDoc {
   breakpoints: string[];

@@ -21,7 +21,7 @@ import { Viewports } from "./panes/viewports";
 import type { NodeDoc, SelectionDoc } from "./protocol";
 import type { Source } from "./source";
 
-export const TABS = ["Run", "Compare", "Memory", "Recompute", "Profile"] as const;
+export const TABS = ["Changes", "Run", "Compare", "Memory", "Recompute", "Profile"] as const;
 export type Tab = (typeof TABS)[number];
 
 /** A saved page opens on its most telling result. */
@@ -163,12 +163,7 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     ),
     isWaiting: computed(() => pending.value > 0),
     stepChange(by: 1 | -1) {
-      const { changes } = lineage.value;
-      const now = selection.value;
-      const at = changes.findIndex(
-        (change) => change.name === now?.name && change.side === now.side,
-      );
-      const next = changes.at((at < 0 && by < 0 ? -1 : at + by) % changes.length);
+      const next = lineage.value.changeFrom(selection.value, by);
       if (next) select(next);
     },
     dispose() {

@@ -1,6 +1,6 @@
 """The documents of the header, the pass list and the cursor."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from gdebug.ui.protocol.state import (
     ControlDoc,
     EffectDoc,
     PassDoc,
+    RewriteDoc,
     RunDoc,
     SelectionDoc,
     StateDoc,
@@ -111,6 +112,23 @@ def _effect(effect: Effect | None) -> EffectDoc | None:
     return {"nodes": effect.nodes, "text": str(effect)} if effect else None
 
 
+def _rewrites(
+    now: Optimization, makers: Mapping[str, str], removers: Mapping[str, str]
+) -> list[RewriteDoc]:
+    return [
+        {
+            "pattern": rewrite.pattern,
+            "passes": list(rewrite.passes),
+            "nodes": rewrite.nodes,
+            "occurrences": [
+                {"before": list(each.before), "after": list(each.after)}
+                for each in rewrite.occurrences
+            ],
+        }
+        for rewrite in now.rewrites(makers.get, removers.get)
+    ]
+
+
 def early_attribution(now: Optimization) -> AttributionDoc:
     """What the optimizer itself told."""
     result = now.result
@@ -118,6 +136,7 @@ def early_attribution(now: Optimization) -> AttributionDoc:
         "effects": {name: _effect(result.effects.get(name)) for name in result.fired},
         "makers": dict(result.makers),
         "removers": dict(result.removers),
+        "rewrites": _rewrites(now, result.makers, result.removers),
         "done": False,
     }
 
@@ -131,4 +150,5 @@ def attribute(now: Optimization, document: AttributionDoc) -> Iterator[None]:
     removed = (name for name, state in now.diff.left.items() if state == "removed")
     document["makers"] |= {n: by for n in now.result.rewritten if (by := attribution.maker(n))}
     document["removers"] |= {n: by for n in removed if (by := attribution.remover(n))}
+    document["rewrites"] = _rewrites(now, document["makers"], document["removers"])
     document["done"] = True

@@ -61,11 +61,25 @@ class EffectDoc(TypedDict):
     """On a saved page: it was measured under the first setting, and not under this one."""
 
 
+class ReplacementDoc(TypedDict):
+    before: list[Name]
+    after: list[Name]
+
+
+class RewriteDoc(TypedDict):
+    pattern: Name
+    passes: list[Name]
+    nodes: int
+    occurrences: list[ReplacementDoc]
+
+
 class AttributionDoc(TypedDict):
     effects: dict[Name, EffectDoc | None]
     """By fired pass; None while its effect is being worked out."""
     makers: dict[Name, Name]
     removers: dict[Name, Name]
+    rewrites: list[RewriteDoc]
+    """From the exported to the optimized graph, with the passes that are known so far."""
     done: bool
     error: NotRequired[str]
 

@@ -25,6 +25,8 @@ export class Lineage {
   private readonly descent: Record<Side, Descent>;
   /** Every difference, in the left graph's order. */
   readonly changes: Selection[];
+  /** For each left node, how many changes come before it. */
+  private readonly passed = new Map<string, number>();
 
   constructor(
     left: GraphDoc | null,
@@ -37,6 +39,7 @@ export class Lineage {
       if (this.stateOf(side, name)) changes.set(`${side}:${name}`, { side, name });
     };
     for (const { name, constant } of (diff && left?.nodes) ?? []) {
+      this.passed.set(name, changes.size);
       if (constant) continue;
       const heirs = this.counterparts({ side: "left", name });
       if (!heirs.length) note("left", name);
@@ -52,6 +55,19 @@ export class Lineage {
     const origins = this.descent[side].origins.get(name) ?? [];
     if (origins.length === 1) return heirs.get(origins[0] as string) ?? [];
     return [...new Set(origins.flatMap((origin) => heirs.get(origin) ?? []))];
+  }
+
+  /** The change that follows or precedes a node, which need not be a change itself. */
+  changeFrom(from: Selection | null, by: 1 | -1): Selection | undefined {
+    const { changes } = this;
+    if (!from) return changes.at(by > 0 ? 0 : -1);
+    const twins = this.counterparts(from);
+    const own = from.side === "right" || !twins.length ? [from.name] : twins;
+    const side = twins.length ? "right" : from.side;
+    const isOwn = (change: Selection) => change.side === side && own.includes(change.name);
+    const at = by > 0 ? changes.findLastIndex(isOwn) : changes.findIndex(isOwn);
+    const passed = this.passed.get((from.side === "left" ? from.name : twins[0]) ?? "") ?? 0;
+    return changes.at((at >= 0 ? at + by : by > 0 ? passed : passed - 1) % changes.length);
   }
 
   stateOf(side: Side, name: string): NodeState | undefined {

@@ -1,28 +1,50 @@
 import { type BySide, type Selection, SIDES, type Side } from "../documents";
-import type { GraphDoc } from "../protocol";
+import type { GraphDoc, NodeDoc } from "../protocol";
 
 export interface Hit extends Selection {
   op: string;
-  /** What matched, if it is neither the name nor the op. */
+  /** The value or scope that matched, or else its scope where its name does not tell that. */
   where: string;
+}
+
+export interface Found {
+  hits: Hit[];
+  /** Why a regex was refused. */
+  problem?: string;
 }
 
 interface Entry {
   hit: Hit;
   /** What else finds the node: a computed value at its maker, any other at its users. */
   others: string[];
-  /** Lower case, for the node itself and for `others`. */
-  own: string;
+  /** Lower case. */
+  op: string;
+  name: string;
   rest: string;
 }
 
 const indexes = new WeakMap<GraphDoc, Entry[]>();
 
+/** The nodes in the model's own order: a runtime lists them in the order in which it runs them. */
+function inOrder(graph: GraphDoc, exported: GraphDoc | undefined): NodeDoc[] {
+  if (!exported || exported === graph) return graph.nodes;
+  const places = new Map(exported.nodes.map(({ name }, at) => [name, at]));
+  let place = 0;
+  const placed = graph.nodes.map((node) => {
+    place = places.get(node.origins?.at(-1) ?? "") ?? place;
+    return { node, place };
+  });
+  return placed.sort((a, b) => a.place - b.place).map(({ node }) => node);
+}
+
 /** Made once for each graph, so that a key press only looks through strings. */
-export function indexOf(graph: GraphDoc, side: Side): Entry[] {
+export function indexOf(graphs: BySide<GraphDoc | null>, side: Side): Entry[] {
+  const graph = graphs[side];
+  if (!graph) return [];
+  const exported = Object.values(graphs).find((each) => each?.name === "exported") ?? undefined;
   const index =
     indexes.get(graph) ??
-    graph.nodes.map(({ name, op, scope = "", inputs, outputs }) => {
+    inOrder(graph, exported).map(({ name, op, scope = "", inputs, outputs }) => {
       const others = outputs.map((at) => graph.values[at]?.name ?? "");
       for (const at of inputs) {
         const value = graph.values[at];
@@ -30,9 +52,10 @@ export function indexOf(graph: GraphDoc, side: Side): Entry[] {
       }
       others.push(scope);
       return {
-        hit: { side, name, op, where: scope },
+        hit: { side, name, op, where: name.includes("/") ? "" : scope },
         others,
-        own: `${op}\n${name}`.toLowerCase(),
+        op: op.toLowerCase(),
+        name: name.toLowerCase(),
         rest: others.join("\n").toLowerCase(),
       };
     });
@@ -40,49 +63,54 @@ export function indexOf(graph: GraphDoc, side: Side): Entry[] {
   return index;
 }
 
+/** Hits by the first of `tests` that they pass, and then those that only `other` finds. */
 function find(
   graphs: BySide<GraphDoc | null>,
-  isOwn: (entry: Entry) => boolean,
+  tests: ((entry: Entry) => boolean)[],
   other: (entry: Entry) => string | undefined,
 ): Hit[] {
-  const best: Hit[] = [];
+  const ranks = tests.map((): Hit[] => []);
   const rest: Hit[] = [];
   for (const side of SIDES.toReversed()) {
-    const graph = graphs[side];
-    for (const entry of graph ? indexOf(graph, side) : []) {
-      if (isOwn(entry)) best.push(entry.hit);
-      else {
-        const where = other(entry);
-        if (where) rest.push({ ...entry.hit, where });
-      }
+    for (const entry of indexOf(graphs, side)) {
+      const rank = ranks[tests.findIndex((test) => test(entry))];
+      const where = rank ? undefined : other(entry);
+      rank?.push(entry.hit);
+      if (where) rest.push({ ...entry.hit, where });
     }
   }
-  return best.concat(rest);
+  return ranks.flat().concat(rest);
 }
 
 /** Text is matched as it is. It is read as a regex between slashes, or if that finds nothing. */
-export function search(graphs: BySide<GraphDoc | null>, query: string): Hit[] {
+export function search(graphs: BySide<GraphDoc | null>, query: string): Found {
   const text = query.trim();
-  if (!text) return [];
+  if (!text) return { hits: [] };
   const wanted = text.toLowerCase();
-  const explicit = /^\/(.+)\/$/.exec(text)?.[1];
   const literal = find(
     graphs,
-    ({ own }) => own.includes(wanted),
+    [
+      ({ op }) => op === wanted,
+      ({ op }) => op.includes(wanted),
+      ({ name }) => name.includes(wanted),
+    ],
     ({ rest, others }) =>
       rest.includes(wanted)
         ? others.find((other) => other.toLowerCase().includes(wanted))
         : undefined,
   );
-  if (literal.length || /^[\w ]+$/.test(text)) return literal;
+  if (literal.length || /^[\w ]+$/.test(text)) return { hits: literal };
+  let pattern: RegExp;
   try {
-    const pattern = new RegExp(explicit ?? text, "i");
-    return find(
-      graphs,
-      ({ hit }) => pattern.test(hit.op) || pattern.test(hit.name),
-      ({ others }) => others.find((other) => other && pattern.test(other)),
-    );
-  } catch {
-    return [];
+    pattern = new RegExp(/^\/(.+)\/$/.exec(text)?.[1] ?? text, "i");
+  } catch (error) {
+    const reason = (error as Error).message.replace(/^.*: /, "").toLowerCase();
+    return { hits: [], problem: `Not a valid regex: ${reason}.` };
   }
+  const hits = find(
+    graphs,
+    [({ hit }) => pattern.test(hit.op), ({ hit }) => pattern.test(hit.name)],
+    ({ others }) => others.find((other) => other && pattern.test(other)),
+  );
+  return { hits };
 }

@@ -2,7 +2,6 @@ import type { Signal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import type { Props } from "../store";
-import { Search } from "./Search";
 import { Settings } from "./Settings";
 import { Share } from "./Share";
 
@@ -32,7 +31,6 @@ export function Header({ store, showsPasses, passesWanted, onFullScreen }: Heade
         <Settings store={store} />
       </Live>
       <div class="gd-actions">
-        <Search store={store} />
         <IconButton icon="expand" label="Full screen" onClick={onFullScreen} />
         {store.needs.value !== "kernel" && <Share store={store} />}
       </div>

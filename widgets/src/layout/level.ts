@@ -6,6 +6,8 @@ export interface Level {
   top: number[];
   bottom: number[];
   edges: [number, number][];
+  /** For each child, its place from left to right; null where any will do. */
+  order: (number | null)[];
   /** The children that are open. `sizes` has only their least width. */
   inner?: Record<number, Level>;
 }
@@ -28,19 +30,28 @@ export interface LevelLayout {
 
 interface Drawn {
   objects?: { name: string; pos?: string }[];
-  edges?: { id: string; pos?: string }[];
+  edges?: { id?: string; pos?: string }[];
 }
 
 const GAP = 34;
 const MARGIN = 16;
 const HEADER = 42;
 const FOOTER = 22;
+/** Two children that are nearer than this across stand above each other. */
+const SIDE_BY_SIDE = 40;
 
 const MOST_CACHED = 2000;
 
 /** Lays open boxes out from the inside out. Blocks of one shape go to Graphviz once. */
 export function nestedLayout(render: (dot: string) => string): (level: Level) => LevelLayout {
   const cache = new Map<string, LevelLayout>();
+  function draw(level: Level, rows: number[][]): LevelLayout {
+    const dot = toDot(level, rows);
+    const layout = cache.get(dot) ?? fromDot(level, JSON.parse(render(dot)));
+    if (cache.size > MOST_CACHED) cache.clear();
+    cache.set(dot, layout);
+    return layout;
+  }
   return function layOut(level: Level): LevelLayout {
     const inner: Record<number, LevelLayout> = {};
     const sizes = level.sizes.map(([width, height], id): [number, number] => {
@@ -50,15 +61,46 @@ export function nestedLayout(render: (dot: string) => string): (level: Level) =>
       return [Math.max(width, inner[id].width), inner[id].height];
     });
     const flat = { ...level, sizes };
-    const dot = toDot(flat);
-    const layout = cache.get(dot) ?? fromDot(flat, JSON.parse(render(dot)));
-    if (cache.size > MOST_CACHED) cache.clear();
-    cache.set(dot, layout);
-    return { ...layout, inner };
+    const free = facing(draw(flat, []), level.order);
+    const rows = rowsInOrder(free, level.order);
+    const isInOrder = rows.every((row) =>
+      row.every((id, at) => !at || xOf(free, row[at - 1] as number) < xOf(free, id)),
+    );
+    return { ...(isInOrder ? free : draw(flat, rows)), inner };
   };
 }
 
-function toDot({ sizes, top, bottom, edges }: Level): string {
+const xOf = (layout: LevelLayout, id: number): number => layout.nodes[id]?.x ?? 0;
+
+/** The layout or its mirror image, whichever has more pairs in the wanted order. */
+function facing(layout: LevelLayout, order: Level["order"]): LevelLayout {
+  let agreement = 0;
+  for (const [a, first] of order.entries()) {
+    for (const [b, second] of order.entries()) {
+      const apart = xOf(layout, b) - xOf(layout, a);
+      if (first !== null && second !== null && first < second && Math.abs(apart) > SIDE_BY_SIDE)
+        agreement += Math.sign(apart);
+    }
+  }
+  if (agreement >= 0) return layout;
+  return {
+    ...layout,
+    nodes: layout.nodes.map(({ x, row }) => ({ x: layout.width - x, row })),
+    routes: layout.routes.map((route) => route.map((x) => layout.width - x)),
+  };
+}
+
+/** For each row that has several, the children whose place is given, in the wanted order. */
+function rowsInOrder(layout: LevelLayout, order: Level["order"]): number[][] {
+  const rows = layout.rows.map((): number[] => []);
+  for (const [id, place] of order.entries())
+    if (place !== null) rows[layout.nodes[id]?.row ?? 0]?.push(id);
+  const byPlace = (a: number, b: number) =>
+    (order[a] ?? 0) - (order[b] ?? 0) || xOf(layout, a) - xOf(layout, b);
+  return rows.filter((row) => row.length > 1).map((row) => row.sort(byPlace));
+}
+
+function toDot({ sizes, top, bottom, edges }: Level, rows: number[][]): string {
   const rank = (where: string, ids: number[]) =>
     ids.length ? `{rank=${where};${ids.join(";")}}` : "";
   const effort = edges.length > 60 ? "nslimit=1;mclimit=0.2;searchsize=8;" : "";
@@ -71,6 +113,7 @@ function toDot({ sizes, top, bottom, edges }: Level): string {
     rank("source", top),
     rank("sink", bottom),
     ...edges.map(([from, to], id) => `${from}->${to}[id=${id}];`),
+    ...rows.map((row) => `{rank=same;${row.join("->")}[style=invis,weight=0]}`),
     "}",
   ].join("");
 }
@@ -95,6 +138,7 @@ function fromDot(level: Level, drawn: Drawn): LevelLayout {
 
   const routes = level.edges.map((): number[] => []);
   for (const { id, pos } of drawn.edges ?? []) {
+    if (!id) continue; // it only orders a row
     const [from = 0, to = 0] = (level.edges[Number(id)] ?? []).map((end) => nodes[end]?.row);
     const points = pos?.split(" ").map(point) ?? [];
     routes[Number(id)] = heights

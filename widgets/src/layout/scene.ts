@@ -101,10 +101,18 @@ function addPorts(
   return ports;
 }
 
+/** Places from 0 for those that have a key, so that levels of one shape are equal wherever they lie. */
+function ranksOf(keys: (number | undefined)[]): (number | null)[] {
+  const sorted = [...new Set(keys)].filter((key) => key !== undefined).sort((a, b) => a - b);
+  return keys.map((key) => (key === undefined ? null : sorted.indexOf(key)));
+}
+
+/** `across` orders siblings from left to right. Without it, boxes stand in the model's order. */
 export async function layOutScene(
   tree: Tree,
   open: ReadonlySet<string>,
   layOut: (level: Level) => Promise<LevelLayout>,
+  across: (item: Item, at: number) => number | undefined = (item, at) => item.box && at,
 ): Promise<Scene> {
   function lay(item: Item): Laid {
     if (item !== tree.root && !isOpen(item, open)) {
@@ -118,6 +126,7 @@ export async function layOutScene(
       top: [],
       bottom: [],
       edges: [],
+      order: ranksOf(item.children.map(across)),
       inner: Object.fromEntries(
         children.flatMap((c, id) => (c.inside ? [[id, c.inside.level]] : [])),
       ),

@@ -140,7 +140,7 @@ export function ItemView(props: ItemProps) {
   const marked = mark && !open ? `marked ${mark.tone}` : "";
   return (
     <g
-      class={`gd-item ${item.kind} ${family} ${state ?? ""} ${marked} ${roles}`}
+      class={`gd-item ${item.kind} ${item.box?.kind === "block" ? "automatic" : ""} ${family} ${state ?? ""} ${marked} ${roles}`}
       style={mark && { "--gd-strength": `${Math.round(mark.strength * 62)}%` }}
       transform={`translate(${placed.x},${placed.y})`}
       data-key={item.key}
@@ -153,7 +153,9 @@ export function ItemView(props: ItemProps) {
       <title>
         {item.node
           ? `${item.node.op} ${item.node.name}${state ? ` (${state})` : ""}`
-          : (item.box?.id ?? item.label)}
+          : item.box?.kind === "block"
+            ? `${item.label}: grouped to fit, and no scope of the model`
+            : (item.box?.id ?? item.label)}
       </title>
       {/selected|related|cursor|failed|focused/.test(roles) && (
         <rect

@@ -1,11 +1,13 @@
 import { useSignal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
 import { useRef } from "preact/hooks";
+import { IconButton } from "../controls/IconButton";
 import { useSize } from "../controls/useSize";
 import type { Side } from "../documents";
 import { counted, signed } from "../format";
 import type { Item } from "../graph/tree";
 import type { Props } from "../store";
+import { Breadcrumb } from "./Breadcrumb";
 import { centreOf, contains, viewOf, zoomed } from "./camera";
 import { Minimap } from "./Minimap";
 import { SceneView } from "./SceneView";
@@ -90,6 +92,8 @@ export function Pane({ store, side }: PaneProps) {
   const frame = useSize<HTMLDivElement>((measured) => viewports.resize(side, measured));
   const focused = useSignal<string | null>(null);
   const drag = useRef({ x: 0, y: 0, isDown: false, hasMoved: false });
+  /** What the first click of a double click hit. The picture may have changed since. */
+  const clicked = useRef<Item | undefined>(undefined);
   const items = [...(scene.value?.placed.keys() ?? [])];
   const focusedItem = items.find((item) => item.key === focused.value) ?? null;
 
@@ -108,8 +112,11 @@ export function Pane({ store, side }: PaneProps) {
     const key = target.closest("[data-key]")?.getAttribute("data-key");
     const item = items.find((candidate) => candidate.key === key);
     focused.value = null;
+    if (event.detail < 2) clicked.current = item;
     if (drag.current.hasMoved) drag.current.hasMoved = false;
-    else if (item) activate(item, !!target.closest("[data-toggle]") || event.detail === 2);
+    else if (event.detail >= 2) {
+      if (clicked.current?.children.length) viewports.toggle(side, clicked.current, true);
+    } else if (item) activate(item, !!target.closest("[data-toggle]"));
     else if (store.selection.value) store.select(null);
   }
 
@@ -156,9 +163,10 @@ export function Pane({ store, side }: PaneProps) {
   function onKeyDown(event: KeyboardEvent) {
     const way = PANS[event.key];
     if (event.ctrlKey || event.metaKey || event.altKey) return;
+    if ((event.target as Element).matches("button, select")) return;
     if (way && (event.shiftKey || way[0])) pan(80 * way[0], 80 * way[1]);
     else if (way) walk(way[1]);
-    else if (focusedItem && (event.key === "Enter" || event.key === " "))
+    else if (focusedItem && !event.shiftKey && ["Enter", " "].includes(event.key))
       activate(focusedItem, event.key === " ");
     else if ("+=-".includes(event.key))
       viewports.move(side, zoomed(camera.peek(), event.key === "-" ? 0.8 : 1.25));
@@ -170,10 +178,12 @@ export function Pane({ store, side }: PaneProps) {
   const graph = store.graphOn(side);
   const total = store.docs[side].value?.count;
   const before = side === "right" ? store.docs.left.value?.count : undefined;
+  const alone = viewports.alone.value;
   const isStale = graph !== "exported" && store.docs.status.value?.busy;
   return (
     <section
-      class={`gd-pane ${isStale ? "stale" : ""}`}
+      class={`gd-pane ${side} ${isStale ? "stale" : ""}`}
+      hidden={!!alone && alone !== side}
       role="region"
       aria-label={`${graph === "optimized" ? "Optimized" : store.graphTitle(graph)} graph`}
       data-node-count={total}
@@ -186,7 +196,15 @@ export function Pane({ store, side }: PaneProps) {
         {total !== undefined && before !== undefined && total !== before && (
           <span class="gd-delta">{signed(total - before)}</span>
         )}
+        <IconButton
+          icon={alone ? "split" : "widen"}
+          label={alone ? "Show both graphs" : "Show only this graph"}
+          onClick={() => {
+            viewports.alone.value = alone ? null : side;
+          }}
+        />
       </h3>
+      <Breadcrumb store={store} side={side} />
       <div class="gd-canvas" ref={frame}>
         {/* biome-ignore lint/a11y/useKeyWithClickEvents: the region around it takes the keys */}
         <svg

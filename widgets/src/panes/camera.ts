@@ -57,6 +57,21 @@ export function snug(camera: Camera, scene: Size, pane: Size): Camera {
   };
 }
 
+/** The nearest camera that shows a rectangle, with a little room around it if it has to move. */
+export function nudged(camera: Camera, pane: Size, rect: Rect): Camera {
+  const view = viewOf(camera, pane);
+  const by = (start: number, length: number, from: number, seen: number) => {
+    const room = Math.min(16, (seen - length) / 2);
+    if (start < from) return start - from - room;
+    return start + length > from + seen ? start + length - from - seen + room : 0;
+  };
+  return {
+    x: camera.x + by(rect.x, rect.width, view.x, view.width),
+    y: camera.y + by(rect.y, rect.height, view.y, view.height),
+    zoom: camera.zoom,
+  };
+}
+
 /** Where a point of one scene lies in the other, from the pairs of places nearest to it. */
 export function follow(point: Point, pairs: [Point, Point][]): Point {
   let [x, y, total] = [0, 0, 0];

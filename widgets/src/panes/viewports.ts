@@ -1,7 +1,7 @@
 /** The two panes: which boxes are open, where each camera is, and how one follows the other. */
 
 import { batch, computed, effect, type ReadonlySignal, signal, untracked } from "@preact/signals";
-import { otherSide, type Selection, SIDES, type Side } from "../documents";
+import { type BySide, otherSide, type Selection, SIDES, type Side } from "../documents";
 import type { Lineage } from "../graph/lineage";
 import { ancestors, type Item, type Tree } from "../graph/tree";
 import type { Level, LevelLayout } from "../layout/level";
@@ -12,14 +12,16 @@ import {
   contains,
   fittingZoom,
   follow,
+  nudged,
   type Point,
   type Size,
   snug,
-  topOf,
   viewOf,
+  zoomed,
 } from "./camera";
+import { isAnotherExport, mostKept, openAtFirst } from "./firstPicture";
+import { carry, leftTwins, pairsOf } from "./places";
 
-const SMALL_GRAPH = 24;
 const READABLE_ZOOM = 0.85;
 
 function makePane() {
@@ -30,23 +32,30 @@ function makePane() {
   };
 }
 
-/** A training step opens on the first of its largest activations. */
-function mostKept(trees: (Tree | null)[]): Selection | undefined {
-  const at = trees.findLastIndex((tree) => tree?.doc.training);
-  const kept = Object.entries(trees[at]?.doc.training?.kept ?? {});
-  const [name] = kept.reduce((a, b) => (b[1] > a[1] ? b : a), ["", 0]);
-  return name ? { side: SIDES[at] as Side, name } : undefined;
-}
+/** The top of an item: all that must be seen of a tall one. */
+const headOf = (placed: Placed, room = 0) => ({
+  ...placed,
+  y: placed.y - room,
+  height: Math.min(placed.height, 50) + 2 * room,
+});
 
 export class Viewports {
   readonly panes = { left: makePane(), right: makePane() };
   readonly isLayingOut = signal(true);
   readonly failure = signal("");
+  /** The pane that has the whole width, if one has. */
+  readonly alone = signal<Side | null>(null);
   private readonly opened = signal<ReadonlySet<string>>(new Set());
   /** Opened only to show the run's cursor, and closed again when it moves on. */
   private readonly visiting = signal<ReadonlySet<string>>(new Set());
   private readonly open = computed(() => new Set([...this.opened.value, ...this.visiting.value]));
-  private readonly pairs = computed(() => this.findPairs());
+  private readonly pairs = computed(() => {
+    const [left, right] = SIDES.map((side) => this.panes[side].scene.value);
+    return left && right ? pairsOf(left, right, this.lineage.value) : [];
+  });
+  /** What the user last saw. Each new graph is placed from this, so that no error adds up. */
+  private seen: BySide<{ scene: Scene; camera: Camera }> = {};
+  private revealed: Selection | null = null;
   private leader: Side = "left";
   private steady: string | null = null;
   private target: Selection | null = null;
@@ -60,10 +69,21 @@ export class Viewports {
     private readonly lineage: ReadonlySignal<Lineage>,
     private readonly layOut: (level: Level) => Promise<LevelLayout>,
   ) {
+    let before: (Tree | null)[] = [];
+    /** A new export has come, and its optimized graph has not. */
+    let isAnew = false;
     const stops = [
       effect(() => {
         const both = SIDES.map((side) => trees[side].value);
-        untracked(() => this.isPristine && this.openFirstPicture(both));
+        untracked(() => {
+          const [left = null, right = null] = before;
+          if (isAnotherExport(left, both[0] ?? null))
+            [this.isPristine, isAnew] = [true, both[1] === right];
+          else if (right && !isAnew) this.touch();
+          else if (both[1] !== right) isAnew = false;
+          if (this.isPristine) this.openFirstPicture(both);
+          before = both;
+        });
       }),
       effect(
         () =>
@@ -79,36 +99,21 @@ export class Viewports {
   }
 
   private openFirstPicture(trees: (Tree | null)[]) {
-    const keys = new Set<string>();
-    const [left] = trees;
-    const openAll = (item: Item) => {
-      for (const key of item.keys) keys.add(key);
-      item.children.forEach(openAll);
-    };
-    if (left && left.root.size <= SMALL_GRAPH)
-      for (const tree of trees) if (tree) openAll(tree.root);
-    let main = left?.root;
-    while (main?.children.filter((child) => child.size).length === 1) {
-      main = main.children.find((child) => child.size);
-      for (const key of main?.box ? main.keys : []) keys.add(key);
-    }
     this.target = mostKept(trees) ?? this.lineage.value.mostTelling ?? null;
-    this.opened.value = new Set([...keys, ...(this.target ? this.keysAround(this.target) : [])]);
+    this.opened.value = new Set([
+      ...openAtFirst(trees),
+      ...(this.target ? this.keysAround(this.target) : []),
+    ]);
   }
 
   private async draw(trees: (Tree | null)[], open: ReadonlySet<string>) {
     const turn = ++this.turn;
     this.isLayingOut.value = true;
     try {
-      const scenes = await Promise.all(
-        trees.map((tree) => tree && layOutScene(tree, open, this.layOut)),
-      );
+      const scenes = await this.layOutBoth(trees, open);
       if (turn !== this.turn) return;
       batch(() => {
-        const before = this.panes[this.leader].scene.value;
-        for (const [at, side] of SIDES.entries()) this.panes[side].scene.value = scenes[at] ?? null;
-        this.keepPlace(before);
-        this.settle();
+        this.adopt(scenes);
         this.failure.value = "";
         this.isLayingOut.value = false;
       });
@@ -118,25 +123,37 @@ export class Viewports {
     }
   }
 
-  /** Hold the item that was clicked, or the one nearest the centre, still on the screen. */
-  private keepPlace(before: Scene | null) {
-    const { scene, camera } = this.panes[this.leader];
-    const now = new Map([...(scene.value?.placed.values() ?? [])].map((p) => [p.item.key, p]));
-    const distance = (placed: Placed) =>
-      placed.item.key === this.steady
-        ? -1
-        : Math.hypot(topOf(placed).x - camera.value.x, placed.y - camera.value.y);
-    const kept = [...(before?.placed.values() ?? [])].filter((placed) => now.has(placed.item.key));
-    const old = kept.reduce((a, b) => (a && distance(a) <= distance(b) ? a : b), kept[0]);
-    const moved = old && now.get(old.item.key);
-    if (old && moved) {
-      const { x, y, zoom } = camera.value;
-      camera.value = { x: x + topOf(moved).x - topOf(old).x, y: y + moved.y - old.y, zoom };
+  /** The left scene comes first, since the right one takes the order of its siblings from it. */
+  private async layOutBoth([left, right]: (Tree | null)[], open: ReadonlySet<string>) {
+    const lineage = this.lineage.peek();
+    const first = left ? await layOutScene(left, open, this.layOut) : null;
+    const twinOf = first && leftTwins(first, lineage);
+    const across = (item: Item) => {
+      const twin = twinOf?.(item);
+      return twin && centreOf(twin).x;
+    };
+    return [first, right ? await layOutScene(right, open, this.layOut, across) : null];
+  }
+
+  private adopt(scenes: (Scene | null)[]) {
+    const isSwitch =
+      !this.isPristine &&
+      !this.target &&
+      SIDES.some((side, at) => this.panes[side].scene.value?.tree !== scenes[at]?.tree);
+    if (!isSwitch) this.seen = {};
+    for (const [at, side] of SIDES.entries()) {
+      const { scene, camera } = this.panes[side];
+      const old = this.seen[side] ?? (scene.value && { scene: scene.value, camera: camera.value });
+      scene.value = scenes[at] ?? null;
+      if (old && scene.value) camera.value = carry(old.camera, old.scene, scene.value, this.steady);
+      if (old && isSwitch) this.seen[side] = old;
     }
     this.steady = null;
+    if (!isSwitch || !this.seen.right) this.settle();
   }
 
   private settle() {
+    this.seen = {};
     if (this.isPristine) this.frameFirstPicture();
     else if (this.target) this.bringIntoView(this.target);
     else this.lead(this.panes[this.leader].scene.value ? this.leader : "left");
@@ -151,36 +168,32 @@ export class Viewports {
     const zoom = Math.max(READABLE_ZOOM, Math.min(...zooms));
     for (const side of shown) {
       const { scene, camera, size } = this.panes[side];
-      const names = !this.target
-        ? []
-        : side === this.target.side
-          ? [this.target.name]
-          : this.lineage.value.counterparts(this.target);
-      const placed = this.find(side, names.at(-1));
+      const placed = this.target && this.standIn(side, this.target);
       const centre = placed ? centreOf(placed) : { x: (scene.value as Scene).width / 2, y: 0 };
       camera.value = snug({ ...centre, zoom }, scene.value as Scene, size.value);
     }
   }
 
-  private find(side: Side, name: string | undefined): Placed | undefined {
+  /** What a pane draws for a node of either pane. */
+  private standIn(side: Side, at: Selection): Placed | undefined {
     const scene = this.panes[side].scene.value;
+    const name = side === at.side ? at.name : this.lineage.value.counterparts(at).at(-1);
     return scene && name !== undefined ? visible(scene, scene.tree.items.get(name)) : undefined;
   }
 
   private bringIntoView(target: Selection) {
     const { scene, camera, size } = this.panes[target.side];
-    const placed = this.find(target.side, target.name);
+    const placed = this.standIn(target.side, target);
     if (!placed || !scene.value) return;
     // The user's own click must not move the picture; a cursor is shown with room around it.
-    const room = this.isPassing ? 48 : 0;
-    const head = { ...placed, y: placed.y - room, height: Math.min(placed.height, 50) + 2 * room };
+    const head = headOf(placed, this.isPassing ? 48 : 0);
     if (!contains(viewOf(camera.value, size.value), head)) {
       const zoom = Math.max(camera.value.zoom, READABLE_ZOOM);
       camera.value = snug({ ...centreOf(head), zoom }, scene.value, size.value);
     }
     this.lead(target.side);
     const other = this.panes[otherSide(target.side)];
-    const twin = this.find(otherSide(target.side), this.lineage.value.counterparts(target).at(-1));
+    const twin = this.standIn(otherSide(target.side), target);
     if (twin && other.scene.value) {
       const { zoom } = camera.value;
       const { x } = snug({ ...centreOf(twin), zoom }, other.scene.value, other.size.value);
@@ -188,25 +201,16 @@ export class Viewports {
     }
   }
 
-  /** Places that are the same in both scenes: left first. */
-  private findPairs(): [Point, Point][] {
-    const [left, right] = SIDES.map((side) => this.panes[side].scene.value);
-    const byKey = new Map([...(left?.placed.values() ?? [])].map((p) => [p.item.key, p]));
-    return [...(right?.placed.values() ?? [])].flatMap((placed): [Point, Point][] => {
-      const { node, key } = placed.item;
-      const twins = node && this.lineage.value.counterparts({ side: "right", name: node.name });
-      const twin = byKey.get(twins ? `node:${twins.at(-1)}` : key);
-      return twin ? [[topOf(twin), topOf(placed)]] : [];
-    });
+  /** Where a camera of one pane looks in the other. */
+  private across(side: Side, camera: Camera): Point {
+    const pairs = this.pairs.value;
+    return follow(camera, side === "left" ? pairs : pairs.map(([a, b]) => [b, a]));
   }
 
   private lead(side: Side) {
     this.leader = side;
     const camera = this.panes[side].camera.value;
-    const other = this.panes[otherSide(side)];
-    const pairs =
-      side === "left" ? this.pairs.value : this.pairs.value.map(([a, b]): [Point, Point] => [b, a]);
-    other.camera.value = { ...follow(camera, pairs), zoom: camera.zoom };
+    this.panes[otherSide(side)].camera.value = { ...this.across(side, camera), zoom: camera.zoom };
   }
 
   private keysAround(selection: Selection): string[] {
@@ -223,7 +227,8 @@ export class Viewports {
   reveal(selection: Selection, inPassing = false) {
     this.isPristine = false;
     this.isPassing = inPassing;
-    this.target = selection;
+    this.target = this.revealed = selection;
+    if (this.alone.value) this.alone.value = selection.side;
     this.leader = selection.side;
     this.steady = `node:${selection.name}`;
     const keys = this.keysAround(selection);
@@ -243,17 +248,15 @@ export class Viewports {
   /** Lay out now what `reveal` will need, so that the next step or match finds it in the cache. */
   prepare(selection: Selection) {
     const open = new Set([...this.opened.value, ...this.keysAround(selection)]);
-    for (const tree of SIDES.flatMap((side) => this.trees[side].value ?? [])) {
-      layOutScene(tree, open, this.layOut).catch(() => "reported if it is ever drawn");
-    }
+    const trees = SIDES.map((side) => this.trees[side].value);
+    this.layOutBoth(trees, open).catch(() => "reported if it is ever drawn");
   }
 
-  toggle(side: Side, item: Item) {
+  toggle(side: Side, item: Item, opens = !isOpen(item, this.open.value)) {
     const keys = new Set(this.open.value);
-    const wasOpen = isOpen(item, keys);
     const twins = item.node ? this.lineage.value.counterparts({ side, name: item.node.name }) : [];
     for (const key of [...item.keys, ...twins.map((name) => `node:${name}`)]) {
-      if (!wasOpen) keys.add(key);
+      if (opens) keys.add(key);
       else keys.delete(key);
     }
     // An If or Loop opens together with its bodies.
@@ -278,16 +281,38 @@ export class Viewports {
     if (this.isPristine) [this.isPristine, this.target] = [false, null];
   }
 
+  /** The other pane goes along from where it is, and does not jump to where it would be put. */
   move(side: Side, camera: Camera) {
     this.touch();
+    [this.leader, this.seen] = [side, {}];
+    const [own, other] = [this.panes[side].camera, this.panes[otherSide(side)].camera];
+    const [from, to] = [this.across(side, own.value), this.across(side, camera)];
+    const { x, y } = own.value.zoom === other.value.zoom ? other.value : from;
     batch(() => {
-      this.panes[side].camera.value = camera;
-      this.lead(side);
+      own.value = camera;
+      other.value = { x: x + to.x - from.x, y: y + to.y - from.y, zoom: camera.zoom };
     });
+  }
+
+  zoom(factor: number) {
+    const side = this.alone.value ?? this.leader;
+    this.move(side, zoomed(this.panes[side].camera.value, factor));
+  }
+
+  /** Show the whole of one item. */
+  frame(side: Side, item: Item) {
+    const { scene, camera, size } = this.panes[side];
+    const placed = scene.value?.placed.get(item);
+    if (!placed) return;
+    this.touch();
+    camera.value = { ...centreOf(placed), zoom: fittingZoom(placed, size.value) };
+    this.seen = {};
+    this.lead(side);
   }
 
   fit() {
     this.touch();
+    this.seen = {};
     for (const { scene, camera, size } of Object.values(this.panes)) {
       const whole = scene.value;
       if (whole)
@@ -299,13 +324,24 @@ export class Viewports {
     }
   }
 
+  /** The top of the picture stays where it is, unless that would hide the selected node. */
   resize(side: Side, size: Size) {
-    const pane = this.panes[side];
-    const { x, y, zoom } = pane.camera.value;
+    const { camera, size: old } = this.panes[side];
+    const keepTop = ({ x, y, zoom }: Camera) => ({
+      x,
+      y: y + (size.height - old.value.height) / 2 / zoom,
+      zoom,
+    });
+    const placed = this.revealed && this.standIn(side, this.revealed);
+    const wasInView = placed && contains(viewOf(camera.value, old.value), headOf(placed));
+    const reframes = this.isPristine && size.width !== old.value.width;
+    const seen = this.seen[side];
+    if (seen) seen.camera = keepTop(seen.camera);
     batch(() => {
-      pane.camera.value = { x, y: y + (size.height - pane.size.value.height) / 2 / zoom, zoom };
-      pane.size.value = size;
-      if (this.isPristine) this.frameFirstPicture();
+      camera.value = keepTop(camera.value);
+      old.value = size;
+      if (wasInView) camera.value = nudged(camera.value, size, headOf(placed));
+      if (reframes) this.frameFirstPicture();
     });
   }
 }
