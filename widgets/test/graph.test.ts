@@ -44,12 +44,69 @@ test("two later graphs correspond through the exported nodes that they share", (
   expect(lineage.counterparts({ side: "right", name: "new_relu" })).toEqual([]);
 });
 
-test("search takes text and regexes, and survives a broken regex", () => {
-  const found = (query: string) => search({ left: residual() }, query).map((hit) => hit.name);
-  expect(found("CO")).toEqual(["conv", "cos"]);
-  expect(found("/^(sin|add)$/")).toEqual(["sin", "add"]);
-  expect(found("w")).toEqual(["conv"]);
-  expect(found("(")).toEqual([]);
+const found = (graphs: Parameters<typeof search>[0], query: string) =>
+  search(graphs, query).hits.map((hit) => hit.name);
+
+test("search takes text and regexes, and says what is wrong with a broken one", () => {
+  const graphs = { left: residual() };
+  expect(found(graphs, "CO")).toEqual(["conv", "cos"]);
+  expect(found(graphs, "/^(sin|add)$/")).toEqual(["sin", "add"]);
+  expect(found(graphs, "w")).toEqual(["conv"]);
+  expect(search(graphs, "/(/")).toEqual({
+    hits: [],
+    problem: "Not a valid regex: unterminated group.",
+  });
+  expect(search(graphs, "/tanh/")).toEqual({ hits: [] });
+});
+
+test("an op is found before a name that holds it, and in the model's order", () => {
+  const node = (name: string, op: string, origin: string) => ({
+    name,
+    op,
+    inputs: [],
+    outputs: [],
+    origins: [origin],
+  });
+  const nodes = [
+    node("MatMulAddFusion", "Gemm", "conv"),
+    node("bias", "BiasAdd", "conv"),
+    node("late", "Add", "relu"),
+    node("early", "Add", "sin"),
+  ];
+  expect(found({ left: residual(), right: { ...fused(), nodes } }, "Add")).toEqual([
+    "early",
+    "late",
+    "add",
+    "bias",
+    "MatMulAddFusion",
+  ]);
+});
+
+test.each([
+  ["left", "conv", "wave", "relu"],
+  ["right", "conv", "wave", "relu"],
+  ["left", "sin", "relu", "relu"],
+  ["right", "wave", "relu", "relu"],
+  ["left", "relu", "wave", "wave"],
+  ["right", "add", "wave", "relu"],
+] as const)("from %s %s the next change is %s, and the previous %s", (side, name, ...wanted) => {
+  const lineage = new Lineage(residual(), fused(), FUSED_DIFF);
+  const steps = ([1, -1] as const).map((by) => lineage.changeFrom({ side, name }, by)?.name);
+  expect(steps).toEqual(wanted);
+});
+
+test("the next change from an unchanged node is the one after it, and not the first", () => {
+  const diff = { left: { conv: "changed", add: "changed" }, right: {} } as const;
+  const lineage = new Lineage(
+    residual(),
+    { ...residual(), name: "optimized" },
+    {
+      ...diff,
+      right: diff.left,
+    },
+  );
+  expect(lineage.changeFrom({ side: "right", name: "cos" }, 1)?.name).toBe("add");
+  expect(lineage.changeFrom({ side: "left", name: "cos" }, -1)?.name).toBe("conv");
 });
 
 test("figures and types are short", () => {

@@ -52,3 +52,31 @@ test("zooming holds the point under the pointer, and following takes the nearest
     ]).y,
   ).toBeCloseTo(305, 1);
 });
+
+test("siblings in a row stand in the order that is asked for, whichever that is", async () => {
+  for (const order of [
+    [0, 1, 2],
+    [0, 2, 1],
+    [1, 0, 2],
+    [1, 2, 0],
+    [2, 0, 1],
+    [2, 1, 0],
+  ]) {
+    // A source feeds three siblings. Two of them meet before the third joins.
+    const edges: [number, number][] = [
+      [3, 0],
+      [3, 1],
+      [3, 2],
+      [0, 4],
+      [1, 4],
+      [4, 5],
+      [2, 6],
+      [6, 5],
+    ];
+    const sizes = Array.from({ length: 7 }, (): [number, number] => [100, 30]);
+    const { nodes, routes } = await layOut({ sizes, top: [], bottom: [], edges, order });
+    const xs = nodes.slice(0, 3).map(({ x }) => x);
+    expect(xs.map((x) => xs.filter((other) => other < x).length)).toEqual(order);
+    expect(routes).toHaveLength(edges.length);
+  }
+});

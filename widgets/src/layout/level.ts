@@ -113,7 +113,7 @@ function toDot({ sizes, top, bottom, edges }: Level, rows: number[][]): string {
     rank("source", top),
     rank("sink", bottom),
     ...edges.map(([from, to], id) => `${from}->${to}[id=${id}];`),
-    ...rows.map((row) => `{rank=same;${row.join("->")}[style=invis,weight=0]}`),
+    ...rows.map((row) => `{rank=same;${row.join("->")}[style=invis]}`),
     "}",
   ].join("");
 }

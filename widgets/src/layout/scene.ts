@@ -62,7 +62,7 @@ function closedSize(item: Item): [number, number] {
   const note = item.note ? 6 * clip(item.note, LONGEST_NOTE).length + 10 : 0;
   const width = Math.max(
     72,
-    7.9 * label + note + (item.children.length ? 44 : 28),
+    8.4 * label + note + (item.children.length ? 44 : 28),
     6.1 * item.detail.length + 26,
   );
   return [Math.ceil(width), item.detail ? 44 : 30];
