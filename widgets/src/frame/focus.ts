@@ -20,8 +20,10 @@ function successor(root: HTMLElement, lost: HTMLElement): HTMLElement | null {
 /** Returns a way to stop. `side` is the pane that takes the focus when nothing else can. */
 export function keepFocus(root: HTMLElement, side: () => Side): () => void {
   let last: HTMLElement | null = null;
+  /** A host may mount the page in a shadow root, which knows its own active element. */
+  const active = () => (root.getRootNode() as Document).activeElement;
   const isDropped = () =>
-    document.activeElement === document.body || !!document.activeElement?.matches(":disabled");
+    document.activeElement === document.body || active()?.matches(":disabled");
 
   function onFocusIn({ target }: FocusEvent) {
     last = target as HTMLElement;
@@ -30,7 +32,7 @@ export function keepFocus(root: HTMLElement, side: () => Side): () => void {
   // A removal is seen by the observer before this runs, so what is left is the user's own move.
   function onFocusOut() {
     setTimeout(() => {
-      if (!root.contains(document.activeElement)) last = null;
+      if (!root.contains(active())) last = null;
     });
   }
 
