@@ -12,6 +12,7 @@ import onnxruntime as ort
 import torch
 
 import gdebug
+from benchmarks import training
 from benchmarks.measure import seconds, show
 from benchmarks.recompute import compare
 from benchmarks.training_models import Task, bert, gpt2, resnet
@@ -64,9 +65,14 @@ def aten() -> None:
 
 
 def recompute() -> None:
-    compare("BERT", bert(12, 768, 32, 512).to("cuda"), (0.5, 0.1))
-    compare("GPT-2", gpt2(12, 768, 16, 1024).to("cuda"), (0.5, 0.1))
-    compare("ResNet", resnet(4, 256, 128, 224).to("cuda"), (0.5, 0.1))
+    for name, make in (
+        ("BERT", lambda: bert(12, 768, 32, 512)),
+        ("GPT-2", lambda: gpt2(12, 768, 16, 1024)),
+        ("ResNet", lambda: resnet(4, 256, 128, 224)),
+    ):
+        task = make().to("cuda")
+        training.compare(name, task)
+        compare(name, task, (0.5, 0.1))
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ that take turns, so a change in the machine's load falls on all alike.
 
 import copy
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gdebug
-from benchmarks.measure import seconds, show
+from benchmarks.measure import show
 from benchmarks.training_models import Task, bert, gpt2, llama, measured_peak, resnet
 from gdebug.backends.aten.running import synchronize
 
@@ -34,6 +35,15 @@ def cost(task: Task, module: Any) -> tuple[int, int]:
     with FlopCounterMode(display=False) as counter:
         step(task, module)
     return measured_peak(partial(step, task, module), task.device), counter.get_total_flops()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """On one thread, the process's own time is the step's, whatever else the machine runs."""
+    is_alone = torch.get_num_threads() == 1 and not torch.accelerator.is_available()
+    clock = time.process_time if is_alone else time.perf_counter
+    started = clock()
+    work()
+    return clock() - started
 
 
 def in_turns(works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
@@ -54,8 +64,7 @@ def planned(task: Task, recompute: gdebug.Recompute) -> Any:
         return copy.deepcopy(task.model)
 
 
-def compare(name: str, task: Task, tiny: Task) -> None:
-    """`tiny` has the inputs on which a step's time is all overhead."""
+def compare(name: str, task: Task) -> None:
     task.model.config.use_cache = False
     session = gdebug.debug(task.model, task.inputs, train=True, loss=task.loss, device=task.device)
     recompute, theirs = session.recompute, checkpointed(task)
@@ -85,6 +94,9 @@ def compare(name: str, task: Task, tiny: Task) -> None:
     verdict = "met" if abs(worst) <= 0.03 else "MISSED"
     print(f"{name}: measured against predicted peak: at worst {worst:+.2%} (goal 3%: {verdict})")
 
+    corner = {1: (slice(2),), 2: (slice(2), slice(4)), 4: (slice(2), ..., slice(16), slice(16))}
+    cut = {name: tensor[corner[tensor.ndim]] for name, tensor in task.inputs.items()}
+    tiny = Task(task.model, cut, task.loss and (lambda output: output.logits.sum()))
     count = forward_ops(tiny)
     plain_time, their_time, our_time = in_turns([partial(step, tiny, m) for m in modules], 41)
     print(
@@ -139,15 +151,16 @@ def watching(name: str, task: Task) -> None:
 
 
 def main() -> None:
-    for name, make in (("BERT", bert), ("GPT-2", gpt2), ("Llama", llama), ("ResNet", resnet)):
+    torch.set_num_threads(1)
+    for name, make in (
+        ("BERT", bert),
+        ("GPT-2", gpt2),
+        ("Llama", llama),
+        ("Llama, eager attention", partial(llama, attn_implementation="eager")),
+        ("ResNet", resnet),
+    ):
         task = make()
-        if make is resnet:
-            tiny = resnet(batch=2, side=16)
-        else:
-            tiny = Task(
-                task.model, {n: t[:1, :8] if t.ndim > 1 else t[:1] for n, t in task.inputs.items()}
-            )
-        compare(name, task, tiny)
+        compare(name, task)
         watching(name, task)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from importlib.resources import files
 
 from gdebug.backend.planner import KeyedPlan, Point
@@ -10,7 +11,10 @@ from gdebug.graph.model import Graph
 from gdebug.recompute.layers import find_layers
 from gdebug.tables import format_bytes, format_flops
 
-_TAPE = "backends/aten/training/tape.py"
+_SOURCES = [
+    f"backends/aten/training/runtime/{name}.py" for name in ("repeats", "tape", "installed")
+]
+_IMPORT = re.compile(r"^(?:import .*|from gdebug\S* import (?:\([^)]*\)|.*))\n", re.MULTILINE)
 _NUMBERED = re.compile(r"((?:[A-Za-z_]\w*\.)*)(0|[1-9]\d*)((?:\.\w+)*)", re.ASCII)
 
 
@@ -32,10 +36,6 @@ def keyed(graph: Graph, plan: Collection[str], precision: str | None) -> KeyedPl
 
 def plan_code(plan: KeyedPlan, price: Point) -> str:
     """The very source that `install()` runs, and a call of it."""
-    source = files("gdebug").joinpath(_TAPE).read_text(encoding="utf-8")
-    source = source.split('"""', 2)[2].strip()
-    source = re.sub(r"\nfrom gdebug.* as (\w+)\n\n", r"\n\1 = RuntimeError\n", source)
-    source = re.sub(r"  # (type: ignore|noqa).*", "", source)
     autocast = f", autocast={plan.precision!r}" if plan.precision else ""
     lines = [
         f"# A recompute plan for `model`. Predicted: peak {format_bytes(price.peak_bytes)}, "
@@ -47,12 +47,22 @@ def plan_code(plan: KeyedPlan, price: Point) -> str:
         f"recompute_blocks = {listing(plan.blocks)}",
         "",
         "# The rest is the same for every plan. handle.remove() takes the plan off.",
-        source,
+        _runtime(),
         "",
         "",
         f"handle = InstalledPlan(model, recompute_plan, recompute_blocks{autocast})",
     ]
     return "\n".join(lines)
+
+
+@cache
+def _runtime() -> str:
+    """Its files as one, without what only gdebug and its type checker need."""
+    texts = [files("gdebug").joinpath(path).read_text(encoding="utf-8") for path in _SOURCES]
+    text = "\n".join(text.split('"""', 2)[2] for text in texts)
+    imports = sorted({line for line in _IMPORT.findall(text) if line.startswith("import")})
+    body = re.sub(r"  # type: ignore.*", "", _IMPORT.sub("", text)).strip()
+    return "".join(imports) + "\n_Error = RuntimeError\n" + re.sub(r"\n{4,}", "\n\n\n", body)
 
 
 def _entries(modules: Mapping[str, str]) -> list[str]:

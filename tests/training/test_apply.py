@@ -171,7 +171,7 @@ def test_another_shape_keeps_the_plan_and_the_gradients(debug, way):
         second /= 2
         (first + second).backward()
         module(tokens[:3, :7], labels=labels[:3, :7]).backward()
-        ends.append(torch.rand(8))
+        ends.append(torch.get_rng_state())
     assert_equal_training(planned, plain)
     assert torch.equal(*ends)
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gdebug
-from gdebug.backends.aten.training.tape import InstalledPlan
+from gdebug.backends.aten.training.runtime.installed import InstalledPlan
 from tests.training.oracles import assert_equal_training
 
 pytestmark = pytest.mark.filterwarnings("ignore:The recompute plan|This is a trace")

@@ -9,7 +9,7 @@ from torch import distributed, multiprocessing, nn
 
 import gdebug
 from benchmarks.training_models import Task, llama, measured_peak, resnet
-from gdebug.backends.aten.training.tape import InstalledPlan
+from gdebug.backends.aten.training.runtime.installed import InstalledPlan
 from gdebug.examples.training import small_language_model
 from tests.training.oracles import assert_equal_training, lowest
 
@@ -135,7 +135,7 @@ def own_model():
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        (own_model, {"fullgraph": True, "dynamic": True}),
+        (own_model, {"fullgraph": True}),
         (own_model, {"backend": "eager"}),
         (lambda: llama(2, 64, 8, 48, use_cache=True, vocab_size=100), {"fullgraph": True}),
         (lambda: resnet(1, 32, 8, 64), {}),

@@ -20,12 +20,12 @@ from gdebug.backends.aten.options import AtenOptions
 from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram
 from gdebug.backends.aten.source import find_device
-from gdebug.backends.aten.training.applied import applied
 from gdebug.backends.aten.training.costs import Costs
 from gdebug.backends.aten.training.formulas import formulas
 from gdebug.backends.aten.training.joint import Joint, Setup, record_step
+from gdebug.backends.aten.training.runtime.applied import applied
+from gdebug.backends.aten.training.runtime.installed import InstalledPlan
 from gdebug.backends.aten.training.step import step_graph, with_plan
-from gdebug.backends.aten.training.tape import InstalledPlan
 from gdebug.backends.aten.training.trial import try_on_model
 from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.modules import Call

@@ -11,14 +11,14 @@ from torch import fx
 
 from gdebug.backends.aten.program import AtenProgram
 from gdebug.backends.aten.shapes import FORM, Form
-from gdebug.backends.aten.training import tape
+from gdebug.backends.aten.training.runtime.repeats import _describe
 from gdebug.graph.model import Graph
 
 _KEY = "gdebug_key"
 
 
 class KeyCounter:
-    """Counts the ops of a recording as `tape` counts them in training."""
+    """Counts the ops of a recording as the tape counts them in training."""
 
     def __init__(self) -> None:
         self._modules: list[str] = []
@@ -55,7 +55,7 @@ class KeyCounter:
 
     def count(self, op: Any, node: fx.Node, can_repeat: bool) -> None:
         if self.is_inside:
-            place = self._modules[-1], tape._describe(op)[0]
+            place = self._modules[-1], _describe(op)[0]
             self._counts[place] += 1
             if can_repeat:
                 self._keyed.append((node, *place, self._counts[place]))

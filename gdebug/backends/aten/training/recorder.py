@@ -13,10 +13,11 @@ from gdebug.backends.aten import ops
 from gdebug.backends.aten.capture import hold
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.aten.tracing import Recorder
-from gdebug.backends.aten.training import markers, tape
+from gdebug.backends.aten.training import markers
 from gdebug.backends.aten.training.exposure import Exposure
 from gdebug.backends.aten.training.keys import KeyCounter
 from gdebug.backends.aten.training.lifetimes import Lifetimes
+from gdebug.backends.aten.training.runtime.repeats import _is_plain
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import tensors_in
 from gdebug.progress import check_cancelled
@@ -79,7 +80,7 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         self.note(alias, node)
         self.lifetimes.follow(alias, is_saved=True)
         self.exposure.read([alias])
-        if not self.keys.is_inside or not tape._is_plain(tensor):
+        if not self.keys.is_inside or not _is_plain(tensor):
             self.lifetimes.keep(tensor)
         return alias, private.version_of(alias)
 
@@ -117,7 +118,7 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         self.exposure.written([*tensors_in(result), *written] if uses_data else ())
         self.lifetimes.ran(node, result, given, bool(written))
         if not self.is_backward:
-            is_plain = all(map(tape._is_plain, given)) and not private.is_in_autograd_function()
+            is_plain = all(map(_is_plain, given)) and not private.is_in_autograd_function()
             self.keys.count(func, node, is_plain and name != "lift_fresh")
         if name in _READS_DATA:
             guard = self.graph.call_function(markers.expect, (node, result))

@@ -1,0 +1,136 @@
+"""Following one forward pass op by op, and dropping the results that a plan names."""
+
+import collections
+import contextlib
+import functools
+import threading
+import weakref
+
+import torch
+import torch.utils._python_dispatch
+
+from gdebug.backends.aten.training.runtime.repeats import (
+    _Any,
+    _Call,
+    _describe,
+    _is_plain,
+    _map,
+    _readers,
+    _Saved,
+    _Value,
+    _written,
+)
+
+_autograd: _Any = torch._C._autograd
+_running = threading.local()
+
+
+def _kernel_flags() -> _Any:
+    tf32 = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return tf32, torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+
+
+def _pack_hook() -> _Any:
+    return (_autograd._top_saved_tensors_default_hooks(False) or [None])[0]
+
+
+class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
+    """Sees the ops of one forward pass, and gives autograd a recipe for each planned result."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self, keys: "_Keys") -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.keys, self.count, self.is_paused, self.is_overridden = keys, 0, False, False
+        self.flags = _kernel_flags()
+        self.seen: _Any = collections.Counter()
+        self.values: _Any = weakref.WeakKeyDictionary()  # by storage
+
+    def unseen(self, work: _Any, *args: _Any) -> _Any:
+        before, self.is_paused = self.is_paused, True
+        try:
+            return work(*args)
+        finally:
+            self.is_paused = before
+
+    def pack(self, t: torch.Tensor) -> _Any:
+        if type(t) not in (torch.Tensor, torch.nn.Parameter):
+            return self.unseen(_Saved, t, self.values, True)
+        with torch._C._DisableTorchDispatch():
+            return _Saved(t, self.values, True)
+
+    @contextlib.contextmanager
+    def running(self) -> _Any:
+        unpack = functools.partial(self.unseen, _Saved.get)
+        outer, _running.tape = getattr(_running, "tape", None), self
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self.pack, unpack), self:
+                yield
+        finally:
+            _running.tape = outer
+            self.values.clear()
+
+    def __torch_dispatch__(
+        self, op: _Any, types: _Any, args: _Any = (), kwargs: _Any = None
+    ) -> _Any:
+        kwargs = kwargs or {}
+        if self.is_paused or not hasattr(op, "_schema"):
+            return op(*args, **kwargs)
+        (name, writes, _), keys, call = _describe(op), self.keys, None
+        if name in keys.totals:
+            self.seen[keys, name] = count = self.seen[keys, name] + 1
+            call = self.call(op, args, kwargs) if (name, count) in keys.dropped else None
+        written = _written(op, args, kwargs) if writes else ()
+        for storage in [t.untyped_storage() for t in written if t.layout == torch.strided]:
+            self.values.pop(storage, None)
+            for saved in _readers.pop(storage, ()):
+                saved.before_write(storage)
+        out = op(*args, **kwargs)
+        if call is not None:
+            for at in keys.dropped[name, count]:
+                t = out[at] if isinstance(out, list | tuple) else out
+                if isinstance(t, torch.Tensor) and _is_plain(t):
+                    version = t._version + any(t is target for target in written)
+                    value = self.values[t.untyped_storage()] = _Value(call, t, version)
+                    call.results.append((at, weakref.ref(value)))
+        return out
+
+    def call(self, op: _Any, args: _Any, kwargs: _Any) -> _Any:
+        """None where a repeat might give another result."""
+        # Inside an autograd.Function, such as a reentrant checkpoint, kernels may write unseen.
+        if _pack_hook() != self.pack or not torch._C._is_fwd_grad_enabled():
+            self.is_overridden = True
+            return None
+        given, tensors = (*args, *kwargs.values()), list[torch.Tensor]()
+        _map(tensors.append, given)
+        has_generator = torch.Generator in map(type, given)
+        if has_generator or not all(map(_is_plain, tensors)) or _kernel_flags() != self.flags:
+            return None
+        if op is torch.ops.aten.empty_like.default:  # a dropout's mask does not need its input
+            like = op(args[0], **kwargs | {"device": torch.device("meta")})
+            kwargs = {"dtype": like.dtype, "device": kwargs.get("device") or args[0].device}
+            op, args = torch.ops.aten.empty_strided.default, (like.shape, like.stride())
+        self.count += 1
+        return _Call(op, args, kwargs, self.values, self.count)
+
+
+class _Keys:
+    """One module's part of a plan. `mul:2/3` is the second of its three `mul` ops, and
+    `batch_norm.1` the second result of its only one."""
+
+    def __init__(self, name: str, text: str, blocks: _Any = (), autocast: _Any = None) -> None:
+        self.name, self.is_block, self.autocast = name, name in blocks, autocast
+        self.unchecked: list[_Keys] = []  # in the model's own: all, until a miss has been told
+        block = next((block for block in blocks if f"{name}.".startswith(f"{block}.")), "")
+        self.place = name.removeprefix(block), text  # so blocks that are alike compile once
+        self.totals: dict[str, int] = {}
+        self.dropped: dict[tuple[str, int], list[int]] = {}
+        for key in text.split():
+            result, _, place = key.partition(":")
+            op, _, at = result.partition(".")
+            call, self.totals[op] = map(int, (place or "1/1").split("/"))
+            self.dropped.setdefault((op, call), []).append(int(at or 0))
