@@ -1,9 +1,10 @@
-"""A tiny process that cleans up after a kernel that was killed: `janitor.py FOLDER`.
+"""A tiny process that cleans up after a kernel that was killed. One serves all its sessions.
 
-It reads the ids of live workers, `+123` and `-123`. Its input ends when the kernel does.
+Each line of its input is a JSON list of all live worker ids and folders. It ends with the kernel.
 """
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -11,13 +12,15 @@ import sys
 
 
 def main() -> None:
-    workers: set[int] = set()
+    held: list[int | str] = []
     for line in sys.stdin:
-        (workers.add if line[0] == "+" else workers.discard)(int(line[1:]))
-    for pid in workers:
+        with contextlib.suppress(ValueError):  # the kernel died while it wrote
+            held = json.loads(line)
+    for pid in (item for item in held if isinstance(item, int)):
         with contextlib.suppress(OSError):
             os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    for folder in (item for item in held if isinstance(item, str)):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

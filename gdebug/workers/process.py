@@ -12,8 +12,10 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +24,8 @@ from gdebug.files import writing
 from gdebug.progress import check_cancelled, current_task, holding
 from gdebug.workers.workspace import Process, Workspace
 
+MOST_WORKERS = 6
+"""In one kernel. Beyond that, the sessions that have been idle longest give theirs up."""
 _GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call is waited for
 _PATIENCE_SECONDS = 30.0  # for a cancelled call to end by itself
 # Without this, glibc gives each freed tensor back to the system, and the next faults it in again.
@@ -30,6 +34,8 @@ _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
     "from gdebug.workers.serve import serve; serve(*sys.argv[2:])"
 )
+_started: list[weakref.ref["Worker"]] = []
+_started_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class WorkerSpec:
 
 
 class Worker:
-    """A process of its own, started on first use and again after it dies."""
+    """A process of its own, started on first use and again after it dies or was given up."""
 
     def __init__(self, workspace: Workspace, spec: WorkerSpec) -> None:
         self._workspace, self._spec = workspace, spec
@@ -74,6 +80,10 @@ class Worker:
         """(generation, key) of what it holds, to free with the next call."""
         self._deferred: list[tuple[str, tuple[Any, ...]]] = []
         self._keys = itertools.count(-1, -1)
+        self.pinned = weakref.WeakSet[Any]()
+        """Handles of values that cannot be computed again. While there is one, the worker stays."""
+        self._used = 0.0
+        """When its last call ended; infinite during a call."""
 
     @property
     def alive(self) -> bool:
@@ -104,7 +114,24 @@ class Worker:
             assert self._process.stdout is not None
             self._replies, self._calls = _Replies(self._process.stdout), 0
             self.generation += 1
-            self._deferred = []
+            self._deferred, self._used = [], time.monotonic()
+            self.pinned.clear()
+            self._make_room()
+
+    def _make_room(self) -> None:
+        with _started_lock:
+            live = [w for ref in _started if (w := ref()) and w is not self and w.alive]
+            _started[:] = map(weakref.ref, (*live, self))
+        used = {worker._workspace: worker._used for worker in sorted(live, key=lambda w: w._used)}
+        excess = len(live) + 1 - MOST_WORKERS
+        for worker in sorted(live, key=lambda w: (used[w._workspace], bool(w._spec.keys_in))):
+            is_idle = worker._workspace is not self._workspace and used[worker._workspace] < inf
+            if excess > 0 and is_idle and not worker.pinned and worker._lock.acquire(False):
+                try:
+                    worker.stop()
+                finally:
+                    worker._lock.release()
+                excess -= 1
 
     def stop(self) -> None:
         with self._lock:
@@ -140,7 +167,7 @@ class Worker:
             keys = [key for generation, key in gone if generation == self.generation]
             calls = [*self._deferred, *([("free", (keys,))] if keys else []), (method, arguments)]
             self._deferred = []
-            number = self._calls + 1
+            number, self._used = self._calls + 1, inf
             try:
                 with contextlib.suppress(OSError, ValueError):  # its death is reported below
                     pickle.dump(calls, self._process.stdin, protocol=5)
@@ -155,6 +182,8 @@ class Worker:
                 else:
                     self.stop()
                 raise
+            finally:
+                self._used = time.monotonic()
             if reply is None:
                 raise self._death(self._process, doing)
             if isinstance(reply, StorageError) and method in self._spec.logging_methods:

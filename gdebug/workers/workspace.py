@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -23,13 +24,9 @@ class Workspace:
             self.folder = Path(tempfile.mkdtemp(prefix="gdebug-")).resolve()
         self._owner = os.getpid()
         self._numbers = itertools.count()
-        self._lock = threading.Lock()
-        self._janitors: list[Process] = []
         self._workers: list[Process] = []
-        self.close = weakref.finalize(
-            self, _clean, os.getpid(), self.folder, self._workers, self._janitors
-        )
-        self._tell("")
+        self.close = weakref.finalize(self, _clean, os.getpid(), self.folder, self._workers)
+        _janitor().watch(str(self.folder))
 
     def check_open(self) -> None:
         if not self.close.alive:
@@ -53,7 +50,7 @@ class Workspace:
         if not self.close.alive:  # closed by another thread while the worker started
             _end(worker)
             self.check_open()
-        self._tell(f"+{worker.pid}\n")
+        _janitor().watch(worker.pid)
 
     def dismiss(self, worker: Process) -> None:
         if os.getpid() != self._owner:
@@ -61,30 +58,52 @@ class Workspace:
         _end(worker)
         with contextlib.suppress(ValueError):
             self._workers.remove(worker)
-        self._tell(f"-{worker.pid}\n")
+        _janitor().forget(worker.pid)
 
-    def _tell(self, line: str) -> None:
+
+class _Janitor:
+    """The kernel's end of `janitor.py`, which runs while there is anything to clean up."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a finalizer can run while it is held
+        self._held: set[int | str] = set()
+        self._process: Process | None = None
+
+    def watch(self, item: int | str) -> None:
         with self._lock:
-            if not self.close.alive:
-                return
-            if not self._janitors or self._janitors[0].poll() is not None:
-                script = Path(__file__).with_name("janitor.py")
-                for dead in self._janitors:
-                    _end(dead)
-                self._janitors[:] = [
-                    subprocess.Popen(
-                        [sys.executable, "-I", "-S", script, self.folder],
-                        stdin=subprocess.PIPE,
-                        stdout=subprocess.DEVNULL,
-                        stderr=subprocess.DEVNULL,
-                        bufsize=0,
-                        start_new_session=True,  # a signal to the kernel's group spares it
-                    )
-                ]
-                line = "".join(f"+{worker.pid}\n" for worker in self._workers)
-            if pipe := self._janitors[0].stdin:
-                with contextlib.suppress(OSError):
-                    pipe.write(line.encode())
+            self._held.add(item)
+            self._tell()
+
+    def forget(self, *items: int | str) -> None:
+        with self._lock:
+            self._held.difference_update(items)
+            self._tell()
+
+    def _tell(self) -> None:
+        process = self._process
+        if process and (not self._held or process.poll() is not None):
+            self._process = None
+            _end(process)
+        if self._held and self._process is None:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", Path(__file__).with_name("janitor.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,  # a signal to the kernel's group spares it
+            )
+        if self._process and (pipe := self._process.stdin):
+            with contextlib.suppress(OSError, ValueError):
+                pipe.write(f"{json.dumps(list(self._held))}\n".encode())
+
+
+_janitors: dict[int, _Janitor] = {}
+
+
+def _janitor() -> _Janitor:
+    """A forked child gets its own."""
+    return _janitors.setdefault(os.getpid(), _Janitor())
 
 
 def _end(process: Process) -> None:
@@ -101,11 +120,10 @@ def _remove(pid: int, path: Path) -> None:
             path.unlink()
 
 
-def _clean(pid: int, folder: Path, workers: list[Process], janitors: list[Process]) -> None:
+def _clean(pid: int, folder: Path, workers: list[Process]) -> None:
     if os.getpid() != pid:  # a forked child, such as a data loader, owns none of this
         return
     for process in list(workers):
         _end(process)
     shutil.rmtree(folder, ignore_errors=True)
-    for process in janitors:
-        _end(process)
+    _janitor().forget(str(folder), *(process.pid for process in workers))

@@ -216,3 +216,19 @@ def test_a_runtime_that_is_not_there_says_how_to_get_one(tmp_path):
         gdebug.debug(chain(1), runtime=tmp_path) as s,
     ):
         s.diff()
+
+
+@pytest.mark.slow
+def test_idle_sessions_give_their_workers_up_and_go_on_where_they_were(debug):
+    before = set(psutil.Process().children())
+    noisy = debug(parse("g (float[4] x) => (float[4] y) { r = RandomUniformLike(x) y = Neg(r) }"))
+    drawn = noisy.run("exported").step()
+    noise = drawn.value("r")
+    x = normal(4)
+    sines = parse("g (float[4] x) => (float[4] y) { a = Sin(x) b = Sin(a) y = Sin(b) }")
+    sessions = [debug(sines, x) for _ in range(8)]
+    runs = [session.run("exported").step(2) for session in sessions]
+    assert len(set(psutil.Process().children()) - before) <= 8
+    np.testing.assert_allclose(runs[0].resume().value("y"), np.sin(np.sin(np.sin(x))), atol=1e-6)
+    assert sessions[0].compare().ok
+    np.testing.assert_array_equal(drawn.resume().value("y"), -noise)

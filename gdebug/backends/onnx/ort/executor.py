@@ -203,7 +203,10 @@ class OnnxExecutor:
         results = self._call(doing, "run", kernel[0], None, device, strict, keys)
         if results is None:
             results = self._call(doing, "run", *kernel, device, strict, keys)
-        return [Remote(self._worker, described, self._bytes) for described in results]
+        made: list[Handle] = [Remote(self._worker, described, self._bytes) for described in results]
+        if Trait.RANDOM in node.traits:
+            self._worker.pinned.update(made)
+        return made
 
     def _kernel(
         self, node: Node, proto: NodeProto, handles: Sequence[Handle], device: str, exact: bool
