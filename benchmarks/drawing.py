@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from playwright.sync_api import Locator, expect
+from playwright.sync_api import Locator, Page, expect
 
 from benchmarks.measure import show
 from benchmarks.models import exported
@@ -14,6 +14,7 @@ from scripts.lab import Lab, free_port, jupyter_lab, wait_for
 
 NETRON_SECONDS = 300
 """How long Netron is waited for."""
+BOTH_DRAWN = '.gdebug[aria-busy=false] [aria-label="Optimized graph"] [data-key]'
 # Clicks, and resolves with the milliseconds until the frame after the page has settled.
 _TIMED_CLICK = """async (target, where) => {
     const root = target.closest(".gdebug");
@@ -28,6 +29,12 @@ _TIMED_CLICK = """async (target, where) => {
     await new Promise((painted) => setTimeout(painted));
     return performance.now() - started;
 }"""
+
+
+def wait_until_there(page: Page, selector: str) -> None:
+    """Playwright's own waits look on every frame, which takes a core, or only twice a second."""
+    look = "(selector) => !!document.querySelector(selector)"
+    page.wait_for_function(look, arg=selector, polling=25, timeout=1000 * NETRON_SECONDS)
 
 
 def netron_seconds(lab: Lab, path: Path) -> float:
@@ -54,9 +61,7 @@ def netron_seconds(lab: Lab, path: Path) -> float:
             started = time.perf_counter()
             with page:
                 page.goto(f"http://127.0.0.1:{port}")
-                page.wait_for_selector(
-                    "body.default .graph-node", state="attached", timeout=1000 * NETRON_SECONDS
-                )
+                wait_until_there(page, "body.default .graph-node")
                 return time.perf_counter() - started
         finally:
             server.kill()
@@ -72,9 +77,7 @@ def first_picture(lab: Lab, path: Path, then_step: bool) -> float:
         notebook.run(0)
         started = time.perf_counter()
         notebook.start(1)
-        notebook.page.wait_for_function(
-            "document.querySelector('.gdebug[aria-busy=false] .gd-pane + .gd-pane [data-node]')"
-        )
+        wait_until_there(notebook.page, BOTH_DRAWN)
         elapsed = time.perf_counter() - started
         if then_step:
             debugger = notebook.debugger()
@@ -101,7 +104,7 @@ def main() -> None:
     with jupyter_lab() as lab:
         pairs = [(first_picture(lab, path, at == 0), netron_seconds(lab, path)) for at in range(3)]
         ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        show("both graphs drawn, against Netron's one", ours, theirs, 1)
+        show("both graphs drawn, against Netron's one", ours, theirs, 0.5)
         many_buffers(lab)
 
 

@@ -13,7 +13,7 @@ import onnx
 from playwright.sync_api import Locator
 from playwright.sync_api import TimeoutError as TookTooLong
 
-from benchmarks.drawing import NETRON_SECONDS, netron_seconds
+from benchmarks.drawing import BOTH_DRAWN, NETRON_SECONDS, netron_seconds, wait_until_there
 from benchmarks.generated import LARGE
 from benchmarks.measure import show
 from scripts.lab import Lab, jupyter_lab
@@ -74,13 +74,11 @@ def pictures(lab: Lab, path: Path) -> tuple[float, float]:
         notebook.run(0)
         started = time.perf_counter()
         notebook.start(1)
-        wait = notebook.page.wait_for_function
-        wait("document.querySelector('.gd-pane [data-key]')", timeout=300_000)
+        wait_until_there(notebook.page, ".gd-pane [data-key]")
         exported = time.perf_counter() - started
-        both = ".gdebug[aria-busy=false] .gd-pane + .gd-pane [data-key]"
-        if not notebook.page.locator(both).count():
+        if not notebook.page.locator(BOTH_DRAWN).count():
             print(f"{path.stem}: the exported graph was drawn while the optimizer worked")
-        wait(f"document.querySelector('{both}')", timeout=300_000)
+        wait_until_there(notebook.page, BOTH_DRAWN)
         elapsed = time.perf_counter() - started
         for what, times in answers(notebook.debugger()).items():
             middle, most = statistics.median(times), sorted(times)[int(0.9 * len(times)) - 1]
@@ -105,7 +103,7 @@ def main() -> None:
                 print(f"{kind}: Netron drew nothing in {NETRON_SECONDS} s")
                 theirs = NETRON_SECONDS
             show(f"{kind}: the exported graph, against Netron", exported, theirs, 0.2)
-            show(f"{kind}: both graphs, against Netron's one", both, theirs, 0.5)
+            show(f"{kind}: both graphs, against Netron's one", both, theirs, 0.3)
 
 
 if __name__ == "__main__":

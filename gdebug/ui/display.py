@@ -25,8 +25,10 @@ class Preview:
         self._shown = ""
 
     def _documents(self) -> dict[str, Any]:
-        """A copy, since a job may be adding to the presenter's own."""
-        return {n: json.loads(self._presenter.texts[n]) for n in (*_PICTURED, "state", "diff")}
+        """A job may be adding to the presenter's own attribution, so that one is a copy."""
+        shown: dict[str, Any] = {**dict.fromkeys(_PICTURED), "diff": None}
+        attribution = json.loads(self._presenter.texts["attribution"])
+        return {**shown, **self._presenter.documents, "attribution": attribution}
 
     def beside(self, bundle: dict[str, Any]) -> dict[str, Any]:
         """The widget's bundle with forms for viewers that have no widgets."""

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, Unpack
 
+import msgspec
+
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.engine import Engine
 from gdebug.engine.events import (
@@ -40,6 +42,13 @@ def message_of(error: Exception) -> str:
         return str(error)
     where = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({where.filename}:{where.lineno})"
+
+
+def _as_json(name: str, document: object) -> str:
+    if name in ("left", "right", "diff"):  # large, and with no NaN for msgspec to make a null of
+        with suppress(UnicodeError):
+            return msgspec.json.encode(document).decode()
+    return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
 class Presenter:
@@ -80,7 +89,7 @@ class Presenter:
         texts = {
             name: self.texts[name]
             if name in ("left", "right") and document is shown.get(name)
-            else json.dumps(document, separators=(",", ":"), allow_nan=False)
+            else _as_json(name, document)
             for name, document in self._names.in_documents(documents).items()
         }
         with self._lock:

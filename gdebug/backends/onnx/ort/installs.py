@@ -58,7 +58,8 @@ def home() -> Path:
 
 
 def _describe(name: str, site: Path, folder: Path | None) -> Runtime:
-    for found in importlib.metadata.distributions(path=[str(site)]):
+    # By file name: reading the metadata of every package would delay each opening.
+    for found in map(importlib.metadata.PathDistribution, site.glob("onnxruntime*-info")):
         package = (found.name or "").replace("_", "-")
         if re.fullmatch(r"onnxruntime(-(?!ep-|genai|extensions).*)?", package):
             return Runtime(name, package, found.version, folder)
