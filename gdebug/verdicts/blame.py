@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gdebug.backend.capabilities import Unavailable
-from gdebug.backend.optimized import Optimized, PrecisionLoss, StageInfo
+from gdebug.backend.optimized import Optimized, StageInfo
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
 from gdebug.errors import UsageError
@@ -181,7 +181,9 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
         report(f"Searching the passes: trial {trials.count + 1}")
         return trials.without(off, last)
 
-    stage = _failing_stage(trials, outcome)
+    # A stage with a required pass stays on in the search, whose first trial is then the same.
+    is_covered = all(any(p.required for p in stage.passes) for stage in trials.judge.stages)
+    stage = None if is_covered and not trials.judge.is_lossy else _failing_stage(trials, outcome)
     if stage is None:
         passes = [p for p in subject.passes if p.name not in subject.config.disabled]
         search = CulpritSearch([p for p in passes if not p.required], without, fired)
@@ -231,7 +233,7 @@ def _placed(trials: Trials, found: Blame) -> Blame:
 def _failing_stage(trials: Trials, like: Outcome | None) -> StageInfo | None:
     """The first that fails with no pass on: in the same way as `like`, or in any."""
     stages, judgement = trials.judge.stages, trials.judgement
-    lossy = [stage for stage in stages if stage.loses > PrecisionLoss.NONE]
+    lossy = trials.judge.lossy_stages
     if lossy and judgement and judgement.overflow and judgement.overflow.is_fault:
         return lossy[-1]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from gdebug.backend.capabilities import require
-from gdebug.backend.optimized import Optimized, PrecisionLoss
+from gdebug.backend.optimized import Optimized
 from gdebug.backend.subject import Subject
 from gdebug.graph.model import Graph
 from gdebug.progress import report
@@ -105,8 +105,7 @@ def _suspects(
     left, right = local.left.graph, local.right.graph
     if not judge.is_lossy or random_values(left) or random_values(right):
         return ()
-    lossy = [stage for stage in judge.stages if stage.loses > PrecisionLoss.NONE][-1]
-    if (own := judge.graph_after(lossy.name)) is not right:
+    if (own := judge.graph_after(judge.lossy_stages[-1].name)) is not right:
         stepped = stepped_outputs(own, require(subject.can.step)(own, subject.exported.inputs))
         is_overflow = judgement.overflow and judgement.overflow.is_fault
         if is_overflow or measure(unoptimized, stepped) >= MOST_OF_IT * judgement.relative:

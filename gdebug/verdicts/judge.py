@@ -4,27 +4,30 @@ It decides from the outputs of whole runs, and steps only where those cannot dec
 ops, where rounding may explain a difference, and where a float16 overflow may be hidden.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gdebug.backend.capabilities import Inputs, Unavailable
-from gdebug.backend.optimized import Optimized, PrecisionLoss
+from gdebug.backend.optimized import Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
+from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.model import Graph
 from gdebug.progress import report
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
-from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs, has_no_number
+from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs
 from gdebug.verdicts.eager import ExportCheck, check_gradients
 from gdebug.verdicts.judgement import (
     Judgement,
     describe_fault,
     describe_inputs,
     describe_nonfinite,
+    describe_unchecked,
 )
 from gdebug.verdicts.overflow import Overflow, first_overflow, has_float16, stepped_outputs
-from gdebug.verdicts.quantized import quantizes_activations, rounds_anew
+from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.tolerances import OutputTolerances, random_values
 from gdebug.verdicts.walk import Walk
@@ -43,6 +46,15 @@ class _Staged:
     allowed: dict[str, Tolerance]
     limit: float | None
     is_node_by_node: bool = False
+    skipped: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def trying(self, what: str) -> Iterator[None]:
+        """A graph that runs whole but cannot be stepped is not wrong for that."""
+        try:
+            yield
+        except (OptimizerError, RunError) as error:
+            self.skipped.append(f"The model cannot be stepped, so {what} was not checked. {error}")
 
 
 class Judge:
@@ -59,7 +71,8 @@ class Judge:
         self.subject, self.criterion, self._explained = subject, criterion, explained
         self._optimize, self._graph = optimize, subject.exported.graph
         self.stages = [stage for stage in subject.stages if stage.is_on(subject.config.disabled)]
-        self.is_lossy = subject.loses > PrecisionLoss.NONE
+        self.lossy_stages = [stage for stage in self.stages if _is_lossy(stage, self._graph)]
+        self.is_lossy = bool(self.lossy_stages)
         self.is_pair = any(stage.replaces_model for stage in self.stages)
         self.candidate = "the second model" if self.is_pair else "the optimized model"
         self.scoring = Scoring(self._graph, criterion)
@@ -110,13 +123,18 @@ class Judge:
         fault, detail = worst.verdict, describe_fault(name, worst)
         if fault == "values" and limit is not None and figure > limit:
             detail = f'The output "{name}" is wrong: the error of {figure:.3g} is over the limit.'
-        overflow = self._hidden_overflow(inputs, before, actual, limit)
+        overflow = None
+        with staged.trying("float16 overflow"):
+            overflow = self._hidden_overflow(inputs, before, actual, limit)
         if overflow and overflow.is_fault and fault in ("none", "values"):
             fault = "nonfinite" if overflow.value else "values"
         warnings = [describe_nonfinite(overall), str(overflow or "")]
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
         unoptimized_name = "the first model" if self.is_pair else "the unoptimized model"
+        unchecked = describe_unchecked(
+            self.subject.exported.outside, reference, unoptimized, actual, found, self._random
+        )
         return Judgement(
             candidate=self.candidate,
             reference="eager PyTorch" if export else unoptimized_name,
@@ -133,7 +151,7 @@ class Judge:
             outputs=found,
             tolerances=staged.allowed,
             warnings=tuple(filter(None, warnings)),
-            skipped=self._skipped(reference, unoptimized, actual, found),
+            skipped=(*unchecked, *staged.skipped),
         )
 
     def _staged(
@@ -155,7 +173,8 @@ class Judge:
             staged.limit, is_open = LOSSY_LIMIT, False
         is_open &= self._flips or self._explained is None
         if is_open or self._random:
-            self._step(self.walk(inputs), staged, before if is_open else {}, actual)
+            with staged.trying("what rounding or random draws explain"):
+                self._step(self.walk(inputs), staged, before if is_open else {}, actual)
         return staged
 
     def _step(self, walk: Walk, staged: _Staged, expected: Outputs, actual: Outputs) -> None:
@@ -236,33 +255,9 @@ class Judge:
                 return Overflow(value, op, figures[1], is_fault)
         return None
 
-    def _skipped(
-        self,
-        reference: EagerRecord | Unavailable | None,
-        unoptimized: Outputs,
-        actual: Outputs,
-        found: Deviations,
-    ) -> tuple[str, ...]:
-        skipped = [self.subject.exported.outside]
-        if isinstance(reference, Unavailable):
-            skipped.append(f"The export was not checked against PyTorch. {reference.reason}")
-        elif reference is not None:
-            skipped += reference.skipped
-            names = [*reference.outputs, *reference.writes]
-            if random := _listed([name for name in names if name in self._random]):
-                skipped.append(f"Not checked against PyTorch, as the draws differ: {random}.")
-            if lacking := _listed([name for name in names if name not in unoptimized]):
-                skipped.append(f"Not checked against PyTorch, as the graph lacks it: {lacking}.")
-        if lacking := _listed([name for name in unoptimized if name not in actual]):
-            skipped.append(f"Not checked, as {self.candidate} does not give it: {lacking}.")
-        if random := _listed([n for n in unoptimized if n in actual and n not in found]):
-            skipped.append(f"Random, and so not comparable: {random}.")
-        agreeing = (n for n in unoptimized if n in found and found[n].verdict == "none")
-        if empty := _listed([name for name in agreeing if has_no_number(unoptimized[name])]):
-            skipped.append(f"All NaN or Inf, so there is no number to check: {empty}.")
-        return tuple(filter(None, skipped))
 
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(f'"{name}"' for name in names[:3]) + more
+def _is_lossy(stage: StageInfo, exported: Graph) -> bool:
+    """A pair is lossy whichever of its models is."""
+    if stage.loses > PrecisionLoss.NONE:
+        return True
+    return stage.replaces_model and (is_quantized(exported) or has_float16(exported))

@@ -1,12 +1,14 @@
 """One verdict on one input, and the words in which every result tells it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gdebug.backend.capabilities import Inputs
+from gdebug.backend.capabilities import Inputs, Unavailable
+from gdebug.backend.reference import EagerRecord
 from gdebug.tables import counted
 from gdebug.tensors.deviation import Deviation, Tolerance, Verdict, worst_of
+from gdebug.verdicts.criterion import Outputs, has_no_number
 from gdebug.verdicts.eager import ExportCheck
 from gdebug.verdicts.overflow import Overflow
 
@@ -114,3 +116,39 @@ def describe_fault(name: str, found: Deviation) -> str:
     }
     detail = details.get(found.verdict, f"it is {found.actual} instead of {found.expected}")
     return f'The output "{name}" is wrong: {detail}.'
+
+
+def describe_unchecked(
+    outside: str,
+    reference: EagerRecord | Unavailable | None,
+    unoptimized: Outputs,
+    actual: Outputs,
+    found: Mapping[str, Deviation],
+    random: Container[str],
+) -> list[str]:
+    """A sentence for each check that could not run. `found` has the outputs that were judged."""
+    sentences, eager = [outside], list[str]()
+    if isinstance(reference, Unavailable):
+        sentences.append(f"The export was not checked against PyTorch. {reference.reason}")
+    elif reference is not None:
+        sentences += reference.skipped
+        eager = [*reference.outputs, *reference.writes]
+    agreeing = [name for name in unoptimized if name in found and found[name].verdict == "none"]
+    kinds = {
+        "Not checked against PyTorch, as the draws differ": [n for n in eager if n in random],
+        "Not checked against PyTorch, as the graph lacks it": [
+            name for name in eager if name not in unoptimized
+        ],
+        "Not checked, as the other side does not give it": [
+            name for name in unoptimized if name not in actual
+        ],
+        "Random, and so not comparable": [n for n in unoptimized if n in actual and n not in found],
+        "All NaN or Inf, so there is no number to check": [
+            name for name in agreeing if has_no_number(unoptimized[name])
+        ],
+    }
+    for why, names in kinds.items():
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        listed = ", ".join(f'"{name}"' for name in names[:3])
+        sentences.append(listed and f"{why}: {listed}{more}.")
+    return list(filter(None, sentences))

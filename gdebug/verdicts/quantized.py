@@ -6,6 +6,10 @@ from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.sizes import is_float
 
 
+def is_quantized(graph: Graph) -> bool:
+    return any(node.traits & (Trait.QUANTIZES | Trait.DEQUANTIZES) for node in graph.walk())
+
+
 def quantizes_activations(graph: Graph) -> bool:
     """Then a rounding can flip by one step. That of a weight is the same in every run."""
     return any(
@@ -16,7 +20,7 @@ def quantizes_activations(graph: Graph) -> bool:
 
 def rounds_anew(exported: Graph, optimized: Callable[[], Graph]) -> bool:
     """Whether a pass made a product that quantizes activations which were floats before."""
-    if not any(Trait.DEQUANTIZES in node.traits for node in exported.walk()):
+    if not is_quantized(exported):
         return False
     graph = optimized()
     return any(

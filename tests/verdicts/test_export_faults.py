@@ -6,6 +6,54 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
+class Attend(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.project = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x, keep):
+        x = self.before(x).tanh()
+        mixed = nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=keep)
+        mixed = mixed * 2
+        return self.project(mixed)
+
+
+@pytest.mark.slow
+def test_blame_lands_on_the_call_at_fault_and_not_on_the_next_module(debug):
+    """A row that attends to nothing is zero in eager mode, and an average once exported."""
+    torch.manual_seed(0)
+    keep = torch.ones(1, 1, 300, 300, dtype=torch.bool)
+    s = debug(Attend(), (torch.randn(1, 1, 300, 8), keep))
+    assert (s.compare().ok, s.compare().skipped) == (True, [])
+    keep[..., 3, :] = False
+    s.configure(inputs=(torch.randn(1, 1, 300, 8), keep))
+    comparison, blame = s.compare(), s.blame()
+    assert (comparison.ok, comparison.export.module, blame.stage) == (False, "", "export")
+    assert "scaled_dot_product_attention" in blame.source.code
+    assert comparison.headline.startswith("The export differs from eager PyTorch")
+    assert comparison.error == blame.error > 1e-3
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.after = nn.Linear(4, 4)
+
+    def forward(self, x):
+        if torch.compiler.is_exporting():  # noqa: SIM108  (two lines, to tell them apart)
+            x = x.sin()
+        else:
+            x = x.cos()
+        x = x + 1
+        return self.after(x)
+
+
+@pytest.mark.slow
+def test_a_line_that_only_the_export_takes_is_blamed(debug):
+    blame = debug(Branching(), torch.ones(2, 4), target="torch").blame()
+    assert (blame.stage, blame.source.code) == ("export", "x = x.sin()")
+
+
 class Checkpointed(nn.Module):
     def __init__(self, first, options):
         super().__init__()

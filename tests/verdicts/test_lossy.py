@@ -6,6 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import gdebug
+from gdebug.backends.onnx.ort.executor import OnnxExecutor
 from tests.models import normal, parse, plain_run, transposed_matvec
 from tests.verdicts.copies import in_float16, in_int8, named, plain_error
 
@@ -146,3 +147,28 @@ def test_blame_tells_a_second_models_own_error_from_a_passs(debug):
     blame = s.blame(limit=1e-3)
     assert (blame.passes, blame.stage, blame.node.name) == ([], "against", "h_node")
     assert blame.trials <= 3
+
+
+def test_a_pair_is_lossy_whichever_model_comes_first(debug):
+    s = debug(in_int8(dense()), X, against=dense())
+    assert (s.compare().ok, s.compare().judgement.limit) == (True, 0.05)
+    assert s.blame(limit=1e-3).stage == "against"
+
+
+def test_check_gives_the_same_verdicts(debug):
+    model, loud = spelled_out_norm("f4", 800)
+    rows = debug(model, loud, against=in_float16(model)).check(
+        [loud, spelled_out_norm("f4", 20)[1]]
+    )
+    assert [row.ok for row in rows.rows] == [False, True]
+    assert '"square" (Pow) overflows' in str(rows)
+
+
+def test_a_float16_model_that_cannot_be_stepped_is_not_called_wrong(debug, monkeypatch):
+    def refuse(*_):
+        raise gdebug.RunError("no kernel")
+
+    monkeypatch.setattr(OnnxExecutor, "run_node", refuse)
+    blame = debug(dense(), X, against=in_float16(dense())).blame()
+    assert blame.symptom == "none"
+    assert "float16 overflow was not checked" in blame.skipped[0]

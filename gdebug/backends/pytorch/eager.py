@@ -11,6 +11,7 @@ import torch
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.reference import EagerRecord, ModuleOutput, written
 from gdebug.backends.arrays import to_array
+from gdebug.backends.pytorch.calls import trace_calls
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of, tensors_in
 from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.state import ModuleState, is_same_content
@@ -90,6 +91,8 @@ def run_eagerly(
     }
     devices = (tensor.device for tensor in (*module.parameters(), *given))
     record = EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
+    if after is None:
+        record = replace(record, calls=partial(trace_calls, module, call, outputs))
     return EagerRun(record, buffers, inputs, state)
 
 
