@@ -211,8 +211,8 @@ def as_call(inputs: Any) -> Call:
     if isinstance(inputs, str | os.PathLike):
         inputs = read_file(inputs)
     inputs = in_order_if_unnamed(inputs)
-    if inputs is None or isinstance(inputs, Call):
-        call = inputs or Call((), {})
+    if inputs is None:
+        call = Call((), {})
     elif isinstance(inputs, Mapping):
         call = Call((), dict(inputs))
     else:
