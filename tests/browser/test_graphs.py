@@ -77,6 +77,9 @@ def test_the_last_of_quick_toggles_wins_and_the_view_is_kept(notebook):
     debugger.get_by_role("spinbutton", name="batch").press("Enter")
     expect(debugger.get_by_role("alert")).to_contain_text("whole number")
     expect(debugger.get_by_role("spinbutton", name="batch")).to_have_value("1")
+    debugger.get_by_role("spinbutton", name="batch").clear()
+    debugger.get_by_role("spinbutton", name="batch").press("Enter")
+    expect(debugger.get_by_role("spinbutton", name="batch")).to_have_value("1")
 
 
 def test_it_draws_while_the_kernel_is_busy_and_survives_a_reload(notebook):
