@@ -45,7 +45,7 @@ class Names:
         for node in sorted(found, key=lambda node: -node.col_offset):
             line, name = lines[node.lineno - 1], new.get(node.id, node.id).encode()
             lines[node.lineno - 1] = line[: node.col_offset] + name + line[node.end_col_offset :]
-        return b"\n".join(lines).decode()
+        return b"\n".join(lines).decode().replace("`model`", f"`{new.get('model', 'model')}`")
 
     def in_documents(self, documents: Documents) -> Documents:
         named = documents.copy()

@@ -61,7 +61,7 @@ export function Share({ store }: Props) {
       {omissions.value.length > 0 && (
         <div class="gd-menu" role="status" tabIndex={-1}>
           <section>
-            <strong>Downloaded, but not with everything</strong>
+            <strong>Downloaded, with omissions</strong>
             {omissions.value.map((omission) => (
               <p key={omission}>{omission}</p>
             ))}

@@ -62,7 +62,7 @@ export function Curve({ store, plan }: PlanProps) {
   return (
     <figure>
       <figcaption>
-        <i class="gd-key area" /> held with this plan <i class="gd-key baseline" /> without
+        <i class="gd-key area" /> this plan <i class="gd-key baseline" /> without
       </figcaption>
       <div class="gd-plot">
         <Canvas

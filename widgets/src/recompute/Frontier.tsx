@@ -5,7 +5,7 @@ import { bytes, percent } from "../format";
 import type { PriceDoc } from "../protocol";
 import type { PlanProps } from "./RecomputePanel";
 
-const MARGIN = { left: 66, right: 10, top: 8, bottom: 16 };
+const MARGIN = { left: 10, right: 10, top: 20, bottom: 16 };
 const LEAST_GAP = 7;
 
 /** Peak against extra compute, for the best plans that the search found. */
@@ -40,10 +40,10 @@ export function Frontier({ store, plan }: PlanProps) {
     <figure>
       <figcaption>
         {points.length
-          ? "Peak against extra FLOPs: click a plan"
+          ? "Peak by FLOPs: click a plan"
           : plan.canPick && !isSaved
             ? "Searching for plans …"
-            : "Peak against extra FLOPs"}
+            : "Peak by extra FLOPs"}
       </figcaption>
       <div class="gd-plot" ref={frame}>
         {!points.length && isSaved && (
@@ -65,10 +65,10 @@ export function Frontier({ store, plan }: PlanProps) {
         {points.length > 0 && right > 0 && (
           <svg class="gd-frontier" role="group" aria-label="Peak against extra compute">
             <path class="axis" d={`M${MARGIN.left - 6},${MARGIN.top}V${floor}H${right}`} />
-            <text class="end" x={MARGIN.left - 9} y={MARGIN.top + 4}>
+            <text x={MARGIN.left - 6} y={MARGIN.top - 9}>
               {bytes(top)}
             </text>
-            <text class="end" x={MARGIN.left - 9} y={floor + 3}>
+            <text x={MARGIN.left - 9} y={floor + 13}>
               0
             </text>
             <text class="end" x={right} y={floor + 13}>

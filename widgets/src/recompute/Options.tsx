@@ -79,7 +79,8 @@ export function Options({ store, plan }: PlanProps) {
                     <label>
                       {box(id, chosen, count)}
                       <span>
-                        {id} {option.strategy === 2 && <small>compromised</small>}
+                        {id.split(/(?<=\+)/).flatMap((op) => [op, <wbr key={op} />])}{" "}
+                        {option.strategy === 2 && <small>compromised</small>}
                       </span>
                     </label>
                   </td>

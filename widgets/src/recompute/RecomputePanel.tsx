@@ -98,17 +98,9 @@ function Planning({ store, plan }: PlanProps) {
             Keep all
           </button>
         </Live>
-        <output class="gd-outcome" aria-label="Predicted peak">
-          <span class="gd-muted">Predicted peak</span> <strong>{bytes(plan.peak_bytes)}</strong>
-          {plan.isPlanned && (
-            <span class="gd-muted">
-              {` from ${bytes(plan.unplanned_peak_bytes)}, for `}
-              {percent(plan.extra_flops / plan.step_flops)} more FLOPs
-            </span>
-          )}
-        </output>
         <button
           type="button"
+          class="gd-take"
           aria-pressed={showsCode.value}
           onClick={() => {
             showsCode.value = !showsCode.value;
@@ -117,6 +109,15 @@ function Planning({ store, plan }: PlanProps) {
           Take it to training
         </button>
       </div>
+      <output class="gd-outcome" aria-label="Predicted peak">
+        <span class="gd-muted">Predicted peak</span> <strong>{bytes(plan.peak_bytes)}</strong>
+        {plan.isPlanned && (
+          <span class="gd-muted">
+            {` from ${bytes(plan.unplanned_peak_bytes)}, for `}
+            {percent(plan.extra_flops / plan.step_flops)} more FLOPs
+          </span>
+        )}
+      </output>
       {showsCode.value && <Code pieces={plan.code} />}
       <div class="gd-columns">
         <Options store={store} plan={plan} />
