@@ -312,7 +312,9 @@ class Session:
 
         with self._widget_lock:
             self._engine.check_open()
-            if self._widget is None or self._widget.comm is None:
+            if self._widget is None or not self._widget.is_open:
+                if self._widget is not None:
+                    self._widget.close()
                 self._widget = Debugger(self._engine, self)
         return self._widget
 

@@ -11,6 +11,7 @@ import traitlets
 from gdebug.engine.engine import Engine
 from gdebug.engine.events import Closed, Event
 from gdebug.ui.assets import asset
+from gdebug.ui.colab import MainThreadRelay, in_colab
 from gdebug.ui.commands import Commands
 from gdebug.ui.display import Preview
 from gdebug.ui.naming import NameWatcher
@@ -51,8 +52,11 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
             **presenter.texts,
         )
         commands = Commands(presenter)
-        self.on_msg(lambda _widget, message, _buffers: commands.handle(message, self.send))
-        presenter.send = self._push
+        if in_colab():
+            handle = MainThreadRelay(presenter, commands, self._push).handle
+        else:
+            handle, presenter.send = commands.handle, self._push
+        self.on_msg(lambda _widget, message, _buffers: handle(message, self.send))
         presenter.start()
         engine.events.subscribe(self._retire)
 
@@ -64,6 +68,11 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
                 oldest = _closed.popleft()
                 oldest.layout.close()
                 oldest.close()
+
+    @property
+    def is_open(self) -> bool:
+        """When a cell runs again, marimo closes its widget's channel and tells no one."""
+        return self.comm is not None and not getattr(self.comm, "_closed", False)
 
     def with_preview(self, **options: Any) -> Any:
         bundle: Any = self._repr_mimebundle_(**options)

@@ -1,9 +1,15 @@
+const KEPT_MS = 60_000;
+
+/** VS Code saves a link by hearing its click on the body, and reading its URL afterwards. */
 export function download(name: string, data: BlobPart, type: string) {
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob([data], { type }));
+  const url = URL.createObjectURL(new Blob([data], { type }));
+  link.href = url;
   link.download = name;
+  document.body.append(link);
   link.click();
-  URL.revokeObjectURL(link.href);
+  link.remove();
+  setTimeout(() => URL.revokeObjectURL(url), KEPT_MS);
 }
 
 export function fromBase64(text: string): Uint8Array<ArrayBuffer> {

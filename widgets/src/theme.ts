@@ -2,12 +2,15 @@
 export function watchTheme(onChange: (isDark: boolean) => void): () => void {
   const system = matchMedia("(prefers-color-scheme: dark)");
   function look() {
-    const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
+    const { jpThemeLight, vscodeThemeKind, theme: ofMarimo } = document.body.dataset;
+    const ofColab = document.documentElement.getAttribute("theme");
+    const named = vscodeThemeKind ?? ofMarimo ?? ofColab;
     if (jpThemeLight) onChange(jpThemeLight === "false");
-    else onChange(vscodeThemeKind ? !vscodeThemeKind.includes("light") : system.matches);
+    else onChange(named ? !named.includes("light") : system.matches);
   }
   const observer = new MutationObserver(look);
   observer.observe(document.body, { attributes: true });
+  observer.observe(document.documentElement, { attributes: true });
   system.addEventListener("change", look);
   look();
   return () => {
