@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 BUNDLE := gdebug/ui/static/widget.js
 
-.PHONY: demo test check lint frontend protocol browser bench screenshot
+.PHONY: demo test check lint frontend protocol browser bench matrix screenshot
 
 demo: .venv/demo.installed $(BUNDLE)
 	$(BIN)/gdebug
@@ -33,6 +33,9 @@ browser: .venv/test.installed
 
 bench: .venv/bench.installed $(BUNDLE) browser
 	for name in switching drawing opening stepping blaming memory aten recompute training large_page scale real_files; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+matrix: .venv/matrix.installed $(BUNDLE) browser
+	$(BIN)/python -m scripts.matrix
 
 screenshot: $(BUNDLE) browser
 	$(BIN)/python -m scripts.screenshot
