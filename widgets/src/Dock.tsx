@@ -1,5 +1,6 @@
 import { useSignal, useSignalEffect } from "@preact/signals";
 import { ChangesPanel } from "./changes/ChangesPanel";
+import { CheckPanel } from "./check/CheckPanel";
 import { ComparePanel } from "./compare/ComparePanel";
 import { asPercent, Divider } from "./controls/Divider";
 import { IconButton } from "./controls/IconButton";
@@ -13,6 +14,7 @@ const PANELS = {
   Changes: ChangesPanel,
   Run: RunPanel,
   Compare: ComparePanel,
+  Check: CheckPanel,
   Memory: MemoryPanel,
   Recompute: RecomputePanel,
   Profile: ProfilePanel,

@@ -18,6 +18,7 @@ import "./changes/changes.css";
 import "./inspector/inspector.css";
 import "./panels.css";
 import "./compare/compare.css";
+import "./check/check.css";
 import "./recompute/recompute.css";
 
 type Fail = (error: unknown) => void;

@@ -103,6 +103,7 @@ export interface CheckArguments {
 export interface CheckDoc {
   count: number;
   headline: string;
+  isSure: boolean;
   limit: number | string | null;
   median: number | string | null;
   metric: string;
@@ -111,7 +112,6 @@ export interface CheckDoc {
   rows: CheckRowDoc[];
   skipped: string[];
   spread: SpreadBarDoc[];
-  worst: number;
 }
 
 export interface CheckRowDoc {

@@ -21,12 +21,21 @@ import { Viewports } from "./panes/viewports";
 import type { NodeDoc, SelectionDoc } from "./protocol";
 import type { Source } from "./source";
 
-export const TABS = ["Changes", "Run", "Compare", "Memory", "Recompute", "Profile"] as const;
+export const TABS = [
+  "Changes",
+  "Run",
+  "Compare",
+  "Check",
+  "Memory",
+  "Recompute",
+  "Profile",
+] as const;
 export type Tab = (typeof TABS)[number];
 
 /** A saved page opens on its most telling result. */
 function firstTab(docs: Source["documents"]): Tab {
   if (docs.state.value?.train) return "Recompute";
+  if (docs.check.value) return "Check";
   if (docs.compare.value || docs.blame.value) return "Compare";
   return docs.memory.value ? "Memory" : docs.profile.value ? "Profile" : "Run";
 }

@@ -19,13 +19,13 @@ def check_document(report: CheckReport) -> CheckDoc:
     finite = [row.error for row in rows if math.isfinite(row.error)]
     return {
         "ok": report.ok,
+        "isSure": not (report.skipped or report.warnings),
         "headline": report.headline,
         "metric": report.metric,
         "limit": report.limit,
         "skipped": report.skipped,
         "notes": [*report.warnings[2:], *report.notes],
         "count": len(rows),
-        "worst": worst[0],
         "rows": [
             {
                 "index": at,

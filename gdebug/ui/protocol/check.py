@@ -28,13 +28,14 @@ class SpreadBarDoc(TypedDict):
 
 class CheckDoc(TypedDict):
     ok: bool
+    isSure: bool
+    """Nothing was skipped, and nothing is amiss on both sides."""
     headline: str
     metric: str
     limit: Figure
     skipped: list[str]
     notes: list[str]
     count: int
-    worst: int
     rows: list[CheckRowDoc]
     """In the order given. Of very many, only the worst."""
     spread: list[SpreadBarDoc]
