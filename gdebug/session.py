@@ -270,7 +270,9 @@ class Session:
         if any(given is not None for given in asked.values()):  # a saved report is of others
             require(self._engine.snapshot().can.run)
         with with_progress(progress):
-            return cast(CheckReport, self._analyze("check", **asked | {"steps": steps}))
+            return cast(
+                CheckReport, self._analyze("check", "optimized", **asked | {"steps": steps})
+            )
 
     def memory(self, graph: str = "optimized", *, dims: Mapping[str, int] | None = None) -> Memory:
         """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes."""

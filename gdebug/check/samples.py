@@ -107,7 +107,7 @@ class Samples:
             item = copy.copy(item) if hasattr(item, "__delitem__") else dict(item)
             for key in extra:
                 del item[key]
-                self.notes[f'"{key}" is no input of the model, and was left out.'] = None
+                self.notes[f'"{key}" is not among the session\'s inputs, and was left out.'] = None
         return item
 
 

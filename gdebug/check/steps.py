@@ -42,7 +42,8 @@ class Carry:
         self._tokens = next((n for n in ids if _TOKENS.search(n.lower())), ids[0] if ids else None)
         scores = [n for n, a in results.items() if n not in self.pairs.values() and _is_real(a)]
         self._logits = next((n for n in scores if "logits" in n), scores[0] if scores else None)
-        self._has_state = bool(self.pairs) or any(map(is_written, outputs))
+        has_state = bool(self.pairs) or any(map(is_written, outputs))
+        self._is_decoder = bool(self._tokens and self._logits and has_state)
 
     def follow(self, outputs: Sequence[str]) -> None:
         """Go on with another export, which has other names for the same outputs."""
@@ -55,8 +56,9 @@ class Carry:
         """What is fed back, or '' if nothing is."""
         pairs = [f'"{output}" into "{name}"' for name, output in self.pairs.items()]
         listed = ", ".join(pairs[:2]) + (f" and {len(pairs) - 2} more" if pairs[2:] else "")
-        token = f', and the reference\'s next token into "{self._tokens}"'
-        return listed and f"Each step feeds {listed}{token * bool(self._tokens and self._logits)}."
+        token = self._is_decoder and f'the reference\'s next token into "{self._tokens}"'
+        fed = ", and ".join(part for part in (listed, token) if part)
+        return fed and f"Each step feeds {fed}."
 
     def state(self, outputs: Arrays) -> dict[str, Any]:
         """What one side takes from its own last call. Its first input is data, and no state."""
@@ -67,14 +69,13 @@ class Carry:
 
     def shared(self, inputs: Arrays, outputs: Arrays) -> dict[str, Any]:
         """What all sides take from the reference's last call: the token, its mask and position."""
-        is_decoder = bool(self._tokens and self._logits and self._has_state)
         grown = [_growth(inputs[name], outputs[output]) for name, output in self.pairs.items()]
         past, added = next((growth for growth in grown if growth), (None, 0))
-        if not is_decoder and past is None:
+        if not self._is_decoder and past is None:
             return {}
         following: dict[str, Any] = {}
         read = new = added
-        if is_decoder and self._tokens and self._logits:
+        if self._is_decoder and self._tokens and self._logits:
             tokens, best = inputs[self._tokens], as_real(outputs[self._logits]).argmax(-1)
             read, new = tokens.shape[-1], 1
             last = best[..., -1] if best.ndim == tokens.ndim else best

@@ -28,6 +28,14 @@ def test_many_lengths_share_one_more_export(debug, exports):
     assert session.exported is graph
 
 
+def test_many_lengths_share_an_export_on_the_torch_target_too(debug, monkeypatch):
+    calls, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: calls.append(1) or export(*a, **k))
+    session = debug(LongOnesDiffer(), torch.ones(2, 2), target="torch")
+    report = session.check(torch.ones(2, length) for length in range(2, 40))
+    assert report.ok and not report.skipped and len(calls) == 6  # four, and one for each branch
+
+
 def test_a_fault_of_another_export_is_found_again_by_compare(debug):
     def wrong_when_open(x):
         return x * (2 if isinstance(x.shape[1], int) else 3)
@@ -59,6 +67,7 @@ def test_a_program_is_its_own_reference_within_its_constraints(debug, route):
     report = session.check([torch.ones(2, 5), torch.ones(2, 32)])
     assert verdicts(report) == [True, False] and "eager PyTorch" in report.headline
     assert any("outside the export's constraints" in sentence for sentence in report.skipped)
+    assert verdicts(session.check(dims={"seq": [3, 17]})) == [True, False]
 
 
 def test_an_onnx_program_that_was_tampered_with_differs(debug):
@@ -116,6 +125,20 @@ def test_a_loader_and_files_fit_a_module(debug, target, tmp_path):
     assert "fails on these inputs in PyTorch" in report.worst.cause
     session.configure(inputs=report.rows[1].inputs)
     assert session.compare().ok
+
+
+def test_a_tokenizer_may_give_lists(debug):
+    from transformers import BatchEncoding
+
+    def model(input_ids, attention_mask):
+        return input_ids * attention_mask * 0.5
+
+    ones = torch.ones(1, 2, dtype=torch.int64)
+    session = debug(model, {"input_ids": ones, "attention_mask": ones}, target="torch")
+    lists = {"attention_mask": [1, 0], "input_ids": [3, 4], "labels": 1}
+    report = session.check([BatchEncoding(lists), BatchEncoding({"input_ids": [[1], [2, 3]]})])
+    assert [(row.ok, row.notes) for row in report.rows] == [(True, ()), (False, ())]
+    assert "padding=True" in report.worst.cause
 
 
 def test_a_training_step_is_checked_on_each_batch(debug):

@@ -57,6 +57,18 @@ def test_the_worst_row_leads_to_its_node_and_the_report_stays(pair, tmp_path):
         loaded.check([filled(1)])
 
 
+def test_a_shared_page_holds_the_report_and_no_sample(pair, tmp_path):
+    report = pair.check([filled(1), filled(1234.5)])
+    pair.configure(inputs=report.worst.inputs)
+    pair.to_html(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "1 of 2 rows is wrong" in page and "1234.5" not in page
+
+
+def test_an_empty_batch_is_said_to_check_nothing(pair):
+    assert "no number" in pair.check([filled(1, batch=0)]).skipped[0]
+
+
 def test_a_limit_and_a_metric_decide(pair):
     samples = [filled(3.3), filled(6)]
     assert verdicts(pair.check(samples, limit=0.1)) == [True, False]

@@ -20,14 +20,17 @@ from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_
 from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.program import AtenProgram, to_graph
 from gdebug.backends.aten.source import AtenSource, CapturedSource, find_device, source_of
+from gdebug.backends.pytorch.axes import resized_along, swept_axes
 from gdebug.backends.pytorch.eager import EagerRun
-from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call, resized_along, swept_axes
+from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.state import is_same_content
 from gdebug.cache import Cache, Caches
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph, Node
 
+_FEW_SHAPES = 4
+"""So many get an export each. Further samples share one whose axes are open."""
 _MOST_SHAPES = 64
 """A recording borrows its weights. A data set comes back to the same few shapes."""
 
@@ -95,13 +98,19 @@ class TorchBackend(AtenBackend):
         return self._bound(call, find_device(config.device), self._source.run_eagerly(call))
 
     def _bound(
-        self, call: Call, device: torch.device, eager: EagerRun | Unavailable | None
+        self,
+        call: Call,
+        device: torch.device,
+        eager: EagerRun | Unavailable | None,
+        may_share: bool = False,
     ) -> Exported:
         key = self._source.signature(call, device), device
         recording = self._recordings.peek(key)
         if recording and recording.notices and not _is_same_data(recording.call, call):
             recording = self._record(call, device)  # a trace holds for its own data alone
-        recording = recording or self._recordings.get(key, lambda: self._record(call, device))
+        recording = recording or self._recordings.get(
+            key, lambda: self._record(call, device, may_share)
+        )
         graph, versions = recording.graph, _versions(recording.graph)
         values = graph.program.inputs if recording.call is call else inputs_from(call, graph)
 
@@ -114,12 +123,12 @@ class TorchBackend(AtenBackend):
         return replace(exported, outside=self._source.outside(call))
 
     def _binder(self, config: Config, is_followed: bool) -> Binder:
-        """The passes work on fixed shapes, so each other shape is recorded, once."""
+        """The passes work on fixed shapes, so each other shape gets a graph of its own."""
         own, device = self.export(config), find_device(config.device)
 
         def bound(call: Call, after: EagerRun | None = None) -> BoundSample:
             eager = self._source.run_eagerly(call, after, is_followed)
-            exported = self._bound(call, device, eager)
+            exported = self._bound(call, device, eager, len(self._recordings) >= _FEW_SHAPES)
             graph, other = exported.graph, None
             if graph is not own.graph:
                 words = "traced on this sample" if exported.notices else "for its shapes"
@@ -151,8 +160,9 @@ class TorchBackend(AtenBackend):
 
         return bind
 
-    def _record(self, call: Call, device: torch.device) -> _Recording:
-        captured, notices = self._source.capture(call, device)
+    def _record(self, call: Call, device: torch.device, may_share: bool = False) -> _Recording:
+        shared = self._source.capture_openly(call, device) if may_share else None
+        captured, notices = (shared, ()) if shared else self._source.capture(call, device)
         if not notices:  # a trace has seen its shapes
             self._shapes.refresh(captured.module)
         program = AtenProgram(captured.module, captured.inputs, device)

@@ -11,11 +11,14 @@ from gdebug.backend.config import GivenInputs
 from gdebug.backends.aten.capture import Captured, from_program
 from gdebug.backends.aten.tracing import trace
 from gdebug.backends.pytorch import modules
+from gdebug.backends.pytorch.axes import resized
 from gdebug.backends.pytorch.eager import EagerRun, run_eagerly
 from gdebug.backends.pytorch.export import export_program
 from gdebug.backends.pytorch.modules import Call, cause_of
-from gdebug.backends.pytorch.programs import ProgramReference
+from gdebug.backends.pytorch.programs import Constraints, ProgramReference
 from gdebug.errors import InputError, ModelError, SetupError, UsageError
+
+_MOST_OPEN = 8
 
 
 class AtenSource(Protocol):
@@ -34,6 +37,10 @@ class AtenSource(Protocol):
 
     def capture(self, call: Call, device: torch.device) -> tuple[Captured, Sequence[str]]:
         """With a notice if it is only a trace."""
+
+    def capture_openly(self, call: Call, device: torch.device) -> Captured | None:
+        """From an export with open axes, which later shapes share. None if there is no such."""
+        return None
 
 
 def find_device(name: str) -> torch.device:
@@ -66,9 +73,11 @@ def source_of(model: Any) -> AtenSource:
 class _ModuleSource(AtenSource):
     def __init__(self, module: torch.nn.Module) -> None:
         self._module, self._calls = module, modules.BoundCalls(module)
+        self._open: list[tuple[Hashable, Constraints, Any]] = []
+        self._tries = 0
 
     def call(self, given: GivenInputs, dims: Mapping[str, int]) -> Call:
-        return modules.resized(self._calls.get(given), dims)
+        return resized(self._calls.get(given), dims)
 
     def signature(self, call: Call, device: torch.device) -> Hashable:
         return call.signature(), modules.weights_signature(self._module, device)
@@ -91,6 +100,29 @@ class _ModuleSource(AtenSource):
             f"torch.export failed with {reason}"
         )
         return trace(module, call.map(lambda tensor: tensor.to(device))), [notice]
+
+    def capture_openly(self, call: Call, device: torch.device) -> Captured | None:
+        shapes = [tensor.shape for tensor in call.tensors()]
+        small = tuple(min(size, 2) for shape in shapes for size in shape)  # 0 and 1 stay fixed
+        key = (
+            call.signature(with_sizes=False),
+            small,
+            modules.weights_signature(self._module, device),
+        )
+        if not all(tensor.is_contiguous() for tensor in call.tensors()):
+            return None
+        for known, constraints, program in self._open:
+            if known == key and not constraints.broken_by(shapes):
+                return from_program(program, call, device)
+        if self._tries == _MOST_OPEN:
+            return None
+        self._tries += 1
+        try:
+            program = export_program(self._module, call, is_open=True)
+        except Exception:  # the capture for this one shape says why
+            return None
+        self._open.append((key, Constraints.of(program), program))
+        return from_program(program, call, device)
 
 
 class _ProgramSource(AtenSource):

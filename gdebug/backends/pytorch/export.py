@@ -16,9 +16,15 @@ def refuse_torchscript(module: torch.nn.Module) -> None:
         raise ModelError('No exporter takes a TorchScript module. target="torch" traces one run.')
 
 
-def export_program(module: torch.nn.Module, call: Call) -> Any:
+def export_program(module: torch.nn.Module, call: Call, is_open: bool = False) -> Any:
+    """With `is_open`, every axis is dynamic that the model lets be."""
     refuse_torchscript(module)
     with borrowed(module), quiet("torch"), contextlib.redirect_stderr(io.StringIO()):
         module.register_forward_hook(keep_tensor_outputs)
         example = call.copy()
-        return torch.export.export(module, example.args, example.kwargs, strict=False)
+        args, kwargs = example.args, example.kwargs
+        shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+        for tensor in example.tensors():
+            shapes[tensor] = {a: torch.export.Dim.AUTO for a, n in enumerate(tensor.shape) if n > 1}
+        dynamic = shapes.dynamic_shapes(module, args, kwargs) if is_open else None
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=False)

@@ -8,7 +8,7 @@ import re
 import threading
 import traceback
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,7 +18,6 @@ import torch
 
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import GivenInputs
-from gdebug.backend.samples import DimensionError
 from gdebug.backends.arrays import in_order_if_unnamed, read_file
 from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.private import has_elements, pytree, version_of
@@ -26,9 +25,6 @@ from gdebug.backends.pytorch.state import ModuleState, is_same_content
 from gdebug.errors import InputError, suggestion
 
 WEIGHTS_CHANGED = Unavailable("The model's weights have changed since it was exported.")
-_USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
-Axes = list[dict[int, str]]
-"""For each tensor of a call, the names of some of its axes."""
 
 
 @dataclass(frozen=True)
@@ -214,10 +210,23 @@ def as_call(inputs: Any) -> Call:
     if inputs is None:
         call = Call((), {})
     elif isinstance(inputs, Mapping):
-        call = Call((), dict(inputs))
+        is_encoding = any(kind.__name__ == "BatchEncoding" for kind in type(inputs).__mro__)
+        call = Call((), {n: _batch(n, data) if is_encoding else data for n, data in inputs.items()})
     else:
         call = Call(inputs if isinstance(inputs, tuple) else (inputs,), {})
     return Call(*pytree.tree_map_only(np.ndarray, from_array, (call.args, call.kwargs))).copy()
+
+
+def _batch(name: str, data: Any) -> Any:
+    """A tokenizer gives lists unless it is asked for tensors."""
+    if not isinstance(data, list):
+        return data
+    try:
+        return torch.atleast_2d(torch.tensor(data))  # type: ignore[no-untyped-call]
+    except (ValueError, TypeError, RuntimeError):
+        raise InputError(
+            f'The rows of "{name}" differ in length. Call the tokenizer with padding=True.'
+        ) from None
 
 
 def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
@@ -269,73 +278,6 @@ def _adopt_called_modules(wrapper: torch.nn.Module, call: Call) -> None:
         wrapper.add_module(f"{type(module).__name__.lower()}_{at}", module)
 
 
-def dynamic_axes(call: Call, dims: Mapping[str, int]) -> Axes:
-    """For each tensor of the call, the axes that `dims` names.
-
-    `batch` is the first axis. Another name is its usual axis if that has the given size, else
-    the axes that do have it, else its usual axis, to be resized.
-    """
-    shapes = [tuple(tensor.shape) for tensor in call.tensors()]
-    axes: Axes = [{} for _ in shapes]
-    for name, size in sorted(dims.items(), key=lambda pair: "batch" not in pair[0].lower()):
-        free = [(t, a) for t, s in enumerate(shapes) for a in range(len(s)) if a not in axes[t]]
-        usual = next((a for word, a in _USUAL_AXES.items() if word in name.lower()), None)
-        usual = 0 if "batch" in name.lower() else usual
-        at_usual = [(t, a) for t, a in free if usual in (a, a - len(shapes[t]))]
-        by_size = [(t, a) for t, a in free if shapes[t][a] == size]
-        like_first = [
-            (t, a) for t, a in at_usual if shapes[t][a] == shapes[at_usual[0][0]][at_usual[0][1]]
-        ]
-        exact = [place for place in at_usual if place in by_size]
-        chosen = exact or (like_first if usual == 0 else by_size or like_first)
-        if not chosen:
-            raise InputError(
-                f'dims gives "{name}" the size {size}, but no free axis of the inputs '
-                f"({', '.join(str(list(shape)) for shape in shapes)}) has it. Give the size that "
-                "the axis has in the example, or export with torch.export and pass that."
-            )
-        for tensor, axis in chosen:
-            axes[tensor][axis] = name
-    return axes
-
-
-def swept_axes(call: Call, names: Collection[str], known: Mapping[str, int]) -> Axes:
-    """For names whose size is swept, and so tells no axis, unless `known` has the example's."""
-    for name in names:
-        if name not in known:
-            try:
-                dynamic_axes(call, {name: -1})
-            except InputError:
-                raise DimensionError(
-                    f'dims names "{name}", which tells no axis of the inputs. Use batch, seq, '
-                    f'height or width, or open the model with dims={{"{name}": N}}, where N is '
-                    "the size that the axis has in the example."
-                ) from None
-    return dynamic_axes(call, {**known, **{name: -1 for name in names if name not in known}})
-
-
-def usual_dims(call: Call) -> dict[str, int]:
-    """The batch, and the sequence if the first input looks like one."""
-    first = next((tensor for tensor in call.tensors() if tensor.ndim), None)
-    if first is None or not first.numel():
-        return {}
-    is_sequence = first.ndim == (3 if first.is_floating_point() else 2)
-    return {"batch": first.shape[0]} | ({"seq": first.shape[1]} if is_sequence else {})
-
-
-def widened(call: Call, axes: Axes) -> Call:
-    """The call with 2 for each dynamic size of 1, which the exporter would take as fixed."""
-    remaining = iter(axes)
-
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        for axis in next(remaining):
-            if tensor.shape[axis] == 1:
-                tensor = torch.cat([tensor, tensor], axis)
-        return tensor.clone()
-
-    return call.map(widen)
-
-
 def is_wrapper(module: torch.nn.Module) -> bool:
     """Whether `as_module` made it."""
     return type(module) in (torch.nn.Module, Scripted)
@@ -385,28 +327,3 @@ def cause_of(error: BaseException) -> str:
     ]
     where = "".join(f"\n  at {f.filename}:{f.lineno}: {f.line}" for f in frames[-1:])
     return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}{where}"
-
-
-def resized(call: Call, dims: Mapping[str, int], like: Mapping[str, int] | None = None) -> Call:
-    """The call, with its tensors repeated or cut along the axes that `dims` names.
-
-    `like` has the sizes that those axes have now, where they are known.
-    """
-    return resized_along(call, dynamic_axes(call, like or dims), dims)
-
-
-def resized_along(call: Call, axes: Axes, dims: Mapping[str, int]) -> Call:
-    remaining = iter(axes)
-
-    def resize(tensor: torch.Tensor) -> torch.Tensor:
-        for axis, name in next(remaining).items():
-            if name in dims and not tensor.shape[axis]:
-                tensor = tensor.new_zeros(
-                    *tensor.shape[:axis], dims[name], *tensor.shape[axis + 1 :]
-                )
-            elif name in dims:
-                rows = torch.arange(dims[name], device=tensor.device) % tensor.shape[axis]
-                tensor = tensor.index_select(axis, rows)
-        return tensor
-
-    return call.map(resize)

@@ -28,6 +28,7 @@ from gdebug.backends.aten.training.runtime.installed import InstalledPlan
 from gdebug.backends.aten.training.step import step_graph, with_plan
 from gdebug.backends.aten.training.trial import try_on_model
 from gdebug.backends.pytorch import modules
+from gdebug.backends.pytorch.axes import resized
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.moment import MicroBatch
 from gdebug.backends.pytorch.outputs import Loss
@@ -129,7 +130,7 @@ class TorchTrainingBackend(AtenBackend):
         given = config.inputs.data
         moment = given.moment if isinstance(given, MicroBatch) else None
         setup = Setup(find_device(config.device), LOW.get(precision or ""), self._loss, moment)
-        call = modules.resized(self._calls.get(config.inputs), dict(config.dims))
+        call = resized(self._calls.get(config.inputs), dict(config.dims))
         weights = modules.weights_signature(self._module, setup.device)
         key = call.signature(), weights, setup.device, precision, config.context, moment
         recorded = self._steps.peek(key)

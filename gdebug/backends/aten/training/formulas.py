@@ -9,7 +9,8 @@ import torch
 
 from gdebug.backends.aten.training.joint import Setup, Way, record
 from gdebug.backends.aten.training.keys import bytes_by_key
-from gdebug.backends.pytorch.modules import Call, resized, usual_dims
+from gdebug.backends.pytorch.axes import resized, usual_dims
+from gdebug.backends.pytorch.modules import Call
 from gdebug.errors import Cancelled
 from gdebug.graph.model import Graph
 

@@ -13,10 +13,9 @@ from torch.overrides import TorchFunctionMode
 from gdebug.backends.frames import source_from
 from gdebug.backends.onnx.model.ir_bridge import from_ir
 from gdebug.backends.onnx.model.weights import Weights
-from gdebug.backends.pytorch import modules as torch_modules
+from gdebug.backends.pytorch.axes import Axes, widened
 from gdebug.backends.pytorch.export import export_program as aten_program
 from gdebug.backends.pytorch.modules import (
-    Axes,
     Call,
     cause_of,
 )
@@ -33,7 +32,7 @@ def from_module(
     optional: Collection[str] = (),
 ) -> tuple[ModelProto, Constraints]:
     """In the mode that the module is in. An axis that is `optional` may come out fixed."""
-    example, kinds = torch_modules.widened(call, axes), torch.export.Dim
+    example, kinds = widened(call, axes), torch.export.Dim
     shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor, named in zip(example.tensors(), axes, strict=True):
         shapes[tensor] = {

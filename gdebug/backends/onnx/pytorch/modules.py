@@ -16,9 +16,10 @@ from gdebug.backends.onnx.model.source import OnnxSource, Store, adopt_export
 from gdebug.backends.onnx.pytorch.calls import call_with, feeds_of, held_to, weight_versions
 from gdebug.backends.onnx.pytorch.samples import ModuleSamples
 from gdebug.backends.pytorch import modules
+from gdebug.backends.pytorch.axes import Axes, dynamic_axes, usual_dims
 from gdebug.backends.pytorch.eager import EagerRun, run_eagerly, tried_eagerly
 from gdebug.backends.pytorch.export import refuse_torchscript
-from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Axes, Call, borrowed
+from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call, borrowed
 from gdebug.backends.pytorch.programs import Constraints
 from gdebug.cache import Cache
 from gdebug.errors import InputError
@@ -118,16 +119,14 @@ class ModuleOrigin(Origin):
         call, chosen = self.calls.get(given), self.chosen.setdefault(given, {})
         if (names := frozenset(dims)) not in chosen:
             found = self.serving(call, names)
-            chosen[names] = found or self.export_anew(call, modules.dynamic_axes(call, dims))
+            chosen[names] = found or self.export_anew(call, dynamic_axes(call, dims))
         return chosen[names]
 
     def _bind(self, given: GivenInputs, dims: Mapping[str, int], is_dynamic: bool) -> Binding:
         refuse_torchscript(self.module)
         call = self.calls.get(given)
         eager = None if self.chosen.get(given) else self._try_eagerly(call)
-        export = self.export_of(
-            given, modules.usual_dims(call) if is_dynamic and not dims else dims
-        )
+        export = self.export_of(given, usual_dims(call) if is_dynamic and not dims else dims)
         own = feeds_of(export.source, call)
         inputs = own if own is not None and not dims else self.sized(export.source, own, dims)
         if own is None:

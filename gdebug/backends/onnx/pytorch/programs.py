@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from gdebug.backend.capabilities import Inputs, Unavailable
-from gdebug.backend.samples import BoundSample
+from gdebug.backend.samples import BoundSample, DimensionError
 from gdebug.backends.arrays import in_order_if_unnamed, read_file
 from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.model import torch_export
 from gdebug.backends.onnx.model.origin import FixedOrigin
-from gdebug.backends.onnx.model.source import Store, adopt_export
+from gdebug.backends.onnx.model.source import OnnxSource, Store, adopt_export
 from gdebug.backends.onnx.pytorch.calls import call_with, feeds_of, held_to
+from gdebug.backends.pytorch.axes import swept_axes
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call, tensors_in
 from gdebug.backends.pytorch.private import version_of
@@ -48,6 +50,19 @@ class ProgramOrigin(FixedOrigin):
             inputs = tuple(inputs[name] for name in names)
         is_nested = isinstance(inputs, tuple) and tensors_in(inputs)
         return super().feeds_from(tuple(tensors_in(inputs)) if is_nested else inputs)
+
+    def sized(
+        self, source: OnnxSource, inputs: feeds.Feeds | None, dims: Mapping[str, int]
+    ) -> feeds.Feeds:
+        """A program calls its dimensions s27 and the like, so batch or seq means its usual axis."""
+        shapes, sizes = list(feeds.axes_of(source.named).values()), dict(dims)
+        for name in dims.keys() - {dim for shape in shapes for dim in shape}:
+            with suppress(DimensionError):
+                axes = swept_axes(self._example, [name], {}) if self._example else []
+                meant = [shape[a] for shape, own in zip(shapes, axes, strict=False) for a in own]
+                if meant and all(isinstance(dim, str) for dim in meant):
+                    sizes |= dict.fromkeys(map(str, meant), sizes.pop(name))
+        return super().sized(source, inputs, sizes)
 
     def _sample(
         self, inputs: Inputs, is_followed: bool, after: EagerRun | None = None

@@ -9,8 +9,9 @@ from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.samples import BoundSample, OtherExport
 from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.pytorch.calls import call_with, feeds_of, held_to
+from gdebug.backends.pytorch.axes import Axes, resized_along, swept_axes
 from gdebug.backends.pytorch.eager import EagerRun, run_eagerly
-from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Axes, Call, resized_along, swept_axes
+from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.errors import InputError, ModelError
 
 if TYPE_CHECKING:

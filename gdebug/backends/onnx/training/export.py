@@ -18,7 +18,8 @@ from gdebug.backends.onnx.model import protos, torch_export
 from gdebug.backends.onnx.model.weights import Weights
 from gdebug.backends.onnx.training.preparing import STOP
 from gdebug.backends.pytorch import private
-from gdebug.backends.pytorch.modules import Axes, Call, borrowed, tensors_in
+from gdebug.backends.pytorch.axes import Axes
+from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
 from gdebug.backends.pytorch.outputs import Loss, loss_of
 from gdebug.backends.pytorch.programs import Constraints
 from gdebug.errors import GdebugError, ModelError

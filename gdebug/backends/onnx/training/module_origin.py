@@ -14,8 +14,9 @@ from gdebug.backends.onnx.model.source import OnnxSource, Store, adopt_export
 from gdebug.backends.onnx.pytorch.modules import ModuleExport, ModuleOrigin
 from gdebug.backends.onnx.training.export import export_step
 from gdebug.backends.onnx.training.preparing import lower_opset
+from gdebug.backends.pytorch.axes import Axes
 from gdebug.backends.pytorch.eager import EagerRun
-from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Axes, Call
+from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.outputs import Loss
 from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.programs import Constraints
