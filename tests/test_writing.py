@@ -1,11 +1,13 @@
 """No write destroys a user's file, and what is saved is what the results came from."""
 
 import os
+import re
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from markdown_it import MarkdownIt
 from torch import nn
 
 import gdebug
@@ -127,3 +129,26 @@ def test_escape_codes_in_names_never_reach_a_terminal(debug):
         session.exported.node("a\x1b[2K")
     for shown in (session, session.exported, session.exported.nodes[0], caught.value):
         assert "a\\x1b[2J\\u202e" in str(shown) and "\x1b" not in str(shown)
+
+
+def test_a_reproduction_replaces_only_its_own_files_and_keeps_names_as_text(debug, tmp_path):
+    model, mark = faulty_fusion(), "<b id=mark>[a](b)\n```\n<i>"
+    for node in model.graph.node:
+        node.input[:], node.output[:] = ([n + mark for n in ns] for ns in (node.input, node.output))
+    for value in (*model.graph.input, *model.graph.output, *model.graph.initializer):
+        value.name += mark
+    session = debug(model)
+    session.passes.enable("onnxscript")
+    found = session.blame()
+    for _ in range(2):
+        found.save_repro(tmp_path)
+    html = MarkdownIt().render((tmp_path / "report.md").read_text())
+    assert ("&lt;b id=mark&gt;" in html, re.findall("<b |<i>|<a ", html)) == (True, [])
+    for name in ("repro.py", "report.md"):
+        kept = (tmp_path / name).read_bytes()
+        (tmp_path / name).write_bytes(kept + b"# mine")
+        before = contents(tmp_path)
+        with pytest.raises(gdebug.StorageError, match="not as gdebug wrote it"):
+            found.save_repro(tmp_path)
+        assert contents(tmp_path) == before
+        (tmp_path / name).write_bytes(kept)

@@ -80,7 +80,8 @@ def _compare(asked: Question, **bounds: Any) -> Comparison:
 
 def _blame(asked: Question, **bounds: Any) -> Blame:
     snapshot = asked.snapshot
-    return blame(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
+    found = blame(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
+    return replace(found, _sources=asked.sources)
 
 
 def _check(

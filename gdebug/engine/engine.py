@@ -161,7 +161,7 @@ class Engine:
                 self._left[mode] = replace(self._left[mode], **changes)
 
     def recompute(self) -> Recompute:
-        return Recompute(lambda: self.snapshot().step, self.set_plan)
+        return Recompute(lambda: self.snapshot().step, self.set_plan, self.request.sources)
 
     def question(self, name: str, snapshot: Snapshot, graph: str) -> Question:
         return Question(

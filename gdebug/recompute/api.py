@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from gdebug.backend.capabilities import require
 from gdebug.backend.config import Mode
 from gdebug.backend.planner import Occurrence, Pattern, Plan, Planner, Point
 from gdebug.errors import BudgetError, SetupError, UsageError
-from gdebug.files import write_whole
+from gdebug.files import SourceFiles, write_whole
 from gdebug.progress import current_task
 from gdebug.recompute.checkpoint_code import checkpoint_code
 from gdebug.recompute.footprint import Footprint, footprint
@@ -72,9 +71,12 @@ class Recompute(Result):
     """Iterate over it for the options, or index it by id. All its figures are predicted."""
 
     def __init__(
-        self, step: Callable[[], PlannedStep], set_plan: Callable[[Mode, Plan, int], None]
+        self,
+        step: Callable[[], PlannedStep],
+        set_plan: Callable[[Mode, Plan, int], None],
+        sources: SourceFiles | None = None,
     ) -> None:
-        self._step, self._set_plan = step, set_plan
+        self._step, self._set_plan, self._sources = step, set_plan, sources
 
     def _planner(self) -> Planner:
         return self._step().planner
@@ -182,7 +184,8 @@ class Recompute(Result):
 
     def save_config(self, path: str | os.PathLike[str]) -> None:
         """Write `config` as the JSON list that ONNX Runtime's memory optimizer reads."""
-        write_whole(Path(path), json.dumps(list(filter(None, self.config.split(",")))).encode())
+        entries = list(filter(None, self.config.split(",")))
+        write_whole(path, json.dumps(entries).encode(), self._sources)
 
     @property
     def peak_bytes(self) -> int:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from gdebug.backend.capabilities import Unavailable
@@ -14,6 +13,7 @@ from gdebug.backend.subject import Subject
 from gdebug.errors import UsageError
 from gdebug.execution.evaluation import Evaluation
 from gdebug.execution.machine import NodeError
+from gdebug.files import SourceFiles
 from gdebug.graph.model import LIVE_ONLY, Graph, Node, Source
 from gdebug.progress import report
 from gdebug.tables import Result, Table, plain
@@ -57,6 +57,7 @@ class Blame(Result):
     """The fault is there with no optimization at all."""
     trials: int = 0
     _reduction: Callable[[], Reduction] | None = field(default=None, metadata=LIVE_ONLY)
+    _sources: SourceFiles | None = field(default=None, metadata=LIVE_ONLY, compare=False)
     stage: str | None = None
     """Where the fault arose: "model", "export", or a stage's name. None if there is no fault."""
     error: float | None = None
@@ -95,7 +96,7 @@ class Blame(Result):
             raise UsageError(
                 f"There is no optimizer or runtime fault to reproduce. {self.headline}"
             )
-        return self._reduction().save(Path(folder).expanduser(), self.value, self._findings())
+        return self._reduction().save(folder, self.value, self._findings(), self._sources)
 
     def table(self) -> Table:
         _, *findings = self._findings()

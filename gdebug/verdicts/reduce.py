@@ -8,15 +8,13 @@ from typing import Any
 from gdebug.backend.capabilities import require
 from gdebug.backend.config import NO_INPUTS
 from gdebug.backend.subject import Subject
-from gdebug.errors import StorageError
 from gdebug.execution.evaluation import Evaluation, ancestors
-from gdebug.files import writing
+from gdebug.files import SourceFiles, output_path
 from gdebug.graph.model import Node, Trait, Value
 from gdebug.progress import report
 from gdebug.tables import Result, Row, Table, counted
+from gdebug.verdicts.repro_folder import as_code, as_text, check_free, write_folder
 from gdebug.verdicts.trials import FAILURES, Outcome, Trials
-
-_FILES = ("model.onnx", "inputs.npz", "tensors.pt", "repro.py", "report.md")
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,8 +117,10 @@ class Reduction:
                 return minimize(nodes, self._fails)
         return list(self.graph.nodes)
 
-    def save(self, folder: Path, value: str | None, findings: Sequence[str]) -> Repro:
-        _check_free(folder)
+    def save(
+        self, folder: Any, value: str | None, findings: Sequence[str], sources: SourceFiles | None
+    ) -> Repro:
+        check_free(output_path(folder))
         nodes = self.smallest(value)
         trials = self._cut(nodes)
         if not trials.unoptimized.is_error:
@@ -133,19 +133,18 @@ class Reduction:
             for value in part.values.values()
             if value.is_constant and (value.literal is None or _is_small_weight(value))
         ]
-        repro = Repro(folder, tuple(nodes), tuple(dict.fromkeys(weights)))
+        repro = Repro(Path(folder).expanduser(), tuple(nodes), tuple(dict.fromkeys(weights)))
         bounds = {
             name: tolerance.bounds(trials.expected.get(name))
             for name, tolerance in trials.tolerances.items()
         }
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            require(trials.subject.can.reduce).write(
-                trials.subject.config, folder, self.guilty, bounds
-            )
-            (folder / "report.md").write_text(
-                self._report(repro, trials, findings), encoding="utf-8"
-            )
+        write, config = require(trials.subject.can.reduce).write, trials.subject.config
+        write_folder(
+            output_path(folder),
+            lambda scratch: write(config, scratch, self.guilty, bounds),
+            self._report(repro, trials, findings),
+            sources,
+        )
         return repro
 
     def _report(self, repro: Repro, trials: Trials, findings: Sequence[str]) -> str:
@@ -161,14 +160,13 @@ class Reduction:
             f"- {name}: {text}" for name, text in trials.subject.backend.info.versions().items()
         ]
         parts = [
-            f"# {findings[0]}",
-            outcome.detail,
-            *findings[1:],
+            f"# {as_text(findings[0])}",
+            *map(as_text, (outcome.detail, *findings[1:])),
             "## To reproduce",
             "Run `python repro.py`. It runs the model without and with "
             f"optimization, on {trials.subject.config.device}. The model is:",
-            "```\n" + "\n".join(listing) + "\n```",
-            repro.privacy,
+            as_code(listing),
+            as_text(repro.privacy),
             "## Versions",
             "\n".join(versions),
         ]
@@ -177,15 +175,3 @@ class Reduction:
 
 def _is_small_weight(value: Value) -> bool:
     return "float" in (value.dtype or "") and "," in (value.literal or "")
-
-
-def holds_repro(folder: str | Path) -> bool:
-    return all((Path(folder).expanduser() / name).exists() for name in ("repro.py", "report.md"))
-
-
-def _check_free(folder: Path) -> None:
-    taken = [name for name in _FILES if (folder / name).exists()]
-    if taken and not holds_repro(folder):
-        raise StorageError(
-            f"{folder / taken[0]} exists and would be overwritten. Choose another folder."
-        )

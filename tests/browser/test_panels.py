@@ -75,13 +75,13 @@ def test_one_click_blames_a_pass_and_one_more_cures_it(notebook, lab):
     expect(debugger).to_contain_text("Before the setting changed: MatmulTransposeFusion")
     button(debugger, "Save a reproduction").click()
     expect(debugger).to_contain_text("Saved 3 nodes")
-    (report := lab.folder / "repro" / "report.md").write_text("my notes")
+    (script := lab.folder / "repro" / "repro.py").unlink()
     button(debugger, "Save a reproduction").click()
     expect(debugger).to_contain_text("holds a reproduction already")
-    assert report.read_text() == "my notes"
+    assert not script.exists()
     button(debugger, "Overwrite").click()
     expect(debugger).to_contain_text("Saved 3 nodes")
-    assert "MatmulTransposeFusion" in report.read_text()
+    assert "MatmulTransposeFusion" in script.read_text()
     button(book.debugger(), "Compare values").click()
     expect(debugger).to_contain_text("The outputs agree")
 
