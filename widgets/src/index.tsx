@@ -17,6 +17,7 @@ import "./panes/panes.css";
 import "./changes/changes.css";
 import "./inspector/inspector.css";
 import "./panels.css";
+import "./memory/memory.css";
 import "./compare/compare.css";
 import "./check/check.css";
 import "./recompute/recompute.css";
