@@ -75,6 +75,8 @@ class History:
             or self._table_bytes > _MOST_TABLE_BYTES
         ):
             self._thin(sorted(self._kept)[::2])
+        if position in self._kept:
+            self._thin([position])
         self._kept[position] = state
         self._table_bytes += sys.getsizeof(state.frames[-1].values)
 

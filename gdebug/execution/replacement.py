@@ -30,7 +30,7 @@ def fitted(name: str, data: Any, old: Handle) -> Any:
         with np.errstate(all="ignore"):
             stored = _stored(given, numpy_dtype(old.dtype))
     except (ValueError, TypeError, OverflowError) as error:
-        raise UsageError(f'"{name}" is {old.dtype}, and the new value cannot be: {error}') from None
+        raise UsageError(f'"{name}" is {old.dtype} and cannot take that: {error}') from None
     return np.array(np.broadcast_to(stored, old.shape) if stored.ndim == 0 else stored, order="C")
 
 

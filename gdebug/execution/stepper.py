@@ -11,7 +11,7 @@ from gdebug.backend.executor import Executor, Handle, Placement
 from gdebug.errors import UsageError
 from gdebug.execution.breakpoints import Breakpoint, find_node, find_op, find_scope, in_scope
 from gdebug.execution.lookup import Standing, find_value, standing_of
-from gdebug.execution.machine import NodeError, State
+from gdebug.execution.machine import NodeError, State, moment_of
 from gdebug.execution.nonfinite import fresh_in_last_node, is_harmless, nonfinite_output
 from gdebug.execution.playhead import Playhead
 from gdebug.execution.replacement import fitted, why_fixed
@@ -95,7 +95,7 @@ class Run(Result):
     @property
     def replaced(self) -> list[str]:
         """The values that were given another content. Only `restart` forgets them."""
-        return list(dict.fromkeys(name for _, name in self._head.replaced))
+        return list(dict.fromkeys(name for _, name in list(self._head.replaced)))
 
     @property
     def held_bytes(self) -> int:
@@ -339,9 +339,10 @@ class Run(Result):
         return self
 
     def _warnings(self) -> list[str]:
-        now, head = self._head.moment, self._head
-        past = dict.fromkeys(name for moment, name in head.replaced if moment <= now)
-        ahead = dict.fromkeys(name for moment, name in head.replaced if moment > now)
+        head = self._head
+        now, replaced = moment_of(head.state.frames), list(head.replaced)  # another thread may move
+        past = dict.fromkeys(name for moment, name in replaced if moment <= now)
+        ahead = dict.fromkeys(name for moment, name in replaced if moment > now)
         notes = (
             past and f"Not the model's own run: you replaced {_listed(past)}.",
             ahead and f"Further on, the run takes your {_listed(ahead)} again.",

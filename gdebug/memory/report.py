@@ -20,6 +20,10 @@ from gdebug.memory.validation import find_overlap
 from gdebug.tables import Result, Row, Table, counted, format_bytes
 
 _GOOD_ENOUGH = 0.005
+_SILENT = {
+    False: "The runtime's allocator reported nothing here.",
+    True: "This runtime has no reuse of its own to switch on.",
+}
 _LISTED = 5
 MEASURING_ERRORS = (OptimizerError, RunError, CrashError, SetupError)
 _REUSE = {False: "reuse_off", True: "reuse_on"}
@@ -160,7 +164,7 @@ class Memory(Result):
             curve = tuple(held.get(node.name) for node in self.graph.nodes)
             self._measured[reuse] = Measured(peak, curve) if peak else None
             self._failures[_REUSE[reuse]] = (
-                "" if peak else "The runtime's allocator reported nothing here."
+                "" if peak else _SILENT[reuse and bool(self._measured.get(False))]
             )
             self._on_measured()
         return self._measured.get(reuse)

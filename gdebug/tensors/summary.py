@@ -62,6 +62,8 @@ class Summary(Result):
 
 
 def count_nonfinite(data: Any) -> Nonfinite:
+    if isinstance(data, dict):
+        data = np.array([item for item in data.values() if isinstance(item, float)])
     if isinstance(data, list):
         return Nonfinite(*map(sum, zip(*map(count_nonfinite, data), strict=True)))
     if not isinstance(data, np.ndarray) or is_integral(data) or dtype_name(data) == "string":

@@ -143,7 +143,7 @@ def test_what_the_type_cannot_hold_is_refused(typed, dtype, held, refused):
         expected = np.array(items, getattr(ml_dtypes, dtype, dtype))
         assert typed.replace(dtype, data).value(dtype).tobytes() == expected.tobytes()
     for data in refused:
-        with pytest.raises(gdebug.UsageError, match=f"is {dtype}, and the new value cannot be"):
+        with pytest.raises(gdebug.UsageError, match=f"is {dtype} and cannot take that"):
             typed.replace(dtype, data)
     assert typed.value(dtype).tobytes() == expected.tobytes()
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import gdebug
+from gdebug.backends.aten import tensors
+from gdebug.tensors import summary
 from tests.models import parse
 
 # The first node makes a NaN and a -Inf. Each body says what becomes of them.
@@ -86,6 +88,11 @@ def test_an_inf_that_a_constant_brings_is_named_at_the_end(debug):
     model = parse("g (float[2] x) => (float[2] y) { y = Add(x, w) }", w=np.float32(np.inf))
     run = debug(model).run().break_on(nonfinite=True).resume()
     assert run.reason == 'The output "y" has 2 +Inf, from the weight "w"'
+
+
+def test_a_nan_counts_in_a_map_a_list_and_a_plain_number():
+    assert summary.count_nonfinite([{0: 0.5, 1: np.nan}, {0: -np.inf}]) == (1, 0, 1)
+    assert tensors.count_nonfinite([torch.tensor([np.nan]), np.inf]) == (1, 1, 0)
 
 
 @pytest.mark.slow

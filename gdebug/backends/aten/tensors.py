@@ -43,6 +43,10 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def count_nonfinite(data: Any) -> Nonfinite:
+    if isinstance(data, list | tuple):
+        return Nonfinite(*map(sum, zip(*map(count_nonfinite, data), strict=True)))
+    if isinstance(data, float):
+        data = torch.tensor(data, dtype=torch.float64)
     if not isinstance(data, torch.Tensor) or not (data.is_floating_point() or data.is_complex()):
         return Nonfinite()
     real = _real(data)

@@ -70,4 +70,5 @@ def parse_number(text: str) -> bool | int | float:
         return rounded
     if rounded == 0 or not Decimal(rounded).is_finite():
         raise UsageError(f"{text} is beyond the range of every type.")
-    return int(exact) if exact == exact.to_integral_value() else rounded
+    is_integer = exact == exact.to_integral_value() and abs(rounded) <= 2**64
+    return int(exact) if is_integer else rounded

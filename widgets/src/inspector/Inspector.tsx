@@ -61,6 +61,27 @@ function remarks(value: ValueDoc): string {
     .join(" · ");
 }
 
+const Actions = ({ store, selection: { side }, node }: NodeProps) => (
+  <div class="gd-row">
+    <Live store={store} capability="step">
+      <button
+        type="button"
+        onClick={() =>
+          store.ask("move", { graph: store.graphOn(side), how: "goto", node: node.name })
+        }
+      >
+        Run to here
+      </button>
+      <button
+        type="button"
+        onClick={() => store.ask("breakpoint", { graph: store.graphOn(side), node: node.name })}
+      >
+        Break here
+      </button>
+    </Live>
+  </div>
+);
+
 function Values({ store, selection, node, graph }: NodeProps) {
   const picked = useSignal<{ node: string; slot: string } | null>(null);
   const run = runOn(store, selection.side);
@@ -80,6 +101,7 @@ function Values({ store, selection, node, graph }: NodeProps) {
   );
   return (
     <section class="gd-values">
+      {!!run?.position && <Actions {...{ store, selection, node, graph }} />}
       {slots.map(({ way, slot, value }) => (
         <Fragment key={slot}>
           <button
@@ -169,7 +191,7 @@ export function Inspector({ store }: Props) {
     );
   }
   const props = { store, selection, node, graph };
-  const { side } = selection;
+  const isRunning = !!runOn(store, selection.side)?.position;
   return (
     <aside class="gd-inspector" aria-label="Inspector">
       <h3>
@@ -182,7 +204,7 @@ export function Inspector({ store }: Props) {
           onClick={() => store.select(null)}
         />
       </h3>
-      <div class={runOn(store, side)?.position ? "gd-scroll running" : "gd-scroll"}>
+      <div class={isRunning ? "gd-scroll running" : "gd-scroll"}>
         <div class="gd-story">
           {(node.scope || node.domain) && (
             <p class="gd-muted">{[node.scope, node.domain].filter(Boolean).join(" · ")}</p>
@@ -191,26 +213,7 @@ export function Inspector({ store }: Props) {
           <Training store={store} selection={selection} />
           <SourceLines frames={graph.sources[node.source ?? -1] ?? []} />
           <Device {...props} />
-          <div class="gd-row">
-            <Live store={store} capability="step">
-              <button
-                type="button"
-                onClick={() =>
-                  store.ask("move", { graph: store.graphOn(side), how: "goto", node: node.name })
-                }
-              >
-                Run to here
-              </button>
-              <button
-                type="button"
-                onClick={() =>
-                  store.ask("breakpoint", { graph: store.graphOn(side), node: node.name })
-                }
-              >
-                Break here
-              </button>
-            </Live>
-          </div>
+          {!isRunning && <Actions {...props} />}
         </div>
         <Values {...props} />
       </div>

@@ -41,8 +41,9 @@ export function LiveBuffers({ memory, tree, schedule, step, onChoose, onPeak }: 
         {live.slice(0, most.value).map((buffer) => {
           const maker = schedule[buffer.start];
           const frame = tree.doc.sources[maker?.source ?? -1]?.[0];
-          const scope = maker?.scope && !buffer.name.includes("/") && maker.scope;
-          const about = [maker?.op, scope, frame && `${frame.short}:${frame.line}`];
+          const isNamed = (part = "") => buffer.name.replaceAll("/", ".").includes(part);
+          const about = [maker?.op, maker?.scope].filter((part) => !isNamed(part));
+          if (frame) about.push(`${frame.short}:${frame.line}`);
           return (
             <button
               key={buffer.name}
@@ -51,11 +52,9 @@ export function LiveBuffers({ memory, tree, schedule, step, onChoose, onPeak }: 
               onClick={() => onChoose(buffer)}
             >
               <i class="gd-key" style={{ background: `hsl(${hueOf(buffer.cluster)} 58% 56%)` }} />
-              <span>
-                {buffer.name}
-                <small>{about.filter(Boolean).join(" · ")}</small>
-              </span>
+              <span>{buffer.name}</span>
               <code>{bytes(buffer.nbytes)}</code>
+              <small>{about.join(" · ")}</small>
             </button>
           );
         })}

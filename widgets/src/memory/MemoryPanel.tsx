@@ -83,7 +83,7 @@ function Timeline({
     <>
       <figure class="gd-wide">
         <figcaption>
-          <i class="gd-key area" /> predicted live bytes
+          <i class="gd-key area" /> predicted
           {memory.measured.reuse_off && (
             <>
               <i class="gd-key line" /> measured

@@ -26,9 +26,10 @@ const Timing = ({ timing, isRough }: { timing?: TimingDoc; isRough?: boolean }) 
       <div>
         <small>{timing.count > 1 && `×${count(timing.count)}`}</small>
         <span>{seconds(timing.seconds)}</span>
-        <small>{isRough ? "rough" : `±${seconds(timing.spread / 2)}`}</small>
-        <i style={{ "--gd-strength": `${timing.share * 100}%` }} />
-        <small>{(timing.share * 100).toFixed(1)}%</small>
+        <small class="gd-spread">{isRough ? "rough" : `±${seconds(timing.spread / 2)}`}</small>
+        <small class="gd-strength" style={{ "--gd-strength": `${timing.share * 100}%` }}>
+          {(timing.share * 100).toFixed(1)}%
+        </small>
       </div>
     )}
   </td>

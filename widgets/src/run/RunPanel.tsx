@@ -8,35 +8,40 @@ import type { MoveArguments } from "../protocol";
 import type { Props } from "../store";
 import { runOn } from "./runs";
 
-function Breakpoints({ store }: Props) {
+function AddBreakpoint({ store }: Props) {
   const side = store.side.value;
   const node =
     store.selection.value?.side === side ? store.nodeOf(store.selection.value) : undefined;
-  const latest = store.run.value;
-  const shown = runOn(store, side) ?? (latest?.graph ? null : latest);
   const offers: [string, object][] = [["the first NaN or Inf", { nonfinite: true }]];
   if (node) offers.push([`node ${node.name}`, { node: node.name }]);
   if (node?.scope) offers.push([`scope ${node.scope}`, { scope: node.scope }]);
   const ops = [...new Set(store.docs[side].value?.nodes.map(({ op }) => op))].sort();
   offers.push(...ops.map((op): [string, object] => [`every ${op}`, { op }]));
   return (
-    <>
-      <select
-        aria-label="Add a breakpoint"
-        class="gd-break"
-        onChange={({ currentTarget }) => {
-          store.ask("breakpoint", {
-            graph: store.graphOn(side),
-            ...offers[currentTarget.selectedIndex - 1]?.[1],
-          });
-          currentTarget.selectedIndex = 0;
-        }}
-      >
-        <option>Break on …</option>
-        {offers.map(([text]) => (
-          <option key={text}>{text}</option>
-        ))}
-      </select>
+    <select
+      aria-label="Add a breakpoint"
+      class="gd-break"
+      onChange={({ currentTarget }) => {
+        store.ask("breakpoint", {
+          graph: store.graphOn(side),
+          ...offers[currentTarget.selectedIndex - 1]?.[1],
+        });
+        currentTarget.selectedIndex = 0;
+      }}
+    >
+      <option>Break on …</option>
+      {offers.map(([text]) => (
+        <option key={text}>{text}</option>
+      ))}
+    </select>
+  );
+}
+
+function Breakpoints({ store }: Props) {
+  const [side, latest] = [store.side.value, store.run.value];
+  const shown = runOn(store, side) ?? (latest?.graph ? null : latest);
+  return (
+    <div class="gd-chips">
       {shown?.breakpoints.map((text, remove) => (
         <button
           key={text}
@@ -48,7 +53,7 @@ function Breakpoints({ store }: Props) {
           {text} ✕
         </button>
       ))}
-    </>
+    </div>
   );
 }
 
@@ -140,9 +145,10 @@ export function RunPanel({ store }: Props) {
           <output class="gd-position">
             step {count(progress)} of {count(graph?.count ?? 0)}
           </output>
-          <Breakpoints store={store} />
+          <AddBreakpoint store={store} />
         </Live>
       </div>
+      <Breakpoints store={store} />
       {where && where.length > 0 && <p>Inside {where.join(" › ")}</p>}
       {run?.reason && `${run.reason}.` !== run.finding && (
         <p class="gd-banner warning">
