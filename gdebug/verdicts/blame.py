@@ -146,6 +146,9 @@ def blame(subject: Subject, criterion: Criterion, optimize: Callable[[], Optimiz
             found = replace(found, detail=f"{found.detail} Also: {export}")
     elif export and not export.ok:
         found = _wrong_export(trials, replace(judgement, export=export))
+    elif judgement.refusal:
+        headline = f"PyTorch does not run these inputs: {judgement.refusal}"
+        found = Blame("run", headline, unoptimized=True, stage="export")
     else:
         found = _without_fault(trials, judgement)
     return replace(
@@ -168,7 +171,10 @@ def _without_outputs(subject: Subject, found: Blame) -> Blame:
 
 
 def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
-    subject, harm = trials.subject, _HARM[outcome.symptom]
+    subject, overflow = trials.subject, trials.judgement and trials.judgement.overflow
+    harm = _HARM[outcome.symptom]
+    if overflow and overflow.is_fault and not outcome.detail:
+        harm = "wrong values on a real float16 device"
     found, fired = Blame(outcome.symptom, "", outcome.detail), None
     with suppress(*FAILURES):  # the search needs none of this; it only sharpens the answer
         if outcome.symptom != "crash":

@@ -51,7 +51,7 @@ def explain(judge: Judge, judgement: Judgement, unoptimized: Outputs) -> Compari
     if overflow and overflow.value and not overflow.is_fault:
         behind = _descendants(left, overflow.value)
         rows = {n: row.incomparable() if row.name in behind else row for n, row in rows.items()}
-    for name in right.outputs:
+    for name in () if overflow and overflow.is_fault else right.outputs:
         if name in rows and (found := judgement.outputs.get(rows[name].name)):
             status: Status = "aligned" if rows[name].status == "aligned" else "agrees"
             rows[name] = replace(rows[name], **vars(found), status=status)

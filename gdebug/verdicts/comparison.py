@@ -81,7 +81,8 @@ class Comparison(Result):
     @property
     def ok(self) -> bool:
         """Whether the outputs agree: with each other, and with eager PyTorch."""
-        return self.first_bad is None and (self.export is None or self.export.ok)
+        is_refused = bool(self.judgement and self.judgement.refusal)
+        return self.first_bad is None and (self.export is None or self.export.ok) and not is_refused
 
     @property
     def error(self) -> float | None:
@@ -118,6 +119,8 @@ class Comparison(Result):
             return f'The graphs differ, {where} at "{self.first_bad}" ({checked} checked).{more}'
         if is_exported_wrongly:
             return str(self.export)
+        if self.judgement and self.judgement.refusal:
+            return f"Not checked: {self.judgement.refusal}"
         if any(row.status == "not comparable" and row.name in self.tolerances for row in self.rows):
             return f"An output is random, and not comparable ({checked} checked)."
         if self.judgement and self.judgement.is_empty:

@@ -151,6 +151,7 @@ class Judge:
             outputs=found,
             tolerances=staged.allowed,
             warnings=tuple(filter(None, warnings)),
+            refusal="" if record else self.subject.exported.outside,
             skipped=(*unchecked, *staged.skipped),
         )
 

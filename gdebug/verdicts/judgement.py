@@ -41,6 +41,9 @@ class Judgement:
     warnings: tuple[str, ...] = ()
     """What is amiss on both sides alike."""
     skipped: tuple[str, ...] = ()
+    refusal: str = ""
+    """If the subject's own inputs are outside the export's constraints, and PyTorch gave no
+    result for them. The graphs may agree then, but on nothing that the model stands for."""
 
     @property
     def ok(self) -> bool:

@@ -82,3 +82,12 @@ def test_the_users_own_checkpoint_calls_stay_in_the_reference(debug, first, opti
     s = debug(model, torch.randn(16, 8), train=True)
     assert (s.compare().ok, s.blame().stage) == (is_right, None if is_right else "export")
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.slow
+def test_a_program_outside_its_constraints_is_green_nowhere(debug):
+    shapes = ({0: torch.export.Dim("seq", max=16)},)
+    program = torch.export.export(nn.Tanh(), (torch.ones(4, 2),), dynamic_shapes=shapes)
+    s = debug(program, torch.ones(32, 2))
+    assert (s.compare().ok, s.check().ok, s.blame().stage) == (False, False, "export")
+    assert all("outside the export's" in found.headline for found in (s.compare(), s.blame()))

@@ -37,7 +37,6 @@ export function BlameCard({ store, blame, isEarlier }: CardProps) {
         )}
         {blame.reproducible && !store.needs.value && <ReproForm store={store} blame={blame} />}
       </div>
-      {blame.detail && !isEarlier && <p>{blame.detail}</p>}
       {node && !isEarlier && (
         <p>
           {blame.value ? `The value at fault is ${blame.value}, from ` : "The node is "}
@@ -47,6 +46,7 @@ export function BlameCard({ store, blame, isEarlier }: CardProps) {
           {source && <code title={`${source.file}:${source.line}`}> {source.code}</code>}
         </p>
       )}
+      {blame.detail && !isEarlier && <p>{blame.detail}</p>}
       {blame.enablers.length > 0 && (
         <p class="gd-muted">Only set up by {blame.enablers.join(", ")}.</p>
       )}

@@ -25,7 +25,7 @@ function Layers({ store, layers }: Props & { layers: LayerDoc[] }) {
   return (
     <figure>
       <figcaption>
-        {measured.length ? "Output error from one layer alone" : "Layers that add the most error"}
+        {measured.length ? "Effect on the outputs" : "Layers that add the most error"}
       </figcaption>
       <div class="gd-list">
         {(measured.length ? measured : layers).slice(0, 30).map(({ name, added, effect }) => (
@@ -87,7 +87,7 @@ export function ComparePanel({ store }: Props) {
           {comparison && (
             <>
               <figure class="gd-wide">
-                <figcaption>Relative error of each shared value, in order</figcaption>
+                <figcaption>Relative error, value by value</figcaption>
                 <div class="gd-plot">
                   <ErrorPlot store={store} rows={comparison.rows} />
                 </div>
