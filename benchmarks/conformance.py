@@ -2,9 +2,12 @@
 
     python -m benchmarks.conformance [EVERY]
 
+Each is stepped over bodies, and into them.
 Only cases that plain ONNX Runtime passes count. EVERY=10 takes each tenth case.
 """
 
+import contextlib
+import functools
 import sys
 import warnings
 from typing import Any
@@ -16,10 +19,17 @@ from onnx.backend.test.case.node import collect_testcases
 
 import gdebug
 
+WAYS = ("step", "step_into")
+
+
+@functools.cache
+def _all_cases() -> list[Any]:
+    with warnings.catch_warnings(action="ignore"):
+        return sorted(collect_testcases(None), key=lambda case: case.name)
+
 
 def node_cases(every: int = 1) -> list[Any]:
-    with warnings.catch_warnings(action="ignore"):
-        return sorted(collect_testcases(None), key=lambda case: case.name)[::every]
+    return _all_cases()[::every]
 
 
 def _plain(data: Any) -> Any:
@@ -45,7 +55,7 @@ def _agree(case: Any, actual: Any, expected: Any) -> bool:
     return np.allclose(actual.astype(float), expected.astype(float), case.rtol, case.atol, True)
 
 
-def _data(case: Any) -> tuple[dict[str, Any], list[Any]]:
+def data_of(case: Any) -> tuple[dict[str, Any], list[Any]]:
     inputs, outputs = (_plain(list(side)) for side in case.data_sets[0])
     return dict(
         zip((value.name for value in case.model.graph.input), inputs, strict=False)
@@ -53,7 +63,7 @@ def _data(case: Any) -> tuple[dict[str, Any], list[Any]]:
 
 
 def passes_plainly(case: Any) -> bool:
-    inputs, outputs = _data(case)
+    inputs, outputs = data_of(case)
     ort.set_default_logger_severity(4)
     try:
         session = ort.InferenceSession(case.model.SerializeToString())
@@ -62,33 +72,41 @@ def passes_plainly(case: Any) -> bool:
         return False
 
 
-def stepping_fault(case: Any) -> str | None:
-    """Why stepping either graph, into every body, does not give the published outputs."""
-    inputs, outputs = _data(case)
-    try:
-        with gdebug.debug(case.model, inputs) as session:
-            for graph in ("exported", "optimized"):
-                run = session.run(graph)
-                while not run.done:
-                    run.step_into()
-                if not _agree(case, [run.value(name) for name in run.graph.outputs], outputs):
-                    return f"{graph}: other values"
-    except gdebug.GdebugError as error:
-        return f"{type(error).__name__}: {str(error)[:200]}"
-    return None
+def stepping_faults(case: Any) -> dict[str, str]:
+    """way → why stepping either graph that way does not give the published outputs"""
+    inputs, outputs = data_of(case)
+
+    def fault(session: gdebug.Session, way: str) -> str | None:
+        for graph in ("exported", "optimized"):
+            run = session.run(graph)
+            while not run.done:
+                getattr(run, way)()
+            if not _agree(case, [run.value(name) for name in run.graph.outputs], outputs):
+                return f"{graph}: other values"
+        return None
+
+    faults = {}
+    with contextlib.ExitStack() as stack:
+        opened = functools.cache(lambda: stack.enter_context(gdebug.debug(case.model, inputs)))
+        for way in WAYS:
+            try:
+                faults[way] = fault(opened(), way)
+            except gdebug.GdebugError as error:
+                faults[way] = f"{type(error).__name__}: {str(error)[-200:]}"
+    return {way: why for way, why in faults.items() if why}
 
 
 def main() -> None:
     cases = node_cases(int(sys.argv[1]) if sys.argv[1:] else 1)
     eligible = [case for case in cases if passes_plainly(case)]
-    failed = 0
+    passed = dict.fromkeys(WAYS, len(eligible))
     for case in eligible:
-        if fault := stepping_fault(case):
-            failed += 1
-            print(f"{case.name}: {fault}", flush=True)
-    passed = len(eligible) - failed
+        for way, fault in stepping_faults(case).items():
+            passed[way] -= 1
+            print(f"{case.name}, {way}: {fault}", flush=True)
     print(f"{len(cases):,} cases; plain ONNX Runtime passes {len(eligible):,}")
-    print(f"stepped: {passed:,} of those ({passed / len(eligible):.2%})")
+    for way, count in passed.items():
+        print(f"{way}: {count:,} of those ({count / len(eligible):.2%}; goal 99.5%)")
 
 
 if __name__ == "__main__":

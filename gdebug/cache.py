@@ -30,7 +30,8 @@ class Cache(Generic[Key, Entry]):
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
-    def get(self, key: Key, make: Callable[[], Entry]) -> Entry:
+    def get(self, key: Key, make: Callable[[], Entry], keep: Key | None = None) -> Entry:
+        """The entry of `keep` is not dropped to make room for this one."""
         if (entry := self.peek(key)) is not None:
             return entry
         with holding(self._making):
@@ -40,8 +41,9 @@ class Cache(Generic[Key, Entry]):
             with self._guard:
                 self._entries[key] = entry
                 total = sum(map(self._weigh, self._entries.values()))
-                while total > self._limit and len(self._entries) > 1:
-                    total -= self._weigh(self._entries.popitem(last=False)[1])
+                for old in [old for old in self._entries if old not in (key, keep)]:
+                    if total > self._limit:
+                        total -= self._weigh(self._entries.pop(old))
             return entry
 
     def values(self) -> list[Entry]:

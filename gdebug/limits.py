@@ -6,21 +6,28 @@ from numbers import Integral
 from typing import Any
 
 from gdebug.errors import UsageError, suggestion
+from gdebug.tables import format_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Bounds on an ONNX model, for `debug(..., limits=)`. Real models are far below the defaults.
+    """Bounds on a model and its inputs, for `debug(..., limits=)`. Real ones are far below them.
 
     Args:
-        nodes: Nodes at any depth. A local function counts once for each call of it.
+        nodes: ONNX nodes at any depth. A local function counts once for each call of it.
         depth: Bodies of If, Loop and Scan, and calls of local functions, inside one another.
-        input_bytes: All the inputs that gdebug makes up or resizes, together.
+        input_bytes: All the inputs that gdebug makes up, resizes or unpacks, together.
+        sparse_bytes: All the sparse tensors of an ONNX model, once they are dense.
+        value_bytes: The largest value of an ONNX model that is run, as far as shapes tell.
+        loop_steps: Runs of bodies and of their nodes that ONNX Runtime's profiler may record.
     """
 
     nodes: int = 500_000
     depth: int = 30
     input_bytes: int = 4 << 30
+    sparse_bytes: int = 4 << 30
+    value_bytes: int = 32 << 30
+    loop_steps: int = 250_000
 
     def __post_init__(self) -> None:
         for name, bound in vars(self).items():
@@ -45,3 +52,7 @@ def limits_from(given: Any) -> Limits:
 
 def how_to_raise(name: str) -> str:
     return f"To allow more, pass limits=gdebug.Limits({name}=…), or --limits {name}=…."
+
+
+def over(nbytes: int, limit: int) -> str:
+    return f"{format_bytes(min(nbytes, 1 << 80))}, over the limit of {format_bytes(limit)}"

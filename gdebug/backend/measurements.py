@@ -27,9 +27,11 @@ class Measurement:
     first_run_seconds: float
     run_seconds: tuple[float, ...]
     runs: tuple[tuple[Sample, ...], ...]
+    """Empty if the nodes could not be timed within whole runs."""
     allocation_seconds: float | None = None
     has_waited: bool = False
     """Each sample waited for its device to finish."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

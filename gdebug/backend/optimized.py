@@ -19,6 +19,12 @@ class PassInfo:
     """The runtime runs it even when it is switched off."""
     is_cleanup: bool = False
     """It keeps the model valid after other passes."""
+    also_inside: tuple[str, ...] = ()
+    """Later passes that apply this rule again."""
+
+    @property
+    def holders(self) -> tuple[str, ...]:
+        return (self.inside, *self.also_inside) if self.inside else ()
 
 
 class PrecisionLoss(IntEnum):

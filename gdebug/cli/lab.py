@@ -76,14 +76,14 @@ def notebook_for(
     """A notebook in the working folder that opens the model. No file is overwritten.
 
     `keywords` are for `debug`, and `switches` are the passes to enable and to disable."""
-    from gdebug.backends.onnx.model.normalize import read_model
+    from gdebug.backends.onnx.model.normalize import check_file
     from gdebug.saved.archive import Archive
 
     is_saved = model.suffix.lower() == ".gdebug"
     if is_saved:
         Archive(model.expanduser())
     else:
-        read_model(model.expanduser(), limits_from(keywords.get("limits")))
+        check_file(model.expanduser(), limits_from(keywords.get("limits")))
     _require_lab()
     given = "".join(f", {name}={value!r}" for name, value in keywords.items())
     lines = [f"s = gdebug.{'load' if is_saved else 'debug'}({str(model)!r}{given})"]

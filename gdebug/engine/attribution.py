@@ -68,18 +68,22 @@ class Attribution:
         half = len(names) // 2
         return self._matter(names[:half]) + self._matter(names[half:]) if half else names
 
+    def _holder(self, info: PassInfo) -> str | None:
+        """The first pass that holds a rule and fired."""
+        return next((name for name in info.holders if name in self._result.fired), None)
+
     def _fired_rules(self) -> list[str]:
         if self._rules is None:
             hidden = [
                 name
                 for name, info in self._passes.items()
-                if info.inside in self._result.fired and name not in self._config.disabled
+                if self._holder(info) and name not in self._config.disabled
             ]
             self._rules = self._matter(hidden)
         return self._rules
 
     def fired(self, name: str) -> bool:
-        if self._passes[name].inside in self._result.fired:
+        if self._holder(self._passes[name]):
             return name in self._fired_rules()
         return name in self._result.fired
 
@@ -90,7 +94,7 @@ class Attribution:
             for outer in self._result.fired
             for name in (
                 outer,
-                *(r for r in self._fired_rules() if self._passes[r].inside == outer),
+                *(r for r in self._fired_rules() if self._holder(self._passes[r]) == outer),
             )
             if name in self._passes
         ]

@@ -83,17 +83,19 @@ class Optimizer:
         """The inputs count only through the exported graph."""
         return self._backend.export(config).graph, replace(config, inputs=NO_INPUTS, dims=())
 
-    def get(self, config: Config) -> Optimization:
+    def get(self, config: Config, on_behalf_of: Config | None = None) -> Optimization:
+        """The setting that asks for another stays in the cache, with what it has found out."""
+
         def make() -> Optimization:
             subject, result = Subject(self._backend, config), self._backend.optimize(config)
             attribution = Attribution(
-                config, result, subject.passes, lambda other: self.get(other).result
+                config, result, subject.passes, lambda other: self.get(other, config).result
             )
             result.provenance.maker_of = attribution.maker
             on = [stage.name for stage in subject.stages if stage.is_on(config.disabled)]
             return Optimization(subject.exported.graph, result, attribution, on[-1] if on else None)
 
-        return self._cache.get(self._key(config), make)
+        return self._cache.get(self._key(config), make, on_behalf_of and self._key(on_behalf_of))
 
     def peek(self, config: Config) -> Optimization | None:
         """The graph for this config, if it has been made."""

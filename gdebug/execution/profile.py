@@ -57,6 +57,8 @@ class Profile(Result):
     repeats: int | None = None
     """How many runs were timed. None if a file did not record it."""
     warmup: int | None = None
+    notes: tuple[str, ...] = ()
+    """Where less was timed than was asked for."""
     _sources: SourceFiles | None = field(default=None, metadata=LIVE_ONLY, compare=False)
 
     @property
@@ -94,7 +96,7 @@ class Profile(Result):
             ("name", "seconds", "spread", "share", "count"),
             [row(timing, by == "ops") for timing in getattr(self, by)],
             {"seconds": format_seconds, "spread": spreads, "share": "{:.1%}".format},
-            [apart + "."],
+            [apart + ".", *self.notes],
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -103,6 +105,7 @@ class Profile(Result):
             **{key: list(map(asdict, getattr(self, key))) for key in ("nodes", "ops", "scopes")},
             **{key: getattr(self, key) for key in (*apart, "repeats", "warmup", "is_rough")},
             "total": asdict(self.total),
+            "notes": list(self.notes),
         }
 
     def trace(self) -> dict[str, Any]:
@@ -129,9 +132,10 @@ def profile(subject: Subject, graph: Graph, warmup: int, repeats: int) -> Profil
             f"warmup must be 0 or more and repeats 1 or more, not {warmup!r} and {repeats!r}."
         )
     measured = require(subject.can.profile)(graph, subject.exported.inputs, warmup, repeats)
-    if subject.config.device != "cpu" and not measured.has_waited:
+    if not measured.runs or (subject.config.device != "cpu" and not measured.has_waited):
         measured = replace(measured, runs=_waited_runs(subject, graph, repeats))
-    return replace(_summarize(graph, measured), repeats=repeats, warmup=warmup)
+    found = _summarize(graph, measured)
+    return replace(found, repeats=repeats, warmup=warmup, notes=measured.notes)
 
 
 def runs_within(seconds: float, rough: Profile) -> tuple[int, int] | None:

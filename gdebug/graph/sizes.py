@@ -20,7 +20,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Div: Fraction,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: lambda base, power: base ** min(power, 16),
+    ast.Pow: lambda base, power: base**power if abs(base) < 1 << 63 and abs(power) <= 64 else None,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floor": math.floor,

@@ -39,9 +39,13 @@ class SavedBackend:
         )
 
     def _checked(self, graph: Graph) -> Graph:
-        used = (name for node in graph.nodes for name in node.inputs + node.outputs if name)
-        if name := next((n for n in (*used, *graph.inputs) if n not in graph.values), None):
-            raise self._archive.damaged(f'a graph lacks its value "{name}"')
+        used = [name for node in graph.nodes for name in node.reads + node.writes]
+        used += filter(None, (value.alias_of for value in graph.values.values()))
+        for name in (*used, *graph.inputs, *graph.outputs):
+            if name not in graph.values or graph.values[name].name != name:
+                raise self._archive.damaged(f'a graph lacks its value "{name}"')
+        for body in (body for node in graph.nodes for body in node.subgraphs.values()):
+            self._checked(body)
         return graph
 
     def resolve(self, config: Config) -> Config:

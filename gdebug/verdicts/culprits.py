@@ -35,7 +35,7 @@ class CulpritSearch:
         return None
 
     def _is_likely(self, info: PassInfo) -> bool:
-        return self.fired is None or info.name in self.fired or info.inside in self.fired
+        return self.fired is None or any(n in self.fired for n in (info.name, *info.holders))
 
     def _odds(self, info: PassInfo) -> float:
         """Only some of the rules inside a pass that fired did so themselves."""

@@ -273,7 +273,7 @@ def test_strings_sequences_and_empty_tensors_show_properly(debug):
 
 def test_a_sample_of_onnxs_own_cases_give_their_published_outputs():
     cases = [case for case in conformance.node_cases(every=29) if conformance.passes_plainly(case)]
-    faults = {case.name: fault for case in cases if (fault := conformance.stepping_fault(case))}
+    faults = {case.name: fault for case in cases if (fault := conformance.stepping_faults(case))}
     assert len(cases) > 40
     assert not {name for name in faults if "16" not in name or "expanded" not in name}
 

@@ -1,8 +1,10 @@
 """The memory that a kernel takes while it runs, beyond its inputs and its result."""
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import fx
@@ -21,6 +23,8 @@ def scratch_bytes(node: fx.Node) -> int:
         return sum(form.nbytes for form in map(form_of, args) if form and not _has_one_batch(form))
     if ops.name_of(target) == "cross_entropy_loss" and (logits := form_of(args[0])):
         return logits.nbytes  # their log-softmax
+    if ops.name_of(target) == "scaled_dot_product_attention":
+        return _attention(ops.by_name(target, args, node.kwargs))
     if ops.name_of(target) not in ("conv1d", "conv2d", "conv3d", "convolution"):
         return 0
     given = ops.by_name(target, args, node.kwargs)
@@ -28,6 +32,42 @@ def scratch_bytes(node: fx.Node) -> int:
     if x is None or weight is None or result is None or given.get("transposed"):
         return 0
     return _predicted(x, weight, result, tuple(given.get("stride", [1])), given.get("groups", 1))
+
+
+def _attention(given: Mapping[str, Any]) -> int:
+    """A boolean mask is first made additive. The CPU's flash kernel then works block by block."""
+    query, key, value, mask = (
+        form_of(given.get(n)) for n in ("query", "key", "value", "attn_mask")
+    )
+    if query is None or key is None or value is None:
+        return 0
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    additive = mask.nbytes * query.dtype.itemsize if mask and is_boolean else 0
+    if query.device.type != "cpu":
+        return additive
+    *batch, length, width = query.shape
+    keys, item = key.shape[-2], max(query.dtype.itemsize, 4)
+    is_flash = (
+        all(
+            len(f.shape) == 4 and f.stride[-1] == 1 and f.shape[-1] == width
+            for f in (query, key, value)
+        )
+        and key.shape[0] == batch[0]
+        and (key.shape[1] == batch[1] or given.get("enable_gqa"))
+        and (mask is None or len(mask.shape) in (2, 4))
+        and not given.get("dropout_p")
+    )
+    if not is_flash:  # the scaled query, the scores, their softmax, and which of them are -inf
+        scores = math.prod(batch) * length * keys
+        causal = length * keys * item if given.get("is_causal") else 0
+        result = math.prod(batch) * length * value.shape[-1] * item
+        return max(0, additive + causal + query.nbytes + scores * (2 * item + 1) - result)
+    rows = min(length, 256 if length >= 768 else 64 if length >= 192 else 32)
+    block = rows * min(keys, 512)
+    narrow = block * query.dtype.itemsize if query.dtype.itemsize < item else 0
+    per_thread = (block + rows * (2 + width)) * item + narrow
+    log_sums = math.prod(batch) * length * item
+    return additive + log_sums + torch.get_num_threads() * per_thread
 
 
 def _has_one_batch(form: Form) -> bool:

@@ -16,6 +16,7 @@ from gdebug.backend.protocol import Backend, BackendInfo, Exported
 from gdebug.backend.request import OpenRequest
 from gdebug.backends.onnx import repro
 from gdebug.backends.onnx.exports import Exports
+from gdebug.backends.onnx.model.bounds import check_folding, check_values
 from gdebug.backends.onnx.model.digest import digest_of
 from gdebug.backends.onnx.model.origin import FixedOrigin, Origin, open_origin
 from gdebug.backends.onnx.model.source import ModelFile, OnnxSource, Store, read_model
@@ -43,6 +44,7 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
         device, libraries = config.device.removesuffix(":0"), _libraries(request.custom_ops)
         runtime = OnnxRuntime(store.workspace, request.runtime, device, libraries)
         runtime.device(config.device)  # before an export that takes seconds
+        store = replace(store, from_ort=runtime.from_ort)
         origin = open_origin(request.model, store)
         origin.bind(config.inputs, dict(config.dims))
         second = None if against is None else read_model(against, store)
@@ -72,7 +74,7 @@ class OnnxBackend:
         self, origin: Origin, runtime: OnnxRuntime, caches: Caches, second: OnnxSource | None = None
     ) -> None:
         self._origin, self._runtime = origin, runtime
-        self._running = running = OnnxRunning(runtime, caches)
+        self._running = running = OnnxRunning(runtime, caches, origin.store.limits)
         self._exports = Exports(origin)
         self._exported: Cache[Hashable, Exported] = Cache(4)
         self._script = ScriptStage(origin.from_torch or not runtime.is_installed, caches)
@@ -126,10 +128,13 @@ class OnnxBackend:
 
     def optimize(self, config: Config) -> Optimized:
         self._origin.store.workspace.check_open()
-        return fold_graphs(self._stages, self.export(config), config)
+        exported = self.export(config)
+        check_folding(exported.graph, self._origin.store.limits)
+        return fold_graphs(self._stages, exported, config)
 
     def _runner(self, asked: Pipeline) -> AbstractContextManager[Runner]:
         graph = self.export(asked.config).graph
+        check_values(graph, self._origin.store.limits)
         program = fold_programs(self._stages, graph.program, asked)
         return self._running.runner(program, graph.outputs)
 

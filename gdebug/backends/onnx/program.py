@@ -8,7 +8,7 @@ from onnx import ModelProto
 from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.graph.convert import Type, to_graph
 from gdebug.backends.onnx.graph.layouts import follow_layouts
-from gdebug.backends.onnx.graph.shapes import infer_types
+from gdebug.backends.onnx.graph.shapes import infer_types, unsized_for_the_runtime
 from gdebug.backends.onnx.inputs.feeds import Feeds, name_open_axes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
@@ -41,7 +41,8 @@ def describe(
     model: ModelProto, dims: Mapping[str, int], title: str, hints: Mapping[str, Type] | None = None
 ) -> Graph:
     named = name_open_axes(model)
-    return with_aliases(to_graph(named, dims, infer_types(named, dims, hints), title))
+    graph = to_graph(named, dims, infer_types(named, dims, hints), title)
+    return with_aliases(graph, unsized_for_the_runtime(model))
 
 
 def types_of(graph: Graph) -> dict[str, Type]:

@@ -1,69 +1,68 @@
 """Which results ONNX Runtime's planner puts into the storage of an input."""
 
 from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from gdebug.backends.onnx.graph.ops import VIEWS
 from gdebug.graph.model import Graph, Node, Value
 from gdebug.graph.sizes import UNKNOWN, bits_of
 
-_IN_PLACE = frozenset(
-    [
-        "Relu",
-        "LeakyRelu",
-        "Elu",
-        "Celu",
-        "Selu",
-        "Sigmoid",
-        "HardSigmoid",
-        "Tanh",
-        "Softplus",
-        "Softsign",
-        "ThresholdedRelu",
-        "Softmax",
-        "LogSoftmax",
-        "Clip",
-        "Cast",
-        "CastLike",
-        "Scatter",
-        "ScatterElements",
-        "ScatterND",
-        "Trilu",
-    ]
+_ACTIVATIONS = (
+    "Relu LeakyRelu Elu Celu Selu Sigmoid HardSigmoid Tanh Softplus Softsign ThresholdedRelu "
+    "Shrink ScaledTanh ParametricSoftplus Softmax LogSoftmax Clip"
 )
+_IN_PLACE = {
+    "": f"{_ACTIVATIONS} Cast CastLike BitCast Scatter ScatterElements TensorScatter Trilu".split(),
+    "ai.onnx.ml": ["Scaler", "Normalizer", "TreeEnsemble"],
+    "com.microsoft": ["Trilu"],
+}
+"""By domain, for the CPU's kernels. benchmarks/in_place.py holds it against the allocator."""
 
 
-def with_aliases(graph: Graph) -> Graph:
-    """The graph with `alias_of` set, for its present order of nodes."""
+def with_aliases(graph: Graph, unsized: Collection[str] = ()) -> Graph:
+    """The graph with `alias_of` set, for its present order of nodes.
+
+    The planner works in place only where it knows the shapes to match. It does not for `unsized`.
+    """
     uses = Counter(name for node in graph.nodes for name in node.reads)
     uses.update(graph.outputs)
     bases: dict[str, str] = {}
     values = dict(graph.values)
+
+    def is_same_size(a: Value, b: Value) -> bool:
+        is_known = a.shape is not None and UNKNOWN not in a.shape and a.name not in unsized
+        return is_known and a.shape == b.shape and bits_of(a.dtype) == bits_of(b.dtype)
+
     for node in graph.nodes:
-        source, result = _offered(node), values.get(node.outputs[0] if node.outputs else "")
-        if source in values and result is not None and result.kind == "activation":
+        for source, name, always in _offers(node, values):
+            result = values.get(name)
+            if source not in values or result is None or result.kind != "activation":
+                continue
             base = bases.get(source, source)
             is_last_use = uses[base] == 1 and values[base].kind == "activation"
-            aliases = node.op in VIEWS or (is_last_use and _same_size(values[source], result))
+            aliases = always or (is_last_use and is_same_size(values[source], result))
             if aliases and bits_of(result.dtype or "bool"):
-                bases[result.name] = base
-                uses[base] += uses[result.name]
-            if (alias := bases.get(result.name) and source) != result.alias_of:
-                values[result.name] = replace(result, alias_of=alias)
+                bases[name] = base
+                uses[base] += uses[name]
+            if (alias := bases.get(name) and source) != result.alias_of:
+                values[name] = replace(result, alias_of=alias)
         for name in node.reads:
             uses[bases.get(name, name)] -= 1
     return replace(graph, values=values)
 
 
-def _offered(node: Node) -> str:
-    if node.subgraphs or not node.inputs:
-        return ""
-    if node.op in VIEWS or (node.op in _IN_PLACE and not node.domain):
-        return node.inputs[0]
-    adds_residual = node.op in ("Conv", "FusedConv") and len(node.inputs) > 3
-    return node.inputs[3] if adds_residual else ""
-
-
-def _same_size(a: Value, b: Value) -> bool:
-    known = a.shape is not None and UNKNOWN not in a.shape
-    return known and a.shape == b.shape and bits_of(a.dtype) == bits_of(b.dtype)
+def _offers(node: Node, values: Mapping[str, Value]) -> list[tuple[str, str, bool]]:
+    """An input, the result that may use its storage, and whether it always does."""
+    op, inputs, outputs = node.op, node.inputs, node.outputs
+    if node.subgraphs or not outputs or not inputs or inputs[0] not in values:
+        return []
+    if op in VIEWS or op == "OptionalGetElement":
+        return [(inputs[0], outputs[0], True)]
+    if op in _IN_PLACE.get(node.domain, ()):
+        is_wide_softmax = op.endswith("Softmax") and values[inputs[0]].dtype == "float64"
+        return [] if is_wide_softmax else [(inputs[0], outputs[0], False)]
+    if op == "BatchNormalization" and node.attributes.get("training_mode"):
+        return [(*pair, True) for pair in zip(inputs[3:], outputs[1:], strict=False)]
+    adds_residual = op in ("Conv", "FusedConv") and len(inputs) > 3
+    return [(inputs[3], outputs[0], False)] if adds_residual else []

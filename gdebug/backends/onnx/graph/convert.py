@@ -12,6 +12,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from gdebug.backends.onnx.graph.metadata import scope_and_source
 from gdebug.backends.onnx.graph.ops import attribute_value, defaults_of, traits_of
 from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.model.weights import dense
 from gdebug.graph.model import Graph, Kind, Node, ShapeOrigin, Trait, Value
 from gdebug.graph.sizes import Dim, concrete
 
@@ -47,14 +48,20 @@ def _literal(tensor: TensorProto) -> str | None:
     return items[0][:80] if array.ndim == 0 else f"[{', '.join(items)[:160]}]"
 
 
-def constant_tensor(node: NodeProto) -> TensorProto | None:
-    """The value of a Constant node, in whichever attribute it is stated."""
+def constant_tensor(node: NodeProto, with_data: bool = True) -> TensorProto | None:
+    """The value of a Constant node, in whichever attribute it is stated.
+
+    Without `with_data`, a sparse one is not filled in.
+    """
     if len(node.attribute) != 1 or node.attribute[0].ref_attr_name:
         return None
     attribute = node.attribute[0]
     if attribute.type == AttributeProto.TENSOR:
         tensor: TensorProto = attribute.t
         return tensor
+    if attribute.type == AttributeProto.SPARSE_TENSOR:
+        sparse = attribute.sparse_tensor
+        return onnx.numpy_helper.from_array(dense(sparse)) if with_data else protos.shell_of(sparse)
     kinds = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
     dtype = kinds.get(attribute.name.removesuffix("s"))
     if dtype is None:
@@ -83,14 +90,14 @@ class _ProtoConverter:
         ends = set(outputs)
         values = {t.name: self._stored(t.name, t, "weight") for t in proto.initializer}
         for sparse in proto.sparse_initializer:
-            shell = TensorProto(dims=sparse.dims, data_type=sparse.values.data_type)
+            shell = protos.shell_of(sparse)
             values[sparse.values.name] = self._stored(sparse.values.name, shell, "weight")
         inputs = tuple(value.name for value in proto.input if is_body or value.name not in values)
         values.update({name: self._computed(name, "input", declared) for name in inputs})
         values.update({name: value for name, value in outer.items() if name not in values})
         nodes = []
         for at, node in enumerate(proto.node):
-            tensor = constant_tensor(node) if node.op_type == "Constant" else None
+            tensor = constant_tensor(node, False) if node.op_type == "Constant" else None
             for result in filter(None, node.output[:]):
                 kind: Kind = "output" if result in ends else "activation"
                 values[result] = (
@@ -123,7 +130,7 @@ class _ProtoConverter:
         values: Mapping[str, Value],
         in_function: bool,
     ) -> Node:
-        op, domain = proto.op_type, "" if proto.domain == "ai.onnx" else proto.domain
+        op, domain = proto.op_type, proto.domain
         inputs = tuple(proto.input[:])
         scope, source = scope_and_source(proto)
         attributes: dict[str, Any] = {}

@@ -1,6 +1,5 @@
 """Filling in the types and shapes that a model does not state."""
 
-import contextlib
 from collections.abc import Mapping
 from functools import cache, partial
 from itertools import islice
@@ -10,7 +9,6 @@ from onnx import ModelProto
 
 from gdebug.backends.onnx.graph.convert import Type, declared_types
 from gdebug.backends.onnx.model import protos
-from gdebug.backends.quiet import quiet
 from gdebug.graph.model import ShapeOrigin
 from gdebug.graph.sizes import UNKNOWN, concrete, evaluate
 
@@ -52,8 +50,25 @@ def infer_types(
     if not dims and gaps() and all(map(_is_short, found.values())):
         take(_by_onnx(_stating(model, found, dims), follow_data=True), "inference")
     if gaps():
-        take(_symbolically(_stating(model, found, dims)), "inference")
+        take(_symbolically(_stating(model, found, dims), dims), "inference")
     return found
+
+
+def unsized_for_the_runtime(model: ModelProto) -> frozenset[str]:
+    """The values whose shape ONNX Runtime does not know before a run. It has only what the model
+    states and ONNX's own inference, and gives no names to open axes."""
+    stated = declared_types(model.graph)
+    kinds = {shape for _, shape in stated.values()}
+    is_stated = all(name in stated for node in model.graph.node for name in node.output[:] if name)
+    if is_stated and all(shape is not None and UNKNOWN not in shape for shape in kinds):
+        return frozenset()
+    symbols = {dim for shape in kinds for dim in shape or ()} - {UNKNOWN}
+
+    @cache
+    def is_open(shape: tuple[int | str, ...] | None) -> bool:
+        return shape is None or any(isinstance(d, str) and d not in symbols for d in shape)
+
+    return frozenset(name for name, (_, shape) in _by_onnx(model).items() if is_open(shape))
 
 
 def _is_short(entry: tuple[Type, ShapeOrigin]) -> bool:
@@ -114,15 +129,10 @@ def _by_onnx(model: ModelProto, follow_data: bool = False) -> dict[str, Type]:
         return {}
 
 
-def _symbolically(model: ModelProto) -> dict[str, Type]:
-    import onnx_ir as ir
-    from onnx_shape_inference import infer_symbolic_shapes
+def _symbolically(model: ModelProto, dims: Mapping[str, int]) -> dict[str, Type]:
+    from gdebug.backends.onnx.graph.symbolic import with_symbolic_shapes
 
-    with quiet():
-        try:
-            inferred = ir.serde.deserialize_model(model)
-            with contextlib.suppress(Exception):  # keep what it found before it gave up
-                infer_symbolic_shapes(inferred, warn_on_missing=False, adopt_declared_symbols=False)
-            return _all_types(ir.serde.serialize_model(inferred))
-        except Exception:
-            return {}
+    try:
+        return _all_types(with_symbolic_shapes(model, dims))
+    except Exception:
+        return {}

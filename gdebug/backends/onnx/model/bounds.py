@@ -1,12 +1,15 @@
 """Holding a model to the limits on its size, before anything is built from it."""
 
+import math
 from collections.abc import Iterable
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, SparseTensorProto
 
 from gdebug.backends.onnx.model import protos
-from gdebug.errors import ModelError
-from gdebug.limits import Limits, how_to_raise
+from gdebug.errors import ModelError, OptimizerError, RunError
+from gdebug.graph.model import Graph
+from gdebug.graph.sizes import bits_of
+from gdebug.limits import Limits, how_to_raise, over
 
 _Function = tuple[str, str, str]
 
@@ -60,3 +63,44 @@ def check_bounds(model: ModelProto, limits: Limits) -> None:
     measure(model.graph.node, 0)
     for key in functions:
         called(key, 1)
+    _check_sparse_bytes(model, limits)
+
+
+def _check_sparse_bytes(model: ModelProto, limits: Limits) -> None:
+    def dense_bytes(sparse: SparseTensorProto) -> int:
+        bits = bits_of(protos.dtype_name(sparse.values.data_type)) or 64
+        return math.prod(max(size, 1) for size in sparse.dims) * -(-bits // 8)
+
+    tensors = list(protos.sparse_tensors(model))
+    if (total := sum(map(dense_bytes, tensors))) > limits.sparse_bytes:
+        largest = max(tensors, key=dense_bytes)
+        raise ModelError(
+            f"The model's sparse tensors would take {over(total, limits.sparse_bytes)}; the "
+            f'largest is "{largest.values.name}" of shape {largest.dims[:]}. '
+            + how_to_raise("sparse_bytes")
+        )
+
+
+def check_values(graph: Graph, limits: Limits) -> None:
+    """Before a run. A model that is too large to run still draws, and its memory is planned."""
+    if refusal := _too_large(graph, graph.producers, limits):
+        raise RunError(refusal)
+
+
+def check_folding(graph: Graph, limits: Limits) -> None:
+    """Before optimizing, which computes what depends only on constants."""
+    if refusal := _too_large(graph, filter(graph.constants.__contains__, graph.producers), limits):
+        raise OptimizerError(refusal)
+
+
+def _too_large(graph: Graph, names: Iterable[str], limits: Limits) -> str | None:
+    """Bodies are left out: a branch may never be taken."""
+    for name in names:
+        value = graph.values[name]
+        if (nbytes := value.nbytes or 0) > limits.value_bytes:
+            return (
+                f'The node "{graph.producers[name].name}" would make "{name}" of shape '
+                f"{list(value.sizes or ())}, which takes {over(nbytes, limits.value_bytes)}. "
+                + how_to_raise("value_bytes")
+            )
+    return None

@@ -21,7 +21,9 @@ def digest_of(graph: Graph) -> str:
         has_weights = False
 
     def pieces(tensor: TensorProto) -> Iterator[bytes]:
-        if (extent := extent_of(tensor)) is None:
+        if (extent := extent_of(tensor)) is None and not protos.dtype_name(tensor.data_type):
+            yield tensor.SerializeToString()  # a type that is newer than our onnx
+        elif extent is None:
             yield repr(numpy_helper.to_array(tensor).tolist()).encode()
         elif has_weights:
             with (file.weights.folder / extent.file).open("rb") as data:

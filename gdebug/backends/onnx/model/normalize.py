@@ -10,19 +10,21 @@ from onnx import GraphProto, ModelProto
 
 from gdebug.backends.onnx.model import protos, reader
 from gdebug.backends.onnx.model.bounds import check_bounds
+from gdebug.backends.onnx.model.validation import check_nodes, mend_text
 from gdebug.errors import GdebugError, ModelError, suggestion
 from gdebug.gc_pause import gc_paused
 from gdebug.limits import Limits
 
+_DEFAULT_DOMAIN = "ai.onnx"  # another name of ""
 
-def read_model(path: Path, limits: Limits | None = None) -> ModelProto:
-    """The model in a file, checked, and without its weights."""
-    limits = limits or Limits()
+
+def check_file(path: Path, limits: Limits) -> None:
+    """Raise what opening it would, as far as that is known without its weights or a runtime."""
     with reader.opened(path) as file, blaming_the_model(path.name):
-        model = reader.read(path, file, limits)[0]
-        check_bounds(model, limits)
-        normalize(model)
-    return model
+        if not reader.is_ort_format(file):
+            model = reader.read(path, file, limits)[0]
+            check_bounds(model, limits)
+            normalize(model)
 
 
 @contextmanager
@@ -45,8 +47,35 @@ def normalize(model: ModelProto) -> None:
     """Give every node a name of its own, and put the nodes in an order that can run."""
     if not model.graph.output:
         raise ModelError("The model has no graph, or its graph has no outputs.")
+    mend_text(model)
+    _use_one_default_domain(model)
     name_nodes(model)
+    check_nodes(model)
     _sort(model.graph, ChainMap({"": None}))
+
+
+def _use_one_default_domain(model: ModelProto) -> None:
+    """Of two imports of it, ONNX Runtime takes the last."""
+    for owner in (model, *model.functions):
+        imports = [opset for opset in owner.opset_import if opset.domain in ("", _DEFAULT_DOMAIN)]
+        if len(imports) > 1 or any(opset.domain for opset in imports):
+            imports[-1].domain = ""
+            others = [opset for opset in owner.opset_import if opset not in imports]
+            kept = ModelProto(opset_import=[imports[-1], *others])
+            del owner.opset_import[:]
+            owner.opset_import.extend(kept.opset_import)
+    for part in (*protos.nodes(model), *model.functions):
+        if part.domain == _DEFAULT_DOMAIN:
+            part.domain = ""
+
+
+def drop_repeated_constants(model: ModelProto) -> None:
+    """ONNX Runtime saves a Constant in a nested body as a weight too, and then refuses that."""
+    for body in list(protos.graphs(model.graph))[1:]:
+        stored = protos.stored_names(body)
+        for at, node in reversed(list(enumerate(body.node))):
+            if node.op_type == "Constant" and stored.issuperset(node.output):
+                del body.node[at]
 
 
 def name_nodes(model: ModelProto) -> set[str]:
@@ -78,8 +107,6 @@ def _sort(graph: GraphProto, outer: ChainMap[str, None]) -> None:
             if makers.setdefault(name, at) != at:
                 first = graph.node[makers[name]].name
                 raise ModelError(f'The nodes "{first}" and "{node.name}" both make "{name}".')
-    if not all(isinstance(name, str) for name in (*ends, *makers)):
-        raise ModelError("The model is damaged: the name of a value is not UTF-8 text.")
     visible = given.new_child(dict.fromkeys(makers))
     needs: list[set[int]] = []
     for node in graph.node:
@@ -96,7 +123,7 @@ def _sort(graph: GraphProto, outer: ChainMap[str, None]) -> None:
                 )
         needs.append({makers[name] for name in reads if name in makers})
     for value in graph.output:
-        if value.name not in makers and value.name not in given:
+        if not value.name or (value.name not in makers and value.name not in given):
             raise ModelError(f'No node makes the output "{value.name}".')
     if any(max(need) >= at for at, need in enumerate(needs) if need):
         nodes = [graph.node[at] for at in _stable_order(graph, needs)]

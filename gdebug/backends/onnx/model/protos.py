@@ -6,7 +6,15 @@ from functools import lru_cache
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+)
 
 from gdebug.graph.sizes import UNKNOWN, Dim, nbytes_of
 from gdebug.tensors.arrays import numpy_dtype
@@ -28,6 +36,23 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
             yield from graphs(body)
 
 
+def nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Every node, in bodies and functions too."""
+
+    def within(siblings: Iterable[NodeProto]) -> Iterator[NodeProto]:
+        for node in siblings:
+            yield node
+            for _, body in bodies(node) if node.attribute else ():
+                yield from within(body.node)
+
+    for owner in (model.graph, *model.functions):
+        yield from within(owner.node)
+
+
+def opset_of(model: ModelProto) -> int:
+    return next((int(opset.version) for opset in model.opset_import if not opset.domain), 1)
+
+
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every dense tensor: the main graph's initializers first, then the rest at any depth."""
     for holder in _holders(model):
@@ -35,6 +60,16 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
             yield from holder.initializer
         elif holder.type == AttributeProto.TENSOR and not holder.ref_attr_name:
             yield holder.t
+
+
+def sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
+    for holder in _holders(model):
+        if isinstance(holder, GraphProto):
+            yield from holder.sparse_initializer
+        elif holder.type == AttributeProto.SPARSE_TENSORS:
+            yield from holder.sparse_tensors
+        elif holder.type == AttributeProto.SPARSE_TENSOR and not holder.ref_attr_name:
+            yield holder.sparse_tensor
 
 
 def rare_tensors(model: ModelProto) -> Iterator[TensorProto]:
@@ -48,6 +83,11 @@ def rare_tensors(model: ModelProto) -> Iterator[TensorProto]:
         else:
             continue
         yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+
+
+def shell_of(sparse: SparseTensorProto) -> TensorProto:
+    """The dense tensor without its data."""
+    return TensorProto(dims=sparse.dims, data_type=sparse.values.data_type)
 
 
 def _holders(model: ModelProto) -> Iterator[GraphProto | AttributeProto]:

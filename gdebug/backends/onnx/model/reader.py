@@ -26,7 +26,7 @@ _NOT_ONNX = {
     rb'(?s).{4}\0{4}\{\s*"': f"is a safetensors checkpoint: weights, but no graph. {_EXPORT}",
     rb"\x89HDF": f"is an HDF5 file, such as a Keras checkpoint, not ONNX. {_EXPORT}",
     rb"(?s).{4}TFL3": "is a TensorFlow Lite model. Convert it to ONNX",
-    rb"(?s).{4}ORTM": "is in ONNX Runtime's own .ort format. Open the .onnx file that it came from",
+    rb"(?s).{4}ORTM": "is in ONNX Runtime's own .ort format, which opens only for inference",
     rb"\x93NUMPY": "is a numpy array. Pass it as the inputs, after the model",
     rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|(?s:.{257})ustar": "is an archive. Unpack it",
     rb"\0{64}": "holds only zeros at its start, as after a download that failed. Fetch it again",
@@ -45,6 +45,12 @@ def what_else(start: bytes) -> str | None:
     """What a file that begins so is, if that is something known that is not ONNX."""
     start = start.removeprefix(_BYTE_ORDER_MARK)
     return next((what for mark, what in _NOT_ONNX.items() if re.match(mark, start)), None)
+
+
+def is_ort_format(file: IO[bytes]) -> bool:
+    start = file.read(8)
+    file.seek(0)
+    return start[4:] == b"ORTM"
 
 
 @contextmanager

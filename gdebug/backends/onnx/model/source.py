@@ -1,11 +1,13 @@
 """An ONNX model in the workspace, and reading one into it."""
 
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import IO
 
 from onnx import ModelProto
 
@@ -15,6 +17,7 @@ from gdebug.backends.onnx.model.bounds import check_bounds
 from gdebug.backends.onnx.model.normalize import blaming_the_model, normalize
 from gdebug.backends.onnx.model.weights import Weights, pieces_of, total_bytes
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
+from gdebug.errors import CrashError, ModelError, OptimizerError, RunError
 from gdebug.files import note_read, writing
 from gdebug.limits import Limits
 from gdebug.workers.workspace import Workspace
@@ -27,6 +30,8 @@ class Store:
     workspace: Workspace
     weights: Weights
     limits: Limits
+    from_ort: Callable[[Path, Path], None] | None = None
+    """Has ONNX Runtime write an `.ort` file as ONNX."""
 
     @staticmethod
     @contextmanager
@@ -95,10 +100,31 @@ def read_model(model: str | os.PathLike[str] | ModelProto, store: Store) -> Onnx
 def _from_file(path: Path, store: Store) -> ModelProto:
     note_read(path)
     with reader.opened(path) as file, blaming_the_model(path.name):
+        if store.from_ort and reader.is_ort_format(file):
+            return _from_memory(_converted(path, file, store.workspace, store.from_ort), store)
         model, places = reader.read(path, file, store.limits)
         check_bounds(model, store.limits)
         apart = {at: partial(pieces_of, file, place) for at, place in places.items()}
         return store.weights.take(model, path, apart)
+
+
+def _converted(
+    path: Path, file: IO[bytes], workspace: Workspace, convert: Callable[[Path, Path], None]
+) -> ModelProto:
+    copy, target = workspace.new_path(".ort"), workspace.new_path(".onnx")
+    try:
+        with writing(copy), copy.open("wb") as own:  # ONNX Runtime goes by the suffix
+            shutil.copyfileobj(file, own)
+        convert(copy, target)
+        model: ModelProto = ModelProto.FromString(target.read_bytes())
+    except (OptimizerError, RunError, CrashError) as error:
+        raise ModelError(f"ONNX Runtime cannot read the .ort file {path}: {error}") from None
+    finally:
+        copy.unlink(missing_ok=True)
+        target.unlink(missing_ok=True)
+    for graph in protos.graphs(model.graph):
+        graph.name = graph.name or path.stem  # the format drops it, and ONNX demands one
+    return model
 
 
 def _from_memory(model: ModelProto, store: Store) -> ModelProto:

@@ -19,6 +19,7 @@ from onnx.numpy_helper import from_array, to_array
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.protos import size_of
 from gdebug.backends.onnx.model.reader import what_else
+from gdebug.backends.onnx.model.validation import check_sparse, checked_array, damaged
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
 from gdebug.errors import GdebugError, ModelError
 from gdebug.files import note_read, writing
@@ -45,7 +46,10 @@ def extent_of(tensor: TensorProto) -> Extent | None:
     offset = entries.get("offset") or "0"
     if not entries.get("location") or not offset.isdecimal():
         raise ModelError(f'The external data of "{tensor.name}" has no valid place.')
-    return Extent(entries["location"], int(offset), size_of(tensor))
+    length, needed = entries.get("length") or "0", size_of(tensor)
+    if needed and length.lstrip("0") not in ("", str(needed)):  # 0 stands for "not stated"
+        raise damaged(tensor, f"has a length of {length} bytes, but its shape needs {needed}")
+    return Extent(entries["location"], int(offset), needed)
 
 
 def point_at(tensor: TensorProto, extent: Extent) -> None:
@@ -126,7 +130,7 @@ class Weights:
         large: list[tuple[TensorProto, Pieces | None]] = []
         for at, tensor in enumerate(protos.tensors(model)):
             if min(tensor.dims[:], default=0) < 0:
-                raise _damaged(tensor, f"has the shape {list(tensor.dims)}")
+                raise damaged(tensor, f"has the shape {list(tensor.dims)}")
             if (extent := extent_of(tensor)) and beside is None:
                 self._nowhere = self._nowhere or _nowhere(tensor.name, extent.file)
             elif apart and at in apart and protos.dtype_name(tensor.data_type) is None:
@@ -138,12 +142,14 @@ class Weights:
                 self._borrow(tensor, extent, *names[extent.file])
             elif (apart and at in apart) or size_of(tensor) >= INLINE_BYTES:
                 large.append((tensor, apart.get(at) if apart else None))
+            elif protos.dtype_name(tensor.data_type) or tensor.data_type <= 0:
+                checked_array(tensor)
         with self._appending() as append:
             for tensor, pieces in large:
                 extent = append(pieces() if pieces else [_raw(tensor)])
                 if extent.length != size_of(tensor):
                     needs = f"but its shape needs {size_of(tensor):,}"
-                    raise _damaged(tensor, f"holds {extent.length:,} bytes, {needs}")
+                    raise damaged(tensor, f"holds {extent.length:,} bytes, {needs}")
                 point_at(tensor, extent)
         for tensor in protos.rare_tensors(model):
             if extent := extent_of(tensor):
@@ -152,6 +158,8 @@ class Weights:
                 source = _external_file(extent.file, beside, tensor.name)
                 _check_readable(source, extent.offset + extent.length)
                 embed(tensor, read_extent(source, extent))
+        for sparse in protos.sparse_tensors(model):
+            check_sparse(sparse)
         # Only a new message gives the memory of the cleared fields back.
         return onnx.load_from_string(model.SerializeToString())
 
@@ -206,15 +214,8 @@ class Weights:
         return whole
 
 
-def _damaged(tensor: TensorProto, what: str) -> ModelError:
-    return ModelError(f'The tensor "{tensor.name}" {what}. The model is damaged.')
-
-
 def _raw(tensor: TensorProto) -> bytes:
-    try:
-        return bytes(tensor.raw_data or from_array(to_array(tensor)).raw_data)
-    except ValueError:
-        raise _damaged(tensor, f"does not hold the data of its shape {list(tensor.dims)}") from None
+    return bytes(tensor.raw_data or from_array(checked_array(tensor)).raw_data)
 
 
 def _stand_in(source: Path) -> str | None:
@@ -267,7 +268,7 @@ def total_bytes(model: ModelProto) -> int:
 
 def dense(sparse: onnx.SparseTensorProto) -> np.ndarray[Any, Any]:
     items, places = map(to_array, (sparse.values, sparse.indices))
-    array = np.zeros(math.prod(sparse.dims), items.dtype)
+    array = np.full(math.prod(sparse.dims), "" if items.dtype == object else 0, items.dtype)
     array[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), sparse.dims)] = (
         items
     )

@@ -15,6 +15,7 @@ from gdebug.backends.onnx.graph.convert import constant_tensor
 from gdebug.backends.onnx.graph.layouts import NCHWC
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.model.weights import dense, extent_of
 from gdebug.backends.onnx.ort import control_flow
 from gdebug.errors import OptimizerError, RunError
@@ -25,6 +26,7 @@ from gdebug.tensors.window import Window
 from gdebug.workers.process import Worker
 
 _PLACED = "ONNX Runtime has no {} kernel for this op and type, or keeps shape arithmetic on the CPU"
+_NO_RANK = "Subgraph must have the shape set"  # a Scan says so only once it runs
 _SYNTHETIC = " (The inputs are made up. If they do not suit the model, pass inputs= or dims=.)"
 
 
@@ -169,7 +171,7 @@ class OnnxExecutor:
         try:
             return self._run(node, proto, handles, "cpu")
         except OptimizerError as error:
-            raise RunError(_reason(error)) from None
+            raise RunError(_reason(error) + opset_advice(self._file.model)) from None
         except RunError as error:
             raise RunError(_reason(error) + self._advice) from None
 
@@ -189,7 +191,9 @@ class OnnxExecutor:
             if key not in self._kernels:
                 self._kernels[key] = self._kernel(node, proto, handles, device, exact=False)
             return self._launch(node, self._kernels[key], handles, device)
-        except OptimizerError:
+        except (OptimizerError, RunError) as error:
+            if isinstance(error, RunError) and _NO_RANK not in str(error):
+                raise
             # Some ops build only with full shapes, or with their weights as constants.
             constants = self._owners[node.name].constants
             fed = [h for name, h in zip(node.reads, handles, strict=True) if name not in constants]

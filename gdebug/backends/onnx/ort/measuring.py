@@ -10,16 +10,21 @@ from onnx import GraphProto
 
 from gdebug.backend.capabilities import Inputs
 from gdebug.backend.measurements import Measurement, Sample
-from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.ort.counting import counting_model
 from gdebug.backends.onnx.program import OnnxProgram
+from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.model import Graph
+from gdebug.limits import Limits, how_to_raise
 from gdebug.progress import report
+from gdebug.tables import counted
 from gdebug.workers.process import Worker
 
 _PROFILED = {"enable_profiling": True}
+_USUAL_EVENTS = 100_000
+"""Runs are repeated under the profiler only up to this many of its records, about 300 MB."""
 
 
 def _profile(
@@ -28,6 +33,38 @@ def _profile(
     program: OnnxProgram = graph.program
     arguments = program.file.path, program.settings, program.feeds(inputs.values), runs, tuning
     return worker.call("running the model", "profile", *arguments)
+
+
+def _loop_events(worker: Worker, graph: Graph, inputs: Inputs) -> int:
+    """How many records the bodies of loops would add to the profile of one run."""
+    if not any(node.op in ("Loop", "Scan") for node in graph.walk()):
+        return sum(1 for _ in graph.walk()) - len(graph.nodes)
+    report("Counting the iterations of loops")
+    program: OnnxProgram = graph.program
+    file = replace(program.file, model=counting_model(program.file.model))
+    arguments = file.path, file.path, program.settings, program.feeds(inputs.values)
+    try:
+        (count,) = worker.call("running the model", "run_model", *arguments).values()
+    except (OptimizerError, RunError):
+        return 0  # the model itself fails, and says so in its own terms when it is run
+    finally:
+        worker.release(file.path)
+    return int(count)
+
+
+def _too_long(events: int, limits: Limits) -> str:
+    return (
+        f"Its loops run {events:,} nodes and bodies, over the limit of {limits.loop_steps:,} "
+        f"that the profiler may record. {how_to_raise('loop_steps')}"
+    )
+
+
+def _watched_run(
+    worker: Worker, graph: Graph, inputs: Inputs, tuning: Mapping[str, bool], limits: Limits
+) -> Sequence[Sample]:
+    if (events := _loop_events(worker, graph, inputs)) > limits.loop_steps:
+        raise RunError(f"The run cannot be watched. {_too_long(events, limits)}")
+    return samples_of(graph, _profile(worker, graph, inputs, 1, {**_PROFILED, **tuning})["runs"][0])
 
 
 def in_listed_order(graph: Graph, loaded: ModelFile) -> Graph:
@@ -58,7 +95,7 @@ def in_listed_order(graph: Graph, loaded: ModelFile) -> Graph:
 
 
 def time_runs(
-    worker: Worker, graph: Graph, inputs: Inputs, warmup: int, repeats: int
+    worker: Worker, graph: Graph, inputs: Inputs, warmup: int, repeats: int, limits: Limits
 ) -> Measurement:
     """Three sessions: a plain one, one with no arena to show its worth, and a profiled one."""
     runs, skipped = 1 + warmup + repeats, 1 + warmup
@@ -76,26 +113,34 @@ def time_runs(
         )
         medians = [statistics.median(found["seconds"][skipped:]) for found in (bare, plain)]
         allocation = max(0.0, medians[0] - medians[1])
+    seconds = plain["seconds"]
+    whole = Measurement(plain["setup"], seconds[0], tuple(seconds[skipped:]), (), allocation)
+    if (events := _loop_events(worker, graph, inputs)) > limits.loop_steps:
+        note = "Nodes were timed one step at a time, and bodies not at all. "
+        return replace(whole, notes=(note + _too_long(events, limits),))
     report("Timing each node")
-    profiled = _profile(worker, graph, inputs, runs, _PROFILED)["runs"][skipped:]
-    return Measurement(
-        plain["setup"],
-        plain["seconds"][0],
-        tuple(plain["seconds"][skipped:]),
-        tuple(samples_of(graph, events) for events in profiled),
-        allocation,
+    runs = max(1, min(runs, _USUAL_EVENTS // (events + len(graph.nodes) + 2)))
+    timed = max(1, min(repeats, runs - 1))
+    profiled = _profile(worker, graph, inputs, runs, _PROFILED)["runs"][-timed:]
+    fewer = f"Nodes were timed in {counted(timed, 'run')}, to bound the profiler's memory."
+    return replace(
+        whole,
+        runs=tuple(samples_of(graph, events) for events in profiled),
+        notes=(fewer,) if timed < repeats else (),
     )
 
 
-def watch_allocator(worker: Worker, graph: Graph, inputs: Inputs, reuse: bool) -> Sequence[Sample]:
+def watch_allocator(
+    worker: Worker, graph: Graph, inputs: Inputs, reuse: bool, limits: Limits
+) -> Sequence[Sample]:
     report("Measuring the allocator")
-    tuning = _PROFILED | {"enable_mem_pattern": False, "enable_mem_reuse": reuse}
-    return samples_of(graph, _profile(worker, graph, inputs, 1, tuning)["runs"][0])
+    tuning = {"enable_mem_pattern": False, "enable_mem_reuse": reuse}
+    return _watched_run(worker, graph, inputs, tuning, limits)
 
 
-def in_run_order(worker: Worker, graph: Graph, inputs: Inputs) -> Graph:
+def in_run_order(worker: Worker, graph: Graph, inputs: Inputs, limits: Limits) -> Graph:
     """The saved model lists nodes in the default order, whichever order the session runs."""
-    samples = samples_of(graph, _profile(worker, graph, inputs, 1, _PROFILED)["runs"][0])
+    samples = _watched_run(worker, graph, inputs, {}, limits)
     position = {sample.node: at for at, sample in enumerate(samples)}
     known = {name for name, value in graph.values.items() if name not in graph.producers}
     nodes = sorted(graph.nodes, key=lambda node: position.get(node.name, -1))
@@ -103,7 +148,7 @@ def in_run_order(worker: Worker, graph: Graph, inputs: Inputs) -> Graph:
         if not known.issuperset(node.reads):
             return graph
         known.update(node.writes)
-    return with_aliases(replace(graph, nodes=tuple(nodes)))
+    return replace(graph, nodes=tuple(nodes))
 
 
 def samples_of(graph: Graph, events: Sequence[tuple[Any, ...]]) -> tuple[Sample, ...]:

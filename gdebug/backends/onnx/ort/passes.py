@@ -33,6 +33,7 @@ _RULES = {
         "ReluQuantRewrite": "Removes a Relu that the QuantizeLinear after it makes needless.",
     },
 }
+_AGAIN = {"GemmTransposeFusion": ("Level2_RuleBasedTransformer",)}
 _TRANSFORMERS = {
     "MemoryOptimizer": "Adds the repeats of the recompute plan.",
     "EnsureUniqueDQForNodeUnit": "Gives each consumer a DequantizeLinear of its own.",
@@ -100,12 +101,11 @@ def listed(transformers: Sequence[str], required: Collection[str]) -> list[PassI
     found = []
     for name in transformers:
         found.append(PassInfo(name, STAGE, _describe(name), required=name in required))
-        found += [PassInfo(*pair, inside=name) for pair in _rules(name)]
+        found += [
+            PassInfo(rule, STAGE, text, inside=name, also_inside=_AGAIN.get(rule, ()))
+            for rule, text in _RULES.get(name, {}).items()
+        ]
     return found
-
-
-def _rules(container: str) -> list[tuple[str, str, str]]:
-    return [(name, STAGE, text) for name, text in _RULES.get(container, {}).items()]
 
 
 def required_maker(op: str, values: Sequence[str]) -> str | None:

@@ -12,7 +12,8 @@ from onnx import ModelProto
 from gdebug.backend.capabilities import Inputs, Runner
 from gdebug.backend.executor import Executor
 from gdebug.backend.measurements import Measurement, Sample
-from gdebug.backends.onnx.model.normalize import name_nodes
+from gdebug.backends.onnx.model.bounds import check_values
+from gdebug.backends.onnx.model.normalize import drop_repeated_constants, name_nodes
 from gdebug.backends.onnx.model.save import save_model
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.ort import measuring
@@ -21,8 +22,11 @@ from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram
 from gdebug.cache import Cache, Caches
+from gdebug.errors import OptimizerError
+from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.graph.matching import pair_ends
 from gdebug.graph.model import Graph
+from gdebug.limits import Limits
 from gdebug.progress import report
 
 _HEAVY_BYTES = 16 << 20
@@ -32,9 +36,17 @@ _MANY_WEIGHTS = 2000
 _session_keys = itertools.count()
 
 
+@contextmanager
+def _advising(file: ModelFile) -> Iterator[None]:
+    try:
+        yield
+    except OptimizerError as error:
+        raise OptimizerError(f"{error}{opset_advice(file.model)}") from None
+
+
 class OnnxRunning:
-    def __init__(self, runtime: OnnxRuntime, caches: Caches) -> None:
-        self.runtime = runtime
+    def __init__(self, runtime: OnnxRuntime, caches: Caches, limits: Limits) -> None:
+        self.runtime, self.limits = runtime, limits
         self._built: Cache[Hashable, ModelFile] = caches.new(1)
         self._placed: Cache[OnnxProgram, Mapping[str, str]] = caches.new(4)
         self._lock = threading.Lock()
@@ -46,10 +58,13 @@ class OnnxRunning:
         is_heavy = (
             len(file.model.graph.initializer) > _MANY_WEIGHTS or file.weight_bytes > _HEAVY_BYTES
         )
-        data, log = self.runtime.worker(settings.device).call(
-            "optimizing the model", "optimize", file.path, settings, weights, is_heavy
-        )
-        return ModelProto.FromString(data), log
+        with _advising(file):
+            data, log = self.runtime.worker(settings.device).call(
+                "optimizing the model", "optimize", file.path, settings, weights, is_heavy
+            )
+        model = ModelProto.FromString(data)
+        drop_repeated_constants(model)
+        return model, log
 
     def _build(self, program: OnnxProgram) -> ModelFile:
         report("Building the weights")
@@ -91,6 +106,7 @@ class OnnxRunning:
 
     def executor(self, graph: Graph, inputs: Inputs) -> Executor:
         program: OnnxProgram = graph.program
+        check_values(graph, self.limits)
         stepper = self.runtime.worker(program.settings.device, stepping=True)
         stepper.start()
         return OnnxExecutor(graph, self._named(program), inputs, stepper, self._assigned(program))
@@ -102,7 +118,8 @@ class OnnxRunning:
 
         def run(inputs: Inputs) -> Mapping[str, Any]:
             arguments = key, program.file.path, program.settings, program.feeds(inputs.values)
-            results = worker.call("building and running the model", "run_model", *arguments)
+            with _advising(program.file):
+                results = worker.call("building and running the model", "run_model", *arguments)
             pairs = pair_ends(outputs, list(results))
             return {pairs[name]: data for name, data in results.items() if name in pairs}
 
@@ -113,17 +130,22 @@ class OnnxRunning:
 
     def _measurable(self, graph: Graph) -> Graph:
         program: OnnxProgram = graph.program
+        check_values(graph, self.limits)
         if program.is_rewritten or program.settings.device != "cpu":
             return graph
         return measuring.in_listed_order(graph, self._build(program))
 
     def profile(self, graph: Graph, inputs: Inputs, warmup: int, repeats: int) -> Measurement:
         worker = self.runtime.worker(graph.program.settings.device)
-        return measuring.time_runs(worker, self._measurable(graph), inputs, warmup, repeats)
+        return measuring.time_runs(
+            worker, self._measurable(graph), inputs, warmup, repeats, self.limits
+        )
 
     def measure_memory(self, graph: Graph, inputs: Inputs, reuse: bool) -> Sequence[Sample]:
         worker = self.runtime.worker(graph.program.settings.device)
-        return measuring.watch_allocator(worker, self._measurable(graph), inputs, reuse)
+        return measuring.watch_allocator(
+            worker, self._measurable(graph), inputs, reuse, self.limits
+        )
 
     def save(self, graph: Graph, inputs: Inputs, path: Path) -> None:
         save_model(self.materialized(graph.program), path)

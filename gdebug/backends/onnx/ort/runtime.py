@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto, TensorProto, helper
@@ -14,7 +15,7 @@ from onnx import ModelProto, TensorProto, helper
 from gdebug.backend.optimized import PassInfo
 from gdebug.backends.onnx.ort import installs
 from gdebug.backends.onnx.ort import passes as runtime_passes
-from gdebug.backends.onnx.ort.worker.settings import LEVELS, ORDERS
+from gdebug.backends.onnx.ort.worker.settings import LEVELS, ORDERS, SessionSettings
 from gdebug.errors import SetupError, UsageError, suggestion
 from gdebug.workers.process import Worker, WorkerSpec
 from gdebug.workers.workspace import Workspace
@@ -79,6 +80,10 @@ class OnnxRuntime:
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         return self.worker(self._first_device).call("starting", method, *arguments)
+
+    def from_ort(self, source: Path, target: Path) -> None:
+        arguments = str(source), SessionSettings(), str(target), None
+        self.worker(self._first_device).call("reading the .ort file", "save", *arguments)
 
     @cached_property
     def about(self) -> Mapping[str, Any]:

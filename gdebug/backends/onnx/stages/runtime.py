@@ -6,6 +6,8 @@ from dataclasses import replace
 from gdebug.backend.capabilities import Inputs
 from gdebug.backend.config import Config
 from gdebug.backend.optimized import Optimized, StageInfo
+from gdebug.backends.onnx.graph.aliasing import with_aliases
+from gdebug.backends.onnx.graph.shapes import unsized_for_the_runtime
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.options import OnnxOptions
@@ -51,9 +53,11 @@ class RuntimeStage:
         graph = replace(describe_rewritten(before, model, provenance), program=program)
         if (order := program.settings.order) != "default":
             try:
-                graph = measuring.in_run_order(self._runtime.worker(config.device), graph, inputs)
+                worker, limits = self._runtime.worker(config.device), self._running.limits
+                graph = measuring.in_run_order(worker, graph, inputs, limits)
             except RunError as error:
                 raise RunError(f"The {order} order shows only in a run, and: {error}") from None
+            graph = with_aliases(graph, unsized_for_the_runtime(model))
         makers, rewritten = _makers(before, graph)
         return Optimized(
             graph,

@@ -51,7 +51,7 @@ def fold_programs(stages: Sequence[Stage], program: OnnxProgram, asked: Pipeline
         if info.is_on(first.disabled):
             program = stage.apply(program, first)
         if held := [p for p in info.passes if p.name in asked.last]:
-            staying = {p.inside for p in held} | asked.last
+            staying = {name for p in held for name in p.holders} | asked.last
             others = frozenset(p.name for p in info.passes if not p.is_cleanup) - staying
             program = stage.apply(program, replace(asked.config, disabled=others))
     return program

@@ -97,7 +97,8 @@ class OnnxTrainingBackend:
         self, origin: "LossFileOrigin | LossModuleOrigin", runtime: OnnxRuntime, caches: Caches
     ) -> None:
         self._origin, self._runtime = origin, runtime
-        self._exports, self._running = Exports(origin), OnnxRunning(runtime, caches)
+        self._exports = Exports(origin)
+        self._running = OnnxRunning(runtime, caches, origin.store.limits)
         self._script = ScriptStage(True, caches)
         self._lowered: Cache[Hashable, ModelFile] = Cache(4)
         self._prepared: Cache[Hashable, Prepared] = caches.new(4)

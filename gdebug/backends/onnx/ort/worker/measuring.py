@@ -14,6 +14,10 @@ from gdebug.backends.onnx.ort.worker.sessions import (
     run_whole,
 )
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+from gdebug.errors import RunError
+
+_READ = {"op_name", "provider", "output_type_shape"}
+_READ |= {"mem_bytes_requested_in_use", "mem_requested_in_use_delta"}
 
 
 def profile(
@@ -39,16 +43,23 @@ def profile(
             seconds.append(time.perf_counter() - started)
     finally:
         events = read_profile(session) if options.enable_profiling else []
-    return {"setup": setup, "seconds": seconds, "runs": kernel_runs(events, settings.device)}
+    profiled = kernel_runs(events, settings.device)
+    if options.enable_profiling and len(profiled) < runs:
+        raise RunError("ONNX Runtime's profiler stopped recording: it holds a million events.")
+    return {"setup": setup, "seconds": seconds, "runs": profiled}
 
 
 def read_profile(session: Any) -> list[dict[str, Any]]:
     file = Path(session.end_profiling())
     text = file.read_text("utf-8", "replace")
     file.unlink()
-    if not text.rstrip().endswith("]"):
+    if not text[-16:].rstrip().endswith("]"):
         raise disk_full()
-    return list(json.loads(text, strict=False))
+    return list(json.loads(text, strict=False, object_hook=_what_is_read))
+
+
+def _what_is_read(found: dict[str, Any]) -> dict[str, Any]:
+    return {key: found[key] for key in _READ & found.keys()} if "op_name" in found else found
 
 
 def kernel_runs(

@@ -1,0 +1,83 @@
+"""Symbolic shape inference, with a Slice that is clamped to its axis as the spec demands."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import onnx_ir as ir
+from onnx import ModelProto
+from onnx_shape_inference import infer_symbolic_shapes, registry
+
+from gdebug.backends.onnx.graph.convert import declared_types
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.quiet import quiet
+from gdebug.graph.sizes import evaluate
+
+_TO_THE_END = 1 << 24  # converters write 10**9 and the like
+_LARGE_POWER = re.compile(r"\*\*(?!\s*\d(?!\d))|\*\*.*\*\*", re.DOTALL)
+_sizes: ContextVar[Mapping[str, int] | None] = ContextVar("sizes", default=None)
+
+
+def with_symbolic_shapes(model: ModelProto, dims: Mapping[str, int]) -> ModelProto:
+    kinds = {kind for g in protos.graphs(model.graph) for kind in declared_types(g).values()}
+    if any(_LARGE_POWER.search(str(dim)) for _, shape in kinds for dim in shape or ()):
+        return model  # sympy would work out an axis that is called 9**9**9
+    token = _sizes.set(dims)
+    try:
+        with quiet():
+            inferred = ir.serde.deserialize_model(model)
+            with contextlib.suppress(Exception):  # keep what it found before it gave up
+                infer_symbolic_shapes(inferred, warn_on_missing=False, adopt_declared_symbols=False)
+            return ir.serde.serialize_model(inferred)
+    finally:
+        _sizes.reset(token)
+
+
+registry.collect()
+_unclamped = registry.get("", "Slice", version=10)
+
+
+def _slice(context: Any, node: Any) -> None:
+    """The library takes a constant end to lie within a symbolic axis. Its other users keep that."""
+    _unclamped(context, node)
+    dims, whole, result = _sizes.get(), node.inputs[0].shape, node.outputs[0]
+    starts, ends, axes, steps = (_known(context, v) for v in (*node.inputs[1:], None, None)[:4])
+    if dims is None or whole is None or result.shape is None or not starts or not ends:
+        return
+    if not all(isinstance(item, int) for item in (*starts, *(axes or ()), *(steps or ()))):
+        return
+    if [] in (axes, steps):  # given, but not known: the library has assumed the defaults
+        result.shape = ir.Shape([context.new_symbolic_dim() for _ in whole])
+        return
+    shape = list(result.shape)
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        dim = whole[axis]
+        is_assumed = isinstance(end, int) and step > 0 and min(start, end) >= 0
+        if isinstance(dim, int) or not is_assumed:
+            continue
+        size = None if dim.value is None else evaluate(dim.value, dims)
+        if end <= (1 if size is None else size):
+            continue
+        if dim.value is None or (size is None and end < _TO_THE_END):
+            shape[axis] = context.new_symbolic_dim()
+        elif size is not None and start > size:
+            shape[axis] = 0
+        else:
+            stop = dim if end >= _TO_THE_END else ir.SymbolicDim(f"Min({dim.value}, {end})")
+            shape[axis] = stop if (start, step) == (0, 1) else (stop - start + step - 1) // step
+    result.shape = ir.Shape(shape)
+
+
+def _known(context: Any, value: Any) -> list[Any] | None:
+    if value is None:
+        return None
+    if (constant := ir.convenience.get_const_tensor(value)) is not None:
+        return list(constant.numpy().ravel().tolist())
+    return list(context.get_symbolic_value(value) or ())
+
+
+registry.register("", "Slice", since_version=10)(_slice)
