@@ -1,11 +1,11 @@
 """How large a model may be before gdebug refuses to spend memory on it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
-from gdebug.errors import UsageError, suggestion
+from gdebug.errors import InputError, UsageError, suggestion
 from gdebug.tables import format_bytes
 
 
@@ -56,3 +56,14 @@ def how_to_raise(name: str) -> str:
 
 def over(nbytes: int, limit: int) -> str:
     return f"{format_bytes(min(nbytes, 1 << 80))}, over the limit of {format_bytes(limit)}"
+
+
+def check_inputs(planned: Mapping[str, tuple[Sequence[int], int]], limits: Limits) -> None:
+    """`planned` has the shape and the bytes of each input that is about to be made."""
+    if (total := sum(nbytes for _, nbytes in planned.values())) > limits.input_bytes:
+        name = max(planned, key=lambda name: planned[name][1])
+        raise InputError(
+            f'The inputs would take {over(total, limits.input_bytes)}; the largest is "{name}" '
+            f"of shape {list(planned[name][0])}. Pass smaller dims=, or inputs of your own. "
+            + how_to_raise("input_bytes")
+        )

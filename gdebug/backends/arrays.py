@@ -1,40 +1,90 @@
 """The user's data as numpy arrays."""
 
+import math
 import os
 import zipfile
-import zlib
-from tokenize import TokenError
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
 
 import numpy as np
 
 from gdebug.errors import InputError
 from gdebug.files import note_read
+from gdebug.limits import Limits, how_to_raise, over
 from gdebug.tensors.arrays import Array, numpy_dtype
 
 
-def read_file(path: str | os.PathLike[str]) -> Any:
+@dataclass(frozen=True)
+class StoredArray:
+    """An array in an .npy file, or in a member of an .npz file. Only its header has been read."""
+
+    path: str | os.PathLike[str]
+    member: str | None
+    shape: tuple[int, ...]
+    nbytes: int
+
+    def read(self) -> Array:
+        with _opened(self.path) as file, ExitStack() as stack:
+            if self.member is not None:
+                archive = stack.enter_context(zipfile.ZipFile(file))
+                file = stack.enter_context(archive.open(self.member))
+            array: Array = np.lib.format.read_array(file, allow_pickle=False)
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def stored_arrays(
+    path: str | os.PathLike[str], limits: Limits
+) -> StoredArray | dict[str, StoredArray]:
+    def header(file: IO[bytes], member: str | None) -> StoredArray:
+        form = np.lib.format
+        is_first = form.read_magic(file) == (1, 0)
+        shape, _, dtype = (form.read_array_header_1_0 if is_first else form.read_array_header_2_0)(
+            file
+        )
+        if dtype.hasobject or min(shape, default=0) < 0:
+            raise ValueError("not a plain array")
+        return StoredArray(path, member, shape, math.prod(shape) * dtype.itemsize)
+
+    with _opened(path) as file:
+        is_zip = file.read(2) == b"PK"
+        file.seek(0)
+        if not is_zip:
+            found = {"": header(file, None)}
+        else:
+            with zipfile.ZipFile(file) as archive:
+                found = {
+                    n.removesuffix(".npy"): header(archive.open(n), n) for n in archive.namelist()
+                }
+        size = os.fstat(file.fileno()).st_size
+    if (total := sum(array.nbytes for array in found.values())) > max(limits.input_bytes, size):
+        raise InputError(
+            f"{path} declares arrays that take {over(total, limits.input_bytes)}. "
+            + how_to_raise("input_bytes")
+        )
+    return found if is_zip else found[""]
+
+
+def read_file(path: str | os.PathLike[str], limits: Limits | None = None) -> Any:
+    found = stored_arrays(path, limits or Limits())
+    return {n: a.read() for n, a in found.items()} if isinstance(found, dict) else found.read()
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     try:
         note_read(os.path.expanduser(path))
-        loaded = np.load(os.path.expanduser(path), allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return _native(loaded)
-        with loaded:
-            return {name: _native(array) for name, array in loaded.items()}
+        with open(os.path.expanduser(path), "rb") as file:
+            yield file
     except OSError as error:
         raise InputError(f"Cannot read the inputs {path}: {error.strerror or error}.") from None
     except MemoryError:
         raise InputError(f"{path} declares arrays that do not fit in memory.") from None
-    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, TokenError):
+    except Exception:  # a header is Python source, and zipfile has many errors of its own
         raise InputError(
             f"{path} is not an .npz or .npy file of plain arrays. Write it with numpy.savez."
         ) from None
-
-
-def _native(array: Any) -> Any:
-    if not isinstance(array, np.ndarray):
-        raise ValueError("a member is no array")
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def in_order_if_unnamed(found: Any) -> Any:

@@ -19,7 +19,7 @@ def given_inputs(request: OpenRequest, inputs: Any) -> GivenInputs:
     if request.is_onnx:
         return GivenInputs(inputs)
     is_file = isinstance(inputs, str | os.PathLike)
-    return GivenInputs(read_file(inputs) if is_file else _copied(inputs))
+    return GivenInputs(read_file(inputs, request.limits) if is_file else _copied(inputs))
 
 
 def _copied(item: Any) -> Any:

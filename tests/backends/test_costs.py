@@ -1,9 +1,11 @@
 """A small file or a number never costs more than a stated limit."""
 
+import zipfile
 from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from onnx import helper, numpy_helper
 
 import gdebug
@@ -82,3 +84,30 @@ def test_listing_fired_passes_optimizes_each_setting_once_in_a_full_cache(debug,
     s = debug(model)
     assert [p.name for p in s.passes if p.fired and p.inside] == ["EliminateIdentity"]
     assert 1 < len(seen) < 14
+
+
+@pytest.mark.parametrize("options", [{"target": "torch"}, {"train": True, "loss": torch.sum}])
+def test_dims_meet_the_limit_on_inputs_in_pytorch_too(debug, options):
+    module, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
+    with pytest.raises(gdebug.InputError, match=r"\[1000000000000, 4\].*input_bytes="):
+        debug(module, x, dims={"batch": 10**12}, **options)
+    with pytest.raises(gdebug.InputError, match="input_bytes="):
+        debug(module, x, dims={"batch": 3}, limits={"input_bytes": 47}, **options)
+
+
+def test_an_npz_is_judged_by_its_headers(debug, tmp_path):
+    def header_only(*shape):
+        with (
+            zipfile.ZipFile(tmp_path / "x.npz", "w") as archive,
+            archive.open("x.npy", "w") as file,
+        ):
+            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+        return tmp_path / "x.npz"
+
+    model = parse("g (float[n,4] x) => (float[n,4] y) { y = Neg(x) }")
+    with pytest.raises(gdebug.InputError, match=r"has the shape \[1000, 1000\]"):
+        debug(model, header_only(1000, 1000))
+    for each in (model, torch.nn.ReLU()):
+        with pytest.raises(gdebug.InputError, match="input_bytes="):
+            debug(each, header_only(10**10, 4))

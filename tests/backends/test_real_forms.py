@@ -40,7 +40,10 @@ def test_a_sparse_constant_is_stepped(debug, places):
 def test_a_slice_ends_where_its_axis_does(debug, start, end, step):
     model = parse(
         "g (float[n,4] x) => (float[?,4] y) { a = Slice(x, start, end, axis, step) y = Exp(a) }",
-        start=[start], end=[end], axis=[0], step=[step],
+        start=[start],
+        end=[end],
+        axis=[0],
+        step=[step],
     )
     s = debug(model, normal(5, 4))
     assert s.exported.values["y"].sizes == normal(5, 4)[start:end:step].shape

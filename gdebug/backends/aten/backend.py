@@ -28,6 +28,7 @@ from gdebug.backends.pytorch.state import is_same_content
 from gdebug.cache import Cache, Caches
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph, Node
+from gdebug.limits import Limits
 
 _FEW_SHAPES = 4
 """So many get an export each. Further samples share one whose axes are open."""
@@ -39,7 +40,9 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
     if request.against is not None:
         raise UsageError('against= compares ONNX models, and needs target="onnx".')
     title = getattr(request.model, "__name__", type(request.model).__name__)
-    return TorchBackend(title, source_of(request.model), [], request.caches)
+    return TorchBackend(
+        title, source_of(request.model, request.limits), [], request.caches, request.limits
+    )
 
 
 class _CallerState(NamedTuple):
@@ -57,10 +60,15 @@ class _Recording:
 
 class TorchBackend(AtenBackend):
     def __init__(
-        self, title: str, source: AtenSource, users: list[pipeline.Listed], caches: Caches
+        self,
+        title: str,
+        source: AtenSource,
+        users: list[pipeline.Listed],
+        caches: Caches,
+        limits: Limits,
     ) -> None:
         super().__init__(title, users, caches)
-        self._source, self._revision = source, 0
+        self._source, self._revision, self._limits = source, 0, limits
         self._recordings: Cache[Hashable, _Recording] = Cache(_MOST_SHAPES)
         self._exports: Cache[Hashable, Exported] = Cache(4)
         self.can = replace(
@@ -156,7 +164,7 @@ class TorchBackend(AtenBackend):
             if example.signature(with_sizes=False) != call.signature(with_sizes=False):
                 axes = swept_axes(call, dims, {})
             sizes = {**dict(config.dims), **dims} if given is config.inputs else dims
-            return bound(resized_along(call, axes, sizes))
+            return bound(resized_along(call, axes, sizes, self._limits))
 
         return bind
 
@@ -170,7 +178,7 @@ class TorchBackend(AtenBackend):
 
     def _extract(self, config: Config, nodes: Sequence[Node], values: Mapping[str, Any]) -> Backend:
         part = CapturedSource(repro.cut(self.export(config).graph, nodes, values))
-        return TorchBackend(self.info.title, part, self._users, Caches())
+        return TorchBackend(self.info.title, part, self._users, Caches(), self._limits)
 
     def _write_repro(
         self,

@@ -17,6 +17,7 @@ from gdebug.backends.pytorch.export import export_program
 from gdebug.backends.pytorch.modules import Call, cause_of
 from gdebug.backends.pytorch.programs import Constraints, ProgramReference
 from gdebug.errors import InputError, ModelError, SetupError, UsageError
+from gdebug.limits import Limits
 
 _MOST_OPEN = 8
 
@@ -59,7 +60,7 @@ def find_device(name: str) -> torch.device:
     return found.device
 
 
-def source_of(model: Any) -> AtenSource:
+def source_of(model: Any, limits: Limits) -> AtenSource:
     if isinstance(model, torch.export.ExportedProgram):
         return _ProgramSource(model)
     if not callable(model) or isinstance(model, type | torch.onnx.ONNXProgram):
@@ -67,17 +68,17 @@ def source_of(model: Any) -> AtenSource:
             f'target="torch" takes a torch.nn.Module, a function or an ExportedProgram, '
             f"not {type(model).__name__}."
         )
-    return _ModuleSource(modules.as_module(model))
+    return _ModuleSource(modules.as_module(model), limits)
 
 
 class _ModuleSource(AtenSource):
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module, self._calls = module, modules.BoundCalls(module)
+    def __init__(self, module: torch.nn.Module, limits: Limits) -> None:
+        self._module, self._calls, self._limits = module, modules.BoundCalls(module), limits
         self._open: list[tuple[Hashable, Constraints, Any]] = []
         self._tries = 0
 
     def call(self, given: GivenInputs, dims: Mapping[str, int]) -> Call:
-        return resized(self._calls.get(given), dims)
+        return resized(self._calls.get(given), dims, limits=self._limits)
 
     def signature(self, call: Call, device: torch.device) -> Hashable:
         return call.signature(), modules.weights_signature(self._module, device)

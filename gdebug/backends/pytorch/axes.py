@@ -1,5 +1,6 @@
 """Which axes of a call's tensors a name such as "seq" means, and the call at other sizes."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from gdebug.backend.samples import DimensionError
 from gdebug.backends.pytorch.modules import Call
 from gdebug.errors import InputError
+from gdebug.limits import Limits, check_inputs
 
 _USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
 Axes = list[dict[int, str]]
@@ -80,15 +82,31 @@ def widened(call: Call, axes: Axes) -> Call:
     return call.map(widen)
 
 
-def resized(call: Call, dims: Mapping[str, int], like: Mapping[str, int] | None = None) -> Call:
+def resized(
+    call: Call,
+    dims: Mapping[str, int],
+    like: Mapping[str, int] | None = None,
+    limits: Limits | None = None,
+) -> Call:
     """The call, with its tensors repeated or cut along the axes that `dims` names.
 
     `like` has the sizes that those axes have now, where they are known.
     """
-    return resized_along(call, dynamic_axes(call, like or dims), dims)
+    return resized_along(call, dynamic_axes(call, like or dims), dims, limits)
 
 
-def resized_along(call: Call, axes: Axes, dims: Mapping[str, int]) -> Call:
+def resized_along(
+    call: Call, axes: Axes, dims: Mapping[str, int], limits: Limits | None = None
+) -> Call:
+    """Without `limits`, the sizes are gdebug's own and not the user's."""
+    planned = {}
+    for at, (tensor, names) in enumerate(zip(call.tensors(), axes, strict=True)):
+        shape = [dims.get(names.get(axis, ""), size) for axis, size in enumerate(tensor.shape)]
+        if shape != list(tensor.shape) and not tensor.is_meta:
+            nbytes = math.prod(max(size, 1) for size in shape) * tensor.dtype.itemsize
+            planned[f"input {at}"] = shape, nbytes
+    if limits:
+        check_inputs(planned, limits)
     remaining = iter(axes)
 
     def resize(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,6 +37,7 @@ from gdebug.backends.pytorch.reference import NOT_ON_THE_DEVICE, autograd_step
 from gdebug.cache import Cache, Caches
 from gdebug.errors import ModelError
 from gdebug.graph.model import Graph, Training
+from gdebug.limits import Limits
 from gdebug.recompute.graph_planner import GraphPlanner
 
 _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
@@ -57,7 +58,9 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
             f"{type(model).__name__}. An ExportedProgram has one as .module()."
         )
     title = getattr(model, "__name__", type(model).__name__)
-    return TorchTrainingBackend(title, modules.as_module(model), request.loss, request.caches)
+    return TorchTrainingBackend(
+        title, modules.as_module(model), request.loss, request.caches, request.limits
+    )
 
 
 @dataclass(eq=False)
@@ -71,10 +74,10 @@ class _Recorded:
 
 class TorchTrainingBackend(AtenBackend):
     def __init__(
-        self, title: str, module: torch.nn.Module, loss: Loss | None, caches: Caches
+        self, title: str, module: torch.nn.Module, loss: Loss | None, caches: Caches, limits: Limits
     ) -> None:
         super().__init__(title, [], caches)
-        self._module, self._loss = module, loss
+        self._module, self._loss, self._limits = module, loss, limits
         self._calls = modules.BoundCalls(module)
         self._costs = Costs()
         self._steps: Cache[Hashable, _Recorded] = Cache(4)
@@ -130,7 +133,7 @@ class TorchTrainingBackend(AtenBackend):
         given = config.inputs.data
         moment = given.moment if isinstance(given, MicroBatch) else None
         setup = Setup(find_device(config.device), LOW.get(precision or ""), self._loss, moment)
-        call = resized(self._calls.get(config.inputs), dict(config.dims))
+        call = resized(self._calls.get(config.inputs), dict(config.dims), limits=self._limits)
         weights = modules.weights_signature(self._module, setup.device)
         key = call.signature(), weights, setup.device, precision, config.context, moment
         recorded = self._steps.peek(key)

@@ -9,12 +9,13 @@ import numpy as np
 from onnx import ModelProto, TypeProto
 
 from gdebug.backend.samples import DimensionError
-from gdebug.backends.arrays import to_array
+from gdebug.backends.arrays import StoredArray, to_array
 from gdebug.backends.onnx.inputs import tokenizer
 from gdebug.backends.onnx.inputs.files import read_inputs
 from gdebug.backends.onnx.model import protos
 from gdebug.errors import InputError, suggestion
 from gdebug.graph.sizes import UNKNOWN, Dim, is_float
+from gdebug.limits import Limits
 from gdebug.tensors.arrays import Array, dtype_name, numpy_dtype
 
 _MOST_LISTED = 12
@@ -40,11 +41,11 @@ def _listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def bind(model: ModelProto, given: Any) -> Feeds:
+def bind(model: ModelProto, given: Any, limits: Limits | None = None) -> Feeds:
     """The user's inputs by name, as copies, checked against the model."""
-    wanted = required(model)
+    wanted, limits = required(model), limits or Limits()
     if isinstance(given, str | os.PathLike):
-        given = read_inputs(given, wanted)
+        given = read_inputs(given, wanted, limits)
     elif tokenizer.is_encoding(given):
         given = tokenizer.inputs_from(given, model, wanted)
     if not isinstance(given, Mapping):
@@ -63,7 +64,7 @@ def bind(model: ModelProto, given: Any) -> Feeds:
             f"The input {what}. The model takes {_signature(model)}; "
             f"you gave {_listed(list(map(str, given))) or 'nothing'}.{near}"
         )
-    bound = {name: _convert(name, data, known[name]) for name, data in given.items()}
+    bound = {name: _convert(name, data, known[name], limits) for name, data in given.items()}
     return dict.fromkeys(wanted) | bound
 
 
@@ -75,15 +76,15 @@ def _lists_the_inputs(given: Any, wanted: Mapping[str, TypeProto]) -> bool:
     return len(given) == 1 and shape is not None and getattr(given[0], "ndim", None) == len(shape)
 
 
-def _convert(name: str, data: Any, proto: TypeProto) -> Any:
+def _convert(name: str, data: Any, proto: TypeProto, limits: Limits) -> Any:
     is_text = protos.read_type(proto)[0] == "string"
     if isinstance(data, os.PathLike) or (isinstance(data, str) and not is_text and _is_file(data)):
-        data = read_inputs(data, {name: proto})
+        data = read_inputs(data, {name: proto}, limits)
         if isinstance(data, dict) and name not in data:
             raise InputError(f'The file for the input "{name}" holds only {_listed(list(data))}.')
         data = data[name] if isinstance(data, dict) else data
     if proto.HasField("optional_type"):
-        return None if data is None else _convert(name, data, proto.optional_type.elem_type)
+        return None if data is None else _convert(name, data, proto.optional_type.elem_type, limits)
     if proto.HasField("sequence_type"):
         if not isinstance(data, list | tuple):
             raise InputError(f'The input "{name}" is a sequence: give a list of arrays.')
@@ -91,8 +92,11 @@ def _convert(name: str, data: Any, proto: TypeProto) -> Any:
         element.CopyFrom(proto.sequence_type.elem_type)
         if element.HasField("tensor_type"):
             element.tensor_type.ClearField("shape")  # ONNX Runtime does not hold items to it
-        return [_convert(name, item, element) for item in data]
+        return [_convert(name, item, element, limits) for item in data]
     dtype, shape = protos.read_type(proto)
+    if isinstance(data, StoredArray):
+        _check_shape(name, data.shape, shape)
+        data = data.read()
     if dtype in (None, "map"):
         return data
     try:
@@ -105,15 +109,19 @@ def _convert(name: str, data: Any, proto: TypeProto) -> Any:
     array = _cast(name, array, str(dtype), is_literal)
     if np.isscalar(data) and shape and all(dim == 1 for dim in shape):
         array = array.reshape([1] * len(shape))
+    _check_shape(name, array.shape, shape)
+    return array
+
+
+def _check_shape(name: str, sizes: Sequence[int], shape: Sequence[Dim] | None) -> None:
     if shape is not None and (
-        len(shape) != array.ndim
-        or any(isinstance(dim, int) and dim != n for dim, n in zip(shape, array.shape, strict=True))
+        len(shape) != len(sizes)
+        or any(isinstance(dim, int) and dim != n for dim, n in zip(shape, sizes, strict=True))
     ):
         raise InputError(
-            f'The input "{name}" has the shape {list(array.shape)}, but the model takes '
+            f'The input "{name}" has the shape {list(sizes)}, but the model takes '
             f"[{', '.join(map(str, shape))}]."
         )
-    return array
 
 
 def _is_file(text: str) -> bool:

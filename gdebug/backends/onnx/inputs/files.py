@@ -9,9 +9,10 @@ from typing import Any
 import onnx
 from onnx import TensorProto, TypeProto, numpy_helper
 
-from gdebug.backends.arrays import in_order_if_unnamed, read_file
+from gdebug.backends.arrays import in_order_if_unnamed, stored_arrays
 from gdebug.errors import InputError
 from gdebug.files import note_read
+from gdebug.limits import Limits
 
 _READERS: dict[str | None, tuple[Any, Any]] = {
     "sequence_type": (onnx.SequenceProto, numpy_helper.to_list),
@@ -20,14 +21,19 @@ _READERS: dict[str | None, tuple[Any, Any]] = {
 }
 
 
-def read_inputs(given: str | os.PathLike[str], wanted: Mapping[str, TypeProto]) -> Any:
-    """A dict by name where the files have names that fit, else a tuple or one value."""
+def read_inputs(
+    given: str | os.PathLike[str], wanted: Mapping[str, TypeProto], limits: Limits
+) -> Any:
+    """A dict by name where the files have names that fit, else a tuple or one value.
+
+    The arrays of numpy's files are left unread, so that their shapes can be checked first.
+    """
     path = Path(os.path.expanduser(given))
     if os.path.isdir(path):
         return _read_test_data(_numbered_files(path), wanted)
     if path.suffix.lower() == ".pb":
         return _read_test_data([path], wanted)
-    found = read_file(given)
+    found = stored_arrays(given, limits)
     if isinstance(items := in_order_if_unnamed(found), tuple) and not found.keys() & wanted.keys():
         return _in_order(list(items), wanted)
     return found

@@ -12,10 +12,8 @@ from gdebug.backends.onnx.inputs.constraints import Demands
 from gdebug.backends.onnx.inputs.decoders import Decoder, Shapes, find_decoder
 from gdebug.backends.onnx.inputs.feeds import Feeds, axes_of, check_names, required, sizes_of
 from gdebug.backends.onnx.model import protos
-from gdebug.errors import InputError
 from gdebug.graph.sizes import bits_of, evaluate, is_float
-from gdebug.limits import Limits, how_to_raise
-from gdebug.tables import format_bytes
+from gdebug.limits import Limits, check_inputs
 from gdebug.tensors.arrays import CHUNK, Array, numpy_dtype
 
 _SEQUENCE_LENGTH = 2
@@ -104,13 +102,7 @@ def _check_size(model: ModelProto, shapes: Shapes, limits: Limits) -> None:
         return int(copies * math.prod(max(size, 1) for size in shapes[name]) * -(-bits // 8))
 
     types = required(model)
-    if (total := sum(map(nbytes, shapes))) > limits.input_bytes:
-        name = max(shapes, key=nbytes)
-        raise InputError(
-            f"The inputs would take {format_bytes(min(total, 1 << 80))}, over the limit of "
-            f'{format_bytes(limits.input_bytes)}; the largest is "{name}" of shape {shapes[name]}. '
-            f"Pass smaller dims=, or inputs of your own. {how_to_raise('input_bytes')}"
-        )
+    check_inputs({name: (shape, nbytes(name)) for name, shape in shapes.items()}, limits)
 
 
 class _Maker:

@@ -68,7 +68,7 @@ class FixedOrigin(Origin):
         self._copies: WeakKeyDictionary[GivenInputs, feeds.Feeds] = WeakKeyDictionary()
 
     def feeds_from(self, inputs: Any) -> feeds.Feeds:
-        return feeds.bind(self.source.file.model, inputs)
+        return feeds.bind(self.source.file.model, inputs, self.store.limits)
 
     def _sample(self, inputs: Inputs, is_followed: bool) -> BoundSample:
         def then(arrays: Mapping[str, Any]) -> BoundSample:

@@ -77,7 +77,7 @@ def _fault(node: NodeProto, opset: int) -> str | None:
                 for key in (f"scan_{side}_axes", f"scan_{side}_directions"):
                     found = attributes.get(key)
                     if found and (found.type, len(found.ints)) != (AttributeProto.INTS, length):
-                        return f"needs a list of {length} numbers as its {key}"
+                        return f"needs its {key} to be a list of {length}"
     if not fits:
         return "has inputs, outputs and attributes that do not fit each other"
     for key, body in bodies.items():
@@ -85,8 +85,8 @@ def _fault(node: NodeProto, opset: int) -> str | None:
         needed = sum(value.name not in stored for value in body.input)
         if not needed <= takes <= len(body.input) or len(body.output) != gives:
             return (
-                f"needs a {key} of {takes} inputs and {gives} outputs, "
-                f"not of {len(body.input)} and {len(body.output)}"
+                f"needs its {key} to have {takes} inputs and {gives} outputs, "
+                f"not {len(body.input)} and {len(body.output)}"
             )
     return None
 

@@ -16,6 +16,7 @@ from gdebug.backends.onnx.model.bounds import check_values
 from gdebug.backends.onnx.model.normalize import drop_repeated_constants, name_nodes
 from gdebug.backends.onnx.model.save import save_model
 from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.ort import measuring
 from gdebug.backends.onnx.ort.executor import OnnxExecutor, fallbacks_of
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
@@ -23,7 +24,6 @@ from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram
 from gdebug.cache import Cache, Caches
 from gdebug.errors import OptimizerError
-from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.graph.matching import pair_ends
 from gdebug.graph.model import Graph
 from gdebug.limits import Limits
