@@ -64,6 +64,28 @@ def tangle(length: int) -> onnx.ModelProto:
     return _model(nodes, [], "v0", [4, _WIDTH])
 
 
+def wide(length: int) -> onnx.ModelProto:
+    """Every branch reads the input, and all are alive until one node joins them."""
+    nodes, weights = [], []
+    for at in range(length // 2):
+        weights.append(numpy_helper.from_array(np.float32(at + 2), f"w{at}"))
+        nodes.append(helper.make_node("Mul", ["x", f"w{at}"], [f"a{at}"]))
+        nodes.append(helper.make_node("Sin", [f"a{at}"], [f"b{at}"]))
+    nodes.append(helper.make_node("Max", [f"b{at}" for at in range(length // 2)], ["y"]))
+    return _model(nodes, weights, "x", [4, _WIDTH])
+
+
+def looping(length: int) -> onnx.ModelProto:
+    """A Loop over two nodes, which so runs `length` of them."""
+    body = onnx.parser.parse_graph(
+        "body (int64 i, bool go, float[4] a) => (bool on, float[4] b) "
+        "{ on = Identity(go) b = Tanh(a) }"
+    )
+    turns = numpy_helper.from_array(np.array(length // 2), "turns")
+    loop = helper.make_node("Loop", ["turns", "", "x"], ["y"], body=body)
+    return _model([loop], [turns], "x", [4])
+
+
 LARGE: dict[str, Callable[[int], onnx.ModelProto]] = {
     "scoped": partial(transformer, scopes=True),
     "unscoped": partial(transformer, scopes=False),

@@ -47,12 +47,12 @@ def megabytes(processes: list[psutil.Process]) -> float:
 
 
 @contextmanager
-def peak_added() -> Iterator[list[float]]:
+def peak_added(every: float = 0.02) -> Iterator[list[float]]:
     """The most megabytes that this process and its children hold beyond what they held before."""
     before, peak, done = megabytes(family()), [0.0], threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.02):
+        while not done.wait(every):
             peak[0] = max(peak[0], megabytes(family()) - before)
 
     watcher = threading.Thread(target=watch)

@@ -11,6 +11,7 @@ from gdebug.progress import check_cancelled
 
 _EFFORT = 440_000  # placements in one search: a count, not a time, so the result never varies
 _MANY = 500
+_MOST_NEIGHBOURS = 2_000_000  # pairs that live together; `_lowest_gap` looks at each
 _ORDERS: tuple[Callable[[Span], tuple[int, int]], ...] = (
     lambda span: (span[0] - span[1], -span[2]),
     lambda span: (-span[2], span[0] - span[1]),
@@ -57,7 +58,9 @@ def _attempts(spans: Sequence[Span], steps: int) -> Iterator[list[int]]:
         order = sorted(range(len(spans)), key=list(map(key, spans)).__getitem__)
         plans.append((fill_lowest(spans, order, steps), order))
         yield plans[-1][0]
-    yield _lowest_gap(spans, plans[1][1], steps)
+    neighbours = len(spans) * sum(end - start for start, end, _ in spans) // steps
+    if neighbours < _MOST_NEIGHBOURS:
+        yield _lowest_gap(spans, plans[1][1], steps)
     offsets, order = min(plans, key=lambda plan: _height(spans, plan[0]))
     yield from _search(spans, steps, order, offsets)
 

@@ -2,8 +2,6 @@
 
 import heapq
 from collections.abc import Sequence
-from itertools import accumulate
-from operator import or_
 
 Span = tuple[int, int, int]
 """start, end and size, with the steps renumbered from 0 without gaps"""
@@ -13,42 +11,40 @@ class _Waiting:
     """The spans that are not yet placed. A set of them is a bit mask, lowest rank highest.
 
     A mask for each step would grow with the square of their number, so a long schedule has one
-    for each block of steps, and the ends of a stretch are looked through one by one.
+    for each block of steps, which holds a few spans too many.
     """
 
     def __init__(self, spans: Sequence[Span], steps: int) -> None:
-        self.spans, self.block = spans, 1 + len(spans) // 4000
+        self.spans, self.block = spans[::-1], 1 + len(spans) // 2500
         self.mask = (1 << len(spans)) - 1
-        starts, ends = [0] * (steps // self.block + 2), [0] * (steps // self.block + 2)
-        self.starting: list[list[int]] = [[] for _ in starts]
-        self.ending: list[list[int]] = [[] for _ in ends]
-        for rank, (start, end, _) in enumerate(spans):
-            bit = 1 << len(spans) - 1 - rank
-            starts[start // self.block] |= bit
-            ends[-(-end // self.block)] |= bit
-            if self.block > 1:
-                self.starting[start // self.block].append(rank)
-                self.ending[-(-end // self.block)].append(rank)
-        self.from_here = list(accumulate(reversed(starts), or_))[::-1]
-        self.until_here = list(accumulate(ends, or_))
+        starting: list[list[int]] = [[] for _ in range(steps // self.block + 1)]
+        ending: list[list[int]] = [[] for _ in starting]
+        for bit, (start, end, _) in enumerate(self.spans):
+            starting[start // self.block].append(bit)
+            ending[end // self.block].append(bit)
+        self.from_here, self.until_here = _unions(starting[::-1])[::-1], _unions(ending)
 
     def take(self, left: int, right: int) -> int | None:
         """Remove the span of lowest rank that lies within a stretch."""
-        block = self.block
-        first, last = -(-left // block), right // block
-        inside = first < last and self.from_here[first] & self.until_here[last] & self.mask
-        best = len(self.spans) - inside.bit_length() if inside else None
-        if block > 1:
-            for rank in (*self.starting[left // block], *self.ending[-(-right // block)]):
-                start, end, _ = self.spans[rank]
-                if left <= start and end <= right and (best is None or rank < best):
-                    best = rank
-            if best is not None:
-                self.starting[self.spans[best][0] // block].remove(best)
-                self.ending[-(-self.spans[best][1] // block)].remove(best)
-        if best is not None:
-            self.mask ^= 1 << len(self.spans) - 1 - best
-        return best
+        near = self.from_here[left // self.block] & self.until_here[right // self.block] & self.mask
+        while near:
+            bit = near.bit_length() - 1
+            start, end, _ = self.spans[bit]
+            if left <= start and end <= right:
+                self.mask ^= 1 << bit
+                return len(self.spans) - 1 - bit
+            near ^= 1 << bit
+        return None
+
+
+def _unions(groups: Sequence[Sequence[int]]) -> list[int]:
+    """For each group of bits, the mask of it and all before it."""
+    mask, masks = 0, []
+    for bits in groups:
+        for bit in bits:
+            mask |= 1 << bit
+        masks.append(mask)
+    return masks
 
 
 def fill_lowest(spans: Sequence[Span], order: Sequence[int], steps: int) -> list[int]:
