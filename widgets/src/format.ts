@@ -82,3 +82,14 @@ export function typeText(dtype: string | undefined, shape: (number | string)[] |
     .replace(/\b(u?)int(?=\d)/, (_, u) => u || "i");
   return shape ? `${short}[${shape.join(", ")}]` : short;
 }
+
+/** The last part of a path, and as many parts before it as tell it from the others. */
+export function distinctTail(name: string, others: string[]): string {
+  const parts = name.split("/");
+  for (let from = parts.length - 1; from > 0; from--) {
+    const tail = parts.slice(from).join("/");
+    const isShared = (other: string) => other !== name && `/${other}`.endsWith(`/${tail}`);
+    if (tail && !others.some(isShared)) return tail;
+  }
+  return name;
+}

@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import { element, exact, figure } from "../src/format";
+import { distinctTail, element, exact, figure } from "../src/format";
 
 test("an integer is never rounded", () => {
   expect(element(1234567890, "int64", 2)).toBe("1234567890");
@@ -21,4 +21,10 @@ test("a float in full reads back as the same number of its type", () => {
     const n = Math.fround(Math.PI * 10 ** power);
     expect(Math.fround(Number(exact(n, "float32")))).toBe(n);
   }
+});
+
+test("names are shortened only as far as they still differ", () => {
+  const names = ["/a/query/MatMul", "/a/key/MatMul", "/a/Add", "/b/Mul", "Mul"];
+  const tails = names.map((name) => distinctTail(name, names));
+  expect(tails).toEqual(["query/MatMul", "key/MatMul", "Add", "b/Mul", "Mul"]);
 });

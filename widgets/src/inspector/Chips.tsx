@@ -1,8 +1,10 @@
 import type { Side } from "../documents";
+import { distinctTail } from "../format";
 import { familyOf } from "../graph/ops";
 import type { Props } from "../store";
 
 const MOST_LISTED = 24;
+const MOST_IN_FULL = 3;
 
 /** Nodes of one graph, as buttons that select them. */
 export const Chips = ({ store, side, names }: Props & { side: Side; names: string[] }) => (
@@ -17,7 +19,8 @@ export const Chips = ({ store, side, names }: Props & { side: Side; names: strin
           title={name}
           onClick={() => store.select({ side, name })}
         >
-          <strong>{op}</strong> <span>{name}</span>
+          <strong>{op}</strong>{" "}
+          <span>{names.length > MOST_IN_FULL ? distinctTail(name, names) : name}</span>
         </button>
       );
     })}
