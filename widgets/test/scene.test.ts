@@ -80,3 +80,14 @@ test("siblings in a row stand in the order that is asked for, whichever that is"
     expect(routes).toHaveLength(edges.length);
   }
 });
+
+test("a shape is written on an edge where it is new, and not again along a chain", async () => {
+  const graph = residual();
+  const labelOf = async (value: number) => {
+    const { edges } = await layOutScene(buildTree(graph), allOpen, layOut);
+    return edges.find((edge) => edge.label && edge.values.includes(value))?.label?.text;
+  };
+  expect([await labelOf(3), await labelOf(4)]).toEqual(["2×3", undefined]);
+  graph.values[4] = { name: "c", kind: "activation", shape: [6] };
+  expect(await labelOf(4)).toBe("6");
+});

@@ -2,6 +2,7 @@
 
 import { clip, shapeText } from "../format";
 import type { Item, Link, Tree } from "../graph/tree";
+import type { ValueDoc } from "../protocol";
 import type { Level, LevelLayout, Row } from "./level";
 
 export interface Rect {
@@ -241,8 +242,8 @@ function place(scene: Scene, laid: Laid, left: number, top: number) {
       target,
     );
     const value = scene.tree.doc.values[values[0] ?? -1];
-    const text =
-      value && values.length === 1 && !continues && !labelled.has(from) ? shapeText(value) : "";
+    const isFirst = values.length === 1 && !continues && !labelled.has(from);
+    const text = value && isFirst ? newShape(scene.tree, children[from]?.item, value) : "";
     labelled.add(from);
     const label = text ? { text: clip(text, 34), x: start + 7, y: y0 + 15 } : undefined;
     scene.edges.push({
@@ -254,6 +255,17 @@ function place(scene: Scene, laid: Laid, left: number, top: number) {
       label,
     });
   }
+}
+
+/** A node's result is not labelled with the shape that a sibling just handed it. */
+function newShape(tree: Tree, maker: Item | undefined, value: ValueDoc): string {
+  const text = shapeText(value);
+  const isPassedOn = maker?.node?.inputs.some((at) => {
+    const [input, from] = [tree.doc.values[at], tree.producers.get(at)];
+    const isNear = from && !from.constant && tree.items.get(from.name)?.parent === maker.parent;
+    return input && isNear && shapeText(input) === text;
+  });
+  return isPassedOn ? "" : text;
 }
 
 function trace(

@@ -172,6 +172,7 @@ export class Viewports {
       const centre = placed ? centreOf(placed) : { x: (scene.value as Scene).width / 2, y: 0 };
       camera.value = snug({ ...centre, zoom }, scene.value as Scene, size.value);
     }
+    if (this.target) this.showCounterparts(this.target);
   }
 
   /** What a pane draws for a node of either pane. */
@@ -198,6 +199,18 @@ export class Viewports {
       const { zoom } = camera.value;
       const { x } = snug({ ...centreOf(twin), zoom }, other.scene.value, other.size.value);
       other.camera.value = { x, y: twin.y + camera.value.y - placed.y, zoom };
+    }
+    this.showCounterparts(target);
+  }
+
+  /** Shift the other pane so that it shows all that a node was made from, or as much as fits. */
+  private showCounterparts(at: Selection) {
+    const side = otherSide(at.side);
+    const { camera, size } = this.panes[side];
+    for (const name of this.lineage.value.counterparts(at)) {
+      const placed = this.standIn(side, { side, name });
+      if (placed && size.value.width)
+        camera.value = nudged(camera.value, size.value, headOf(placed));
     }
   }
 
