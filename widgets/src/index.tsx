@@ -14,6 +14,7 @@ import "./controls/controls.css";
 import "./header/header.css";
 import "./passes/passes.css";
 import "./panes/panes.css";
+import "./panes/scene.css";
 import "./changes/changes.css";
 import "./inspector/inspector.css";
 import "./panels.css";

@@ -1,9 +1,10 @@
 /** Finding one place in two scenes: the two panes', or one pane's before and after a change. */
 
 import type { Lineage } from "../graph/lineage";
-import type { Item } from "../graph/tree";
-import type { Placed, Scene } from "../layout/scene";
-import { type Camera, type Point, topOf } from "./camera";
+import type { Item, Tree } from "../graph/tree";
+import type { Level, LevelLayout } from "../layout/level";
+import { layOutScene, type Placed, type Scene } from "../layout/scene";
+import { type Camera, centreOf, type Point, topOf } from "./camera";
 
 /** An optimizer names its nodes anew under each setting, so a node is known by what it came from. */
 const identity = ({ node, key }: Item): string =>
@@ -30,7 +31,7 @@ export function carry(camera: Camera, from: Scene, to: Scene, held: string | nul
 }
 
 /** Finds what the left scene draws in the place of an item of the right tree. */
-export function leftTwins(left: Scene, lineage: Lineage): (item: Item) => Placed | undefined {
+function leftTwins(left: Scene, lineage: Lineage): (item: Item) => Placed | undefined {
   const byKey = new Map<string, Placed>();
   for (const placed of left.placed.values())
     for (const key of placed.item.keys) byKey.set(key, placed);
@@ -49,4 +50,20 @@ export function pairsOf(left: Scene, right: Scene, lineage: Lineage): [Point, Po
     const twin = twinOf(placed.item);
     return twin ? [[topOf(twin), topOf(placed)]] : [];
   });
+}
+
+/** The left scene comes first, since the right one takes the order of its siblings from it. */
+export async function layOutBoth(
+  [left, right]: (Tree | null)[],
+  open: ReadonlySet<string>,
+  lineage: Lineage,
+  layOut: (level: Level) => Promise<LevelLayout>,
+): Promise<(Scene | null)[]> {
+  const first = left ? await layOutScene(left, open, layOut) : null;
+  const twinOf = first && leftTwins(first, lineage);
+  const across = (item: Item) => {
+    const twin = twinOf?.(item);
+    return twin && centreOf(twin).x;
+  };
+  return [first, right ? await layOutScene(right, open, layOut, across) : null];
 }

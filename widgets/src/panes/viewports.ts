@@ -5,7 +5,7 @@ import { type BySide, otherSide, type Selection, SIDES, type Side } from "../doc
 import type { Lineage } from "../graph/lineage";
 import { ancestors, type Item, type Tree } from "../graph/tree";
 import type { Level, LevelLayout } from "../layout/level";
-import { isOpen, layOutScene, type Placed, type Scene, visible } from "../layout/scene";
+import { isOpen, type Placed, type Scene, visible } from "../layout/scene";
 import {
   type Camera,
   centreOf,
@@ -20,7 +20,7 @@ import {
   zoomed,
 } from "./camera";
 import { isAnotherExport, mostKept, openAtFirst } from "./firstPicture";
-import { carry, leftTwins, pairsOf } from "./places";
+import { carry, layOutBoth, pairsOf } from "./places";
 
 const READABLE_ZOOM = 0.85;
 
@@ -110,7 +110,7 @@ export class Viewports {
     const turn = ++this.turn;
     this.isLayingOut.value = true;
     try {
-      const scenes = await this.layOutBoth(trees, open);
+      const scenes = await layOutBoth(trees, open, this.lineage.peek(), this.layOut);
       if (turn !== this.turn) return;
       batch(() => {
         this.adopt(scenes);
@@ -121,18 +121,6 @@ export class Viewports {
       this.failure.value = `The layout failed: ${error}`;
       this.isLayingOut.value = false;
     }
-  }
-
-  /** The left scene comes first, since the right one takes the order of its siblings from it. */
-  private async layOutBoth([left, right]: (Tree | null)[], open: ReadonlySet<string>) {
-    const lineage = this.lineage.peek();
-    const first = left ? await layOutScene(left, open, this.layOut) : null;
-    const twinOf = first && leftTwins(first, lineage);
-    const across = (item: Item) => {
-      const twin = twinOf?.(item);
-      return twin && centreOf(twin).x;
-    };
-    return [first, right ? await layOutScene(right, open, this.layOut, across) : null];
   }
 
   private adopt(scenes: (Scene | null)[]) {
@@ -262,7 +250,9 @@ export class Viewports {
   prepare(selection: Selection) {
     const open = new Set([...this.opened.value, ...this.keysAround(selection)]);
     const trees = SIDES.map((side) => this.trees[side].value);
-    this.layOutBoth(trees, open).catch(() => "reported if it is ever drawn");
+    layOutBoth(trees, open, this.lineage.peek(), this.layOut).catch(
+      () => "reported if it is ever drawn",
+    );
   }
 
   toggle(side: Side, item: Item, opens = !isOpen(item, this.open.value)) {
@@ -347,14 +337,13 @@ export class Viewports {
     });
     const placed = this.revealed && this.standIn(side, this.revealed);
     const wasInView = placed && contains(viewOf(camera.value, old.value), headOf(placed));
-    const reframes = this.isPristine && size.width !== old.value.width;
     const seen = this.seen[side];
     if (seen) seen.camera = keepTop(seen.camera);
     batch(() => {
       camera.value = keepTop(camera.value);
       old.value = size;
       if (wasInView) camera.value = nudged(camera.value, size, headOf(placed));
-      if (reframes) this.frameFirstPicture();
+      if (this.isPristine) this.frameFirstPicture();
     });
   }
 }
