@@ -131,6 +131,11 @@ class Commands:
         self._page.jobs.cancel(everything=True)
 
     @command(is_queued=False)
+    def resend(self) -> None:
+        """For a page that may have missed documents while it opened."""
+        self._page.resend()
+
+    @command(is_queued=False)
     def retry(self) -> None:
         self._page.refresh()
 

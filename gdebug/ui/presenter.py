@@ -60,6 +60,7 @@ class Presenter:
         self.texts = dict.fromkeys(DOCUMENT_TYPES, "null")
         """The documents as JSON."""
         self.revision = 0
+        self._changed: set[str] = set()
         self.send: Callable[[Mapping[str, str], int], None] = lambda _texts, _revision: None
         self.jobs = JobThread()
         self.background = JobThread()  # attribution takes seconds, and a click must not wait
@@ -74,6 +75,7 @@ class Presenter:
         )
 
     def start(self) -> None:
+        self._changed.clear()
         self.engine.events.subscribe(self._on_event)
         self.refresh()
 
@@ -98,8 +100,15 @@ class Presenter:
             self.documents.update(documents)
             if changed := {name: text for name, text in texts.items() if text != self.texts[name]}:
                 self.texts.update(changed)
+                self._changed.update(changed)
                 self.revision += 1
                 self.send(changed, self.revision)
+
+    def resend(self) -> None:
+        """All that has changed since the start."""
+        with self._lock:
+            self.revision += 1
+            self.send({name: self.texts[name] for name in self._changed}, self.revision)
 
     def rename(self, names: Names) -> None:
         with self._lock:

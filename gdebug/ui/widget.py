@@ -79,6 +79,8 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
         return self._preview.beside(bundle[0]), bundle[1]
 
     def _push(self, texts: Mapping[str, str], revision: int) -> None:
+        if unchanged := [name for name, text in texts.items() if getattr(self, name) == text]:
+            self.send_state(unchanged)  # asked for again, and a trait sends only changes
         with self.hold_sync():
             for name, text in texts.items():
                 setattr(self, name, text)

@@ -24,6 +24,10 @@ BREAK = """(name) => {
 FAKE = """from gdebug.backends import registry
 registry.BACKENDS["fake", False] = "tests.fake"
 gdebug.debug(("sin", "negative", "negative"), [1.0, 2.0], target="fake")"""
+LOSSY = """from gdebug.ui.widget import Debugger
+send, until = Debugger._send, time.monotonic() + 2
+Debugger._send = lambda *all, **named: time.monotonic() > until and send(*all, **named)
+"""
 
 
 def answers_a_switch(debugger):
@@ -32,8 +36,8 @@ def answers_a_switch(debugger):
     expect(panes(debugger)[1]).to_have_attribute("data-node-count", "3")
 
 
-def test_it_opens_after_any_delay_and_a_failure_can_be_tried_again(notebook):
-    book = notebook(FAKE, FAKE, FAKE)
+def test_it_opens_after_any_delay_or_loss_and_a_failure_can_be_tried_again(notebook):
+    book = notebook(FAKE, FAKE, LOSSY + FAKE)
     for number, least in enumerate((100_000, 0)):
         book.page.evaluate(STALL, least)
         book.run(number + 1)

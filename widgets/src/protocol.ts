@@ -520,6 +520,10 @@ export interface Requests {
     arguments: ReproArguments;
     result: ReproDoc;
   };
+  resend: {
+    arguments: ResendArguments;
+    result: null;
+  };
   retry: {
     arguments: RetryArguments;
     result: null;
@@ -541,6 +545,8 @@ export interface Requests {
     result: {};
   };
 }
+
+export interface ResendArguments {}
 
 export interface RetryArguments {}
 
