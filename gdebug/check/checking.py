@@ -107,6 +107,7 @@ class _Check:
         self._skipped, self._warnings, self._notes = _Sentences(), _Sentences(), _Sentences()
         self._references, self._standards = dict[str, None](), dict[str, None]()
         self._limit: float | None = None
+        self._outside: list[str] = []
         self._shown = 0.0
 
     def run(self) -> CheckReport:
@@ -117,6 +118,9 @@ class _Check:
                 self._rows += self._sequence(sample, sizes)
         if not count:
             raise InputError("There are no samples to check. A generator is empty after one use.")
+        others = len(self._outside) - 1
+        more = f" So it is in {counted(others, 'more row')}." if others else ""
+        outside = [sentence + more for sentence in self._outside[:1]]
         inputs = describe_inputs(self._subject.exported.inputs)
         if self._samples is not None:
             inputs = counted(count, "sample")
@@ -134,7 +138,7 @@ class _Check:
             self._criterion.title,
             " or ".join(self._standards) or "giving a result",
             self._limit,
-            self._skipped.all(),
+            [*outside, *self._skipped.all()],
             tuple(self._warnings.all()),
             tuple(self._notes.all()),
         )
@@ -233,8 +237,8 @@ class _Check:
         if self._criterion.limit is not None or self._criterion.metric in (None, "relative"):
             self._limit = found.limit if self._limit is None else self._limit
         self._skipped.add(sentence for sentence in found.skipped if sentence != of_example)
-        if isinstance(bound.reference, EagerRecord):
-            self._warnings.add([bound.outside])
+        if bound.outside and isinstance(bound.reference, EagerRecord):  # else its row says it
+            self._outside.append(bound.outside)
         is_alone = self._samples is None and not self._sizes[0] and self._steps == 1
         self._warnings.add(text if is_alone else f"{name}: {text}" for text in found.warnings)
 
