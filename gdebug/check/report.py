@@ -43,6 +43,13 @@ class CheckRow:
         return self._inputs is not None
 
     @property
+    def verdict(self) -> str:
+        """One of "agrees", "wrong", "not checked", and "no number" for outputs of NaN alone."""
+        if self.ok:
+            return "no number" if math.isnan(self.error) else "agrees"
+        return "wrong" if self.checked else "not checked"
+
+    @property
     def rank(self) -> tuple[bool, bool, float]:
         """Higher is worse. A wrong result goes before a sample that could not be checked."""
         return not self.ok, self.checked, math.inf if math.isnan(self.error) else self.error
@@ -92,10 +99,12 @@ class CheckReport(Result):
             counts.append(f"{wrong:,} of {total} {'is' if wrong == 1 else 'are'} wrong.")
         if unchecked:
             counts.append(f"{unchecked:,} of {total} could not be checked.")
+        if empty := sum(row.verdict == "no number" for row in self.rows):
+            counts.append(f"In {empty:,} of {total}, no number could be compared.")
         sentences = counts or [
             "The outputs agree." if len(self.rows) == 1 else f"All {total} agree."
         ]
-        if measured := [row for row in self.rows if row.checked]:
+        if measured := [row for row in self.rows if row.checked and not math.isnan(row.error)]:
             most = max(measured, key=lambda row: row.rank[2])
             figure = f"{self.metric} {most.error:.3g}"
             figure = f"largest {figure} ({most.name})" if len(self.rows) > 1 else figure
@@ -109,9 +118,8 @@ class CheckReport(Result):
 
     def _table(self, rows: "tuple[CheckRow, ...] | list[CheckRow]", notes: list[str]) -> Table:
         def cells(row: CheckRow) -> tuple[Any, ...]:
-            verdict = "agrees" if row.ok else "wrong" if row.checked else "not checked"
             said = " ".join([row.cause.partition("\n")[0], *row.notes]).strip()
-            return row.name, verdict, row.error if row.checked else None, said or None
+            return row.name, row.verdict, row.error if row.checked else None, said or None
 
         return Table(
             self.headline,

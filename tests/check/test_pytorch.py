@@ -87,6 +87,13 @@ def test_buffers_are_carried_along_and_the_model_is_left_alone(debug, target, se
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_weight_that_a_call_writes_is_put_back(debug):
+    model = torch.nn.Embedding(5, 4, max_norm=0.1)
+    before = model.weight.detach().clone()
+    report = debug(model, torch.tensor([1]), target="torch").check([torch.tensor([2])], steps=2)
+    assert report.ok and not report.skipped and torch.equal(model.weight, before)
+
+
 @pytest.mark.parametrize("kind", ["buffer", "input", "functional program"])
 def test_a_pass_that_drops_a_write_is_caught_in_one_call(debug, kind):
     def drop_writes(module):

@@ -69,6 +69,12 @@ def test_an_empty_batch_is_said_to_check_nothing(pair):
     assert "no number" in pair.check([filled(1, batch=0)]).skipped[0]
 
 
+def test_outputs_of_nan_alone_do_not_read_as_agreement(pair):
+    report = pair.check([filled(np.nan), filled(1)])
+    assert [row.verdict for row in report.rows] == ["no number", "agrees"]
+    assert "agree" not in report.headline and "NaN" in report.headline and report.skipped
+
+
 def test_a_limit_and_a_metric_decide(pair):
     samples = [filled(3.3), filled(6)]
     assert verdicts(pair.check(samples, limit=0.1)) == [True, False]

@@ -291,7 +291,7 @@ def trains_already(module: torch.nn.Module) -> bool:
 def borrowed(module: torch.nn.Module, train: bool = False) -> Iterator[ModuleState]:
     """The module in eval or training mode. Attributes, buffers, hooks and the random state are
     put back. One that trains already keeps its parts as they are, a frozen batch norm too."""
-    state = ModuleState(module)
+    state = ModuleState(module, with_parameters=not train)
     trains = trains_already(module)
     cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     try:

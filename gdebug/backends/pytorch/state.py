@@ -6,16 +6,32 @@ import torch
 
 from gdebug.backends.pytorch.private import has_elements, set_version, version_of
 
+_SMALL_BYTES = 16 << 20
 
-def held_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+
+def _guarded_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Copying all of a large model's for each call would double its memory and its time."""
+    plain = [(n, p) for n, p in module.named_parameters() if type(p) is torch.nn.Parameter]
+    if sum(p.numel() * p.element_size() for _, p in plain) <= _SMALL_BYTES:
+        return list(plain)
+    renormed = {
+        id(p) for part in module.modules() if vars(part).get("max_norm") for p in part.parameters()
+    }
+    return [(name, p) for name, p in plain if id(p) in renormed]
+
+
+def _held_tensors(
+    module: torch.nn.Module, with_parameters: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
     """Its buffers, and the tensors that are plain attributes, by path."""
+    parameters = _guarded_parameters(module) if with_parameters else []
     plain = (
         (f"{prefix}.{name}".lstrip("."), value)
         for prefix, part in module.named_modules()
         for name, value in vars(part).items()
         if isinstance(value, torch.Tensor)
     )
-    for path, tensor in (*module.named_buffers(remove_duplicate=False), *plain):
+    for path, tensor in (*module.named_buffers(remove_duplicate=False), *plain, *parameters):
         if tensor.layout == torch.strided and not tensor.is_nested and has_elements(tensor):
             yield path, tensor
 
@@ -29,7 +45,8 @@ def is_same_content(one: torch.Tensor, other: torch.Tensor) -> bool:
 class ModuleState:
     """Attributes, hooks, modes and buffers at one moment."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, with_parameters: bool = True) -> None:
+        self._with_parameters = with_parameters
         self._attributes = [(part, dict(vars(part))) for part in module.modules()]
         self.modes = [(p, p.training) for p in module.modules() if hasattr(p, "training")]
         self._containers = [
@@ -40,14 +57,14 @@ class ModuleState:
         ]
         self._tensors = {
             path: (tensor, tensor.detach().clone(), version_of(tensor))
-            for path, tensor in held_tensors(module)
+            for path, tensor in _held_tensors(module, with_parameters)
         }
 
     def written_since(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         """The tensors that it had then, and that have been written to or replaced."""
         return {
             path: now
-            for path, now in held_tensors(module)
+            for path, now in _held_tensors(module, self._with_parameters)
             if path in self._tensors
             for tensor, content, version in [self._tensors[path]]
             if version_of(tensor) != version or not is_same_content(now, content)

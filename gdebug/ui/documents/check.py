@@ -40,7 +40,9 @@ def check_document(report: CheckReport) -> CheckDoc:
             for at in sorted(worst)
             for row in [rows[at]]
         ],
-        "spread": _spread([row for row in rows if row.checked], report.limit),
+        "spread": _spread(
+            [row for row in rows if row.verdict in ("agrees", "wrong")], report.limit
+        ),
         "median": statistics.median(finite) if finite else None,
     }
 

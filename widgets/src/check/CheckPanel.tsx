@@ -63,7 +63,8 @@ function Rows({ store, report }: Props & { report: CheckDoc }) {
       <div class="gd-check-rows">
         {rows.map((row) => {
           const said = [row.cause, ...row.notes].filter(Boolean).join(" ");
-          const [kind, mark] = row.ok ? ["good", "✓"] : row.checked ? ["bad", "✕"] : ["open", "?"];
+          const isOpen = !row.checked || (row.ok && row.error === "nan");
+          const [kind, mark] = isOpen ? ["open", "?"] : row.ok ? ["good", "✓"] : ["bad", "✕"];
           return (
             <button
               key={row.index}
