@@ -33,6 +33,7 @@ _FATAL = (Cancelled, SetupError, StorageError)
 """No other sample would fare better."""
 _MOST_SENTENCES = 12
 _BAR_CELLS, _BAR_SECONDS = 20, 0.1
+_NO_LAST_STEP = "The step before it gave no result."
 _ALL_ALIKE = (
     "No step after the first was checked on anything new: no output fits an input as a cache or a "
     "state, and the model writes to no buffer."
@@ -121,7 +122,9 @@ class _Check:
         others = len(self._outside) - 1
         more = f" So it is in {counted(others, 'more row')}." if others else ""
         outside = [sentence + more for sentence in self._outside[:1]]
-        inputs = describe_inputs(self._subject.exported.inputs)
+        # The report outlasts them.
+        own = describe_inputs(self._subject.exported.inputs)
+        inputs = own.replace("the given inputs", "the inputs that the session had")
         if self._samples is not None:
             inputs = counted(count, "sample")
             self._notes.add(self._samples.notes)
@@ -190,10 +193,10 @@ class _Check:
                     problem = f"Its inputs cannot be made from the step before. {cause}"
                 else:
                     row = replace(row, cause=cause)
-            if not row.checked and (not step or not problem):
+            if not row.checked and problem != _NO_LAST_STEP:
                 self._skipped.add([f"{name} was not checked. {row.cause}"])
             if results is None:
-                problem = problem or "The step before it gave no result."
+                problem = _NO_LAST_STEP
             if bound and bound.other:
                 note = f"Checked on another export than the session's, {bound.other.words}."
                 row = replace(row, notes=(*row.notes, note))

@@ -83,7 +83,7 @@ def _exit_code(report: "gdebug.CheckReport", found: "gdebug.Blame", is_strict: b
         return COULD_NOT_RUN if found.unoptimized else DIFFERS
     if not report.ok:
         return DIFFERS if report.worst.checked else COULD_NOT_RUN
-    return COULD_NOT_RUN if is_strict and report.skipped else AGREES
+    return COULD_NOT_RUN if is_strict and (report.skipped or found.skipped) else AGREES
 
 
 def _checked(model: str, options: dict[str, Any]) -> tuple["gdebug.CheckReport", "gdebug.Blame"]:

@@ -34,7 +34,8 @@ def read_inputs(
     if path.suffix.lower() == ".pb":
         return _read_test_data([path], wanted)
     found = stored_arrays(given, limits)
-    if isinstance(items := in_order_if_unnamed(found), tuple) and not found.keys() & wanted.keys():
+    is_named = isinstance(found, dict) and found.keys() & wanted.keys()
+    if not is_named and isinstance(items := in_order_if_unnamed(found), tuple):
         return _in_order(list(items), wanted)
     return found
 
