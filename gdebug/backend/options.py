@@ -34,7 +34,7 @@ class Option:
     none_is: str = ""
     """The choice that stands for None."""
     is_shared: bool = False
-    """It keeps its value between the inference and the training mode of one target."""
+    """The other mode of the same target begins with its value."""
     advice: str = ""
     """For a user who gives it to a backend that lacks it."""
 

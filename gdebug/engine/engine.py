@@ -127,14 +127,20 @@ class Engine:
     def _entering(self, mode: Mode, old: Config) -> Config:
         """Options and the plan are each mode's own. The device and the inputs are the model's."""
         kind = registry.options_of(mode)
-        config = self._left.get(mode) or Config(*mode, options=kind.defaults(self.request))
         shared = {
             name: getattr(old.options, name)
             for name, option in old.options.declared().items()
             if option.is_shared and mode[0] == old.target and name in kind.declared()
         }
-        options = replace(config.options, **shared)
-        return replace(config, device=old.device, dims=old.dims, inputs=old.inputs, options=options)
+        first = Config(*mode, options=replace(kind.defaults(self.request), **shared))
+        config = self._left.get(mode, first)
+        return replace(config, device=old.device, dims=old.dims, inputs=old.inputs)
+
+    @property
+    def other_plans(self) -> list[str]:
+        """The targets whose training step has a recompute plan, and is not the present mode."""
+        now = self._now.base.mode
+        return [mode[0] for mode, left in self._left.items() if left.recompute and mode != now]
 
     def switch(self, switches: Mapping[str, bool] | None) -> None:
         """Switch these passes on or off. None goes back to the defaults."""

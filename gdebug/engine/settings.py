@@ -31,7 +31,7 @@ def settings_of(config: Config, sizes: Mapping[str, int]) -> dict[str, Any]:
         "train": config.train,
         **{name: [] if o.kind == "names" else o.default for name, o in first.items()},
         **config.options.to_dict(),
-        "dims": dict(sizes),
+        "dims": dict(config.dims) | dict(sizes),
     }
 
 

@@ -57,6 +57,11 @@ def archive_of(engine: Engine, now: Snapshot, with_inputs: bool) -> tuple[bytes,
         tree, arrays = None, {}
     points = engine.cursor.breakpoints
     left_out = omissions(now, held)
+    left_out += [
+        f'A file holds one mode, so the recompute plan for target="{target}" is left out. '
+        "Go back to that training step and save again to keep it."
+        for target in engine.other_plans
+    ]
     if any(point.when for point in points):
         left_out.append("A breakpoint with a Python condition cannot be saved.")
     contents = Contents(

@@ -191,6 +191,28 @@ def test_a_module_is_exported_again_only_when_it_must_be(debug, monkeypatch, opt
     assert len(calls) == exports
 
 
+@pytest.mark.slow
+def test_new_inputs_get_the_modules_present_weights_whatever_their_shape(debug):
+    session = debug(model := Gated(), torch.ones(2, 4))
+    with torch.no_grad():
+        model.linear.weight += 1
+    session.configure(inputs=(x := torch.randn(2, 4)))
+    np.testing.assert_allclose(*session.run().resume().outputs.values(), model(x).detach(), 1e-5)
+
+
+def test_a_mode_keeps_its_precision_and_a_file_names_the_plan_that_it_lacks(debug, tmp_path):
+    model = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 1))
+    session = debug(model, torch.ones(16, 8), train=True, loss=torch.sum, precision="bf16")
+    session.recompute.enable(session.recompute[0].id)
+    session.configure(train=False, dims={"batch": 3})
+    assert (session.settings["precision"], session.settings["dims"]) == ("bf16", {"batch": 3})
+    session.configure(precision=None)
+    with pytest.warns(UserWarning, match="recompute plan.*left out"):
+        session.save(tmp_path / "a.gdebug")
+    session.configure(train=True)
+    assert session.settings["precision"] == "bf16"
+
+
 def test_a_trace_is_taken_again_for_other_data(debug):
     with pytest.warns(UserWarning, match="trace of one run"):
         session = debug(lambda x: x + 1 if x.sum() > 0 else x * 3, torch.ones(2), target="torch")

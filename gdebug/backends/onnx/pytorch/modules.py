@@ -95,9 +95,12 @@ class ModuleOrigin(Origin):
     def versions(self) -> list[int]:
         return weight_versions(self.module)
 
-    def serving(self, call: Call, names: Collection[str]) -> ModuleExport | None:
-        """Of several, the one with the fewest open axes."""
+    def serving(
+        self, call: Call, names: Collection[str], versions: list[int] | None = None
+    ) -> ModuleExport | None:
+        """Of several, the one with the fewest open axes. `versions` asks for those weights."""
         exports = sorted(self._exports.values(), key=lambda e: (len(e.optional), len(e.sizes)))
+        exports = [export for export in exports if versions in (None, export.versions)]
         return next((export for export in exports if export.serves(call, names)), None)
 
     def export_anew(self, call: Call, axes: Axes, optional: Collection[str] = ()) -> ModuleExport:
@@ -118,7 +121,7 @@ class ModuleOrigin(Origin):
     def export_of(self, given: GivenInputs, dims: Mapping[str, int]) -> ModuleExport:
         call, chosen = self.calls.get(given), self.chosen.setdefault(given, {})
         if (names := frozenset(dims)) not in chosen:
-            found = self.serving(call, names)
+            found = self.serving(call, names, self.versions())
             chosen[names] = found or self.export_anew(call, dynamic_axes(call, dims))
         return chosen[names]
 
