@@ -47,9 +47,14 @@ class _Side:
         self.graph = graph
         self.source: dict[str, str] = {}
         self.users: dict[str, list[Node]] = {}
+        self.rescaled: dict[str, str] = {}
+        """an integer product → its float value"""
         for node in graph.nodes:
             if _converts(node) and node.inputs:
                 self.source[node.outputs[0]] = self.root(node.inputs[0])
+            elif self._rescales(node):
+                self.source[node.outputs[0]] = self.root(node.inputs[0])
+                self.rescaled[self.root(node.inputs[0])] = node.outputs[0]
             else:
                 for name in dict.fromkeys(map(self.root, node.reads)):
                     self.users.setdefault(name, []).append(node)
@@ -64,6 +69,13 @@ class _Side:
                 )
                 for node in graph.nodes
             }
+
+    def _rescales(self, node: Node) -> bool:
+        """The Mul that a dynamic quantizer puts behind a product, which is none of the model's."""
+        if node.op != "Mul" or (product := self.root(node.inputs[0])) in self.rescaled:
+            return False
+        maker = self.graph.producers.get(product)
+        return maker is not None and maker.op == "MatMulInteger" and product != node.inputs[0]
 
     def root(self, name: str) -> str:
         return self.source.get(name, name)
@@ -129,6 +141,10 @@ class _Matcher:
             flows += zip(old.reads, new.reads, strict=False)
         else:
             flows.append((old.reads[0], new.reads[0]))
+        for was, now in zip(old.writes[:1], new.writes, strict=False):
+            if was in self.left.rescaled or now in self.right.rescaled:
+                was, now = self.left.rescaled.get(was, was), self.right.rescaled.get(now, now)
+                self.counterparts[now] = was
         self.open.extend((self.left.root(was), self.right.root(now)) for was, now in flows)
         for key, body in new.subgraphs.items():
             if key in old.subgraphs:
