@@ -68,7 +68,7 @@ def wide(length: int) -> onnx.ModelProto:
     """Every branch reads the input, and all are alive until one node joins them."""
     nodes, weights = [], []
     for at in range(length // 2):
-        weights.append(numpy_helper.from_array(np.float32(at + 2), f"w{at}"))
+        weights.append(numpy_helper.from_array(np.array(at + 2, np.float32), f"w{at}"))
         nodes.append(helper.make_node("Mul", ["x", f"w{at}"], [f"a{at}"]))
         nodes.append(helper.make_node("Sin", [f"a{at}"], [f"b{at}"]))
     nodes.append(helper.make_node("Max", [f"b{at}" for at in range(length // 2)], ["y"]))
