@@ -65,12 +65,12 @@ def aten() -> None:
 
 
 def recompute() -> None:
-    for name, make in (
-        ("BERT", lambda: bert(12, 768, 32, 512)),
-        ("GPT-2", lambda: gpt2(12, 768, 16, 1024)),
-        ("ResNet", lambda: resnet(4, 256, 128, 224)),
+    for name, make, sizes in (
+        ("BERT", bert, (12, 768, 32, 512)),
+        ("GPT-2", gpt2, (12, 768, 16, 1024)),
+        ("ResNet", resnet, (4, 256, 128, 224)),
     ):
-        task = make().to("cuda")
+        task = make(*sizes).to("cuda")
         training.compare(name, task)
         compare(name, task, (0.5, 0.1))
 
