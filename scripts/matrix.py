@@ -30,8 +30,10 @@ _PRINT_VERSIONS = """import platform, importlib.metadata as found
 names = "torch", "onnxruntime", "onnx", "onnxscript", "numpy", "jupyterlab", "anywidget"
 print(f"Python {platform.python_version()}", *(f"{n} {found.version(n)}" for n in names), sep=", ")
 """
-_IN_JUPYTERLAB = (
-    "tests/browser/test_hosts.py::test_a_host_that_saves_links_itself_gets_the_download"
+_CORE = (
+    "tests/matrix",
+    "tests/training/test_exactness.py",
+    "tests/browser/test_hosts.py::test_a_host_that_saves_links_itself_gets_the_download",
 )
 
 
@@ -67,7 +69,7 @@ def _try(row: str) -> tuple[bool, str]:
     """Whether it passed, and on what."""
     if row in _ENVIRONMENTS:
         python = _environment(row)
-        passed = _passes(python, installs.INSTALLED, "tests/matrix", _IN_JUPYTERLAB)
+        passed = _passes(python, installs.INSTALLED, *_CORE)
         return passed, f"{row}: {_versions(python)}"
     added = installs.add(f"cpu=={row}")
     assert added.folder

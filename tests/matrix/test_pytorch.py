@@ -1,5 +1,7 @@
 """The core of each way in for a PyTorch model, against eager PyTorch."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -82,3 +84,23 @@ def test_a_checkpointed_model_gives_the_plain_models_step(debug, reentrant):
     expected = autograd(model, (x,))
     torch.manual_seed(1)
     assert_same(session.run().resume().gradients, expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it has no torch.fx.traceback.annotate")
+def test_an_installed_plan_holds_under_torch_compile(debug):
+    model, inputs = small_language_model(1, dropout=0.0)
+    expected, plain = autograd(model, inputs), copy.deepcopy(model)
+    debug(model, inputs, train=True).recompute.configure(level=1).install()
+
+    def kept_bytes(module):
+        sizes = []
+        compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+        compiled(*inputs)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda tensor: tensor
+        ):
+            compiled(*inputs).backward()
+        return sum(sizes)
+
+    assert kept_bytes(model) < 0.8 * kept_bytes(plain)
+    assert_same(gradients_of(model), expected)

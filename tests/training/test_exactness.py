@@ -121,7 +121,8 @@ def reseeded(_, h):
 
 
 def without_onednn(model, h):
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+    unchanged = {"fp32_precision": None} if torch.__version__ >= "2.9" else {}
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, **unchanged):
         return model.conv(h).sin()
 
 
