@@ -56,6 +56,8 @@ class EagerRecord:
     """By parameter, where the exported graph is only the forward pass."""
     tf32: Trait = Trait.NONE
     """The ops that ran in TF32."""
+    keys: tuple[str, ...] = field(default=(), kw_only=True)
+    """If the model returned a mapping: the key of each output, or '' for one in a nested value."""
     writes: Mapping[str, Any] = field(default_factory=dict)
     """By their `written` keys: the buffers and inputs that the call wrote to."""
     skipped: Sequence[str] = ()

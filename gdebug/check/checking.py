@@ -228,8 +228,6 @@ class _Check:
                 return CheckRow(name, False, math.inf, cause, checked=is_fault), None
         found = bench.judge.verdict(bound.inputs, results[0], results[1], bound.reference)
         self._note(found, name, bound, bench.subject.exported.outside)
-        if not any(getattr(data, "size", 1) for data in results[0].values()):
-            self._skipped.add([f"{name} has only empty outputs, so no number was checked."])
         row = CheckRow(name, found.ok, found.error, found.cause, found.warnings)
         if found.ok and bound.outside and not isinstance(bound.reference, EagerRecord):
             row = CheckRow(name, False, math.inf, bound.outside, checked=False)

@@ -50,7 +50,7 @@ class Samples:
                 f"of input files, not {type(source).__name__}."
             )
         self._source, self.count = source, None
-        with suppress(TypeError):  # a DataLoader has a length only if its data set does
+        with suppress(TypeError, NotImplementedError):  # a loader's source may have no length
             self.count = len(source) if isinstance(source, Sized) else None
         self.are_held = isinstance(source, list | tuple)
         """The caller holds them all anyway."""

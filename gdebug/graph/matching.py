@@ -14,15 +14,21 @@ from gdebug.graph.sizes import is_float
 _SUFFIXES = ("_quantized", "_fp16", "_cast", "_DequantizeLinear_Output")
 
 
-def pair_ends(left: Sequence[str], right: Sequence[str]) -> dict[str, str]:
-    """right → left inputs or outputs: by name, and the rest by position."""
-    pairs = {name: name for name in right if name in left}
-    rest = ([name for name in side if name not in pairs] for side in (right, left))
+def pair_ends(
+    left: Sequence[str], right: Sequence[str], keys: Sequence[str] = ()
+) -> dict[str, str]:
+    """right → left inputs or outputs: by name, and the rest by position.
+
+    `keys` are the user's own names for the left ones, such as those of a module's output dict.
+    """
+    known = {name: name for name in left} | dict(zip(keys, left, strict=False))
+    pairs = {name: known[name] for name in right if name in known}
+    rest = [n for n in right if n not in pairs], [n for n in left if n not in pairs.values()]
     return pairs | dict(zip(*rest, strict=False))
 
 
-def match(left: Graph, right: Graph) -> Evidence:
-    return _Matcher(left, right).run()
+def match(left: Graph, right: Graph, output_keys: Sequence[str] = ()) -> Evidence:
+    return _Matcher(left, right).run(output_keys)
 
 
 def _converts(node: Node) -> bool:
@@ -104,9 +110,10 @@ class _Matcher:
         self.open: deque[tuple[str, str]] = deque()
         self.seen: list[tuple[str, str]] = []
 
-    def run(self) -> Evidence:
+    def run(self, output_keys: Sequence[str]) -> Evidence:
         left, right = self.left.graph, self.right.graph
-        ends = pair_ends(left.inputs, right.inputs) | pair_ends(left.outputs, right.outputs)
+        ends = pair_ends(left.inputs, right.inputs)
+        ends |= pair_ends(left.outputs, right.outputs, output_keys)
         weights = self.left.weight_users()
         for stem, node in self.right.weight_users().items():
             if stem in weights and self._sizes(self.left, weights[stem]) == self._sizes(

@@ -10,6 +10,8 @@ import numpy as np
 from gdebug.tensors.arrays import Array, as_real, chunks, dtype_name, is_integral
 
 Verdict = Literal["none", "values", "nonfinite", "shape", "dtype"]
+MASKED = -9e3
+"""The smallest mask in use is -10,000, with a score added to it."""
 SEVERITY: tuple[Verdict, ...] = ("none", "values", "nonfinite", "shape", "dtype")
 
 
@@ -52,7 +54,7 @@ class Deviation:
     absolute: float | None = None
     """The largest difference of one element."""
     relative: float | None = None
-    """The norm of the difference over the norm of the expected value."""
+    """The norm of the difference over the norm of the expected value, without masked elements."""
     cosine: float | None = None
     wrong: int = 0
     """Elements beyond the tolerance."""
@@ -105,10 +107,24 @@ def describe(data: Any) -> str:
     return "nothing" if data is None else f"sequence of {len(data)}"
 
 
+def has_mask(expected: Array) -> bool:
+    """Whether its values from `MASKED` down stand far apart from the rest, as a mask's -1e9 does.
+    They would set the scale of every figure, and hide any error of the others."""
+    if "float" not in dtype_name(expected):
+        return False
+    if not any(np.fmin.reduce(as_real(piece)) <= MASKED for piece in chunks(expected)):
+        return False
+    real = as_real(expected)
+    masked, finite = real <= MASKED, np.isfinite(real)
+    nearest = float(real.max(initial=-math.inf, where=masked & finite))
+    return 0 < 20 * float(np.abs(real).max(initial=0, where=finite & ~masked)) < -nearest < math.inf
+
+
 def _magnitudes(expected: Array) -> tuple[float, float]:
     """The typical and the largest magnitude, from at most 16,384 elements."""
     stride = expected.size // 16384 + 1 | 1
-    sample = np.abs(as_real(expected.reshape(-1)[::stride]).astype(np.float64))
+    sample = as_real(expected.reshape(-1)[::stride]).astype(np.float64)
+    sample = np.abs(sample[sample > MASKED] if has_mask(sample) else sample)
     sample = np.sort(sample[(sample > 0) & (sample < 1e30)])
     if not sample.size:
         return 0.0, 0.0
@@ -128,7 +144,7 @@ def _numeric(
     exact = is_integral(expected) and floor == 0 and tolerance.rtol == 0
     counts = np.zeros(4, np.int64)
     sums = np.zeros(4)
-    worst, wrong, misplaced = 0.0, 0, 0
+    worst, wrong, misplaced, is_masked = 0.0, 0, 0, has_mask(expected)
     for left, right in zip(chunks(expected), chunks(actual), strict=True):
         a, b = as_real(left).astype(np.float64), as_real(right).astype(np.float64)
         gap = np.abs(a - b)
@@ -142,6 +158,9 @@ def _numeric(
             wrong += int((left != right).sum())
         elif worst > floor:
             wrong += int((gap > floor + tolerance.rtol * np.abs(a)).sum())
+        if is_masked:
+            shown = (a > MASKED) | (b > MASKED)
+            a, b, gap = a[shown], b[shown], gap[shown]
         sums += [np.einsum("i,i->", x, y) for x, y in ((a, a), (b, b), (a, b), (gap, gap))]
     norm_a, norm_b, norm_gap = np.sqrt(sums[[0, 1, 3]]).tolist()
     verdict: Verdict = "values" if wrong > tolerance.outliers * expected.size else "none"

@@ -10,6 +10,7 @@ import numpy as np
 
 from gdebug.errors import UsageError, suggestion
 from gdebug.tensors.arrays import Array, as_real, dtype_name
+from gdebug.tensors.deviation import MASKED, has_mask
 from gdebug.tensors.summary import count_nonfinite
 
 Outputs = Mapping[str, Any]
@@ -64,7 +65,13 @@ class Criterion:
         if self.metric in (None, "relative") or math.isnan(relative):
             return relative
         of_rows = _cosine if self.metric == "cosine" else _top1
-        pairs = (pair for name in expected for pair in _arrays(expected[name], actual[name]))
+        pairs = [pair for name in expected for pair in _arrays(expected[name], actual[name])]
+        has_choice = (holds_labels(data) or data.shape[-1:] > (1,) for data, _ in pairs)
+        if self.metric == "top1" and pairs and not any(has_choice):
+            raise UsageError(
+                'metric="top1" needs an output with two or more classes along its last axis: '
+                "the argmax of one score never differs. Give a function with your threshold."
+            )
         with np.errstate(all="ignore"):
             return max((_error(of_rows, *pair) for pair in pairs), default=0.0)
 
@@ -109,6 +116,8 @@ def _error(of_rows: Callable[[Array, Array], Array], expected: Array, actual: Ar
 
 def _cosine(expected: Array, actual: Array) -> Array:
     finite = np.isfinite(expected) & np.isfinite(actual)
+    if has_mask(expected):
+        finite &= (expected > MASKED) | (actual > MASKED)
     a, b = (np.where(finite, side, 0).astype(np.float64) for side in (expected, actual))
     norms = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
     errors = np.where(norms > 0, 1 - np.einsum("ij,ij->i", a, b) / norms, 1.0)

@@ -146,6 +146,9 @@ def describe_unchecked(
             name for name in unoptimized if name not in actual
         ],
         "Random, and so not comparable": [n for n in unoptimized if n in actual and n not in found],
+        "Empty, so there is no number to check": []
+        if any(getattr(data, "size", 1) for data in unoptimized.values())
+        else agreeing,
         "All NaN or Inf, so there is no number to check": [
             name for name in agreeing if has_no_number(unoptimized[name])
         ],

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import gdebug
 from gdebug.examples import small_cnn
@@ -66,3 +67,31 @@ def test_a_result_of_the_first_format_claims_no_figure():
             assert result.error is None
             assert "earlier version" in result.skipped[0]
         assert s.blame().stage is None
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+@pytest.mark.parametrize("bounds", [{}, {"limit": 0.05}, {"metric": "cosine", "limit": 1e-4}])
+def test_a_mask_hides_no_error_of_the_other_elements(debug, mask, bounds):
+    def masked(op):
+        text = f"g (float[4,8] x) => (float[4,8] y) {{ a = {op}(x) y = Where(keep, a, mask) }}"
+        return parse(text, keep=np.arange(8) < 3, mask=np.array(mask, np.float32))
+
+    first, x = masked("Identity"), normal(4, 8) / 10
+    assert not debug(first, x, against=masked("Neg")).compare(**bounds).ok
+    assert debug(first, x, against=first).compare(**bounds).ok
+
+
+def test_top1_refuses_outputs_of_one_score(debug):
+    first, second = (
+        parse(f"g (float[4,1] x) => (float[4,1] y) {{ y = {op}(x) }}") for op in ("Sin", "Neg")
+    )
+    with pytest.raises(gdebug.UsageError, match="two or more classes"):
+        debug(first, against=second).compare(metric="top1", limit=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("y", "z"), [("Relu", "Tanh"), ("Tanh", "Relu")])
+def test_a_modules_output_keys_pair_with_a_second_models_names(debug, y, z):
+    second = parse(f"g (float[4] x) => (float[4] z, float[4] y) {{ z = {z}(x) y = {y}(x) }}")
+    s = debug(lambda x: {"y": x.relu(), "z": x.tanh()}, normal(4), against=second)
+    assert s.compare().ok == s.check().ok == (y == "Relu")

@@ -13,6 +13,7 @@ from gdebug.backend.capabilities import Capabilities, Pipeline, Reducing, Runner
 from gdebug.backend.config import Config
 from gdebug.backend.optimized import Optimized, StageInfo
 from gdebug.backend.protocol import Backend, BackendInfo, Exported
+from gdebug.backend.reference import EagerRecord
 from gdebug.backend.request import OpenRequest
 from gdebug.backends.onnx import repro
 from gdebug.backends.onnx.exports import Exports
@@ -119,6 +120,8 @@ class OnnxBackend:
         if second is None:
             return exported
         second.feeds(exported.inputs.values)  # it must take them too
+        if isinstance(record := exported.reference(), EagerRecord):
+            second.output_keys = record.keys
 
         def digest() -> str:
             other = second.describe(exported.graph, config, exported.inputs).graph

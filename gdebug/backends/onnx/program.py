@@ -29,6 +29,8 @@ class OnnxProgram:
     """The graph is what ONNX Runtime makes of `file`, not `file` itself."""
     unnamed: frozenset[str] = frozenset()
     """Nodes whose names ONNX Runtime does not know, since it left them without."""
+    output_keys: tuple[str, ...] = ()
+    """What a module calls the exported outputs. A second model may use those names."""
 
     def followed_by(self, file: ModelFile, feeds: Callable[[Feeds], Feeds]) -> "OnnxProgram":
         """The program of a model that was made from this one. `feeds` converts the inputs."""

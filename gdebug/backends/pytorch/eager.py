@@ -77,7 +77,8 @@ def run_eagerly(
                     hooks.enter_context(part.register_forward_hook(partial(sample, name)))
             try:
                 with torch.no_grad(), quiet():
-                    outputs = [to_array(t) for t in tensors_in(module(*own.args, **own.kwargs))]
+                    result = module(*own.args, **own.kwargs)
+                    outputs = [to_array(t) for t in tensors_in(result)]
             except Exception as error:
                 cause = cause_of(error)
                 raise ModelError(f"The model fails on these inputs in PyTorch. {cause}") from None
@@ -91,6 +92,9 @@ def run_eagerly(
     }
     devices = (tensor.device for tensor in (*module.parameters(), *given))
     record = EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
+    if isinstance(result, Mapping):
+        named = ((key, value, t) for key, value in result.items() for t in tensors_in(value))
+        record = replace(record, keys=tuple(str(k) if t is v else "" for k, v, t in named))
     if after is None:
         record = replace(record, calls=partial(trace_calls, module, call, outputs))
     return EagerRun(record, buffers, inputs, state)

@@ -120,7 +120,7 @@ class OnnxRunning:
             arguments = key, program.file.path, program.settings, program.feeds(inputs.values)
             with _advising(program.file):
                 results = worker.call("building and running the model", "run_model", *arguments)
-            pairs = pair_ends(outputs, list(results))
+            pairs = pair_ends(outputs, list(results), program.output_keys)
             return {pairs[name]: data for name, data in results.items() if name in pairs}
 
         try:

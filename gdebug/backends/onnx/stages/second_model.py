@@ -30,6 +30,7 @@ _QUANTIZED_OP = re.compile(r"uantize|Integer|NBits|Bnb4|Q4|^Q[A-Z]")
 class SecondModelStage:
     def __init__(self, source: OnnxSource, caches: Caches) -> None:
         self.source = source
+        self.output_keys: tuple[str, ...] = ()
         self._graphs: Cache[Graph, Optimized] = caches.new(4)
 
     def info(self, config: Config) -> StageInfo:
@@ -69,7 +70,8 @@ class SecondModelStage:
             ) from None
 
     def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
-        return program.followed_by(self.source.file, self.feeds)
+        following = program.followed_by(self.source.file, self.feeds)
+        return replace(following, output_keys=self.output_keys)
 
     def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
         def make() -> Optimized:
@@ -77,7 +79,7 @@ class SecondModelStage:
             sizes = feeds.sizes_of(source.named, program.feeds(inputs.values))
             with blaming_the_model(source.title):
                 graph = replace(describe(source.file.model, sizes, source.title), program=program)
-            evidence = match(before, graph)
+            evidence = match(before, graph, self.output_keys)
             return Optimized(
                 link(before, graph, evidence), Provenance(), None, pairs=evidence.pairs
             )
