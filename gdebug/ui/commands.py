@@ -144,9 +144,11 @@ class Commands:
         """`on` is None to go back to the defaults."""
         passes = PassList(self._engine)
         if on is None:
-            passes.reset()
+            self._change(passes.reset)
         else:
-            (passes.enable if on else passes.disable)(*names)
+            self._change(lambda: (passes.enable if on else passes.disable)(*names))
+        # Before the reply, or the checkbox would show its old state until the redraw.
+        self._page.show_state(self._engine.snapshot())
 
     @command("Changing the setting", changes_config=True)
     def configure(self, settings: dict[str, str | bool | dict[str, int]]) -> None:

@@ -193,8 +193,7 @@ class Presenter:
     def _draw(self, now: Snapshot) -> None:
         if self.panes.chosen["left"] == "exported":
             self.publish(now, left=self.panes.exported(now))
-        graphs = (self.documents.get("state") or {"graphs": []})["graphs"]
-        self.publish(now, state=state.state_document(self.engine, now, graphs))
+        self.show_state(now)
         self._show_results(now, ANALYSES)
         is_plan_slow = now.backend.info.optimizes_by_running
         if not is_plan_slow:  # first, so that the curve moves at once
@@ -226,6 +225,10 @@ class Presenter:
     def _show_results(self, now: Snapshot, names: Collection[str]) -> None:
         with self._lock:  # or an older list could overtake a newer one
             self.publish(now, **result_documents(names, now.results.latest(now.config).values()))
+
+    def show_state(self, now: Snapshot) -> None:
+        graphs = (self.documents.get("state") or {"graphs": []})["graphs"]
+        self.publish(now, state=state.state_document(self.engine, now, graphs))
 
     def show_plan(self, now: Snapshot) -> None:
         self.publish(now, recompute=recompute_document(now.step) if now.base.train else None)

@@ -60,6 +60,15 @@ def test_a_switch_sends_the_right_graph_and_not_the_left_again(fake):
     assert (sent.count("left"), sent.count("right"), sent.count("state")) == (0, 1, 1)
 
 
+def test_a_switchs_reply_comes_after_the_list_that_shows_it(fake):
+    page, heard = Page(fake), []
+    request = {"method": "switch", "arguments": {"names": ["CancelNegations"], "on": False}}
+    assert next(p for p in page["state"]["passes"] if p["name"] == "CancelNegations")["enabled"]
+    page.commands.handle(request, lambda _reply: heard.append(json.loads(page.texts["state"])))
+    page.presenter.jobs.wait()
+    assert not next(p for p in heard[0]["passes"] if p["name"] == "CancelNegations")["enabled"]
+
+
 def test_controls_and_reasons_come_from_the_backends_declarations(fake):
     page = Page(fake)
     control = next(c for c in page["state"]["controls"] if c["name"] == "copies")
