@@ -26,7 +26,8 @@ _SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
 _numbers = itertools.count()
-expect.set_options(timeout=60_000)
+_PATIENCE_MS = 60_000
+expect.set_options(timeout=_PATIENCE_MS)
 
 
 def chromium_path() -> str | None:
@@ -110,6 +111,7 @@ class Lab:
         page = self.browser.new_page(
             viewport={"width": width, "height": height}, device_scale_factor=scale
         )
+        page.set_default_timeout(_PATIENCE_MS)
         notebook = Notebook(page, [])
         page.on("pageerror", lambda error: notebook.problems.append(f"{error}\n{error.stack}"))
         local = (self.url, f"blob:{self.url}", "data:")

@@ -44,13 +44,16 @@ def test_the_panes_and_python_follow_each_other(notebook):
     expect(book.run(2)).to_have_text(re.compile("/stem/BatchNormalization"))
     book.run(3)
     expect(left.locator(".selected")).to_have_attribute("data-node", "/block.3/Add")
+    book.debugger()
     assert is_within(left.locator(".selected"), left)
     assert is_within(right.locator(".related"), right)
 
-    before = right.locator(".related").bounding_box()["y"]
+    before = right.locator(".related").evaluate("node => node.getBoundingClientRect().y")
     left.press("Shift+ArrowDown")
-    book.page.wait_for_timeout(200)
-    assert right.locator(".related").bounding_box()["y"] < before
+    book.page.wait_for_function(
+        "([pane, y]) => pane.querySelector('.related').getBoundingClientRect().y < y - 1",
+        arg=[right.element_handle(), before],
+    )
 
 
 def test_the_last_of_quick_toggles_wins_and_the_view_is_kept(notebook):

@@ -22,6 +22,8 @@ _PUSHED_OUT = """page => {
         })
         .map(element => element.outerHTML.slice(0, 120));
 }"""
+_HEAR_SAVES = """() => void jupyterapp.shell.currentWidget.context.saveState.connect(
+    (_, state) => { window.saveState = state; })"""
 
 
 def pictures(book):
@@ -91,7 +93,7 @@ def test_answers_are_in_view_and_a_switch_moves_nothing(notebook):
         debugger.get_by_role("searchbox").press("Escape")
 
 
-def test_keys_stay_in_the_page_but_for_saving_and_running(notebook):
+def test_keys_stay_in_the_page_but_for_saving_and_running(notebook, lab):
     book = on_a_laptop(notebook, "gdebug.debug(small_cnn())", "1")
     debugger, keyboard = book.debugger(), book.page.keyboard
     left, right = panes(debugger)
@@ -126,8 +128,12 @@ def test_keys_stay_in_the_page_but_for_saving_and_running(notebook):
     expect(debugger.locator("details [aria-label=GeluFusionL2]")).to_have_count(0)
     expect(switch(book.debugger(), "GeluFusionL2")).to_be_focused()
 
+    # The preview may follow the switch after the save, so the notebook need not stay clean.
+    book.page.evaluate(_HEAR_SAVES)
     keyboard.press("Control+s")
-    book.page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
+    book.page.wait_for_function("window.saveState === 'completed'")
+    path = book.page.evaluate("jupyterapp.shell.currentWidget.context.path")
+    assert "widget-view" in (lab.folder / path).read_text()
     prompt = book.page.locator(".jp-InputPrompt").nth(1)
     before = prompt.inner_text()
     keyboard.press("Shift+Enter")
