@@ -86,10 +86,11 @@ def test_the_last_of_quick_toggles_wins_and_the_view_is_kept(notebook):
 
 
 def test_it_draws_while_the_kernel_is_busy_and_survives_a_reload(notebook):
-    book = notebook("gdebug.debug(small_cnn())", "time.sleep(600)")
+    book = notebook("gdebug.debug(small_cnn())", "print('asleep', flush=True)\ntime.sleep(600)")
     book.command("notebook:run-all-cells")
     expect(panes(book.debugger())[1].locator("[data-node]").first).to_be_visible()
     expect(book.page.locator(".jp-InputPrompt").nth(2)).to_contain_text("*")
+    expect(book.page.locator(".jp-OutputArea").nth(2)).to_contain_text("asleep")
     book.command("notebook:interrupt-kernel")
     expect(book.page.locator(".jp-InputPrompt").nth(2)).not_to_contain_text("*")
     switch(book.debugger(), "ConvBNFusion").uncheck()
