@@ -110,6 +110,8 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
   const select = (next: Selection | null) =>
     selectIn(graphOn(next?.side ?? "left"), next?.name ?? null);
 
+  /** Where the run was last seen. Only a move takes the panels to its graph. */
+  let followed = "";
   const stops = [
     viewports.dispose,
     effect(() => {
@@ -126,7 +128,9 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     }),
     effect(() => {
       const { side: running, next_node: name } = run.value ?? {};
-      if (running) side.value = running;
+      const place = `${running} ${run.value?.graph} ${run.value?.position}`;
+      if (running && place !== followed) side.value = running;
+      followed = place;
       const prepare = () => running && name && viewports.prepare({ side: running, name });
       const timer = setTimeout(prepare, 60);
       return () => clearTimeout(timer);
@@ -163,6 +167,8 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     tab: signal(firstTab(docs)),
     /** Nodes that a panel points at, such as those of a storage cluster. */
     lit: signal<{ side: Side; names: string[] } | null>(null),
+    /** What was typed into the Check form, which outlives its tab. */
+    checkForm: signal({ samples: "", sweep: "", steps: "", metric: "", limit: "" }),
     isDark: signal(false),
     isBusy: computed(
       () =>

@@ -4,10 +4,19 @@ import type { Props } from "../store";
 export function CheckForm({ store, isFirst }: Props & { isFirst: boolean }) {
   const dimension = Object.keys(store.docs.state.value?.dims ?? {}).at(-1) ?? "batch";
 
+  const form = store.checkForm;
+  type Field = keyof typeof form.value;
+  const field = (name: Field) => ({
+    name,
+    value: form.value[name],
+    onInput({ currentTarget }: Event) {
+      form.value = { ...form.value, [name]: (currentTarget as HTMLInputElement).value };
+    },
+  });
+
   function onSubmit(event: SubmitEvent) {
     event.preventDefault();
-    const data = new FormData(event.currentTarget as HTMLFormElement);
-    const typed = (name: string) => String(data.get(name) ?? "").trim();
+    const typed = (name: Field) => form.value[name].trim();
     store.ask("check", {
       samples: typed("samples"),
       sweep: typed("sweep"),
@@ -23,20 +32,24 @@ export function CheckForm({ store, isFirst }: Props & { isFirst: boolean }) {
         <button type="submit" class={isFirst ? "primary" : ""} disabled={store.isWaiting.value}>
           Check
         </button>
-        <input name="samples" aria-label="Samples" placeholder="Folder or glob of input files" />
+        <input
+          {...field("samples")}
+          aria-label="Samples"
+          placeholder="Folder or glob of input files"
+        />
         <label>
-          Sweep <input name="sweep" placeholder={`${dimension}=1,7,64`} />
+          Sweep <input {...field("sweep")} placeholder={`${dimension}=1,7,64`} />
         </label>
         <label>
-          Steps <input name="steps" inputMode="numeric" placeholder="1" />
+          Steps <input {...field("steps")} inputMode="numeric" placeholder="1" />
         </label>
-        <select name="metric" aria-label="Metric">
+        <select {...field("metric")} aria-label="Metric">
           <option value="">relative</option>
           <option>cosine</option>
           <option>top1</option>
         </select>
         <label>
-          Limit <input name="limit" inputMode="decimal" placeholder="default" />
+          Limit <input {...field("limit")} inputMode="decimal" placeholder="default" />
         </label>
       </Live>
     </form>

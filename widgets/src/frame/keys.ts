@@ -13,6 +13,17 @@ function isForNotebook({ key, ctrlKey, metaKey, shiftKey, altKey }: KeyboardEven
   return key.toLowerCase() === "s" && (ctrlKey || metaKey);
 }
 
+/** The browser has one undo history for a document, so an undo here can edit a notebook cell. */
+function confineUndo(root: HTMLElement) {
+  const refuse = (event: InputEvent) => {
+    if (!event.inputType.startsWith("history") || event.composedPath().includes(root)) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  addEventListener("beforeinput", refuse, true);
+  setTimeout(() => removeEventListener("beforeinput", refuse, true));
+}
+
 export function handleKey(store: Store, event: KeyboardEvent) {
   const root = event.currentTarget as HTMLElement;
   const isTyping = (event.target as Element).matches(TYPED_INTO);
@@ -24,6 +35,9 @@ export function handleKey(store: Store, event: KeyboardEvent) {
     return;
   }
   const withControl = event.ctrlKey || event.metaKey;
+  if (withControl) confineUndo(root);
+  const hasText = isTyping && !(event.target as Element).matches("select");
+  if (withControl && !hasText && /^[zy]$/i.test(event.key)) event.preventDefault();
   const move = (how: "step" | "back") => () =>
     store.ask("move", { graph: store.graphOn(store.side.value), how });
   const search = () => {

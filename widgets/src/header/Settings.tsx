@@ -1,4 +1,5 @@
 import { useSignal } from "@preact/signals";
+import { useLayoutEffect, useRef } from "preact/hooks";
 import type { ConfigureArguments, ControlDoc } from "../protocol";
 import type { Props, Store } from "../store";
 
@@ -11,6 +12,25 @@ async function configure(store: Store, settings: ConfigureArguments["settings"])
   return !store.problem.peek();
 }
 
+/** A box that follows a setting and keeps the focus. It is left alone while a change is on its way. */
+function useBox(value: string, change: (text: string) => Promise<boolean>) {
+  const ref = useRef<HTMLInputElement>(null);
+  const known = useRef({ value, pending: 0 }).current;
+  useLayoutEffect(() => {
+    known.value = value;
+    if (ref.current && !known.pending) ref.current.value = value;
+  }, [value, known]);
+
+  async function onChange({ currentTarget }: Event) {
+    const input = currentTarget as HTMLInputElement;
+    known.pending++;
+    const isTaken = await change(input.value);
+    known.pending--;
+    if (!known.pending && !isTaken) input.value = known.value;
+  }
+  return { ref, onChange };
+}
+
 interface ControlProps extends Props {
   control: ControlDoc;
   toSetting?(chosen: string): string | boolean;
@@ -19,6 +39,7 @@ interface ControlProps extends Props {
 /** One of the backend's options. After a refusal it shows what is really set. */
 export function Control({ store, control, toSetting = (chosen) => chosen }: ControlProps) {
   const { name, label, help, kind, value, choices } = control;
+  const box = useBox(String(value), (text) => configure(store, { [name]: toSetting(text) }));
 
   async function set({ currentTarget }: Event) {
     const input = currentTarget as HTMLInputElement;
@@ -35,7 +56,7 @@ export function Control({ store, control, toSetting = (chosen) => chosen }: Cont
       {typeof value === "boolean" ? (
         <input type="checkbox" checked={value} onChange={set} />
       ) : kind === "names" ? (
-        <input type="text" key={value} defaultValue={value} placeholder="none" onChange={set} />
+        <input type="text" placeholder="none" {...box} />
       ) : (
         <select aria-label={label} value={value} onChange={set}>
           {choices.map((choice) => (
@@ -48,22 +69,15 @@ export function Control({ store, control, toSetting = (chosen) => chosen }: Cont
 }
 
 function Size({ store, name, size }: Props & { name: string; size: number }) {
-  async function set(input: HTMLInputElement) {
-    const isWhole = /^\d+$/.test(input.value);
-    if (!isWhole) store.problem.value = `The size of ${name} is a whole number. It stays ${size}.`;
-    if (!isWhole || !(await configure(store, { dims: { [name]: Number(input.value) } })))
-      input.value = String(size);
-  }
+  const box = useBox(String(size), async (text) => {
+    if (/^\d+$/.test(text)) return configure(store, { dims: { [name]: Number(text) } });
+    store.problem.value = `The size of ${name} is a whole number. It stays ${size}.`;
+    return false;
+  });
   return (
     <label>
       {name}
-      <input
-        key={size}
-        type="number"
-        min={0}
-        defaultValue={size}
-        onChange={({ currentTarget }) => set(currentTarget)}
-      />
+      <input type="number" min={0} {...box} />
     </label>
   );
 }
