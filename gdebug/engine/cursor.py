@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 
 from gdebug.backend.config import GivenInputs
+from gdebug.engine.carrying import Carried
 from gdebug.engine.events import Events, RunChanged, SelectionChanged
 from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import GdebugError, UsageError, suggestion
 from gdebug.execution.breakpoints import Breakpoint
 from gdebug.execution.stepper import HISTORY_BYTES, Run
-from gdebug.graph.model import Node
+from gdebug.graph.model import Graph, Node
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,20 @@ class ActiveRun:
     run: Run
     graph: str
     inputs: GivenInputs
+    carried: list[Carried] = field(default_factory=list)
+    """The breakpoints that it began with, and those that its graph has no place for."""
+
+    @property
+    def breakpoints(self) -> list[Carried]:
+        """`run.breakpoints` is the user's to change, so it decides which are left."""
+        points = list(self.run.breakpoints)
+        kept = [it for it in self.carried if it.placed is None or it.placed in points]
+        known = [it.placed for it in kept]
+        return kept + [Carried.of(it, self.run.graph) for it in points if it not in known]
+
+    def remove_breakpoint(self, text: str) -> None:
+        self.run.breakpoints[:] = [it for it in self.run.breakpoints if str(it) != text]
+        self.carried[:] = [it for it in self.carried if str(it) != text]
 
     def is_of(self, snapshot: Snapshot) -> bool:
         """False for the run of another config or other inputs. It never waits for the optimizer."""
@@ -80,7 +95,23 @@ class Cursor:
 
     @property
     def breakpoints(self) -> Sequence[Breakpoint]:
-        return tuple(self.active.run.breakpoints) if self.active else self.next_breakpoints
+        if self.active is None:
+            return self.next_breakpoints
+        absent = (it.asked for it in self.active.carried if it.placed is None)
+        return (*self.active.run.breakpoints, *absent)
+
+    def breakpoints_in(self, name: str, graph: Graph) -> list[Carried]:
+        """Those of that graph's run, or those that `run_on` would begin one with."""
+        if (kept := self.runs.get(name)) and kept.run.graph is graph:
+            return kept.breakpoints
+        return self._carry(self._inherited(name), graph)
+
+    def _inherited(self, name: str) -> list[Carried]:
+        before = self.runs.get(name) or self.active
+        return before.breakpoints if before else []
+
+    def _carry(self, inherited: Sequence[Carried], graph: Graph) -> list[Carried]:
+        return [it.into(graph) for it in (*map(Carried, self.next_breakpoints), *inherited)]
 
     def run_of(self, snapshot: Snapshot, graph: str) -> Run | None:
         kept = self.runs.get(graph)
@@ -89,8 +120,8 @@ class Cursor:
     def run_on(self, snapshot: Snapshot, graph: str, follow: bool = True) -> Run:
         """That graph's run, or a new one with the breakpoints of the one before."""
         if self.run_of(snapshot, graph) is None:
-            before, active = self.runs.get(graph) or self.active, self.active
-            self.start_run(snapshot, graph, breakpoints=before.run.breakpoints if before else ())
+            active = self.active
+            self.start_run(snapshot, graph, breakpoints=self._inherited(graph))
             if active and active.is_of(snapshot):
                 self.active = active
         if follow:
@@ -105,7 +136,7 @@ class Cursor:
         snapshot: Snapshot,
         graph: str,
         history_bytes: int = HISTORY_BYTES,
-        breakpoints: Sequence[Breakpoint] = (),
+        breakpoints: Sequence[Carried] = (),
     ) -> Run:
         if not isinstance(history_bytes, Integral) or history_bytes < 0:
             raise UsageError(f"history_bytes must be a number of bytes, not {history_bytes!r}.")
@@ -124,10 +155,12 @@ class Cursor:
             self._events.emit(RunChanged())
 
         run = Run(chosen, snapshot.subject.executor(chosen), history_bytes, on_move)
-        for point in (*self.next_breakpoints, *breakpoints):
-            with suppress(UsageError):  # this graph has no such node
-                run.break_on(**vars(point))
-        self.active, self.next_breakpoints = ActiveRun(run, name, snapshot.base.inputs), ()
+        carried = self._carry(breakpoints, chosen)
+        for each in carried:
+            if each.placed and each.placed not in run.breakpoints:
+                run.breakpoints.append(each.placed)
+        self.active = ActiveRun(run, name, snapshot.base.inputs, carried)
+        self.next_breakpoints = ()
         self.runs = {**self.runs, name: self.active}
         self._events.emit(RunChanged())
         return run

@@ -24,6 +24,7 @@ _SILENT = {
     False: "The runtime's allocator reported nothing here.",
     True: "This runtime has no reuse of its own to switch on.",
 }
+_BODIES = "Values inside the body of an If, Loop or Scan are measured, but not predicted."
 _LISTED = 5
 MEASURING_ERRORS = (OptimizerError, RunError, CrashError, SetupError)
 _REUSE = {False: "reuse_off", True: "reuse_on"}
@@ -35,7 +36,23 @@ class Measured:
 
     peak_bytes: int
     curve: tuple[int | None, ...]
-    """By step; None where the runtime did not report the node."""
+    """By step, the most that it held, in a body too. None where it did not report the node."""
+
+    @staticmethod
+    def of(graph: Graph, samples: Sequence[Sample]) -> "Measured | None":
+        """Work that the graph does not show counts with the next node that it does."""
+        steps = {node.name: step for step, node in enumerate(graph.nodes)}
+        for step, node in enumerate(graph.nodes):
+            for body in node.subgraphs.values():
+                steps.update(dict.fromkeys(body.by_name, step))
+        held: dict[int, int] = {}
+        step = len(graph.nodes) - 1
+        for sample in reversed(samples):
+            step = steps.get(sample.node or "", step)
+            if sample.bytes_in_use is not None:
+                held[step] = max(held.get(step, 0), sample.bytes_in_use)
+        peak = max(held.values(), default=0)
+        return Measured(peak, tuple(map(held.get, range(len(graph.nodes))))) if peak else None
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,8 @@ class Memory(Result):
         """With no reuse at all."""
         self.weight_bytes = sum(sizes[n] or 0 for n, v in graph.values.items() if v.is_constant)
         self.input_bytes = sum(sizes[name] or 0 for name in graph.inputs)
+        self.notes = (_BODIES,) if any(node.subgraphs for node in graph.nodes) else ()
+        """What the predicted figures leave out."""
         self._outputs = {self._base(name) for name in graph.outputs}
 
     def _base(self, name: str) -> str:
@@ -155,16 +174,14 @@ class Memory(Result):
         """
         if reuse not in self._measured and not isinstance(self._watch, Unavailable):
             try:
-                held = {sample.node: sample.bytes_in_use for sample in self._watch(reuse)}
+                samples = self._watch(reuse)
             except MEASURING_ERRORS as error:
                 self._failures[_REUSE[reuse]] = f"The run failed: {error}"
                 self._on_measured()
                 raise
-            peak = max((count or 0 for count in held.values()), default=0)
-            curve = tuple(held.get(node.name) for node in self.graph.nodes)
-            self._measured[reuse] = Measured(peak, curve) if peak else None
+            self._measured[reuse] = found = Measured.of(self.graph, samples)
             self._failures[_REUSE[reuse]] = (
-                "" if peak else _SILENT[reuse and bool(self._measured.get(False))]
+                "" if found else _SILENT[reuse and bool(self._measured.get(False))]
             )
             self._on_measured()
         return self._measured.get(reuse)
@@ -263,7 +280,7 @@ class Memory(Result):
             ("plan", "bytes", "note"),
             rows,
             {"bytes": format_bytes},
-            [unknown] if self.unknown else [],
+            [unknown, *self.notes] if self.unknown else list(self.notes),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -278,6 +295,7 @@ class Memory(Result):
                 for b in self.buffers
             ],
             "unknown": list(self.unknown),
+            "notes": list(self.notes),
             "clusters": list(map(list, self.clusters)),
             "offsets": self.offsets,
             "measured": {

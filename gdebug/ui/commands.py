@@ -187,7 +187,7 @@ class Commands:
     def breakpoint(
         self,
         graph: str,
-        remove: int | None = None,
+        remove: str | None = None,
         node: str | None = None,
         op: str | None = None,
         scope: str | None = None,
@@ -197,7 +197,7 @@ class Commands:
         if remove is None:
             run.break_on(node, op, scope, nonfinite)
         else:
-            del run.breakpoints[remove : remove + 1]
+            self._engine.cursor.runs[graph].remove_breakpoint(remove)
         self._page.show_run()
 
     @command()

@@ -170,7 +170,7 @@ class Presenter:
         with self._lock:
             self.jobs.cancel()
             self.background.cancel()
-            self.publish(status={"busy": True})
+            self.publish(status={"busy": True}, generation=self.engine.snapshot().generation)
             self.submit(self._redraw, "Optimizing", "redraw", cancel_on_change=True)
 
     def _redraw(self) -> None:
@@ -235,12 +235,14 @@ class Presenter:
 
     def show_run(self) -> None:
         active, now = self.engine.cursor.active, self.engine.snapshot()
-        if active is None:
-            return
         with suppress(GdebugError):  # the job was cancelled, or the session closed
+            points = state.breakpoints_document(self.engine.cursor, now)
+            if active is None:
+                self.publish(breakpoints=points)
+                return
             run = state.run_document(active, now, self.engine.cursor.runs.values())
             shown = self.documents.get("run")
             selection = state.selection_document(self.engine.cursor.selection)
-            self.publish(run=run, selection=selection)
+            self.publish(run=run, selection=selection, breakpoints=points)
             if run != shown and run["graph"] and self.panes.reveal(run["graph"]):
                 self.refresh()

@@ -6,10 +6,12 @@ export const DOCUMENT_NAMES = [
   "diff",
   "state",
   "status",
+  "generation",
   "attribution",
   "activity",
   "selection",
   "run",
+  "breakpoints",
   "recompute",
   "compare",
   "blame",
@@ -73,11 +75,16 @@ export interface BoxDoc {
 
 export interface BreakpointArguments {
   graph: string;
-  remove?: number | null;
+  remove?: string | null;
   node?: string | null;
   op?: string | null;
   scope?: string | null;
   nonfinite?: boolean;
+}
+
+export interface BreakpointDoc {
+  isAbsent: boolean;
+  text: string;
 }
 
 export interface BufferDoc {
@@ -192,6 +199,9 @@ export interface Documents {
   blame?: {
     [k: string]: BlameDoc;
   } | null;
+  breakpoints?: {
+    [k: string]: BreakpointDoc[];
+  } | null;
   check?: {
     [k: string]: CheckDoc;
   } | null;
@@ -202,6 +212,7 @@ export interface Documents {
   frontier?: {
     [k: string]: FrontierDoc;
   } | null;
+  generation?: number | null;
   left?: GraphDoc | null;
   memory?: {
     [k: string]: MemoryDoc;
@@ -303,6 +314,7 @@ export interface MemoryDoc {
   cluster_bytes: number;
   live_bytes: number[];
   measured: MeasurementsDoc;
+  notes: string[];
   peak_bytes: number;
   peak_step: number;
   total_bytes: number;
@@ -406,6 +418,7 @@ export interface ProfileDoc {
   first_run_seconds: number;
   is_rough: boolean;
   nodes: TimingDoc[];
+  notes: string[];
   ops: TimingDoc[];
   repeats: number | null;
   scopes: TimingDoc[];

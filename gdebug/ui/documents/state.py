@@ -7,12 +7,13 @@ import msgspec
 
 from gdebug.backend.optimized import Effect
 from gdebug.backend.options import Option
-from gdebug.engine.cursor import ActiveRun, Selection
+from gdebug.engine.cursor import ActiveRun, Cursor, Selection
 from gdebug.engine.engine import Engine
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.snapshot import Snapshot
 from gdebug.ui.protocol.state import (
     AttributionDoc,
+    BreakpointDoc,
     ControlDoc,
     EffectDoc,
     PassDoc,
@@ -106,6 +107,19 @@ def run_document(active: ActiveRun, now: Snapshot, kept: Iterable[ActiveRun] = (
     graph = active.graph if active.is_of(now) else None
     others = [run_document(it, now) for it in kept if it is not active and it.is_of(now)]
     return msgspec.convert(active.run.to_dict() | {"graph": graph, "others": others}, RunDoc)
+
+
+def breakpoints_document(cursor: Cursor, now: Snapshot) -> dict[str, list[BreakpointDoc]] | None:
+    """Of the graphs that exist so far. It never waits for the optimizer."""
+    if cursor.active is None and not cursor.next_breakpoints:
+        return None
+    optimized = now.opened.optimizer.peek(now.config)
+    graphs = {**(optimized.graphs if optimized else {}), "exported": now.exported.graph}
+    found = {}
+    for name, graph in graphs.items():
+        absent = {str(it): it.placed is None for it in cursor.breakpoints_in(name, graph)}
+        found[name] = [BreakpointDoc(text=text, isAbsent=it) for text, it in absent.items()]
+    return found
 
 
 def _effect(effect: Effect | None) -> EffectDoc | None:

@@ -35,6 +35,7 @@ class MemoryDoc(TypedDict):
     live_bytes: list[int]
     buffers: list[BufferDoc]
     unknown: list[Name]
+    notes: list[str]
     measured: MeasurementsDoc
     unmeasured: dict[Name, str]
     """A key that `measured` lacks → why that figure is missing"""
@@ -59,3 +60,4 @@ class ProfileDoc(TypedDict):
     repeats: int | None
     warmup: int | None
     is_rough: bool
+    notes: list[str]

@@ -7,7 +7,14 @@ from gdebug.ui.protocol.costs import MemoryDoc, ProfileDoc
 from gdebug.ui.protocol.graphs import DiffDoc, GraphDoc
 from gdebug.ui.protocol.names import Name
 from gdebug.ui.protocol.recompute import FrontierDoc, RecomputeDoc
-from gdebug.ui.protocol.state import AttributionDoc, RunDoc, SelectionDoc, StateDoc, StatusDoc
+from gdebug.ui.protocol.state import (
+    AttributionDoc,
+    BreakpointDoc,
+    RunDoc,
+    SelectionDoc,
+    StateDoc,
+    StatusDoc,
+)
 from gdebug.ui.protocol.verdicts import BlameDoc, CompareDoc
 
 
@@ -19,10 +26,14 @@ class Documents(TypedDict, total=False):
     diff: DiffDoc | None
     state: StateDoc | None
     status: StatusDoc | None
+    generation: int | None
+    """Goes up with each change of setting, also one that changes no other document."""
     attribution: AttributionDoc | None
     activity: str | None
     selection: SelectionDoc | None
     run: RunDoc | None
+    breakpoints: dict[Name, list[BreakpointDoc]] | None
+    """By graph: those of its run, or those that its next run will have."""
     recompute: RecomputeDoc | None
     compare: dict[Name, CompareDoc] | None
     blame: dict[Name, BlameDoc] | None

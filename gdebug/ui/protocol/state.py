@@ -97,6 +97,12 @@ class StackEntryDoc(TypedDict):
     iteration: int | None
 
 
+class BreakpointDoc(TypedDict):
+    text: str
+    isAbsent: bool
+    """The graph has no such node, op or scope under this setting."""
+
+
 class RunDoc(TypedDict):
     graph: Name | None
     """None if the run belongs to an earlier setting."""

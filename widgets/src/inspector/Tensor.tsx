@@ -89,7 +89,7 @@ function reveal(part: HTMLElement | null) {
   box.scrollTop += Math.max(0, below + 8);
 }
 
-/** A value's figures and a window onto it, asked for again whenever the run moves. */
+/** A value's figures and a window onto it, asked for again whenever the run or the setting moves. */
 export function Tensor({
   store,
   side,
@@ -103,7 +103,12 @@ export function Tensor({
   const run = runOn(store, side);
   const graph = store.graphOn(side);
   const request = wanted.value;
-  const moment = `${run?.graph} ${run?.position} ${run?.edits} ${run?.replaced} ${run?.stack.map((at) => at.iteration)}`;
+  const generation = store.docs.generation.value;
+  const moment = `${generation} ${run?.graph} ${run?.position} ${run?.edits} ${run?.replaced} ${run?.stack.map((at) => at.iteration)}`;
+  // Another setting's figures go at once: the answer may wait for the optimizer.
+  useEffect(() => {
+    seen.value = undefined;
+  }, [generation, seen]);
   useEffect(() => {
     let isCurrent = true;
     refusal.value = "";

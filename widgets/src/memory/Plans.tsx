@@ -24,6 +24,7 @@ const ROWS: [string, string, (memory: MemoryDoc) => number | string | undefined]
 export function Plans({ store }: Props) {
   const plans = store.bySide(store.docs.memory.value);
   const reasons = new Set(SIDES.flatMap((side) => Object.values(plans[side]?.unmeasured ?? {})));
+  const notes = new Set(SIDES.flatMap((side) => plans[side]?.notes ?? []));
   return (
     <div class="gd-plans">
       <table class="gd-table">
@@ -54,6 +55,11 @@ export function Plans({ store }: Props) {
           ))}
         </tbody>
       </table>
+      {[...notes].map((note) => (
+        <p key={note} class="gd-muted">
+          {note}
+        </p>
+      ))}
       {[...reasons].map((reason) => (
         <p key={reason} class="gd-muted">
           Not measured: {reason}

@@ -121,6 +121,13 @@ export function ProfilePanel({ store }: Props) {
             : "That is too few to tell the spread."}
         </p>
       )}
+      {SIDES.map((side) =>
+        profiles?.[side]?.notes.map((note) => (
+          <p key={side + note} class="gd-banner warning">
+            {store.sideName(side)}: {note}
+          </p>
+        )),
+      )}
       {profiles && (
         <div class="gd-columns">
           <div class="gd-wide gd-scroll">

@@ -2,11 +2,23 @@ import { useSignal } from "@preact/signals";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import { SideChoice } from "../controls/SideChoice";
-import { otherSide } from "../documents";
+import { entry, otherSide, type Side } from "../documents";
 import { count } from "../format";
 import type { MoveArguments } from "../protocol";
-import type { Props } from "../store";
+import type { Props, Store } from "../store";
 import { runOn } from "./runs";
+
+/** On a closed list, an arrow or a letter would choose an entry unseen. It opens the list instead. */
+function openOnKey(event: KeyboardEvent & { currentTarget: HTMLSelectElement }) {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (!/^(Arrow.+|Page.+|Home|End|\S)$/.test(event.key)) return;
+  event.preventDefault();
+  try {
+    event.currentTarget.showPicker();
+  } catch {
+    // A frame of another origin may not. Space still opens the list there.
+  }
+}
 
 function AddBreakpoint({ store }: Props) {
   const side = store.side.value;
@@ -21,6 +33,7 @@ function AddBreakpoint({ store }: Props) {
     <select
       aria-label="Add a breakpoint"
       class="gd-break"
+      onKeyDown={openOnKey}
       onChange={({ currentTarget }) => {
         store.ask("breakpoint", {
           graph: store.graphOn(side),
@@ -37,20 +50,22 @@ function AddBreakpoint({ store }: Props) {
   );
 }
 
+const breakpointsOn = (store: Store, side: Side) =>
+  entry(store.docs.breakpoints.value, store.graphOn(side)) ?? [];
+
 function Breakpoints({ store }: Props) {
-  const [side, latest] = [store.side.value, store.run.value];
-  const shown = runOn(store, side) ?? (latest?.graph ? null : latest);
+  const side = store.side.value;
   return (
     <div class="gd-chips">
-      {shown?.breakpoints.map((text, remove) => (
+      {breakpointsOn(store, side).map(({ text, isAbsent }) => (
         <button
           key={text}
           type="button"
           class="gd-chip"
           aria-label={`Remove the breakpoint on ${text}`}
-          onClick={() => store.ask("breakpoint", { graph: store.graphOn(side), remove })}
+          onClick={() => store.ask("breakpoint", { graph: store.graphOn(side), remove: text })}
         >
-          {text} ✕
+          {text} {isAbsent && "(not in this graph) "}✕
         </button>
       ))}
     </div>
@@ -62,7 +77,8 @@ export function RunPanel({ store }: Props) {
   const latest = store.run.value;
   const run = runOn(store, side);
   const other = runOn(store, otherSide(side));
-  const elsewhere = other?.breakpoints.filter((text) => !run?.breakpoints.includes(text)) ?? [];
+  const here = breakpointsOn(store, side).map(({ text }) => text);
+  const elsewhere = other?.breakpoints.filter((text) => !here.includes(text)) ?? [];
   const graph = store.docs[side].value;
   const dragged = useSignal<number | null>(null);
   const move = (how: MoveArguments["how"], node?: string) =>

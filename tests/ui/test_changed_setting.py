@@ -1,0 +1,76 @@
+"""What the page holds through a change of setting."""
+
+import numpy as np
+import pytest
+
+from tests.models import normal, parse
+from tests.ui.test_presenter import Page
+
+
+def chips(page, graph):
+    return [(it["text"], it["isAbsent"]) for it in page["breakpoints"][graph]]
+
+
+@pytest.fixture
+def dense(debug):
+    text = """g (float[batch, 4] x) => (float[batch, 4] y) {
+        [product] p = MatMul(x, w) [bias] q = Add(p, b) [negate] y = Neg(q) }"""
+    return debug(parse(text, w=normal(4, 4), b=normal(4)), normal(3, 4))
+
+
+def test_new_inputs_of_the_same_shape_are_announced(dense):
+    page = Page(dense)
+    before = page["generation"]
+    dense.configure(inputs=normal(3, 4, seed=1))
+    assert page["generation"] > before
+
+
+def test_each_graph_shows_and_removes_its_own_breakpoints_after_a_change(dense):
+    page = Page(dense)
+    page.ask("breakpoint", graph="optimized", op="Gemm")
+    page.ask("breakpoint", graph="exported", node="negate")
+    page.ask("breakpoint", graph="exported", remove="op Gemm")
+    page.ask("move", graph="exported", how="step")
+    dense.configure(dims={"batch": 2})
+    assert chips(page, "exported") == [("node negate", False)]
+    assert chips(page, "optimized") == [("op Gemm", False)]
+    page.ask("breakpoint", graph="optimized", remove="node negate")
+    assert chips(page, "optimized") == [("op Gemm", False)]
+    page.ask("breakpoint", graph="optimized", remove="op Gemm")
+    assert (chips(page, "exported"), chips(page, "optimized")) == ([("node negate", False)], [])
+
+
+def test_a_breakpoint_follows_its_node_through_a_switch_or_is_kept_as_absent(dense):
+    page, fused = Page(dense), dense.optimized.nodes[0].name
+    page.ask("breakpoint", graph="optimized", node=fused)
+    page.ask("breakpoint", graph="optimized", op="Gemm")
+    dense.passes.disable("MatMulAddFusion")
+    assert chips(page, "optimized") == [("node bias", False), ("op Gemm", True)]
+    page.ask("move", graph="optimized", how="resume")
+    assert page["run"]["reason"] == "node bias"
+    page.ask("breakpoint", graph="optimized", node="product")
+    dense.passes.reset()
+    page.ask("move", graph="optimized", how="resume")
+    assert page["run"]["node"] == fused
+    assert chips(page, "optimized") == [(f"node {fused}", False), ("op Gemm", False)]
+    dense.passes.disable("MatMulAddFusion")
+    assert ("node product", False) in chips(page, "optimized")
+
+
+@pytest.mark.parametrize("label", ["[wide]", ""])
+def test_the_measured_curve_has_a_bodys_peak_at_its_loop(debug, label):
+    text = f"""g (float[4] x) => (float[4] y) {{
+        a = Neg(x)
+        b = Loop<body = body (int64 i, bool c, float[4] v) => (bool d, float[4] u) {{
+            d = Identity(c) {label} t = Expand(v, shape) u = ReduceSum<keepdims = 0>(t, axes)
+        }}>(n, yes, a)
+        y = Abs(b) }}"""
+    weights = {"n": np.int64(2), "yes": True, "shape": [1000, 4], "axes": [0]}
+    session = debug(parse(text, **weights), normal(4))
+    page = Page(session)
+    page.ask("analyze", name="memory")
+    memory = page["memory"]["exported"]
+    measured = memory["measured"]["reuse_off"]
+    assert measured["curve"][1] == measured["peak_bytes"] >= 16_000 > memory["peak_bytes"]
+    assert max(measured["curve"][0], measured["curve"][2]) < 16_000
+    assert "not predicted" in memory["notes"][0]
