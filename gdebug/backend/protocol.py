@@ -40,6 +40,8 @@ class Exported:
     """The ops whose float32 factors the device rounds to TF32."""
     outside: str = ""
     """A sentence, if the inputs' sizes are outside the export's constraints."""
+    digest_of: Callable[[Graph], str | None] = lambda _graph: None
+    """The hash of another recording's ops, with this model's weights of the same names."""
 
 
 class Backend(Protocol):

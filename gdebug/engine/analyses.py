@@ -24,6 +24,7 @@ from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import Comparison
 from gdebug.verdicts.criterion import Criterion
 
+_V1_MARKER = "output_gradient"
 _PATIENCE_SECONDS = 4.0
 
 
@@ -107,7 +108,8 @@ def _profile(asked: Question, warmup: int = 2, repeats: int = 10) -> Profile:
 
 def _restore_profile(asked: Question, found: Profile) -> Profile | None:
     graph = asked.graph
-    fits = all(timing.name in graph.by_name for timing in found.nodes)
+    timed = (timing.name for timing in found.nodes if not timing.name.startswith(_V1_MARKER))
+    fits = all(name in graph.by_name for name in timed)
     return replace(found, graph=graph, _sources=asked.sources) if fits else None
 
 

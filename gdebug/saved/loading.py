@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gdebug.backend.config import Config, GivenInputs
+from gdebug.backend.planner import Plan
 from gdebug.backend.request import OpenRequest
 from gdebug.backends import registry
 from gdebug.engine.analyses import ANALYSES
@@ -19,6 +20,7 @@ from gdebug.saved import inputs as stored_inputs
 from gdebug.saved.archive import Archive
 from gdebug.saved.backend import SavedBackend
 from gdebug.saved.contents import CONTENTS, Contents
+from gdebug.saved.rerecorded import Rerecorded
 
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits")
 
@@ -46,7 +48,7 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
         config = replace(config, device=str(options.get("device", config.device)))
         engine = Engine(request, config, has_plan=True)
     try:
-        _check_digest(engine, contents)
+        contents = _for_model(engine, archive, contents)
         _restore_choices(engine, contents)
         if model is None or _is_same_run(engine, contents):
             _restore_results(engine, archive, contents)
@@ -81,19 +83,47 @@ def _request(contents: Contents, model: Any, options: dict[str, Any]) -> OpenReq
     return OpenRequest(model, limits=limits_from(given.pop("limits")), **given)
 
 
-def _check_digest(engine: Engine, contents: Contents) -> None:
+def _for_model(engine: Engine, archive: Archive, contents: Contents) -> Contents:
+    """In the names of the engine's graph, or an error if that is of another model."""
     snapshot, saved = engine.snapshot(), contents.config
     if snapshot.exported.digest() == contents.model_digest:
-        return
+        return contents
     if saved.train and snapshot.base.device != saved.device:
         raise UsageError(
             f"This step was recorded for {saved.device}, and has other ops on "
             f"{snapshot.base.device}. Load the file without a model, or debug this one afresh."
         )
+    if saved.train:
+        old = SavedBackend(archive, contents, snapshot.base)
+        graph = old.export(snapshot.base).graph
+        if snapshot.exported.digest_of(graph) == contents.model_digest:
+            plain = snapshot.under(contents.settings[0].disabled, Plan())
+            optimized = old.optimize(plain.config).graph, plain.graph("optimized")
+            step = Rerecorded((graph, snapshot.exported.graph), optimized)
+            return _carried(engine, contents, step)
     raise ModelError(
         f"This is not the model that was saved ({contents.title}): the hash of its ops "
         "and weights differs. Load the file without a model, or debug this one afresh."
     )
+
+
+def _carried(engine: Engine, contents: Contents, step: Rerecorded) -> Contents:
+    contents, lost = step.carried(contents)
+    if step.other_ops:
+        warnings.warn(
+            "The model has the saved weights, but its forward pass differs from the saved one in "
+            f"{', '.join(step.other_ops[:8])}. Its code, or the way it is recorded, has changed.",
+            stacklevel=5,
+        )
+    if lost:
+        warnings.warn(
+            f"The step is now recorded as other nodes, so this is left out: {', '.join(lost[:8])}. "
+            "The file shows it when it is loaded without a model.",
+            stacklevel=5,
+        )
+    saved = contents.config
+    engine.set_plan((saved.target, saved.train), saved.recompute, saved.recompute_level)
+    return contents
 
 
 def _is_same_run(engine: Engine, contents: Contents) -> bool:

@@ -1,3 +1,4 @@
+import ast
 import json
 import random
 import subprocess
@@ -56,10 +57,15 @@ def test_it_reopens_whole_without_the_model(saved):
     with gdebug.load(path) as session:
         assert not session.live
         assert everything(session) == state
-        assert results_of(session) == [
+        found = results_of(session)
+        reasons = found[3]["unmeasured"]
+        assert reasons.keys() == results[3]["unmeasured"].keys()
+        assert all("needs the model" in reason for reason in reasons.values())
+        assert found == [
             results[0],
             results[1] | {"reproducible": False},
-            *results[2:],
+            results[2],
+            results[3] | {"unmeasured": reasons},
         ]
         assert session.blame().node is session.optimized.node(results[1]["node"])
         session.passes.disable(*session.blame().passes)
@@ -122,7 +128,7 @@ def test_a_training_session_reopens_without_torch_and_still_plans(debug, tmp_pat
     session.recompute.enable("Gelu+", 1)
     session.save(tmp_path / "a.gdebug")
     expected = [session.recompute.to_dict(), session.optimized.to_dict()]
-    expected.append(session.recompute.fit("6 MiB").checkpoint_code())
+    checked = session.recompute.fit("6 MiB").checkpoint_code()
     code = """
 import json, sys
 sys.modules.update(torch=None, onnx=None, onnxruntime=None)
@@ -134,7 +140,11 @@ s.to_html("a.html")
 print(json.dumps(found))
 """
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
-    assert json.loads(output) == expected
+    *found, unchecked = json.loads(output)
+    assert found == expected
+    assert "# Checked against eager's" in checked and "# Not checked against eager's" in unchecked
+    assert ast.dump(ast.parse(unchecked)) == ast.dump(ast.parse(checked))
+    assert unchecked.partition("# Not checked")[0] == checked.partition("# Checked")[0]
     with gdebug.load(tmp_path / "a.gdebug", model) as live:
         assert live.recompute["Gelu+"].chosen == 1
         assert live.compare().ok

@@ -2,9 +2,11 @@
 
 import gzip
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import gdebug
 from tests.saved.v1 import models
@@ -13,6 +15,7 @@ from tests.saved.v1.answers import SIDES, answers, choices
 pytestmark = pytest.mark.filterwarnings("ignore:A CPU session", "ignore:The runtime runs")
 FOLDER = Path(__file__).with_name("v1")
 NAMES = ["onnx", "resaved", "resized", "module", "pair", "aten", "aten_training", "onnx_training"]
+FILES = [*NAMES, "aten_dropout"]
 LIVE_MARKS = dict.fromkeys(("module", "aten_training", "onnx_training"), pytest.mark.slow)
 PROSE = {("compare", "headline"), ("compare", "export", "text")}
 PROSE |= {("blame", "headline"), ("blame", "detail")}
@@ -56,19 +59,19 @@ def test_only_new_keys_and_new_prose_pass():
     assert list(differences(old, {"compare": {"ok": False, "headline": "a"}}))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FILES)
 def test_it_opens_whole(name):
     assert changes(name, FOLDER / f"{name}.gdebug") == []
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FILES)
 def test_it_saves_again_and_loses_nothing(name, tmp_path):
     with gdebug.load(FOLDER / f"{name}.gdebug") as session:
         session.save(tmp_path / "again.gdebug")
     assert changes(name, tmp_path / "again.gdebug") == []
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FILES)
 def test_it_becomes_a_page(name, tmp_path):
     with gdebug.load(FOLDER / f"{name}.gdebug") as session:
         session.to_html(tmp_path / "a.html")
@@ -82,7 +85,14 @@ def test_it_goes_live_with_its_model(name, request, tmp_path):
     if name == "onnx_training":
         request.getfixturevalue("training_runtime")
     said, (model, options) = released(name), models.arguments(name)
-    with gdebug.load(FOLDER / f"{name}.gdebug", model, **options) as session:
+    expected = nullcontext()
+    if name == "aten_training":  # its graphs have a marker node that a recording no longer has
+        expected = pytest.warns(UserWarning, match=r"this is left out: memory\(\)\. ")
+        for ops in said["choices"]["ops"].values():
+            ops.remove("output_gradient float32")
+    with expected:
+        session = gdebug.load(FOLDER / f"{name}.gdebug", model, **options)
+    with session:
         assert session.live
         assert list(differences(said["choices"], choices(session))) == []
         session.save(tmp_path / "live.gdebug")
@@ -101,8 +111,25 @@ def test_it_goes_live_with_its_model(name, request, tmp_path):
     assert list(differences(kept, json.loads(json.dumps(profiles)))) == []
 
 
-@pytest.mark.parametrize("name", ["onnx", "pair", "aten"])
+@pytest.mark.parametrize("name", ["onnx", "pair", "aten", "aten_training", "aten_dropout"])
 def test_a_model_with_other_weights_is_refused(name):
     model, options = models.arguments(name, change=0.125)
     with pytest.raises(gdebug.ModelError, match="hash"):
         gdebug.load(FOLDER / f"{name}.gdebug", model, **options)
+
+
+def test_a_plan_and_a_selection_follow_a_dropout_that_is_now_four_nodes():
+    saved = released("aten_dropout")["choices"]
+    assert {"native_dropout_out0", "native_dropout_out1"} <= set(saved["plan"])
+    with gdebug.load(FOLDER / "aten_dropout.gdebug", models.dropping(), loss=models.loss) as live:
+        repeated = [node.op for node in live.optimized.nodes if node.phase == "recompute"]
+        assert {"bernoulli", "div", "mul"} <= set(repeated)
+        assert (live.selection.op, live.selection.scope) == ("mul", ("2",))
+        assert live.compare().ok
+
+
+def test_the_saved_weights_in_other_code_are_said():
+    model = models.dropping(activation=nn.Tanh)
+    with pytest.warns(UserWarning, match="forward pass differs .* in gelu, tanh|left out") as said:
+        gdebug.load(FOLDER / "aten_dropout.gdebug", model, loss=models.loss).close()
+    assert "gelu, tanh" in str(said[0].message)

@@ -159,6 +159,7 @@ def exported_for(
         notices,
         reference,
         lambda: tf32_on([graph.program.device]),
+        digest_of=lambda other: _digest(graph, other),
     )
 
 
@@ -194,7 +195,10 @@ def _workaround(config: Config, guilty: Collection[str]) -> str:
     return f"session.passes.disable({', '.join(map(repr, guilty))})" if guilty else ""
 
 
-def _digest(graph: Graph) -> str:
+def _digest(graph: Graph, other: Graph | None = None) -> str:
+    """With `other`, of that graph's ops, and of the weights in the order that it lists them."""
     named = {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
-    weights = (t for name, t in graph.program.stored.items() if name in named and has_elements(t))
-    return model_digest(wiring(graph), ([to_array(tensor).tobytes()] for tensor in weights))
+    stored = graph.program.stored
+    names = (name for name in (other.values if other else stored) if name in named)
+    weights = (stored[name] for name in names if name in stored and has_elements(stored[name]))
+    return model_digest(wiring(other or graph), ([to_array(t).tobytes()] for t in weights))

@@ -58,6 +58,15 @@ class Network(nn.Module):
         return x.tanh()
 
 
+def dropping(change=0.0, activation=nn.GELU):
+    model = nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.Dropout(), activation())
+    model.append(nn.Linear(32, 8))
+    with torch.no_grad():
+        for seed, parameter in enumerate(model.parameters()):
+            parameter.copy_(torch.from_numpy(numbers(seed, *parameter.shape)) + change)
+    return model
+
+
 def loss(output):
     return output.square().mean()
 
@@ -68,6 +77,8 @@ def arguments(name, change=0.0):
         return gated(change), {}
     if name == "pair":
         return gated(change), {"against": gated(0.25)}
+    if name == "aten_dropout":
+        return dropping(change), {"loss": loss}
     if name.endswith("training"):
         return Network(change), {"loss": loss}
     return Network(change).eval(), {}

@@ -83,6 +83,13 @@ def aten_training():
     return examined(session)
 
 
+def aten_dropout():
+    session = opened("aten_dropout", train=True)
+    session.recompute.level = 1
+    session.selection = session.exported.node("native_dropout")
+    return session
+
+
 def onnx_training():
     session = opened("onnx_training", train=True, target="onnx")
     trainable = [name for name, _ in models.Network().named_parameters()][2:]
@@ -92,7 +99,7 @@ def onnx_training():
     return examined(session)
 
 
-WRITERS = (onnx, resaved, resized, module, pair, aten, aten_training, onnx_training)
+WRITERS = (onnx, resaved, resized, module, pair, aten, aten_training, aten_dropout, onnx_training)
 
 for writer in (w for w in WRITERS if w.__name__ in sys.argv or len(sys.argv) == 1):
     with writer() as written:
