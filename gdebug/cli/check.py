@@ -17,7 +17,7 @@ from gdebug.flags import parse_sweep
 _BOUNDS = ("atol", "rtol", "metric", "limit")
 
 
-class _Check(click.Command):
+class _CheckCommand(click.Command):
     """A shell turns `--inputs data/*.npz` into many words, and each is an input."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -36,7 +36,7 @@ def _is_like(word: str, last: str) -> bool:
     return is_input and not word.startswith("-")
 
 
-@click.command(cls=_Check)
+@click.command(cls=_CheckCommand)
 @click.argument("model")
 @click.option("--inputs", multiple=True, help="Input files, or folders or globs of them.")
 @model_options

@@ -25,7 +25,7 @@ from gdebug.ui.protocol.messages import Download, Reply
 from gdebug.ui.protocol.names import Side
 from gdebug.ui.protocol.values import InspectedDoc, WindowRequest
 from gdebug.ui.protocol.verdicts import ReproDoc
-from gdebug.verdicts.repro_folder import holds_repro
+from gdebug.verdicts.repro.folder import holds_repro
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Move = Literal[

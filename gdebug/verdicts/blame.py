@@ -22,7 +22,7 @@ from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.export_fault import locate
 from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, describe_inputs, headline_of
-from gdebug.verdicts.reduce import Reduction, Repro
+from gdebug.verdicts.repro.reduce import Reduction, Repro
 from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials, repeated
 
 _HARM = {

@@ -29,7 +29,7 @@ class Service:
     """Called from another thread, again and again, to make the running method give up."""
 
 
-class _Watcher:
+class _Stopper:
     """Ends a call without ending the process, on SIGINT or while `stop_file` exists."""
 
     def __init__(self, service: Service, stop_file: Path) -> None:
@@ -78,7 +78,7 @@ def serve(title: str, entry: str, folder: str, log: str, stop_file: str, *argume
         service = pkgutil.resolve_name(entry)(Path(log), *arguments)
     except Exception as error:
         broken = SetupError(f"{title} does not import: {error}. `gdebug doctor` tells more.")
-    watcher = _Watcher(service, Path(stop_file)) if stop_file else None
+    watcher = _Stopper(service, Path(stop_file)) if stop_file else None
     while True:
         try:
             calls = pickle.load(requests)

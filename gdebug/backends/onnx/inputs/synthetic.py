@@ -31,7 +31,7 @@ def make_up(model: ModelProto, dims: Mapping[str, int], limits: Limits) -> Feeds
     if decoder:
         decoder.agree(shapes, dims)
     _check_size(model, shapes, limits)
-    maker = _Maker(model, demands, shapes, decoder.values(shapes) if decoder else {})
+    maker = _InputMaker(model, demands, shapes, decoder.values(shapes) if decoder else {})
     return {name: maker.made(name, proto) for name, proto in required(model).items()}
 
 
@@ -105,7 +105,7 @@ def _check_size(model: ModelProto, shapes: Shapes, limits: Limits) -> None:
     check_inputs({name: (shape, nbytes(name)) for name, shape in shapes.items()}, limits)
 
 
-class _Maker:
+class _InputMaker:
     def __init__(
         self, model: ModelProto, demands: Demands, shapes: Shapes, known: Mapping[str, Any]
     ) -> None:

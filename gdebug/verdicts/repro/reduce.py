@@ -13,7 +13,7 @@ from gdebug.files import SourceFiles, output_path
 from gdebug.graph.model import Node, Trait, Value
 from gdebug.progress import report
 from gdebug.tables import Result, Row, Table, counted
-from gdebug.verdicts.repro_folder import as_code, as_text, check_free, write_folder
+from gdebug.verdicts.repro.folder import as_code, as_text, check_free, write_folder
 from gdebug.verdicts.trials import FAILURES, Outcome, Trials
 
 
