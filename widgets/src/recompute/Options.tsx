@@ -8,24 +8,25 @@ import type { PlanProps } from "./RecomputePanel";
 
 export function Options({ store, plan }: PlanProps) {
   const { opened } = choicesOf(store);
-  /** Ticks that the kernel has not confirmed yet. */
-  const wished = useSignal(new Map<string, boolean>());
+  /** Ticks that the kernel has not confirmed yet, each with the click that set it. */
+  const wished = useSignal(new Map<string, { on: boolean }>());
   const formulas = store.docs.frontier.value?.optimized?.formulas;
 
   async function tick(id: string, on: boolean) {
+    const wish = { on };
     store.viewports.touch();
-    wished.value = new Map([...wished.value, [id, on]]);
+    wished.value = new Map([...wished.value, [id, wish]]);
     await store.ask("plan", { how: on ? "enable" : "disable", id });
-    wished.value = new Map([...wished.value].filter(([other]) => other !== id));
+    wished.value = new Map([...wished.value].filter(([, other]) => other !== wish));
   }
 
   const box = (id: string, chosen: number, of: number) => (
     <input
       type="checkbox"
       aria-label={id}
-      checked={wished.value.get(id) ?? chosen > 0}
+      checked={wished.value.get(id)?.on ?? chosen > 0}
       indeterminate={!wished.value.has(id) && chosen > 0 && chosen < of}
-      onChange={() => tick(id, chosen < of)}
+      onChange={() => tick(id, !(wished.value.get(id)?.on ?? chosen === of))}
     />
   );
   const cost = (count: number) => <td title={flops(count)}>{percent(count / plan.step_flops)}</td>;
