@@ -64,6 +64,7 @@ def test_check_speaks_json_whatever_happens(gdebug, tmp_path):
     assert '"x" is missing' in json.loads(out)["error"]
 
 
+@pytest.mark.slow
 def test_runtimes_are_listed_tried_and_removed(gdebug, old_runtime, tmp_path, monkeypatch):
     assert ["cpu-1.19.2", "onnxruntime", "1.19.2"] in [
         line.split()[:3] for line in gdebug("runtimes")[1].splitlines()
@@ -88,6 +89,7 @@ def test_runtimes_are_listed_tried_and_removed(gdebug, old_runtime, tmp_path, mo
         (["small_cnn.onnx"], "small_cnn-gdebug.ipynb"),
     ],
 )
+@pytest.mark.slow
 def test_jupyterlab_starts_with_no_display_and_prints_its_address(
     gdebug, tmp_path, arguments, notebook
 ):

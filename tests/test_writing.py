@@ -131,6 +131,7 @@ def test_escape_codes_in_names_never_reach_a_terminal(debug):
         assert "a\\x1b[2J\\u202e" in str(shown) and "\x1b" not in str(shown)
 
 
+@pytest.mark.slow
 def test_a_reproduction_replaces_only_its_own_files_and_keeps_names_as_text(debug, tmp_path):
     model, mark = faulty_fusion(), "<b id=mark>[a](b)\n```\n<i>"
     for node in model.graph.node:

@@ -158,6 +158,7 @@ def test_weights_are_found_where_protobuf_finds_them(sizes, has_graph_twice):
     st.sampled_from([loop().SerializeToString(), conv_bn_relu().SerializeToString()]),
     st.lists(st.tuples(st.integers(0, 999), st.integers(0, 255)), min_size=1, max_size=2),
 )
+@pytest.mark.slow
 def test_a_damaged_file_draws_or_gets_a_clear_error(tmp_path_factory, data, damage):
     data, path = bytearray(data), tmp_path_factory.getbasetemp() / "damaged.onnx"
     for at, byte in damage:

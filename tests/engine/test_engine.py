@@ -49,6 +49,7 @@ def test_blame_works_on_a_backend_that_it_has_never_seen(fake):
     assert fake.blame().passes == ["SinToCos"]
 
 
+@pytest.mark.slow
 def test_settings_can_be_given_back_and_list_allow_and_block(debug):
     session = debug(nn.Linear(4, 4), torch.ones(2, 4), target="torch", precision="bf16")
     session.configure(allow=["add"], block="linear")
@@ -91,6 +92,7 @@ def test_asking_for_memory_again_keeps_what_was_measured(debug):
     assert session.memory().to_dict()["measured"]["reuse_off"]["peak_bytes"] == peak
 
 
+@pytest.mark.slow
 def test_a_file_holds_every_result_however_many_there_are(debug, tmp_path, monkeypatch):
     monkeypatch.setattr("gdebug.saved.settings._MOST_NODES", 0)
     session = debug(chain(3))
@@ -105,6 +107,7 @@ def test_a_file_holds_every_result_however_many_there_are(debug, tmp_path, monke
     assert all(loaded.compare(atol=atol).ok for atol in range(1, 30))
 
 
+@pytest.mark.slow
 def test_a_result_that_a_file_cannot_hold_is_named(debug, tmp_path):
     session = debug(chain(3))
     session.compare()
@@ -178,6 +181,7 @@ class Gated(nn.Module):
         pytest.param({"dims": {"batch": 2}}, 2, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_module_is_exported_again_only_when_it_must_be(debug, monkeypatch, options, exports):
     home, name = (torch.export, "export") if "target" in options else (torch.onnx, "export")
     calls, real, model = [], getattr(home, name), Gated()

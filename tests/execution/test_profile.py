@@ -18,6 +18,7 @@ def lopsided():
 
 
 @pytest.mark.parametrize("graph", ["exported", "optimized"])
+@pytest.mark.slow
 def test_nodes_ops_and_scopes_add_up(debug, device, graph):
     s = debug(lopsided(), device=device)
     profile = s.profile(graph, warmup=1, repeats=3)

@@ -14,6 +14,7 @@ from tests.models import LOOP_INPUTS, chain, inputs_of, loop, normal, parse, pla
 
 
 @pytest.mark.parametrize("graph", ["exported", "optimized"])
+@pytest.mark.slow
 def test_stepping_gives_what_a_plain_session_gives(debug, device, graph):
     s = debug(small_cnn(), device=device)
     run = s.run(graph)
@@ -271,6 +272,7 @@ def test_strings_sequences_and_empty_tensors_show_properly(debug):
     )
 
 
+@pytest.mark.slow
 def test_a_sample_of_onnxs_own_cases_give_their_published_outputs():
     cases = [case for case in conformance.node_cases(every=29) if conformance.passes_plainly(case)]
     faults = {case.name: fault for case in cases if (fault := conformance.stepping_faults(case))}

@@ -107,6 +107,7 @@ def test_the_kernels_that_work_in_place_are_those_that_we_say(debug):
     assert list(memory.measured().curve) == memory.live_bytes
 
 
+@pytest.mark.slow
 def test_clusters_equal_static_runtimes_own_counts(debug):
     code = """
 import torch

@@ -52,6 +52,7 @@ def results_of(session):
     return [result.to_dict() for result in found]
 
 
+@pytest.mark.slow
 def test_it_reopens_whole_without_the_model(saved):
     path, state, results = saved
     with gdebug.load(path) as session:
@@ -122,6 +123,7 @@ def test_inputs_can_be_left_out(debug, tmp_path):
             assert any(x.tobytes() in archive.read(n) for n in archive.namelist()) == with_inputs
 
 
+@pytest.mark.slow
 def test_a_training_session_reopens_without_torch_and_still_plans(debug, tmp_path):
     model, batch = small_language_model(2)
     session = debug(model, batch, train=True)
@@ -184,6 +186,7 @@ def test_a_newer_or_altered_file_gets_a_clear_error(saved, tmp_path, change, mes
         gdebug.load(rewritten(saved[0], tmp_path / "a.gdebug", change))
 
 
+@pytest.mark.slow
 def test_any_damage_is_an_error_or_harmless(saved, tmp_path):
     whole, rng, refused = saved[0].read_bytes(), random.Random(0), 0
     for _ in range(150):

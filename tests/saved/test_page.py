@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from torch import nn
 
@@ -35,6 +36,7 @@ class Secretive(nn.Module):
         return hush_hush.tanh()
 
 
+@pytest.mark.slow
 def test_a_page_holds_no_weights_inputs_or_absolute_paths(debug, tmp_path):
     session = debug(Secretive(), torch.full((2, 3), 0.789125))
     for target in ("onnx", "torch"):
@@ -66,6 +68,7 @@ def test_errors_lose_their_paths_and_names_keep_their_slashes(debug, tmp_path):
     assert json.loads(text)["common"]["left"]["nodes"][1]["name"] == model.graph.node[1].name
 
 
+@pytest.mark.slow
 def test_the_report_command_writes_every_result(tmp_path):
     onnx.save(faulty_fusion(), tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", np.ones((4, 16), np.float32))

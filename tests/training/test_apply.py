@@ -43,6 +43,7 @@ def peak(module, inputs):
 
 
 @pytest.mark.filterwarnings("ignore:The recompute plan")
+@pytest.mark.slow
 def test_twenty_steps_of_changing_length_give_the_same_weights(debug, task, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     plain = copy.deepcopy(task.model)
@@ -394,6 +395,7 @@ def test_the_code_needs_no_gdebug(small, tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "out"), list(expected), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_saved_session_gives_the_same_code(small, tmp_path):
     model, inputs, *_ = small
     with gdebug.debug(model, inputs, train=True) as session:

@@ -81,6 +81,7 @@ def directly(session, folder, tmp_path, *calls):
 
 
 @pytest.mark.parametrize("name", TASKS)
+@pytest.mark.slow
 def test_every_gradient_is_autograds_with_and_without_recompute(debug, name):
     task = TASKS[name]()
     session = debug(task.model, task.inputs, loss=task.loss, **STEP)
@@ -214,6 +215,7 @@ def test_liveness_follows_the_order_that_runs(session):
 
 
 @pytest.mark.filterwarnings("ignore:ORTModule has")
+@pytest.mark.slow
 def test_the_plan_is_checked_fitted_and_copied_out(session, tmp_path):
     recompute, full = session.recompute, session.memory().peak_bytes
     for text, message in (
@@ -236,6 +238,7 @@ def test_the_plan_is_checked_fitted_and_copied_out(session, tmp_path):
         recompute.apply()
 
 
+@pytest.mark.slow
 def test_a_saved_session_keeps_the_options_and_the_plan(session, tmp_path):
     expected = session.recompute.enable("Gelu+").to_dict()
     session.save(tmp_path / "a.gdebug")
@@ -341,6 +344,7 @@ class Mixed(nn.Module):
         return (self.second(h * size + h.detach().tanh()) * scale).square().mean()
 
 
+@pytest.mark.slow
 def test_keyword_unused_frozen_and_tied_with_no_needless_export(debug, exports):
     model = Mixed()
     model.norm.eval().running_mean.fill_(0.3)
@@ -375,6 +379,7 @@ class Biased(nn.Module):
         return h.transpose(1, 2).contiguous().view(3, 4, 8).sin().mean()
 
 
+@pytest.mark.slow
 def test_padding_a_norm_without_bias_and_a_learned_attention_bias(debug):
     model, tokens = Biased(), torch.arange(12).reshape(3, 4) % 6
     session = debug(model, tokens, **STEP)
@@ -383,6 +388,7 @@ def test_padding_a_norm_without_bias_and_a_learned_attention_bias(debug):
     assert session.compare().export.ok
 
 
+@pytest.mark.slow
 def test_dropout_is_on_and_a_repeat_draws_the_same_mask(debug):
     task = bert(1, 32, 2, 8)
     session = debug(task.model, task.inputs, **STEP)
@@ -419,6 +425,7 @@ class Round(torch.autograd.Function):
         ),
     ],
 )
+@pytest.mark.slow
 def test_no_gradient_names_the_node_and_its_line(debug, then, message):
     with pytest.raises(gdebug.GdebugError, match=message):
         debug(Mixed(then), {"x": torch.randn(5, 4), "scale": torch.ones(1)}, **STEP).diff()

@@ -274,6 +274,7 @@ def test_a_model_without_data_gets_the_same_peak(debug, mode):
     assert weightless.memory().peak_bytes == debug(*build(), train=True).memory().peak_bytes
 
 
+@pytest.mark.slow
 def test_a_model_of_seven_billion_parameters_is_planned_without_its_weights():
     code = """
 import resource, torch, transformers, gdebug, pytest

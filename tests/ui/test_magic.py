@@ -42,6 +42,7 @@ FRAGMENTS = [
 
 @settings(max_examples=500)
 @given(st.sampled_from(["", "m "]), st.lists(st.sampled_from([*FRAGMENTS, *" " * 12])))
+@pytest.mark.slow
 def test_any_line_gives_arguments_or_a_clear_error(start, fragments):
     with contextlib.suppress(gdebug.UsageError):
         arguments = debug_arguments(start + "".join(fragments), NAMES)

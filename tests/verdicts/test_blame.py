@@ -94,6 +94,7 @@ def test_a_wrong_dtype_is_named(debug):
     assert debug(parse(WAVES), against=other).blame().symptom == "dtype"
 
 
+@pytest.mark.slow
 def test_a_crash_is_blamed_and_reproduced_on_the_build_that_has_it(debug, old_runtime, tmp_path):
     model = parse(
         """g (double[n,m,2,5,5] x) => (float[?,?,?,?] y) {
@@ -114,6 +115,7 @@ def test_a_crash_is_blamed_and_reproduced_on_the_build_that_has_it(debug, old_ru
 
 @settings(max_examples=12)
 @given(data=st.data())
+@pytest.mark.slow
 def test_a_wrong_rewrite_planted_in_a_random_graph_is_found(plant, data):
     size = data.draw(st.integers(3, 14))
     spot, lines = data.draw(st.integers(1, size)), []
@@ -207,6 +209,7 @@ def test_the_reproduction_is_small_and_fails_without_gdebug(debug, tmp_path):
         assert text in report
 
 
+@pytest.mark.slow
 def test_an_onnxscript_fault_comes_with_code_that_avoids_it(debug, tmp_path):
     s = debug(faulty_fusion())
     s.passes.enable("onnxscript")

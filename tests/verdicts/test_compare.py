@@ -8,6 +8,7 @@ from gdebug.examples import small_cnn
 from tests.models import chain, conv_bn_relu, inputs_of, normal, parse, plain_run, transposed_matvec
 
 
+@pytest.mark.slow
 def test_a_correct_optimization_agrees_through_layout_changes(debug, device):
     comparison = debug(small_cnn(), device=device).compare()
     assert (comparison.ok, comparison.first_bad) == (True, None)
