@@ -1,6 +1,7 @@
 import json
 import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -140,7 +141,12 @@ def switch_and_step(book):
     assert [p for p in book.problems if "/static/notebook/" not in p] == []  # Notebook's own errors
 
 
-ALONE = f"import gdebug\nfrom gdebug.examples import faulty_fusion\n{FAULTY}"
+# A gateway's kernel does not get PYTHONPATH, and could import another checkout.
+ALONE = f"""import sys
+sys.path.insert(0, {str(Path(gdebug.__file__).parents[1])!r})
+import gdebug
+from gdebug.examples import faulty_fusion
+{FAULTY}"""
 
 
 def test_notebook_7(lab):
