@@ -1,6 +1,6 @@
 """Whose error matters to the outputs, behind a stage that loses precision.
 
-A value's own error says little: a mask of -10000 hides the loss of all that is added to it. So the
+A value's own error says little: a mask of -3000 hides the loss of all that is added to it. So the
 exported graph is run with a few values computed the lossy graph's way, and its outputs measured.
 """
 

@@ -47,18 +47,20 @@ def test_metrics_equal_their_definitions_and_a_result_of_any_is_saved(debug, tmp
             s.compare(**bad)
 
 
-def test_the_cause_is_the_value_whose_error_reaches_the_output(debug):
+@pytest.mark.parametrize(("low", "own_error"), [(-3e3, 0), (-1e4, 1)])
+def test_the_cause_is_the_value_whose_error_reaches_the_output(debug, low, own_error):
+    """At -3e3 the value's own error hides the loss. At -1e4 the masked elements are left out."""
     text = """g (float[8,16] x, float[1,8] mask) => (float[8,8] y) {
         scores = MatMul(x, w) masked = Add(scores, mask) y = Softmax(masked)
     }"""
     model = named(parse(text, w=normal(16, 8, seed=1) / 2))
-    feed = {"x": normal(8, 16), "mask": np.array([[0] * 6 + [-1e4] * 2], "f4")}
+    feed = {"x": normal(8, 16), "mask": np.array([[0] * 6 + [low] * 2], "f4")}
     small = in_int8(model, feed, ["MatMul", "Add"])
     assert plain_error(model, in_int8(model, feed, ["MatMul"]), feed) < 0.05
     s = debug(model, feed, against=small)
     worst = s.compare().layers[0]
     assert (worst.name, s.blame().node.name, s.blame().value) == (*["masked_node"] * 2, "masked")
-    assert worst.added < 0.01
+    assert worst.added == pytest.approx(own_error, abs=0.01)
     assert worst.effect == pytest.approx(plain_error(model, small, feed), rel=0.1)
 
 
