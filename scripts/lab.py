@@ -26,6 +26,13 @@ _SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
 _numbers = itertools.count()
+# A kernel says that it is idle only after a request, and a page can connect too late to hear it.
+_IS_READY = """() => {
+    const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel;
+    if (kernel?.status === "idle") return !document.querySelector("#jupyterlab-splash");
+    if (kernel?.connectionStatus === "connected") kernel.requestKernelInfo().catch(() => {});
+    return false;
+}"""
 _PATIENCE_MS = 60_000
 expect.set_options(timeout=_PATIENCE_MS)
 
@@ -122,11 +129,7 @@ class Lab:
         try:
             route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
             page.goto(f"{self.url}/{route}/{name}.ipynb?token={TOKEN}")
-            page.wait_for_function(
-                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
-                " === 'idle' && !document.querySelector('#jupyterlab-splash')",
-                timeout=90_000,
-            )
+            page.wait_for_function(_IS_READY, polling=500, timeout=90_000)
             page.evaluate("jupyterapp.shell.collapseLeft()")
             yield notebook
         finally:

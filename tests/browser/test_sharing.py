@@ -98,12 +98,14 @@ def test_planning_with_the_mouse_and_its_saved_page(notebook, lab, tmp_path):
     lowest.click()
     expect(peak).to_have_text(size)
     book.run(3)
-    count = panes(book.debugger())[1].get_attribute("data-node-count")
     with offline(lab, tmp_path / "a.html") as saved:
+        expect(panes(saved)[1]).to_have_attribute("data-node-count", re.compile(r"\d"))
+        count = panes(saved)[1].get_attribute("data-node-count")
         expect(saved.get_by_label("Predicted peak")).to_contain_text(size)
         expect(saved).to_contain_text("checkpoint each layer")
         switch(saved, "RemoveNoOps").uncheck()
-        expect(panes(saved)[1]).not_to_have_attribute("data-node-count", count)
+        other = re.compile(rf"^(?!{count}$)\d+$")
+        expect(panes(saved)[1]).to_have_attribute("data-node-count", other)
         expect(saved).to_contain_text("checkpoint each layer")
 
 
