@@ -44,12 +44,14 @@ def gdebug(tmp_path, monkeypatch, capsys):
         ("small_cnn.onnx --bogus", 2, "No such option"),
     ],
 )
+@pytest.mark.slow
 def test_check_exits_with_what_it_found(gdebug, arguments, code, text):
     found, out, err = gdebug(f"check {arguments}")
     assert found == code
     assert text in out + err
 
 
+@pytest.mark.slow
 def test_check_speaks_json_whatever_happens(gdebug, tmp_path):
     np.savez("in.npz", a=normal(5, 5), v=normal(5))
     code, out, _ = gdebug("check transposed_matvec.onnx --inputs in.npz --json --repro out")

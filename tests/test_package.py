@@ -34,6 +34,7 @@ def test_the_notice_names_all_that_the_bundle_holds():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/*.md")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run(path, tmp_path, monkeypatch, request):
     if "onnx" in path.stem:
         request.getfixturevalue("training_runtime")
@@ -46,6 +47,7 @@ def test_the_examples_in_the_docs_run(path, tmp_path, monkeypatch, request):
     assert [link for link in links if not (path.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_alone_with_no_torch_and_no_runtime(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True

@@ -9,6 +9,7 @@ TUTORIALS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_tutorial_runs_and_leaves_a_small_notebook_with_a_picture(path, tmp_path, request):
     is_cast_propagation = "precision" in path.stem
     if is_cast_propagation:

@@ -64,6 +64,7 @@ def test_a_loaded_session_goes_back_to_its_own_file_only_as_a_session(fake, tmp_
     assert len(gdebug.load(path).exported.nodes) == 4
 
 
+@pytest.mark.slow
 def test_permissions_stay_and_a_path_that_cannot_be_used_says_why(debug, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "loop").symlink_to("loop")
@@ -80,6 +81,7 @@ def test_permissions_stay_and_a_path_that_cannot_be_used_says_why(debug, tmp_pat
 
 
 @pytest.mark.parametrize("form", ["array", "npz", "pb"])
+@pytest.mark.slow
 def test_the_saved_inputs_are_those_that_were_used(debug, tmp_path, form):
     def give(x):
         np.savez(tmp_path / "in.npz", x)
@@ -108,6 +110,7 @@ def test_a_tensor_is_saved_as_it_was_given_and_in_its_layout(debug, tmp_path):
         np.testing.assert_array_equal(live.run().value(live.exported.inputs[0]), given)
 
 
+@pytest.mark.slow
 def test_results_on_withheld_inputs_are_not_taken_for_those_of_synthetic_ones(debug, tmp_path):
     session, path = debug(faulty_fusion(), normal(4, 16)), tmp_path / "a.gdebug"
     session.compare()

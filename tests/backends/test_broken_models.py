@@ -127,6 +127,7 @@ def test_no_tensor_reaches_outside_the_folder(tmp_path, how):
         gdebug.debug(path)
 
 
+@pytest.mark.slow
 def test_weights_that_are_a_pointer_are_named_and_can_be_fetched_later(debug, tmp_path):
     options = {"save_as_external_data": True, "location": "w.bin", "size_threshold": 0}
     model = parse(WEIGHTED, b=normal(32), w=normal(32, 32))

@@ -124,6 +124,7 @@ def test_a_session_outlives_its_file(debug, tmp_path):
     check(s, perceptron())
 
 
+@pytest.mark.slow
 def test_local_functions_and_nested_control_flow(debug):
     model = parse(
         """g (float[2] x) => (float[2] y) { a = local.Outer<k = 2.0>(x) y = local.Inner(a) }
@@ -255,6 +256,7 @@ def negpos():
     return model
 
 
+@pytest.mark.slow
 def test_a_custom_op_runs_once_its_library_is_named(debug):
     library = pytest.importorskip("onnxruntime_extensions").get_library_path()
     x = normal(4)
@@ -280,6 +282,7 @@ def test_a_missing_or_wrong_library_is_named(debug, tmp_path):
         debug(negpos(), custom_ops=[tmp_path / "ops.so"])
 
 
+@pytest.mark.slow
 def test_thousands_of_small_weights_give_the_graph_of_a_plain_session(debug, tmp_path):
     model = transformer(3_000, scopes=True)
     s = debug(model)

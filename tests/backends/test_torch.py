@@ -119,6 +119,7 @@ MOVES = [
 
 @settings(max_examples=40)
 @given(data=st.data())
+@pytest.mark.slow
 def test_random_modules_under_random_passes_equal_eager(data):
     plan = data.draw(
         st.lists(
@@ -179,6 +180,7 @@ def test_an_ops_error_carries_its_inputs_and_the_users_stack(debug):
         run.step()
 
 
+@pytest.mark.slow
 def test_a_users_wrong_pass_is_blamed_and_reproduced(debug, tmp_path):
     s = debug(lambda x: (x.exp() + 1).sin().sum(0), X)
 
@@ -338,6 +340,7 @@ def test_what_cannot_be_exported_is_traced_and_the_module_is_untouched(debug):
     np.testing.assert_allclose(output(s), before.eval()(X).detach(), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_onnx_export_lists_the_ops_and_points_to_torch():
     def function(x):
         return negate(x.sin())
@@ -349,6 +352,7 @@ def test_a_failed_onnx_export_lists_the_ops_and_points_to_torch():
     assert len(str(caught.value)) < 900
 
 
+@pytest.mark.slow
 def test_the_target_can_be_switched_and_the_result_saved(debug, tmp_path):
     model, x = small_net()
     s = debug(model, x, dims={"batch": 3})

@@ -33,6 +33,7 @@ def only_output(session):
     [(X, SHIFT, 3), {"shift": SHIFT, "scale": 3, "x": X.numpy()}],
     ids=["positional", "keyword"],
 )
+@pytest.mark.slow
 def test_a_module_is_exported_in_eval_mode_and_equals_eager(debug, inputs):
     model = Net()
     s = debug(model, inputs)
@@ -56,6 +57,7 @@ def test_a_function_exports_with_its_source_lines_and_the_modules_that_it_uses(d
     np.testing.assert_allclose(only_output(s), model.eval()(X, SHIFT).sin().detach(), 1e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_exported_programs_bring_their_own_inputs(debug):
     model = Net().eval()
     program = torch.export.export(model, (X, SHIFT))
@@ -66,6 +68,7 @@ def test_exported_programs_bring_their_own_inputs(debug):
     assert onnx_program.model_proto.SerializeToString() == before
 
 
+@pytest.mark.slow
 def test_dims_makes_axes_dynamic_even_from_an_example_of_one(debug):
     model = nn.Sequential(nn.Linear(4, 6), nn.Flatten(0, 1))
     s = debug(model, torch.ones(1, 5, 4), dims={"batch": 8, "seq": 5})
@@ -122,6 +125,7 @@ def test_a_wrong_call_is_refused_in_the_users_words(model, inputs, message):
         gdebug.debug(model, inputs)
 
 
+@pytest.mark.slow
 def test_a_wrong_export_names_the_first_module_that_differs(debug):
     class Sly(nn.Module):
         def forward(self, x):
@@ -150,6 +154,7 @@ def test_a_torchscript_module_is_pointed_to_the_torch_target():
 
 
 @pytest.mark.parametrize("target", ["onnx", "torch"])
+@pytest.mark.slow
 def test_a_module_that_a_function_reaches_indirectly_is_untouched_too(debug, target):
     zoo = {"net": Net()}
 

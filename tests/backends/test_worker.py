@@ -66,6 +66,7 @@ def test_no_process_or_file_outlives_its_session(scratch, ending):
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 def test_a_killed_kernel_takes_its_busy_worker_and_files_along(tmp_path):
     code = f"import gdebug, tests.models as m; r = gdebug.debug(m.parse({ENDLESS!r})).run()"
     code += "; print(flush=True); r.step()"
@@ -86,6 +87,7 @@ def test_a_killed_kernel_takes_its_busy_worker_and_files_along(tmp_path):
     assert not list(tmp_path.glob("gdebug-*"))
 
 
+@pytest.mark.slow
 def test_a_crash_becomes_an_error_and_the_next_call_works(debug):
     s = debug(parse(ENDLESS))
     run = s.run()
@@ -112,6 +114,7 @@ def test_a_run_says_when_its_random_values_went_with_its_worker(debug):
 
 
 @pytest.mark.parametrize("how", ["interrupt", "cancel", "signal"])
+@pytest.mark.slow
 def test_endless_work_can_be_stopped(debug, how):
     s, task = debug(parse(ENDLESS)), Task()
     run = s.run()
@@ -134,6 +137,7 @@ def test_endless_work_can_be_stopped(debug, how):
     assert run.step_into().iteration == 0
 
 
+@pytest.mark.slow
 def test_importing_gdebug_loads_no_framework_and_a_file_needs_no_torch():
     code = """
 import sys, gdebug
@@ -159,6 +163,7 @@ def test_the_log_reader_skips_what_is_not_a_pass():
         )
     )
 )
+@pytest.mark.slow
 def test_the_log_reader_finds_each_pass_in_any_noise(entries):
     log = "".join(
         f"\x1b[0;93m[I] GraphTransformer {name} modified: {fired:d} with status: OK\n{noise}"
@@ -196,6 +201,7 @@ def test_a_full_disk_while_opening_leaves_nothing_behind(scratch):
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 def test_another_build_runs_beside_the_installed_one(debug, old_runtime):
     old, new = debug(conv_bn_relu(), runtime=old_runtime), debug(conv_bn_relu())
     assert "GeluFusionL1" in new.passes

@@ -46,6 +46,7 @@ def test_the_command_has_a_row_for_each_input(check, line, code, rows):
     assert bool(data["skipped"]) == (code == 2) and "error" not in data
 
 
+@pytest.mark.slow
 def test_the_pass_is_named_on_the_worst_sample(check):
     np.savez("symmetric.npz", a=np.eye(5, dtype=np.float32), v=normal(5))
     np.savez("other.npz", a=normal(5, 5), v=normal(5))

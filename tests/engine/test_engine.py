@@ -86,6 +86,7 @@ def test_blame_leaves_the_stored_comparison_alone(fake, tmp_path):
         loaded.compare(atol=1e8)
 
 
+@pytest.mark.slow
 def test_asking_for_memory_again_keeps_what_was_measured(debug):
     session = debug(small_cnn())
     peak = session.memory().measured().peak_bytes
@@ -126,6 +127,7 @@ def test_the_selection_follows_the_latest_run_with_no_widget(fake):
     assert fake.selection is fake.optimized.node("exp3")
 
 
+@pytest.mark.slow
 def test_a_selected_node_that_a_switch_removes_gives_way_to_its_origin(debug):
     session = debug(conv_bn_relu())
     fused = next(node for node in session.optimized.nodes if len(node.origins) > 1)
@@ -136,6 +138,7 @@ def test_a_selected_node_that_a_switch_removes_gives_way_to_its_origin(debug):
     assert session.selection is fused
 
 
+@pytest.mark.slow
 def test_new_inputs_of_the_same_shape_keep_the_graphs(debug):
     session, x = debug(scaled(), normal(2, 3)), normal(2, 3, seed=1)
     before, old = session.graphs, session.run()
@@ -145,6 +148,7 @@ def test_new_inputs_of_the_same_shape_keep_the_graphs(debug):
     np.testing.assert_array_equal(old.resume().value("y"), normal(2, 3) ** 2)
 
 
+@pytest.mark.slow
 def test_new_inputs_bring_their_own_sizes_and_bad_ones_change_nothing(debug):
     session, x = debug(scaled(), dims={"batch": 2}), normal(5, 3)
     session.configure(inputs=x)
@@ -154,6 +158,7 @@ def test_new_inputs_bring_their_own_sizes_and_bad_ones_change_nothing(debug):
     np.testing.assert_array_equal(inputs_of(session)["x"], x)
 
 
+@pytest.mark.slow
 def test_a_result_belongs_to_its_inputs(debug, tmp_path):
     session = debug(scaled(), normal(2, 3))
     session.compare()
@@ -233,6 +238,7 @@ def test_a_training_step_takes_other_data_without_a_new_recording(debug):
     np.testing.assert_allclose(session.run().resume().gradients["weight"][0], x.sum(0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_each_stage_has_a_graph_that_can_be_run_measured_and_saved(debug, tmp_path):
     model = conv_bn_relu()
     session = debug(model)
@@ -258,6 +264,7 @@ def test_each_stage_has_a_graph_that_can_be_run_measured_and_saved(debug, tmp_pa
     assert loaded.profile("onnxscript").graph is loaded.graphs["onnxscript"]
 
 
+@pytest.mark.slow
 def test_a_second_model_is_a_stage_that_a_level_optimizes(debug):
     session = debug(conv_bn_relu(), against=conv_bn_relu())
     assert list(session.graphs) == ["exported", "against", "optimized"]

@@ -28,6 +28,7 @@ def test_threads_get_the_single_threaded_answer_and_leave_the_generator_alone(de
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_a_forked_child_is_refused_and_the_parent_goes_on(debug):
     session = debug(chain(3))
     run = session.run().step()
@@ -43,6 +44,7 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(debug):
     assert (process.exitcode, run.resume().done, session.blame().symptom) == (0, True, "none")
 
 
+@pytest.mark.slow
 def test_a_forgotten_session_ends_without_waiting_for_a_collection():
     session = gdebug.debug(chain(3))
     session.run().resume()

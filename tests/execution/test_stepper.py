@@ -234,6 +234,7 @@ def test_a_run_stays_bound_to_its_setting(debug):
         (9, bool),
     ],
 )
+@pytest.mark.slow
 def test_narrow_types_pass_between_steps_and_show_properly(debug, code, dtype):
     model = parse(
         f"g (float[5] x) => (float[5] y) {{ n = Cast<to = {code}>(x) y = Cast<to = 1>(n) }}",

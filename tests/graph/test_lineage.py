@@ -89,6 +89,7 @@ def test_a_pass_gets_the_credit_though_another_would_stand_in_for_it(debug):
     assert (len(node.origins), node.created_by) == (9, "LayerNormFusionL1")
 
 
+@pytest.mark.slow
 def test_each_convolution_leads_to_its_own_original_through_layout_changes(debug, device):
     s = debug(small_cnn(), device=device)
     convs = [node for node in s.optimized.nodes if "Conv" in node.op]

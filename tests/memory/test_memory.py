@@ -57,12 +57,14 @@ def test_views_and_in_place_results_extend_the_life_of_their_base(debug):
         ("a", "y", False, "is an output"),
     ],
 )
+@pytest.mark.slow
 def test_any_two_values_say_why_they_can_or_cannot_share(debug, first, second, possible, reason):
     sharing = debug(viewed()).memory("exported").can_share(first, second)
     assert bool(sharing) == possible
     assert re.search(reason, str(sharing))
 
 
+@pytest.mark.slow
 def test_a_value_that_a_body_reads_lives_through_the_loop(debug):
     memory = debug(loop(), LOOP_INPUTS).memory("exported")
     assert memory.buffers == (

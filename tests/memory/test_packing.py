@@ -85,6 +85,7 @@ def test_each_buffer_joins_the_first_cluster_that_it_does_not_overlap(buffers):
     ]
 
 
+@pytest.mark.slow
 def test_twenty_thousand_buffers_are_packed_soundly():
     chance = random.Random(0)
     buffers = [

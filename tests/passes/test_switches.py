@@ -34,6 +34,7 @@ def test_disabling_conv_bn_fusion_keeps_batch_norm(debug):
 
 
 @pytest.mark.parametrize("heavy", [False, True], ids=["saved", "compiled"])
+@pytest.mark.slow
 def test_every_setting_equals_what_a_plain_session_saves(debug, tmp_path, monkeypatch, heavy):
     if heavy:
         monkeypatch.setattr("gdebug.backends.onnx.ort.running._HEAVY_BYTES", 0)
@@ -49,6 +50,7 @@ def test_every_setting_equals_what_a_plain_session_saves(debug, tmp_path, monkey
 
 
 @pytest.mark.parametrize("heavy", [False, True], ids=["saved", "compiled"])
+@pytest.mark.slow
 def test_the_saved_model_stands_alone_and_gives_the_same_outputs(
     debug, tmp_path, monkeypatch, heavy
 ):
@@ -66,6 +68,7 @@ def test_the_saved_model_stands_alone_and_gives_the_same_outputs(
     )
 
 
+@pytest.mark.slow
 def test_a_model_above_the_single_file_limit_is_saved_with_its_weights_beside_it(
     debug, tmp_path, monkeypatch
 ):
@@ -123,6 +126,7 @@ def test_a_rule_with_no_name_covers_its_commuted_copy(debug):
         ("NotWhereFusion", "m = Less(a, one) n = Not(m) b = Where(n, a, x)"),
     ],
 )
+@pytest.mark.slow
 def test_a_hidden_rule_shows_that_it_fired(debug, rule, body):
     s = debug(
         parse(
@@ -208,6 +212,7 @@ def test_the_cache_drops_what_was_used_least_recently():
     assert [cache.peek(key) for key in "abc"] == ["A", None, "C"]
 
 
+@pytest.mark.slow
 def test_every_result_has_a_text_a_notebook_and_a_json_form(debug):
     s = debug(conv_bn_relu())
     run = s.run().step()
@@ -218,6 +223,7 @@ def test_every_result_has_a_text_a_notebook_and_a_json_form(debug):
         assert result._repr_html_().startswith("<div><strong>")
 
 
+@pytest.mark.slow
 def test_nodes_that_the_runtime_numbers_at_random_disturb_nothing(debug):
     convs = " ".join(f"c{i} = Conv(a, w{i}) y{i} = Sin(c{i})" for i in range(6))
     model = parse(

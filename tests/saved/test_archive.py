@@ -86,12 +86,14 @@ def test_what_the_file_cannot_do_asks_for_the_model(saved, tmp_path):
             ask()
 
 
+@pytest.mark.slow
 def test_a_loaded_session_saves_again(saved, tmp_path):
     gdebug.load(saved[0]).save(tmp_path / "again.gdebug")
     assert everything(gdebug.load(tmp_path / "again.gdebug")) == saved[1]
     gdebug.load(tmp_path / "again.gdebug", faulty_fusion()).close()
 
 
+@pytest.mark.slow
 def test_with_the_model_it_is_live_on_the_saved_inputs(saved, tmp_path):
     onnx.save(faulty_fusion(), tmp_path / "copy.onnx", save_as_external_data=True)
     with gdebug.load(saved[0], tmp_path / "copy.onnx") as session:
@@ -200,6 +202,7 @@ def test_any_damage_is_an_error_or_harmless(saved, tmp_path):
     assert refused > 75
 
 
+@pytest.mark.slow
 def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     def full(_descriptor):
         raise OSError(28, "No space left on device")
@@ -211,6 +214,7 @@ def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.slow
 def test_version_1_files_open():
     """These files are never written again. Every release must read them as they are."""
     session = gdebug.load(HERE / "v1-blame.gdebug")

@@ -62,6 +62,7 @@ def test_twenty_steps_of_changing_length_give_the_same_weights(debug, task, monk
 
 
 @pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.slow
 def test_the_measured_peak_is_within_three_percent_of_the_predicted_one(debug, task, precision):
     device = task.device
     session = debug(
@@ -158,6 +159,7 @@ def test_the_step_has_the_ops_that_eager_runs(debug, make):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_another_shape_keeps_the_plan_and_the_gradients(debug, way):
     model, (tokens, labels) = small_language_model(4)
     plain, other = copy.deepcopy(model), (tokens[:12, :50], labels[:12, :50])
@@ -222,6 +224,7 @@ def traces(model):
     ]
 
 
+@pytest.mark.slow
 def test_the_model_stays_itself_and_remove_leaves_no_trace(small):
     model, inputs, recompute, plain_peak = small
     before, signature, keys = traces(model), inspect.signature(model.forward), [*model.state_dict()]
@@ -268,6 +271,7 @@ def test_a_second_plan_replaces_the_first(small):
     assert traces(model) == before
 
 
+@pytest.mark.slow
 def test_a_session_on_a_model_with_a_plan_sees_the_plain_model(small, debug):
     model, inputs, recompute, plain_peak = small
     with recompute.install():
@@ -306,6 +310,7 @@ def test_other_saved_tensor_hooks_and_autocast_are_told_of(small):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
 def test_the_models_own_checkpointing_goes_on_and_is_told_of(debug, reentrant):
     task = llama(2, 32, 2, 16)
     recompute = lowest(debug(task.model, task.inputs, train=True))
@@ -330,6 +335,7 @@ def test_the_applied_module_is_the_model_in_all_but_its_calls(debug):
         assert torch.equal(applied(**task.inputs).logits, task.model(**task.inputs).logits)
 
 
+@pytest.mark.slow
 def test_a_function_is_applied_and_not_installed(debug):
     model, inputs = small_language_model(2)
     recompute = lowest(debug(lambda *batch: 2 * model(*batch), inputs, train=True))

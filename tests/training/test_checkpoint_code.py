@@ -10,6 +10,7 @@ from gdebug.examples.training import LanguageModel, small_language_model
 from tests.training.oracles import assert_same, autograd
 
 
+@pytest.mark.slow
 def test_the_code_runs_and_costs_what_it_says(debug):
     model, inputs = small_language_model(4, dropout=0.0)
     recompute = debug(model, inputs, train=True).recompute
@@ -57,6 +58,7 @@ def test_gradients_that_it_cannot_keep_give_a_reason_and_no_code(debug):
     assert all(line.startswith("# ") for line in code.splitlines())
 
 
+@pytest.mark.slow
 def test_it_says_which_buffers_differ_and_the_trial_leaves_no_trace(debug):
     model, task = stack(nn.Identity, lambda: nn.BatchNorm1d(8)), gpt2(2, 32, 2, 8)
     state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()

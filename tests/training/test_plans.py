@@ -30,6 +30,7 @@ def repeats(session, op):
     return [n.scope[0] for n in session.optimized.nodes if n.phase == "recompute" and n.op == op]
 
 
+@pytest.mark.slow
 def test_an_option_states_its_count_bytes_formula_cost_and_effect(session):
     gelu, before = session.recompute["Gelu+"], session.memory().peak_bytes
     assert (gelu.count, gelu.saved_bytes, gelu.flops) == (
@@ -99,6 +100,7 @@ def test_extra_flops_are_what_torch_counts(session):
     assert session.recompute.extra_flops == pytest.approx(counts[1] - counts[0], rel=0.05)
 
 
+@pytest.mark.slow
 def test_fit_meets_its_budget_or_names_the_lowest_peak(session):
     recompute, full = session.recompute, session.memory().peak_bytes
     costs = []
@@ -126,6 +128,7 @@ def test_a_whole_card_holds_weights_and_optimizer_state_too(session):
             session.recompute.fit(**arguments)
 
 
+@pytest.mark.slow
 def test_on_a_small_graph_fit_finds_what_exhaustive_search_finds(debug):
     widths = [16, 96, 24, 128, 40, 8]
     layers = [m for pair in itertools.pairwise(widths) for m in (nn.Linear(*pair), nn.GELU())]
@@ -142,6 +145,7 @@ def test_on_a_small_graph_fit_finds_what_exhaustive_search_finds(debug):
 
 
 @given(st.text("Gelu+:,-012 x\n٣", max_size=24) | st.text(max_size=12))
+@pytest.mark.slow
 def test_any_text_is_read_or_refused(text):
     for read in (
         lambda: [e.count + 1 for e in parse_config(text, (0, 1))],

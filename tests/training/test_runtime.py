@@ -96,6 +96,7 @@ def test_every_gradient_is_autograds_with_and_without_recompute(debug, name):
     assert not session.memory().unknown
 
 
+@pytest.mark.slow
 def test_backward_nodes_know_their_forward_node_and_source(session):
     graph = session.optimized
     backward = [node for node in graph.nodes if node.op == "GeluGrad"]
@@ -108,6 +109,7 @@ def test_backward_nodes_know_their_forward_node_and_source(session):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heap is read with mallinfo2")
+@pytest.mark.slow
 def test_the_predicted_saving_is_within_five_percent_of_the_heaps(
     session, training_runtime, tmp_path
 ):
@@ -136,6 +138,7 @@ def wiring(nodes):
     )
 
 
+@pytest.mark.slow
 def test_each_cast_strategy_gives_the_builders_own_graph(session, training_runtime, tmp_path):
     cases = [("NONE", 1), ("INSERT_AND_REDUCE", 1), ("FLOOD_FILL", 1), ("FLOOD_FILL", 2)]
     session.configure(precision="fp16", level="builder")
@@ -153,6 +156,7 @@ def test_each_cast_strategy_gives_the_builders_own_graph(session, training_runti
     assert casts[0] < casts[2]
 
 
+@pytest.mark.slow
 def test_mixed_precision_runs_and_layer_norm_can_be_lowered(session):
     def norms():
         graph = session.exported
@@ -201,6 +205,7 @@ def test_transformers_are_switchable_passes(session):
     assert "FastGeluGrad" in ops()
 
 
+@pytest.mark.slow
 def test_liveness_follows_the_order_that_runs(session):
     session.recompute.level = 1
     orders = {}
@@ -262,6 +267,7 @@ def scalar_loss_model():
     return model, np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
 
 
+@pytest.mark.slow
 def test_an_onnx_model_with_a_scalar_loss(debug, training_runtime):
     model, x = scalar_loss_model()
     session = debug(model, x, train=True, runtime=training_runtime)
@@ -318,6 +324,7 @@ def test_an_edited_level_cannot_be_handed_over_as_it_is(session):
     assert any("bounds of each layer" in caveat for caveat in found.caveats)
 
 
+@pytest.mark.slow
 def test_the_environment_gives_the_first_plan(debug, monkeypatch, tmp_path):
     (tmp_path / "plan.json").write_text('["Gelu+:1:-1"]')
     for config in (str(tmp_path / "plan.json"), "Gelu+:1:-1"):

@@ -19,6 +19,7 @@ def stepped(session, graph="optimized", seed=1):
     return session.run(graph).resume().gradients
 
 
+@pytest.mark.slow
 def test_stepping_gives_autograds_gradients_and_leaves_the_model_alone(debug, task):
     state, generator = copy.deepcopy(task.model.state_dict()), torch.get_rng_state()
     session = debug(task.model, task.inputs, train=True, loss=task.loss, device=task.device)
@@ -143,6 +144,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("body", BODIES)
+@pytest.mark.slow
 def test_odd_models_step_and_train_as_in_plain_pytorch(debug, body, torch_device, monkeypatch):
     if "lstm" in body:  # cuDNN's layer draws other masks
         monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
@@ -265,6 +267,7 @@ def test_training_results_need_train(debug):
 
 
 @pytest.mark.parametrize("mode", [lambda: torch.device("meta"), FakeTensorMode])
+@pytest.mark.slow
 def test_a_model_without_data_gets_the_same_peak(debug, mode):
     def build():
         return LanguageModel(2, 0.1), (torch.zeros(4, 8, dtype=torch.long),) * 2

@@ -30,6 +30,7 @@ def inspected(page, name):
     return page.ask("inspect", graph="exported", value=name, window={})["result"]
 
 
+@pytest.mark.slow
 def test_integers_reach_the_page_and_come_back_with_every_digit(page):
     seen = inspected(page, "x")
     assert seen["window"]["cells"] == [[1234567890, str(LARGE)]]

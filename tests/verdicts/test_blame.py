@@ -32,6 +32,7 @@ def run_script(folder, **environment):
     )
 
 
+@pytest.mark.slow
 def test_a_real_fault_is_blamed_on_the_later_pass_with_a_cure_that_works(
     debug, tmp_path, monkeypatch
 ):
@@ -194,6 +195,7 @@ def test_blame_reports_progress_and_can_be_cancelled(debug):
     assert s.blame().passes == ["MatmulTransposeFusion"]
 
 
+@pytest.mark.slow
 def test_the_reproduction_is_small_and_fails_without_gdebug(debug, tmp_path):
     repro = debug(transposed_matvec()).blame().save_repro(tmp_path)
     assert [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node] == [

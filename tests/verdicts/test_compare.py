@@ -83,6 +83,7 @@ def test_a_random_op_that_only_one_side_has_is_not_comparable(debug):
 
 
 @pytest.mark.parametrize("kind", ["QUInt8", "QInt8", "fp16"])
+@pytest.mark.slow
 def test_quantized_and_half_models_raise_no_alarm(debug, tmp_path, kind):
     class Samples(quantization.CalibrationDataReader):
         batches = iter([{"x": normal(2, 3, 32, 32)}])
@@ -101,6 +102,7 @@ def test_quantized_and_half_models_raise_no_alarm(debug, tmp_path, kind):
     assert len(s.compare().rows) > 8
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_quantized_model_is_not_taken_for_rounding(debug, plant):
     plant(lambda op, x: op.Sin(x), lambda op, x: op.Cos(x))
     model = parse(
@@ -142,6 +144,7 @@ def test_two_exports_match_by_structure_where_all_names_differ(debug):
     assert not list(s.passes)
 
 
+@pytest.mark.slow
 def test_the_layer_that_adds_the_error_ranks_first(debug):
     other = convert_float_to_float16(small_cnn())
     assert debug(small_cnn(), against=other).compare().ok

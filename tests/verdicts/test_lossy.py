@@ -65,6 +65,7 @@ def test_the_cause_is_the_value_whose_error_reaches_the_output(debug, low, own_e
 
 
 @pytest.mark.parametrize("loudest", [3, 300])
+@pytest.mark.slow
 def test_a_fusion_that_rounds_activations_is_held_to_the_limit(debug, loudest):
     codes = np.random.default_rng(0).integers(-7, 8, (64, 16))
     codes[3] = 0

@@ -54,6 +54,7 @@ def with_fault(model, weight, size, random):
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_planted_fault_is_red_at_its_node_and_its_control_green(debug, kind, seed):
     convert, size, healthy = KINDS[kind]
     random = np.random.default_rng([seed, list(KINDS).index(kind)])
