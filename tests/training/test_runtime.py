@@ -22,6 +22,7 @@ from gdebug.session import engine_of
 from tests.training.oracles import assert_same, autograd
 
 pytestmark = [
+    pytest.mark.slow,  # the runtime is a download
     pytest.mark.usefixtures("training_runtime"),
     pytest.mark.filterwarnings("ignore:A CPU session"),
 ]
@@ -81,7 +82,6 @@ def directly(session, folder, tmp_path, *calls):
 
 
 @pytest.mark.parametrize("name", TASKS)
-@pytest.mark.slow
 def test_every_gradient_is_autograds_with_and_without_recompute(debug, name):
     task = TASKS[name]()
     session = debug(task.model, task.inputs, loss=task.loss, **STEP)
@@ -96,7 +96,6 @@ def test_every_gradient_is_autograds_with_and_without_recompute(debug, name):
     assert not session.memory().unknown
 
 
-@pytest.mark.slow
 def test_backward_nodes_know_their_forward_node_and_source(session):
     graph = session.optimized
     backward = [node for node in graph.nodes if node.op == "GeluGrad"]
@@ -109,7 +108,6 @@ def test_backward_nodes_know_their_forward_node_and_source(session):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heap is read with mallinfo2")
-@pytest.mark.slow
 def test_the_predicted_saving_is_within_five_percent_of_the_heaps(
     session, training_runtime, tmp_path
 ):
@@ -138,7 +136,6 @@ def wiring(nodes):
     )
 
 
-@pytest.mark.slow
 def test_each_cast_strategy_gives_the_builders_own_graph(session, training_runtime, tmp_path):
     cases = [("NONE", 1), ("INSERT_AND_REDUCE", 1), ("FLOOD_FILL", 1), ("FLOOD_FILL", 2)]
     session.configure(precision="fp16", level="builder")
@@ -156,7 +153,6 @@ def test_each_cast_strategy_gives_the_builders_own_graph(session, training_runti
     assert casts[0] < casts[2]
 
 
-@pytest.mark.slow
 def test_mixed_precision_runs_and_layer_norm_can_be_lowered(session):
     def norms():
         graph = session.exported
@@ -205,7 +201,6 @@ def test_transformers_are_switchable_passes(session):
     assert "FastGeluGrad" in ops()
 
 
-@pytest.mark.slow
 def test_liveness_follows_the_order_that_runs(session):
     session.recompute.level = 1
     orders = {}
@@ -220,7 +215,6 @@ def test_liveness_follows_the_order_that_runs(session):
 
 
 @pytest.mark.filterwarnings("ignore:ORTModule has")
-@pytest.mark.slow
 def test_the_plan_is_checked_fitted_and_copied_out(session, tmp_path):
     recompute, full = session.recompute, session.memory().peak_bytes
     for text, message in (
@@ -243,7 +237,6 @@ def test_the_plan_is_checked_fitted_and_copied_out(session, tmp_path):
         recompute.apply()
 
 
-@pytest.mark.slow
 def test_a_saved_session_keeps_the_options_and_the_plan(session, tmp_path):
     expected = session.recompute.enable("Gelu+").to_dict()
     session.save(tmp_path / "a.gdebug")
@@ -267,7 +260,6 @@ def scalar_loss_model():
     return model, np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
 
 
-@pytest.mark.slow
 def test_an_onnx_model_with_a_scalar_loss(debug, training_runtime):
     model, x = scalar_loss_model()
     session = debug(model, x, train=True, runtime=training_runtime)
@@ -324,7 +316,6 @@ def test_an_edited_level_cannot_be_handed_over_as_it_is(session):
     assert any("bounds of each layer" in caveat for caveat in found.caveats)
 
 
-@pytest.mark.slow
 def test_the_environment_gives_the_first_plan(debug, monkeypatch, tmp_path):
     (tmp_path / "plan.json").write_text('["Gelu+:1:-1"]')
     for config in (str(tmp_path / "plan.json"), "Gelu+:1:-1"):
@@ -351,7 +342,6 @@ class Mixed(nn.Module):
         return (self.second(h * size + h.detach().tanh()) * scale).square().mean()
 
 
-@pytest.mark.slow
 def test_keyword_unused_frozen_and_tied_with_no_needless_export(debug, exports):
     model = Mixed()
     model.norm.eval().running_mean.fill_(0.3)
@@ -386,7 +376,6 @@ class Biased(nn.Module):
         return h.transpose(1, 2).contiguous().view(3, 4, 8).sin().mean()
 
 
-@pytest.mark.slow
 def test_padding_a_norm_without_bias_and_a_learned_attention_bias(debug):
     model, tokens = Biased(), torch.arange(12).reshape(3, 4) % 6
     session = debug(model, tokens, **STEP)
@@ -395,7 +384,6 @@ def test_padding_a_norm_without_bias_and_a_learned_attention_bias(debug):
     assert session.compare().export.ok
 
 
-@pytest.mark.slow
 def test_dropout_is_on_and_a_repeat_draws_the_same_mask(debug):
     task = bert(1, 32, 2, 8)
     session = debug(task.model, task.inputs, **STEP)
@@ -432,7 +420,6 @@ class Round(torch.autograd.Function):
         ),
     ],
 )
-@pytest.mark.slow
 def test_no_gradient_names_the_node_and_its_line(debug, then, message):
     with pytest.raises(gdebug.GdebugError, match=message):
         debug(Mixed(then), {"x": torch.randn(5, 4), "scale": torch.ones(1)}, **STEP).diff()
