@@ -17,10 +17,10 @@ from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.samples import BoundSample, DimensionError
 from gdebug.backend.subject import Subject
 from gdebug.backends.arrays import to_array
+from gdebug.backends.sample_sources import Given, Samples
 from gdebug.check.kept import KeptInputs
 from gdebug.check.report import CheckReport, CheckRow
 from gdebug.check.running import Benches, binder_of
-from gdebug.check.samples import Given, Samples
 from gdebug.check.steps import Carry
 from gdebug.errors import Cancelled, GdebugError, InputError, SetupError, StorageError, UsageError
 from gdebug.progress import check_cancelled, report

@@ -88,7 +88,7 @@ def _exit_code(report: "gdebug.CheckReport", found: "gdebug.Blame", is_strict: b
 
 def _checked(model: str, options: dict[str, Any]) -> tuple["gdebug.CheckReport", "gdebug.Blame"]:
     """The report, and the blame on its worst row."""
-    from gdebug.check.samples import find_files
+    from gdebug.backends.sample_sources import find_files
 
     files, bounds = list[Path](), {name: options[name] for name in _BOUNDS}
     for place in options["inputs"]:
