@@ -1,8 +1,8 @@
 """Placing buffers in one arena, so that no two that are live together overlap."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate
 
 from gdebug.gc_pause import gc_paused
 from gdebug.memory.buffers import Buffer, checked
@@ -28,24 +28,42 @@ def pack(buffers: Iterable[Buffer], *, slack: float = 0.0) -> dict[str, int]:
     """
     everything = checked(buffers)
     real = [buffer for buffer in everything if buffer.nbytes and buffer.start < buffer.end]
-    edges = sorted({edge for buffer in real for edge in (buffer.start, buffer.end)})
-    number = {edge: at for at, edge in enumerate(edges)}
-    spans = [(number[buffer.start], number[buffer.end], buffer.nbytes) for buffer in real]
-    changes = [0] * len(edges)
-    for start, end, size in spans:
-        changes[start] += size
-        changes[end] -= size
-    enough = max(accumulate(changes), default=0) * (1 + slack)
-    best, smallest = [], None
-    for offsets in _attempts(spans, len(edges) - 1) if spans else ():
-        check_cancelled()
-        size = _height(spans, offsets)
-        if smallest is None or size < smallest:
-            best, smallest = offsets, size
-        if smallest <= enough:
-            break
-    placed = {buffer.name: offset for buffer, offset in zip(real, best, strict=True)}
-    return {buffer.name: placed.get(buffer.name, 0) for buffer in everything}
+    best, smallest, floor = _from_free_lists(real)
+    if smallest > (enough := floor * (1 + slack)):
+        edges = sorted({edge for buffer in real for edge in (buffer.start, buffer.end)})
+        number = {edge: at for at, edge in enumerate(edges)}
+        spans = [(number[buffer.start], number[buffer.end], buffer.nbytes) for buffer in real]
+        for offsets in _attempts(spans, len(edges) - 1):
+            check_cancelled()
+            if (size := _height(spans, offsets)) < smallest:
+                best, smallest = offsets, size
+            if smallest <= enough:
+                break
+    placed = iter(best)
+    return {b.name: next(placed) if b.nbytes and b.start < b.end else 0 for b in everything}
+
+
+def _from_free_lists(buffers: Sequence[Buffer]) -> tuple[list[int], int, int]:
+    """The offsets and the arena of an allocator with a free list for each size, and the floor.
+
+    Where all sizes are equal, as in many wide graphs, no plan is better.
+    """
+    starts, ends = [buffer.start for buffer in buffers], [buffer.end for buffer in buffers]
+    sizes, offsets = [buffer.nbytes for buffer in buffers], [0] * len(buffers)
+    dying = sorted(range(len(buffers)), key=ends.__getitem__, reverse=True)
+    free: defaultdict[int, list[int]] = defaultdict(list)
+    top = live = floor = 0
+    for at in sorted(range(len(buffers)), key=starts.__getitem__):
+        while ends[dead := dying[-1]] <= starts[at]:
+            free[sizes[dead]].append(offsets[dying.pop()])
+            live -= sizes[dead]
+        if blocks := free[size := sizes[at]]:
+            offsets[at] = blocks.pop()
+        else:
+            offsets[at], top = top, top + size
+        live += size
+        floor = max(floor, live)
+    return offsets, top, floor
 
 
 def _height(spans: Sequence[Span], offsets: Sequence[int]) -> int:

@@ -1,89 +1,108 @@
 """Packing by always filling the lowest free offset."""
 
-import heapq
+import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import or_
 
 Span = tuple[int, int, int]
 """start, end and size, with the steps renumbered from 0 without gaps"""
+_GROUP = 1024
+_BITS = [1 << bit for bit in range(_GROUP)]
+_NONE = sys.maxsize
+"""The rank of no span."""
+
+
+class _Group:
+    """Spans that start near each other. A set of them is a bit mask, lowest rank highest."""
+
+    def __init__(self, ranks: Sequence[int], starts: Sequence[int], ends: Sequence[int]) -> None:
+        ranks = sorted(ranks, reverse=True)
+        self.ranks, self.waiting = [_NONE, *ranks], (1 << len(ranks)) - 1
+        self.starts, self.from_here = _unions([-starts[rank] for rank in ranks])
+        self.ends, self.until_here = _unions([ends[rank] for rank in ranks])
+
+    def first_within(self, left: int, right: int) -> int:
+        """The place in `ranks` of the waiting span of lowest rank that lies within a stretch."""
+        return (
+            self.from_here[bisect_right(self.starts, -left)]
+            & self.until_here[bisect_right(self.ends, right)]
+            & self.waiting
+        ).bit_length()
+
+
+def _unions(keys: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The keys in order, and the mask of the first none, one, two, … of them."""
+    bits = sorted(range(len(keys)), key=keys.__getitem__)
+    return sorted(keys), list(accumulate(map(_BITS.__getitem__, bits), or_, initial=0))
 
 
 class _Waiting:
-    """The spans that are not yet placed. A set of them is a bit mask, lowest rank highest.
+    """The spans that are not yet placed. Groups keep each mask short, however many they are."""
 
-    A mask for each step would grow with the square of their number, so a long schedule has one
-    for each block of steps, which holds a few spans too many.
-    """
-
-    def __init__(self, spans: Sequence[Span], steps: int) -> None:
-        self.spans, self.block = spans[::-1], 1 + len(spans) // 2500
-        self.mask = (1 << len(spans)) - 1
-        starting: list[list[int]] = [[] for _ in range(steps // self.block + 1)]
-        ending: list[list[int]] = [[] for _ in starting]
-        for bit, (start, end, _) in enumerate(self.spans):
-            starting[start // self.block].append(bit)
-            ending[end // self.block].append(bit)
-        self.from_here, self.until_here = _unions(starting[::-1])[::-1], _unions(ending)
+    def __init__(self, spans: Sequence[Span]) -> None:
+        starts, ends = [span[0] for span in spans], [span[1] for span in spans]
+        by_start = sorted(range(len(spans)), key=starts.__getitem__)
+        parts = [by_start[at : at + _GROUP] for at in range(0, len(spans), _GROUP)]
+        self._groups = [_Group(part, starts, ends) for part in parts]
+        self._first_starts = [starts[part[0]] for part in parts]
+        self._last_starts = [starts[part[-1]] for part in parts]
+        self._lowest_ranks = [group.ranks[-1] for group in self._groups]
 
     def take(self, left: int, right: int) -> int | None:
         """Remove the span of lowest rank that lies within a stretch."""
-        near = self.from_here[left // self.block] & self.until_here[right // self.block] & self.mask
-        while near:
-            bit = near.bit_length() - 1
-            start, end, _ = self.spans[bit]
-            if left <= start and end <= right:
-                self.mask ^= 1 << bit
-                return len(self.spans) - 1 - bit
-            near ^= 1 << bit
-        return None
-
-
-def _unions(groups: Sequence[Sequence[int]]) -> list[int]:
-    """For each group of bits, the mask of it and all before it."""
-    mask, masks = 0, []
-    for bits in groups:
-        for bit in bits:
-            mask |= 1 << bit
-        masks.append(mask)
-    return masks
+        first, last = bisect_left(self._last_starts, left), bisect_left(self._first_starts, right)
+        # No group offers less than its lowest rank, so mostly the first that is asked settles it.
+        bounds, rank = self._lowest_ranks[first:last], _NONE
+        while bounds and (bound := min(bounds)) < rank:
+            at = bounds.index(bound)
+            group, bounds[at] = self._groups[first + at], _NONE
+            place = group.first_within(left, right)
+            if group.ranks[place] < rank:
+                rank, best, bit = group.ranks[place], first + at, place - 1
+            if rank == bound:
+                break
+        if rank == _NONE:
+            return None
+        group = self._groups[best]
+        group.waiting ^= _BITS[bit]
+        self._lowest_ranks[best] = group.ranks[group.waiting.bit_length()]
+        return rank
 
 
 def fill_lowest(spans: Sequence[Span], order: Sequence[int], steps: int) -> list[int]:
     """Offsets. The lowest stretch of the skyline takes the first span in `order` that fits in it.
 
-    A stretch that nothing fits is given up, and raised to its lower neighbour.
+    A stretch that nothing fits is given up, and raised to its lower neighbour. What happens in a
+    valley depends on no other, so the nearest is filled first, and the result is the same.
     """
-    waiting = _Waiting([spans[at] for at in order], steps)
-    offsets = [0] * len(spans)
-    # A stretch is known by its left edge, and `left_of` by its right edge.
-    height, right_of, left_of = {0: 0}, {0: steps}, {steps: 0}
-    lowest = [(0, 0)]
-
-    def lay(left: int, right: int, level: int) -> None:
-        if height.get(right) == level:
-            del height[right]
-            right = right_of[right]
-        if left and height[left_of[left]] == level:
-            height.pop(left, None)
-            left = left_of[left]
-        height[left], right_of[left], left_of[right] = level, right, left
-        heapq.heappush(lowest, (level, left))
-
-    while waiting.mask:
-        level, left = heapq.heappop(lowest)
-        if height.get(left) != level:
-            continue
-        right = right_of[left]
-        rank = waiting.take(left, right)
-        if rank is None:
-            sides = [height[edge] for edge in (left_of.get(left), right) if edge in height]
-            lay(left, right, min(sides))
-            continue
-        at = order[rank]
-        start, end, size = spans[at]
-        offsets[at] = level
-        for begin, stop in ((left, start), (end, right)):
-            if begin < stop:
-                height[begin], right_of[begin], left_of[stop] = level, stop, begin
-                heapq.heappush(lowest, (level, begin))
-        lay(start, end, level + size)
+    ranked = [spans[at] for at in order]
+    waiting, offsets, unplaced = _Waiting(ranked), [0] * len(spans), len(spans)
+    left, right, level = 0, steps, 0
+    # The stretches on each side, nearest last, as their level and their far edge.
+    wall = sum(size for _, _, size in spans) + 1
+    before, after = [(wall, left)], [(wall, right)]
+    while unplaced:
+        level_before, level_after = before[-1][0], after[-1][0]
+        if level_before <= level:
+            if level_before < level:
+                after.append((level, right))
+                right = left
+            level, left = before.pop()
+        elif level_after <= level:
+            if level_after < level:
+                before.append((level, left))
+                left = right
+            level, right = after.pop()
+        elif (rank := waiting.take(left, right)) is None:
+            level = min(level_before, level_after)
+        else:
+            start, end, size = ranked[rank]
+            offsets[order[rank]], unplaced = level, unplaced - 1
+            if left < start:
+                before.append((level, left))
+            if end < right:
+                after.append((level, right))
+            left, right, level = start, end, level + size
     return offsets

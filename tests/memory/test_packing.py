@@ -1,5 +1,6 @@
 import itertools
 import random
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 import gdebug
 from gdebug import Buffer, pack
+from gdebug.memory import skyline
 from gdebug.memory.buffers import live_bytes
 from gdebug.memory.clusters import first_fit
 from gdebug.memory.validation import find_overlap
@@ -83,6 +85,17 @@ def test_each_buffer_joins_the_first_cluster_that_it_does_not_overlap(buffers):
     assert live_bytes(buffers, 14) == [
         sum(b.nbytes for b in buffers if b.start <= i < b.end) for i in range(14)
     ]
+
+
+@given(buffer_sets(25))
+def test_the_skyline_is_the_same_in_groups_of_any_size(buffers):
+    spans = [(b.start, b.end, b.nbytes + 1) for b in buffers]
+    order = list(range(len(spans)))
+    whole = skyline.fill_lowest(spans, order, 14)
+    with mock.patch.object(skyline, "_GROUP", 3):
+        assert skyline.fill_lowest(spans, order, 14) == whole
+    grown = [Buffer(str(at), *span) for at, span in enumerate(spans)]
+    assert not collides(grown, {str(at): offset for at, offset in enumerate(whole)})
 
 
 @pytest.mark.slow
