@@ -44,7 +44,7 @@ class CheckRow:
 
     @property
     def verdict(self) -> str:
-        """One of "agrees", "wrong", "not checked", and "no number" for outputs of NaN alone."""
+        """One of "agrees", "wrong", "not checked", and "no number" for empty or random outputs."""
         if self.ok:
             return "no number" if math.isnan(self.error) else "agrees"
         return "wrong" if self.checked else "not checked"

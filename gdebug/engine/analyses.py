@@ -24,7 +24,8 @@ from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import Comparison
 from gdebug.verdicts.criterion import Criterion
 
-_V1_MARKER = "output_gradient"
+V1_MARKER = "output_gradient"
+"""An op of the training steps in files of version 1. Their profiles are kept whole, and time it."""
 _PATIENCE_SECONDS = 4.0
 
 
@@ -108,7 +109,7 @@ def _profile(asked: Question, warmup: int = 2, repeats: int = 10) -> Profile:
 
 def _restore_profile(asked: Question, found: Profile) -> Profile | None:
     graph = asked.graph
-    timed = (timing.name for timing in found.nodes if not timing.name.startswith(_V1_MARKER))
+    timed = (timing.name for timing in found.nodes if not timing.name.startswith(V1_MARKER))
     fits = all(name in graph.by_name for name in timed)
     return replace(found, graph=graph, _sources=asked.sources) if fits else None
 

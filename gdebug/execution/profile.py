@@ -77,9 +77,8 @@ class Profile(Result):
             raise UsageError(f'A profile is by "ops", "nodes" or "scopes", not "{by}".')
 
         def row(timing: Timing, nested: bool = False) -> Row:
-            mine = (
-                t for t in self.nodes if nested and self.graph.by_name[t.name].op == timing.name
-            )
+            known = (t for t in self.nodes if nested and t.name in self.graph.by_name)
+            mine = (t for t in known if self.graph.by_name[t.name].op == timing.name)
             return Row(tuple(vars(timing).values()), [row(t) for t in list(mine)[:3]])
 
         apart = f"Set-up {format_seconds(self.setup_seconds)}"

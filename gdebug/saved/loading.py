@@ -20,7 +20,7 @@ from gdebug.saved import inputs as stored_inputs
 from gdebug.saved.archive import Archive
 from gdebug.saved.backend import SavedBackend
 from gdebug.saved.contents import CONTENTS, Contents
-from gdebug.saved.rerecorded import Rerecorded
+from gdebug.saved.rerecorded import Rerecorded, is_of_version_1
 
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits")
 
@@ -96,7 +96,7 @@ def _for_model(engine: Engine, archive: Archive, contents: Contents) -> Contents
     if saved.train:
         old = SavedBackend(archive, contents, snapshot.base)
         graph = old.export(snapshot.base).graph
-        if snapshot.exported.digest_of(graph) == contents.model_digest:
+        if is_of_version_1(graph) and snapshot.exported.digest_of(graph) == contents.model_digest:
             plain = snapshot.under(contents.settings[0].disabled, Plan())
             optimized = old.optimize(plain.config).graph, plain.graph("optimized")
             step = Rerecorded((graph, snapshot.exported.graph), optimized)

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from gdebug.engine.analyses import V1_MARKER
 from gdebug.graph.model import Graph, Node
 from gdebug.saved.contents import Contents
 
-MARKER = "output_gradient"
 _DROPOUT = "native_dropout"
 _EAGER_DROPOUT = ["bernoulli", "div", "mul"]
 
@@ -25,8 +25,12 @@ class _Unit(NamedTuple):
     outputs: tuple[tuple[str, ...], ...]
 
 
+def is_of_version_1(graph: Graph) -> bool:
+    return any(node.op == V1_MARKER for node in graph.nodes)
+
+
 def _units(graph: Graph) -> Iterator[_Unit]:
-    nodes = [node for node in graph.nodes if node.op != MARKER]
+    nodes = [node for node in graph.nodes if node.op != V1_MARKER]
     at = 0
     while at < len(nodes):
         if [node.op.rstrip("_") for node in nodes[at + 1 : at + 4]] == _EAGER_DROPOUT:
@@ -81,7 +85,7 @@ class Rerecorded:
             | {u.op for place, u in new.items() if place not in old and _computes(live, u)}
         )
         """The ops of the forward pass that only one of them has."""
-        self.is_same = [(n.name, n.op) for n in saved.nodes if n.op != MARKER] == [
+        self.is_same = [(n.name, n.op) for n in saved.nodes if n.op != V1_MARKER] == [
             (n.name, n.op) for n in live.nodes
         ]
 

@@ -81,8 +81,9 @@ class Comparison(Result):
     @property
     def ok(self) -> bool:
         """Whether the outputs agree: with each other, and with eager PyTorch."""
-        is_refused = bool(self.judgement and self.judgement.refusal)
-        return self.first_bad is None and (self.export is None or self.export.ok) and not is_refused
+        if self.judgement and (self.judgement.refusal or self.judgement.is_all_nan):
+            return False
+        return self.first_bad is None and (self.export is None or self.export.ok)
 
     @property
     def error(self) -> float | None:

@@ -68,6 +68,11 @@ class Judgement:
         return math.isnan(self.relative)
 
     @property
+    def is_all_nan(self) -> bool:
+        """The sides do not differ, but only because neither gives a number."""
+        return self.is_empty and any(each.nan[0] for each in self.outputs.values())
+
+    @property
     def basis(self) -> str:
         """What was compared with what, on which inputs, and how far apart they are."""
         figure = f"{self.metric} {self.error:.3g}, held to {self.standard}"

@@ -71,7 +71,7 @@ def test_an_empty_batch_is_said_to_check_nothing(pair):
 
 def test_outputs_of_nan_alone_do_not_read_as_agreement(pair):
     report = pair.check([filled(np.nan), filled(1)])
-    assert [row.verdict for row in report.rows] == ["no number", "agrees"]
+    assert [row.verdict for row in report.rows] == ["not checked", "agrees"] and not report.ok
     assert "agree" not in report.headline and "NaN" in report.headline and report.skipped
 
 

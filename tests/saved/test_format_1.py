@@ -107,6 +107,7 @@ def test_it_goes_live_with_its_model(name, request, tmp_path):
     with gdebug.load(tmp_path / "live.gdebug") as session:
         # Timings cannot be made again, so these are the ones that came from the first file.
         profiles = {side: {"profile": session.profile(side).to_dict()} for side in SIDES}
+        assert "One run" in str(session.profile("exported"))
     kept = {side: {"profile": said[side]["profile"]} for side in SIDES}
     assert list(differences(kept, json.loads(json.dumps(profiles)))) == []
 

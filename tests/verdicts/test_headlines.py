@@ -30,6 +30,7 @@ def test_nan_on_both_sides_is_said_and_all_nan_is_no_agreement(debug):
         assert math.isnan(result.error)
         assert "no number to check" in result.skipped[0]
         assert result.skipped[0] in str(result)
+    assert not s.compare().ok and not s.check().ok
 
 
 def test_an_output_that_the_second_model_lacks_is_skipped_in_so_many_words(debug):

@@ -30,6 +30,18 @@ def test_the_limit_decides_and_the_headline_states_it(debug):
     assert not s.compare(atol=1e-4).ok
 
 
+def test_int8_weights_behind_a_cast_are_held_to_the_limit(debug):
+    weight = normal(32, 32, seed=1) / 5
+    scale = np.abs(weight).max() / 127
+    text = """g (float[16,32] x) => (float[16,32] y) {
+        wide = Cast<to = 1>(q) w = Mul(wide, scale) h = MatMul(x, w) y = Tanh(h)
+    }"""
+    for factor, ok in ((1, True), (2, False)):
+        small = parse(text, q=np.round(weight / scale).astype("i1"), scale=factor * scale)
+        found = debug(dense(), X, against=small).compare()
+        assert found.ok == ok and "limit of 0.05" in found.headline
+
+
 def test_metrics_equal_their_definitions_and_a_result_of_any_is_saved(debug, tmp_path):
     small = in_int8(dense())
     a, b = (plain_run(model, X)["y"].astype("f8") for model in (dense(), small))

@@ -74,15 +74,11 @@ def sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
 
 def rare_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """The parts of sparse tensors, and lists of tensors. These always stay in the model."""
+    for sparse in sparse_tensors(model):
+        yield from (sparse.values, sparse.indices)
     for holder in _holders(model):
-        if isinstance(holder, GraphProto):
-            sparse = list(holder.sparse_initializer)
-        elif holder.type >= AttributeProto.TENSORS:
+        if isinstance(holder, AttributeProto) and holder.type == AttributeProto.TENSORS:
             yield from holder.tensors
-            sparse = [holder.sparse_tensor, *holder.sparse_tensors]
-        else:
-            continue
-        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
 def shell_of(sparse: SparseTensorProto) -> TensorProto:

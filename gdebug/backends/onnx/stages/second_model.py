@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from onnx import TensorProto
 
 from gdebug.backend.capabilities import Inputs
 from gdebug.backend.config import Config
@@ -25,6 +26,11 @@ from gdebug.graph.sizes import is_float
 from gdebug.tensors.arrays import numpy_dtype
 
 _QUANTIZED_OP = re.compile(r"uantize|Integer|NBits|Bnb4|Q4|^Q[A-Z]")
+
+
+def _is_quantized_weight(tensor: TensorProto) -> bool:
+    """As for a Cast and a Mul to scale it back. An unsigned matrix may be a mask, or an image."""
+    return tensor.data_type in (TensorProto.INT8, TensorProto.INT4) and len(tensor.dims) > 1
 
 
 class SecondModelStage:
@@ -47,7 +53,8 @@ class SecondModelStage:
         types |= {a.i for n in nodes if n.op_type == "Cast" for a in n.attribute if a.name == "to"}
         dtypes = set(filter(None, map(protos.dtype_name, types)))
         loses = PrecisionLoss.NONE
-        if any(_QUANTIZED_OP.search(op) for op in {node.op_type for node in nodes}):
+        has_quantized_op = any(map(_QUANTIZED_OP.search, {node.op_type for node in nodes}))
+        if has_quantized_op or any(map(_is_quantized_weight, protos.tensors(model))):
             loses = PrecisionLoss.ANY
         elif any(is_float(dtype) and dtype not in ("float32", "float64") for dtype in dtypes):
             loses = PrecisionLoss.FLOAT

@@ -200,7 +200,10 @@ def run_model(
     with fresh_log():
         if key not in KEPT:
             ort.set_seed(0)
-            KEPT[key] = build(model, settings, *options_for(settings))
+            options, providers = options_for(settings)
+            # Or its threads would spin on while the kernel or another session needs the cores.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            KEPT[key] = build(model, settings, options, providers)
         return run_whole(KEPT[key], inputs)
 
 
