@@ -146,12 +146,12 @@ class Node:
     @property
     def reads(self) -> tuple[str, ...]:
         """Every value that it needs: inputs and captures."""
-        return tuple(name for name in self.inputs if name) + self.captures
+        return tuple(filter(None, self.inputs)) + self.captures
 
     @property
     def writes(self) -> tuple[str, ...]:
         """Its results, without those that are left out."""
-        return tuple(name for name in self.outputs if name)
+        return tuple(filter(None, self.outputs))
 
     def __repr__(self) -> str:
         call = f"{', '.join(self.writes)} = {self.op}({', '.join(self.inputs)})"

@@ -37,7 +37,8 @@ class Preview:
         if kernel is None or not kernel.get_parent().get("content", {}).get("allow_stdin"):
             self._presenter.jobs.wait()  # no one is watching, and no later update would be kept
         documents = self._documents()
-        lines, html = summary(documents), preview_html(documents, self._name)
+        picture = preview_svg(documents)
+        lines, html = summary(documents), preview_html(documents, self._name, picture)
         if kernel is not None:
             self._handle = self._handle or DisplayHandle()  # type: ignore[no-untyped-call]
             self._handle.display({"text/html": html, "text/plain": ""}, raw=True)
@@ -48,7 +49,7 @@ class Preview:
         return bundle | {
             "text/plain": "\n".join(lines),
             "text/html": html,
-            "image/svg+xml": preview_svg(documents),
+            "image/svg+xml": picture,
         }
 
     def follow(self, changed: Any) -> None:
@@ -58,7 +59,8 @@ class Preview:
     def _update(self) -> None:
         if (self._presenter.documents.get("status") or {"busy": True})["busy"]:
             return
-        html = preview_html(self._documents(), self._name)
+        documents = self._documents()
+        html = preview_html(documents, self._name, preview_svg(documents))
         if html != self._shown:
             self._shown = html
             self._handle.update({"text/html": html, "text/plain": ""}, raw=True)

@@ -51,6 +51,12 @@ def _as_json(name: str, document: object) -> str:
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
+def _optimize_quietly(now: Snapshot) -> None:
+    with suppress(Exception):  # the redraw meets it again, and shows it
+        now.backend.info.choices()  # or the page's switches would wait behind the optimizer
+        now.optimize()
+
+
 class Presenter:
     """Documents are pushed, never asked for, so the page draws while the kernel is busy."""
 
@@ -67,6 +73,10 @@ class Presenter:
         self._lock = threading.RLock()
         self._is_stopped, self._names = False, Names()
         now = engine.snapshot()
+        self._head_start = Job(lambda: _optimize_quietly(now))
+        """A worker optimizes while the first documents are made. It ends with the first redraw."""
+        if not (now.backend.info.runs_in_kernel or now.backend.info.optimizes_by_running):
+            self.background.submit(self._head_start)
         self.publish(
             left=self.panes.exported(now),
             state=state.early_state(engine, now),
@@ -188,6 +198,8 @@ class Presenter:
             self.publish(
                 now, right=None, diff=None, attribution=None, recompute=None, status=status
             )
+        finally:
+            self._head_start.task.cancel()
         self.show_run()
 
     def _draw(self, now: Snapshot) -> None:

@@ -76,9 +76,12 @@ def test_one_click_blames_a_pass_and_one_more_cures_it(notebook, lab):
     button(debugger, "Switch it off").click()
     expect(switch(debugger, "MatmulTransposeFusion")).not_to_be_checked()
     expect(debugger).to_contain_text("Before the setting changed: MatmulTransposeFusion")
+    debugger.get_by_label("Folder for the reproduction").fill("typed")
+    for tab in ("Run", "Compare"):
+        debugger.get_by_role("tab", name=tab).click()
     button(debugger, "Save a reproduction").click()
     expect(debugger).to_contain_text("Saved 3 nodes")
-    (script := lab.folder / "repro" / "repro.py").unlink()
+    (script := lab.folder / "typed" / "repro.py").unlink()
     button(debugger, "Save a reproduction").click()
     expect(debugger).to_contain_text("holds a reproduction already")
     assert not script.exists()

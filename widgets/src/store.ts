@@ -167,8 +167,9 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     tab: signal(firstTab(docs)),
     /** Nodes that a panel points at, such as those of a storage cluster. */
     lit: signal<{ side: Side; names: string[] } | null>(null),
-    /** What was typed into the Check form, which outlives its tab. */
+    /** What was typed into these two forms, which outlives their tabs. */
     checkForm: signal({ samples: "", sweep: "", steps: "", metric: "", limit: "" }),
+    reproFolder: signal("repro"),
     isDark: signal(false),
     isBusy: computed(
       () =>

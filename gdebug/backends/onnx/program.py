@@ -8,7 +8,7 @@ from onnx import ModelProto
 from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.graph.convert import Type, to_graph
 from gdebug.backends.onnx.graph.layouts import follow_layouts
-from gdebug.backends.onnx.graph.shapes import infer_types, unsized_for_the_runtime
+from gdebug.backends.onnx.graph.shapes import infer_types, inferred_once, unsized_for_the_runtime
 from gdebug.backends.onnx.inputs.feeds import Feeds, name_open_axes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
@@ -43,8 +43,11 @@ def describe(
     model: ModelProto, dims: Mapping[str, int], title: str, hints: Mapping[str, Type] | None = None
 ) -> Graph:
     named = name_open_axes(model)
-    graph = to_graph(named, dims, infer_types(named, dims, hints), title)
-    return with_aliases(graph, unsized_for_the_runtime(model))
+    as_stated = inferred_once(model)
+    types = infer_types(named, dims, hints, as_stated if named is model else None)
+    return with_aliases(
+        to_graph(named, dims, types, title), unsized_for_the_runtime(model, as_stated)
+    )
 
 
 def types_of(graph: Graph) -> dict[str, Type]:

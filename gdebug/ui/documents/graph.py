@@ -44,6 +44,8 @@ def _source(source: Source) -> list[FrameDoc]:
 
 def _shown(attribute: Any) -> str:
     """A tree ensemble keeps millions of numbers in one attribute."""
+    if isinstance(attribute, int):
+        return str(attribute)
     start = attribute[:_LONGEST_ATTRIBUTE] if isinstance(attribute, list) else attribute
     return str(plain(start))[:_LONGEST_ATTRIBUTE]
 

@@ -40,10 +40,10 @@ def summary(documents: _Json) -> list[str]:
     return lines
 
 
-def preview_html(documents: _Json, name: str) -> str:
+def preview_html(documents: _Json, name: str, picture: str) -> str:
     """`name` is the class by which the live page hides it."""
     lines = summary(documents)
-    source = base64.b64encode(preview_svg(documents).encode()).decode()
+    source = base64.b64encode(picture.encode()).decode()
     return (
         f'<div class="{name}"><p><strong>{escape(lines[0])}</strong><br>'
         f"{''.join(f'{escape(line)}<br>' for line in lines[1:])}"
@@ -78,22 +78,28 @@ def _rows(graph: _Json) -> list[_Row]:
     for at, box in enumerate(boxes):
         known[at] = (*known.get(box.get("parent"), ()), at)
 
-    def grouped(opened: set[int]) -> dict[int | str, _Row]:
+    def grouped(inside: list[dict[str, Any]], depth: int) -> dict[int | str, _Row]:
         rows: dict[int | str, _Row] = {}
-        for node in nodes:
-            box = next((at for at in known[node.get("box")] if at not in opened), None)
-            row = _Row(node["op"]) if box is None else _Row(boxes[box]["label"], is_box=True)
-            rows.setdefault(node["name"] if box is None else box, row).nodes.append(node)
+        for node in inside:
+            path = known[node.get("box")]
+            if len(path) <= depth:
+                rows[node["name"]] = _Row(node["op"], [node])
+            elif path[depth] in rows:
+                rows[path[depth]].nodes.append(node)
+            else:
+                rows[path[depth]] = _Row(boxes[path[depth]]["label"], [node], is_box=True)
         return rows
 
-    opened: set[int] = set()
-    rows, tried = grouped(opened), set[int]()
-    while closed := [at for at in rows if isinstance(at, int) and at not in tried]:
-        box = max(closed, key=lambda at: (boxes[at]["kind"] != "repeat", len(rows[at].nodes)))
+    rows, tried = grouped(nodes, 0), {at for at, box in enumerate(boxes) if box["kind"] == "repeat"}
+    while len(rows) <= _MOST_ROWS and (
+        closed := [at for at in rows if isinstance(at, int) and at not in tried]
+    ):
+        box = max(closed, key=lambda at: len(rows[at].nodes))
         tried.add(box)
-        if boxes[box]["kind"] != "repeat" and len(more := grouped(opened | {box})) <= _MOST_ROWS:
-            opened, rows = opened | {box}, more
-    found = list(rows.values())
+        inner = grouped(rows[box].nodes, len(known[box]))
+        if len(rows) - 1 + len(inner) <= _MOST_ROWS:
+            rows = {at: row for at, row in rows.items() if at != box} | inner
+    found = sorted(rows.values(), key=lambda row: row.nodes[0]["step"])
     if len(found) <= _MOST_ROWS:
         return found
     rest = _Row("…", [node for row in found[_MOST_ROWS - 2 : -1] for node in row.nodes], True)

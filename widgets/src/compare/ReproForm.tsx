@@ -3,7 +3,7 @@ import type { BlameDoc, ReproDoc } from "../protocol";
 import type { Props } from "../store";
 
 export function ReproForm({ store, blame }: Props & { blame: BlameDoc }) {
-  const folder = useSignal("repro");
+  const folder = store.reproFolder;
   const answer = useSignal<ReproDoc | undefined>(undefined);
 
   async function save(overwrite: boolean) {

@@ -1,6 +1,6 @@
 """Filling in the types and shapes that a model does not state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from itertools import islice
 
@@ -13,10 +13,19 @@ from gdebug.graph.model import ShapeOrigin
 from gdebug.graph.sizes import UNKNOWN, concrete, evaluate
 
 Found = dict[str, tuple[Type, ShapeOrigin]]
+Inferred = Callable[[], Mapping[str, Type]]
+
+
+def inferred_once(model: ModelProto) -> Inferred:
+    """ONNX's own inference on a model as it stands, for the two functions below to share."""
+    return cache(lambda: _by_onnx(model))
 
 
 def infer_types(
-    model: ModelProto, dims: Mapping[str, int], hints: Mapping[str, Type] | None = None
+    model: ModelProto,
+    dims: Mapping[str, int],
+    hints: Mapping[str, Type] | None = None,
+    as_stated: Inferred | None = None,
 ) -> Found:
     """Types by value name. `hints` are the types of the values' counterparts in an earlier graph.
 
@@ -42,7 +51,10 @@ def infer_types(
                 found[name] = (kind[0], tidy(kind)), origin
 
     if gaps():
-        take(_by_onnx(_stating(model, found, dims)), "inference")
+        if as_stated and all(tidy(kind) == kind[1] for kind, _ in found.values()):
+            take(as_stated(), "inference")
+        else:
+            take(_by_onnx(_stating(model, found, dims)), "inference")
     if hints and gaps():
         take(hints, "lineage")
         if gaps():
@@ -54,7 +66,7 @@ def infer_types(
     return found
 
 
-def unsized_for_the_runtime(model: ModelProto) -> frozenset[str]:
+def unsized_for_the_runtime(model: ModelProto, as_stated: Inferred | None = None) -> frozenset[str]:
     """The values whose shape ONNX Runtime does not know before a run. It has only what the model
     states and ONNX's own inference, and gives no names to open axes."""
     stated = declared_types(model.graph)
@@ -68,7 +80,8 @@ def unsized_for_the_runtime(model: ModelProto) -> frozenset[str]:
     def is_open(shape: tuple[int | str, ...] | None) -> bool:
         return shape is None or any(isinstance(d, str) and d not in symbols for d in shape)
 
-    return frozenset(name for name, (_, shape) in _by_onnx(model).items() if is_open(shape))
+    types = as_stated() if as_stated else _by_onnx(model)
+    return frozenset(name for name, (_, shape) in types.items() if is_open(shape))
 
 
 def _is_short(entry: tuple[Type, ShapeOrigin]) -> bool:

@@ -78,6 +78,7 @@ def drop_repeated_constants(model: ModelProto) -> None:
                 del body.node[at]
 
 
+@gc_paused()
 def name_nodes(model: ModelProto) -> set[str]:
     """Name the unnamed and rename repeats. Returns the names that were made up."""
     nodes = [node for graph in protos.graphs(model.graph) for node in graph.node]
