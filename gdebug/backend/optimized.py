@@ -21,6 +21,10 @@ class PassInfo:
     """It keeps the model valid after other passes."""
     also_inside: tuple[str, ...] = ()
     """Later passes that apply this rule again."""
+    is_native: bool = False
+    """It is compiled into the runtime, which tells only whether it fired."""
+    similar: str | None = None
+    """A pass of another stage that looks for the same pattern, and does tell why it fails."""
 
     @property
     def holders(self) -> tuple[str, ...]:
@@ -69,6 +73,25 @@ class Effect:
 
 
 @dataclass(frozen=True)
+class NearMiss:
+    """A place where a pass's pattern almost matched."""
+
+    node: str | None
+    """The exported node that stopped it. None if the reason is about no node."""
+    reason: str
+    """Such as "wanted Softmax, found Where"."""
+    matched: int = 0
+    """The nodes around it that do fit the pattern."""
+    is_close: bool = False
+    """Much of the pattern is there. Otherwise this is only the nearest that there is."""
+    others: tuple[str, ...] = ()
+    """More nodes that stopped it for the same reason, as in the other layers."""
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.reason}" if self.node else self.reason
+
+
+@dataclass(frozen=True)
 class Optimized:
     """An optimized graph, with what the optimizer itself told of its work."""
 
@@ -92,6 +115,8 @@ class Optimized:
     """The hidden rules that fired, where that is known already."""
     earlier: Mapping[str, Graph] = field(default_factory=dict)
     """The results of the stages before the last, by stage."""
+    near_misses: Mapping[str, tuple[NearMiss, ...]] = field(default_factory=dict)
+    """For each pass whose matching could be watched, even if it had none."""
 
 
 MAKER = "Recompute"

@@ -1,6 +1,7 @@
 """`session.passes`: the optimizer's passes, each with a switch."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from gdebug.backend.optimized import Effect, PassInfo
 from gdebug.engine.attribution import Attribution
 from gdebug.engine.engine import Engine
+from gdebug.engine.near_misses import WhyNot, why_not
 from gdebug.errors import CrashError, OptimizerError, UsageError, suggestion
 from gdebug.tables import Result, Row, Table
 
@@ -38,9 +40,41 @@ class Pass:
         return self._list._attribution().fired(self.name)
 
     @property
+    def why_not(self) -> WhyNot:
+        """The few places where its pattern came nearest to matching, and what stopped it."""
+        return why_not(self._list._engine.snapshot(), self.name)
+
+    @property
     def effect(self) -> Effect | None:
         """The ops that it removes and adds, or None if it did not fire."""
         return self._list._attribution().effect(self.name)
+
+
+class WholeStage(Pass):
+    """All the passes of a stage as one."""
+
+    def _members(self) -> list[Pass]:
+        return [member for member in self._list if member.stage == self.name]
+
+    @property
+    def enabled(self) -> bool:
+        """Whether any of them is on."""
+        return any(member.enabled for member in self._members())
+
+    @property
+    def fired(self) -> bool:
+        """Whether any of them changed the graph."""
+        return any(member.fired for member in self._members())
+
+    @property
+    def effect(self) -> Effect | None:
+        """From the graph that the stage was given to the one that it made."""
+        if not self.fired:
+            return None
+        graphs = self._list._engine.snapshot().graphs
+        at = list(graphs).index(self.name)
+        was, now = (Counter(n.op for n in g.walk()) for g in list(graphs.values())[at - 1 : at + 1])
+        return Effect(dict(was - now), dict(now - was), "rewrites without adding or removing ops")
 
 
 class PassList(Result):
@@ -73,6 +107,8 @@ class PassList(Result):
     def __getitem__(self, name: str | int) -> Pass:
         if isinstance(name, int):
             return list(self)[name]
+        if name not in self and any(info.stage == name for info in self._listed()):
+            return WholeStage(name, name, f'The stage "{name}".', None, False, self)
         if name not in self:
             raise self._unknown(name)
         return next(found for found in self if found.name == name)

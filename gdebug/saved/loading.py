@@ -48,7 +48,7 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
         config = replace(config, device=str(options.get("device", config.device)))
         engine = Engine(request, config, has_plan=True)
     try:
-        contents = _for_model(engine, archive, contents)
+        contents = _with_newer_passes(engine, _for_model(engine, archive, contents))
         _restore_choices(engine, contents)
         if model is None or _is_same_run(engine, contents):
             _restore_results(engine, archive, contents)
@@ -124,6 +124,14 @@ def _carried(engine: Engine, contents: Contents, step: Rerecorded) -> Contents:
     saved = contents.config
     engine.set_plan((saved.target, saved.train), saved.recompute, saved.recompute_level)
     return contents
+
+
+def _with_newer_passes(engine: Engine, contents: Contents) -> Contents:
+    """A pass that the file does not know has its default in each of its settings."""
+    saved = {info.name for stage in contents.stages for info in stage.passes}
+    off = {p.name for p in engine.snapshot().passes if p.name not in saved and not p.default}
+    settings = (replace(each, disabled=each.disabled | off) for each in contents.settings)
+    return replace(contents, settings=tuple(settings))
 
 
 def _is_same_run(engine: Engine, contents: Contents) -> bool:

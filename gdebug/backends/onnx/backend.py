@@ -17,6 +17,7 @@ from gdebug.backend.reference import EagerRecord
 from gdebug.backend.request import OpenRequest
 from gdebug.backends.onnx import repro
 from gdebug.backends.onnx.exports import Exports
+from gdebug.backends.onnx.fusions.stages import OrtFusionsStage, TransformersStage
 from gdebug.backends.onnx.model.bounds import check_folding, check_values
 from gdebug.backends.onnx.model.digest import digest_of
 from gdebug.backends.onnx.model.origin import FixedOrigin, Origin, open_origin
@@ -81,7 +82,14 @@ class OnnxBackend:
         self._script = ScriptStage(origin.from_torch or not runtime.is_installed, caches)
         self._second = SecondModelStage(second, caches) if second else None
         self._session = RuntimeStage(running, only_on_request=second is not None)
-        self._stages: Sequence[Stage] = [self._second or self._script, self._session]
+        self._fusions = (
+            [] if second else [OrtFusionsStage(caches), TransformersStage(runtime, caches)]
+        )
+        self._stages: Sequence[Stage] = [
+            self._second or self._script,
+            *self._fusions,
+            self._session,
+        ]
         origin.store.weights.prepare()
         title = f"{origin.title} against {second.title}" if second else origin.title
         self.info = BackendInfo(title, runtime.versions, runtime.choices)
@@ -142,7 +150,7 @@ class OnnxBackend:
         return self._running.runner(program, graph.outputs)
 
     def _workaround(self, config: Config, guilty: Collection[str]) -> str:
-        script = Script()
+        script = Script(config=config)
         for stage in self._stages:
             stage.avoid(guilty, script)
         return "\n".join(script.lines)
@@ -172,6 +180,7 @@ class OnnxBackend:
             guilty,
             tolerances,
             self._runtime.libraries,
+            later=[line for stage in self._fusions for line in stage.code(config)],
         )
 
     def close(self) -> None:

@@ -1,10 +1,12 @@
 """The settings of the ONNX target."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from gdebug.backend.options import Options, option
 from gdebug.backend.request import OpenRequest
+from gdebug.errors import UsageError
 
 
 def as_name(given: Any) -> str:
@@ -38,4 +40,41 @@ class OnnxOptions(Options):
         return replace(self, order="default")
 
 
-OPTIONS = OnnxOptions
+_MODEL_TYPES = (
+    "bert bart bert_keras bert_tf clip conformer gpt2 gpt2_tf gpt_neox mmdit phi qwen3 sam2 swin "
+    "t5 tnlr unet vae vit"
+)
+
+
+def _count(name: str, given: Any) -> int:
+    if not str(given).strip().isdecimal():
+        raise UsageError(f"{name} is a whole number, or 0 to have it found, not {given!r}.")
+    return int(given)
+
+
+@dataclass(frozen=True)
+class InferenceOptions(OnnxOptions):
+    model_type: str = option(
+        "bert",
+        "Model type",
+        'the family whose patterns the stage "transformers" looks for',
+        choices=tuple(_MODEL_TYPES.split()),
+        group="transformers",
+    )
+    num_heads: int = option(
+        0,
+        "Heads",
+        'the attention heads, for the stage "transformers"; 0 has them found',
+        parse=partial(_count, "num_heads"),
+        group="transformers",
+    )
+    hidden_size: int = option(
+        0,
+        "Hidden size",
+        'the hidden size, for the stage "transformers"; 0 has it found',
+        parse=partial(_count, "hidden_size"),
+        group="transformers",
+    )
+
+
+OPTIONS = InferenceOptions

@@ -39,7 +39,8 @@ $providers$libraries
     session = ort.InferenceSession(
         model.SerializeToString(), options, providers=providers, disabled_optimizers=set(disabled)
     )
-    return session.run(None, inputs)
+    taken = {end.name for end in model.graph.input}  # a stage may drop an unused input
+    return session.run(None, {name: data for name, data in inputs.items() if name in taken})
 
 
 expected = run(model, "ORT_DISABLE_ALL")
@@ -92,8 +93,10 @@ def write_repro(
     guilty: Collection[str],
     tolerances: Mapping[str, tuple[float, float]],
     libraries: Sequence[str] = (),
+    later: Sequence[str] = (),
 ) -> None:
-    """`script_off` are onnxscript's passes to leave out; None leaves the whole stage out."""
+    """`script_off` are onnxscript's passes to leave out; None leaves the whole stage out. `later`
+    are statements that take `model` through the stages after it."""
     arrays: dict[str, Any] = {}
 
     def stored(name: str, data: Any) -> str:
@@ -120,7 +123,7 @@ def write_repro(
         tolerances=dict(tolerances),
         providers=Template(providers).substitute(card=card or 0),
         libraries="".join(f"\n    options.register_custom_ops_library({p!r})" for p in libraries),
-        onnxscript="\n".join(stage),
+        onnxscript="\n".join([*stage, *(["", *later] if later else [])]),
         guilty=", ".join(guilty),
         level=LEVELS[settings.level],
         disabled=list(settings.disabled),

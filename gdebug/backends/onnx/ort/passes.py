@@ -1,6 +1,7 @@
 """ONNX Runtime's passes. The build names its transformers; nothing names the rules inside them."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from gdebug.backend.optimized import PassInfo
 from gdebug.backends.onnx.graph.layouts import WIDENED
@@ -34,6 +35,19 @@ _RULES = {
     },
 }
 _AGAIN = {"GemmTransposeFusion": ("Level2_RuleBasedTransformer",)}
+_SIMILAR = {
+    "AttentionFusion": "FusionAttention",
+    "EmbedLayerNormFusion": "FusionEmbedLayerNormalization",
+    "GeluFusion": "FusionGelu",
+    "FastGeluFusion": "FusionFastGelu",
+    "QuickGeluFusion": "FusionQuickGelu",
+    "BiasGeluFusion": "FusionBiasGelu",
+    "LayerNormFusion": "FusionLayerNormalization",
+    "SimplifiedLayerNormFusion": "FusionSimplifiedLayerNormalization",
+    "SkipLayerNormFusion": "FusionSkipLayerNormalization",
+    "BiasSkipLayerNormFusion": "FusionBiasSkipLayerNormalization",
+    "GroupQueryAttentionFusion": "fuse_gqa",
+}
 _TRANSFORMERS = {
     "MemoryOptimizer": "Adds the repeats of the recompute plan.",
     "EnsureUniqueDQForNodeUnit": "Gives each consumer a DequantizeLinear of its own.",
@@ -100,12 +114,15 @@ def _describe(name: str) -> str:
 def listed(transformers: Sequence[str], required: Collection[str]) -> list[PassInfo]:
     found = []
     for name in transformers:
-        found.append(PassInfo(name, STAGE, _describe(name), required=name in required))
+        similar = _SIMILAR.get(name.removesuffix("L1").removesuffix("L2"))
+        found.append(
+            PassInfo(name, STAGE, _describe(name), required=name in required, similar=similar)
+        )
         found += [
             PassInfo(rule, STAGE, text, inside=name, also_inside=_AGAIN.get(rule, ()))
             for rule, text in _RULES.get(name, {}).items()
         ]
-    return found
+    return [replace(info, is_native=True) for info in found]
 
 
 def required_maker(op: str, values: Sequence[str]) -> str | None:

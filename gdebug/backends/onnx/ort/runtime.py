@@ -78,6 +78,12 @@ class OnnxRuntime:
                 self._workers[build.folder, stepping] = Worker(self._workspace, spec)
             return self._workers[build.folder, stepping]
 
+    def folder(self, device: str) -> Path | None:
+        """Where the device's build is, unless it is the environment's own."""
+        self.worker(device)
+        build = self._builds[device]
+        return build.folder if build else None
+
     def _ask(self, method: str, *arguments: Any) -> Any:
         return self.worker(self._first_device).call("starting", method, *arguments)
 

@@ -1,20 +1,22 @@
-"""Running onnxscript's optimizer with some passes off, and watching what each one does."""
+"""Running onnxscript's passes with some off, and watching what each one does."""
 
 import copy
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
 from onnxscript import rewriter
 
-from gdebug.backend.optimized import Effect
+from gdebug.backend.optimized import Effect, NearMiss
 from gdebug.backends.onnx.model.ir_bridge import from_ir, to_ir
 from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.stages import script_passes as passes
+from gdebug.backends.onnx.stages.rewriting import Rewritten, nearest
+from gdebug.backends.onnx.stages.script_patterns import WantedOp, fit
 from gdebug.backends.quiet import quiet
 from gdebug.errors import GdebugError, OptimizerError
 from gdebug.progress import check_cancelled, holding, report
@@ -22,38 +24,28 @@ from gdebug.progress import check_cancelled, holding, report
 _LOCK = threading.Lock()  # a rule keeps state while it matches, and all sessions share the rules
 
 
-@dataclass(frozen=True, eq=False)
-class Rewritten:
-    """A model after onnxscript's passes. The maps are by node name."""
-
-    file: ModelFile
-    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    makers: Mapping[str, str] = field(default_factory=dict)
-    removers: Mapping[str, str] = field(default_factory=dict)
-    effects: Mapping[str, Effect] = field(default_factory=dict)
-    """Of the passes that fired, in the order in which they first did."""
-
-
 def run_passes(file: ModelFile, disabled: Collection[str]) -> Rewritten:
     report("Running onnxscript's passes")
+    return run_watched(file, disabled, RewriteWatch.optimize)
+
+
+def run_watched(
+    file: ModelFile, disabled: Collection[str], work: Callable[["RewriteWatch"], None]
+) -> Rewritten:
     with holding(_LOCK), quiet():
         watch = None
         try:
             model, views = to_ir(file.weights, file.model)
-            watch = _Watch(model, disabled)
-            for name in passes.FIRST:
-                watch.run(name)
-            for _ in range(passes.REPEATS):
-                if not any([watch.run(name) for name in passes.REPEATED]):  # noqa: C419 (run all)
-                    break
-            for name in passes.LAST:
-                watch.run(name)
+            watch = RewriteWatch(model, disabled)
+            work(watch)
             proto = from_ir(file.weights, model, views)
         except GdebugError:
             raise
         except Exception as error:
             while error.__cause__ is not None:
                 error = error.__cause__  # type: ignore[assignment]
+            if isinstance(error, GdebugError):  # a cancel, which a pass has wrapped
+                raise error from None
             culprit = watch.running if watch else "reader"
             raise OptimizerError(
                 f"onnxscript's {culprit} failed: {type(error).__name__}: {str(error)[:500]}"
@@ -66,7 +58,7 @@ def _form(node: ir.Node) -> tuple[int, ...]:
     return len(node.inputs), len(node.outputs), len(node.attributes)
 
 
-class _Watch:
+class RewriteWatch:
     def __init__(self, model: ir.Model, disabled: Collection[str]) -> None:
         self.model, self.disabled = model, disabled
         self.running = ""
@@ -76,44 +68,100 @@ class _Watch:
         self.makers: dict[ir.Node, str] = {}
         self.removers: dict[str, str] = {}
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
-        self.rules = [
-            self._watched(*pair) for pair in passes.named_rules() if pair[0] not in disabled
+        self.misses: dict[str, dict[ir.Node, tuple[int, NearMiss]]] = {}
+        """By pass, the best attempt at each node that has the last op of its pattern."""
+        self._ops = {name: node.op_type for node, name in self.names.items()}
+        self._owner: str | None = None
+
+    @cached_property
+    def _rules(self) -> list[Any]:
+        return [
+            self.watched(self._owner or name, rule, explains=self._owner is None)
+            for name, rule in passes.named_rules()
+            if name not in self.disabled
         ]
 
-    def run(self, name: str) -> bool:
-        check_cancelled()
-        if name in self.disabled or (name == passes.RULES and not self.rules):
+    def optimize(self, owner: str | None = None) -> None:
+        """The ordinary optimizer. With `owner`, all that it does is that one pass's work."""
+        self._owner = owner
+        for name in passes.FIRST:
+            self._run(name)
+        for _ in range(passes.REPEATS):
+            if not any([self._run(name) for name in passes.REPEATED]):  # noqa: C419 (run all)
+                break
+        for name in passes.LAST:
+            self._run(name)
+
+    def _run(self, name: str) -> bool:
+        if name in self.disabled or (name == passes.RULES and not self._rules):
             return False
-        self.running = name
         step: ir.passes.PassBase
+        owner = self._owner or name
         if name == passes.RULES:
-            step = rewriter.RewritePass(self.rules)
+            # After its rules, it sweeps up unused nodes, and does not report that.
+            step, owner = rewriter.RewritePass(self._rules), self._owner or "RemoveUnusedNodesPass"
         elif name == passes.FOLD:
-            step = passes.make_folder(lambda old, new: self._rewrote(name, [old], [old], new))
+            step = passes.make_folder(lambda old, new: self._rewrote(owner, [old], [old], new))
         else:
             step = passes.make_pass(name)
-        made_by = {value.name: node for node in self.live for value in node.outputs}
-        modified = step(self.model).modified
+        modified: bool = self.step(owner, lambda: step(self.model).modified)
         if modified and name != passes.RULES:
-            self.counts.setdefault(name, Counter())
-        # After its rules, RewritePass sweeps up unused nodes, and does not report that.
-        self._settle("RemoveUnusedNodesPass" if name == passes.RULES else name, made_by)
+            self.counts.setdefault(owner, Counter())
         return modified
 
-    def _watched(self, name: str, rule: Any) -> Any:
+    def step(self, name: str, work: Callable[[], Any], idle: str | None = None) -> Any:
+        """All that `work` changes and no watched rule tells of is put down to `name`, or to
+        `idle` if `work` says that it did nothing."""
+        check_cancelled()
+        self.running = name
+        made_by = {value.name: node for node in self.live for value in node.outputs}
+        result = work()
+        self._settle(name if result else idle or name, made_by)
+        return result
+
+    def watched(self, name: str, rule: Any, explains: bool = True) -> Any:
+        """A copy of the rule that records its rewrites and near misses, and obeys the switch."""
+        pattern, refusals, is_off = (
+            passes.pattern_of(rule),
+            passes.Refusals(),
+            name in self.disabled,
+        )
+        misses = self.misses.setdefault(name, {}) if explains and not is_off else None
+
         def try_rewrite(model: Any, graph: Any, node: ir.Node, **options: Any) -> Any:
+            if is_off or not pattern.is_op(node):
+                return None
             self.running = name
-            change = rule.try_rewrite(model, graph, node, **options)
+            change = rule.try_rewrite(model, graph, node, **options | {"tracer": refusals})
             if change is not None:
                 matched = list(change.match.nodes)
-                self._rewrote(
-                    name, matched, matched if rule.remove_nodes else [node], change.new_nodes
-                )
+                gone = matched if rule.remove_nodes else [node]
+                self._rewrote(name, matched, gone, change.new_nodes)
+                for each in matched if misses else ():
+                    self.misses[name].pop(each, None)
+            elif misses is not None and node in self.origins:
+                found = self._miss(pattern, node, refusals)
+                if found and (node not in misses or found[0] >= misses[node][0]):
+                    misses[node] = found
             return change
 
         watched = copy.copy(rule)
         watched.try_rewrite = try_rewrite
         return watched
+
+    def _miss(
+        self, pattern: WantedOp, root: ir.Node, refusals: passes.Refusals
+    ) -> tuple[int, NearMiss] | None:
+        found = fit(pattern, root)
+        if not found.resembles(pattern):
+            return None
+        fault = found.faults[0] if found.faults else refusals.last()
+        origins = self.origins.get(fault.node) or self.origins[root]
+        alike = [name for name in origins if self._ops[name] == fault.node.op_type]
+        if not origins:
+            return None
+        node, is_close = (alike or origins)[0], found.is_close_to(pattern)
+        return found.score, NearMiss(node, fault.reason, len(found.nodes), is_close)
 
     def _rewrote(
         self, name: str, matched: Sequence[ir.Node], gone: Iterable[ir.Node], new: Iterable[ir.Node]
@@ -168,5 +216,9 @@ class _Watch:
             {
                 name: Effect(dict(-count), dict(+count), "rewrites without adding or removing ops")
                 for name, count in self.counts.items()
+            },
+            {
+                name: nearest(misses.values(), name in self.counts)
+                for name, misses in self.misses.items()
             },
         )

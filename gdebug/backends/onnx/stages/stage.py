@@ -6,9 +6,10 @@ from typing import Protocol
 
 from gdebug.backend.capabilities import Inputs, Pipeline
 from gdebug.backend.config import Config
-from gdebug.backend.optimized import Optimized, StageInfo
+from gdebug.backend.optimized import NearMiss, Optimized, StageInfo
 from gdebug.backend.protocol import Exported
 from gdebug.backends.onnx.program import OnnxProgram
+from gdebug.graph.lineage import main_origin
 from gdebug.graph.model import Graph, Provenance
 
 
@@ -19,6 +20,8 @@ class Script:
     lines: list[str] = field(default_factory=list)
     model: str = '"model.onnx"'
     """An expression for the model so far, as `InferenceSession` takes it."""
+    config: Config | None = None
+    """For a stage whose code depends on the settings."""
 
 
 class Stage(Protocol):
@@ -57,10 +60,25 @@ def fold_programs(stages: Sequence[Stage], program: OnnxProgram, asked: Pipeline
     return program
 
 
+def _in_exported(miss: NearMiss, before: Graph, exported: Graph) -> NearMiss:
+    def origin(name: str | None) -> str | None:
+        node = before.by_name.get(name or "")
+        origins = [exported.by_name[name] for name in node.origins] if node else []
+        return main_origin(node, origins).name if node and origins else None
+
+    nodes = list(dict.fromkeys(filter(None, map(origin, (miss.node, *miss.others)))))
+    return replace(miss, node=nodes[0] if nodes else None, others=tuple(nodes[1:]))
+
+
 def fold_graphs(stages: Sequence[Stage], exported: Exported, config: Config) -> Optimized:
     whole, name = Optimized(replace(exported.graph), Provenance(), "exported"), None
     for stage, info in _running(stages, config):
-        new = stage.describe(whole.graph if name else exported.graph, config, exported.inputs)
+        before = whole.graph if name else exported.graph
+        new = stage.describe(before, config, exported.inputs)
+        misses = {
+            by: tuple(_in_exported(miss, before, exported.graph) for miss in found)
+            for by, found in new.near_misses.items()
+        }
         kept = (n for n in whole.makers if n in new.graph.by_name and n not in new.rewritten)
         whole = replace(
             new,
@@ -68,6 +86,7 @@ def fold_graphs(stages: Sequence[Stage], exported: Exported, config: Config) -> 
             effects={**whole.effects, **new.effects},
             makers={**{node: whole.makers[node] for node in kept}, **new.makers},
             removers={**whole.removers, **new.removers},
+            near_misses={**whole.near_misses, **misses},
             pairs=new.pairs if whole.pairs is None else whole.pairs,
             earlier={**whole.earlier, name: whole.graph} if name else {},
         )

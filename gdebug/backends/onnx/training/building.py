@@ -11,7 +11,8 @@ from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.weights import extent_of
 from gdebug.backends.onnx.ort.worker.settings import Building
 from gdebug.backends.onnx.program import describe
-from gdebug.backends.onnx.stages.script_run import Rewritten, run_passes
+from gdebug.backends.onnx.stages.rewriting import Rewritten
+from gdebug.backends.onnx.stages.script_run import run_passes
 from gdebug.backends.onnx.training import preparing
 from gdebug.backends.onnx.training.failures import explained
 from gdebug.backends.onnx.training.step_graph import built_graph, tidy

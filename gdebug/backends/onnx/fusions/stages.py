@@ -1,0 +1,96 @@
+"""The stages "ort_fusions" and "transformers". Neither imports its tool until it runs."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from gdebug.backend.config import Config
+from gdebug.backend.optimized import PassInfo, StageInfo
+from gdebug.backends.onnx.fusions import passes
+from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.options import InferenceOptions
+from gdebug.backends.onnx.ort.runtime import OnnxRuntime
+from gdebug.backends.onnx.stages.rewriting import RewritingStage, Rewritten
+from gdebug.backends.onnx.stages.stage import Script
+from gdebug.cache import Caches
+
+if TYPE_CHECKING:
+    from gdebug.backends.onnx.fusions.transformer_run import TransformerTool
+
+
+class FusionStage(RewritingStage):
+    def info(self, config: Config) -> StageInfo | None:
+        return StageInfo(self.passes[0].stage, self.passes)
+
+    @abstractmethod
+    def _code(self, config: Config) -> list[str]: ...
+
+    def code(self, config: Config) -> list[str]:
+        """Statements that take the ModelProto `model` through this stage, if it is on."""
+        return [] if self.info(config) is None or self.off(config) is None else self._code(config)
+
+    def avoid(self, guilty: Collection[str], script: Script) -> None:
+        if script.config and any(info.name in guilty for info in self.passes):
+            if script.model.endswith(('"', "'")):
+                script.lines += ["import onnx", f"model = onnx.load({script.model})"]
+            disabled = script.config.disabled.union(guilty)
+            script.lines += self._code(replace(script.config, disabled=disabled))
+            script.model = "model.SerializeToString()"
+
+
+class OrtFusionsStage(FusionStage):
+    @property
+    def passes(self) -> tuple[PassInfo, ...]:
+        return passes.ORT_FUSIONS_PASSES
+
+    def _run(self, file: ModelFile, config: Config) -> Rewritten:
+        from gdebug.backends.onnx.fusions.ort_run import run_fusions
+
+        return run_fusions(file, self._disabled(config))
+
+    def _code(self, config: Config) -> list[str]:
+        from gdebug.backends.onnx.stages.script_passes import code_to_fuse
+
+        return code_to_fuse(self._disabled(config))
+
+
+class TransformersStage(FusionStage):
+    def __init__(self, runtime: OnnxRuntime, caches: Caches) -> None:
+        super().__init__(caches)
+        self._runtime = runtime
+        self._tools: dict[Hashable, TransformerTool] = {}
+
+    @property
+    def passes(self) -> tuple[PassInfo, ...]:
+        return passes.TRANSFORMERS_PASSES
+
+    def info(self, config: Config) -> StageInfo | None:
+        return super().info(config) if self._runtime.is_installed else None
+
+    def _settings(self, config: Config) -> Hashable:
+        return self._disabled(config), _model_kind(config), self._runtime.folder(config.device)
+
+    def _run(self, file: ModelFile, config: Config) -> Rewritten:
+        from gdebug.backends.onnx.fusions.transformer_run import TransformerTool
+
+        folder = self._runtime.folder(config.device)
+        if folder not in self._tools:
+            self._tools[folder] = TransformerTool(file.workspace, folder)
+        return self._tools[folder].run(file, self._disabled(config), *_model_kind(config))
+
+    def _code(self, config: Config) -> list[str]:
+        lines = ["from onnxruntime.transformers.optimizer import optimize_model"]
+        if skipped := passes.classes_of(self._disabled(config)):
+            lines += [
+                "from fusion_base import Fusion  # the line above puts it on the path",
+                f"skipped, apply = {skipped}, Fusion.apply",
+                "Fusion.apply = lambda it: None if type(it).__name__ in skipped else apply(it)",
+            ]
+        kind = ", ".join(map(repr, _model_kind(config)))
+        return [*lines, f"model = optimize_model(model, {kind}, opt_level=0).model"]
+
+
+def _model_kind(config: Config) -> tuple[str, int, int]:
+    options = config.options_as(InferenceOptions)
+    return options.model_type, options.num_heads, options.hidden_size
