@@ -8,10 +8,10 @@ import torch
 
 from gdebug.backend.capabilities import Inputs
 from gdebug.backend.measurements import PlacedRun
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound
 from gdebug.backends.aten.running import invoke, run_whole
 from gdebug.backends.aten.tensors import to_python
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import storage_id
 from gdebug.graph.model import Graph, Node, Trait
 

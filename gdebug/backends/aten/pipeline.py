@@ -9,7 +9,6 @@ import torch
 from torch import fx
 
 from gdebug.backend.optimized import Effect, PassInfo
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.channels_last import use_channels_last
 from gdebug.backends.aten.passes.common_subexpressions import merge_common_subexpressions
 from gdebug.backends.aten.passes.constant_propagation import propagate_constants
@@ -24,6 +23,7 @@ from gdebug.backends.aten.passes.mixed_precision import O2, lower_all, mix_by_li
 from gdebug.backends.aten.passes.reinplace import reinplace
 from gdebug.backends.aten.passes.remove_mutation import remove_mutation
 from gdebug.backends.aten.passes.remove_no_ops import remove_no_ops
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import uncompiled
 from gdebug.errors import GdebugError, OptimizerError
 from gdebug.progress import check_cancelled

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.scratch import scratch_bytes
 from gdebug.backends.aten.shapes import (
     FORM,
@@ -24,6 +23,7 @@ from gdebug.backends.aten.shapes import (
     storage_groups,
 )
 from gdebug.backends.frames import relative_scope, source_from
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import has_elements, schema_of
 from gdebug.backends.pytorch.randomness import random_state
 from gdebug.errors import SetupError

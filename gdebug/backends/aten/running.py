@@ -1,11 +1,8 @@
 """Whole runs of an ATen graph: plain, timed, and watched by torch's allocator."""
 
 import contextlib
-import os
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,9 +11,8 @@ from gdebug.backend.capabilities import Inputs
 from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound
 from gdebug.backends.aten.tensors import device_name
-from gdebug.backends.pytorch.private import profiler_events
+from gdebug.backends.pytorch.allocator import bytes_held
 from gdebug.backends.pytorch.randomness import own_randomness
-from gdebug.backends.quiet import quiet
 from gdebug.errors import RunError
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled
@@ -115,27 +111,3 @@ def watch_allocator(graph: Graph, inputs: Inputs) -> Sequence[Sample]:
     kind = graph.program.device.type
     held = bytes_held(lambda: run_whole(graph, inputs.values, marked), kind)
     return [Sample(node.name, node.op, 0.0, 0.0, kind, held[node.name][1]) for node in graph.nodes]
-
-
-def bytes_held(work: Callable[[], object], kind: str) -> dict[str, tuple[int, int, int]]:
-    """For each range "node <name>" of `work`: the bytes held before it, at most, and after it."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print at each start and stop
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with quiet(), torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
-        work()
-    events = profiler_events(profiler)
-    spans = {
-        name[5:]: (start, end) for name, start, end, _, _ in events if name.startswith("node ")
-    }
-    begin = min((start for start, _ in spans.values()), default=0)
-    changes = sorted(
-        (at, size)
-        for name, at, _, size, where in events
-        if name == "[memory]" and where == kind and at >= begin
-    )
-    times, held = [at for at, _ in changes], [0, *accumulate(size for _, size in changes)]
-    found = {}
-    for name, span in spans.items():
-        first, last = (bisect_right(times, at) for at in span)
-        found[name] = held[first], max(held[first : last + 1]), held[last]
-    return found

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.shapes import Form, form_of
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import uses_onednn
 
 

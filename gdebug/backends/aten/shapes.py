@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from gdebug.backends.aten import ops
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import FakeTensorMode, storage_id
 from gdebug.backends.quiet import quiet
 

@@ -1,9 +1,9 @@
 import torch
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls, stored
 from gdebug.backends.aten.shapes import form_of, mutated_groups, storage_groups
+from gdebug.backends.pytorch import ops
 
 _ORDER = (1, 3, 2, 0)
 _NEEDS_STRIDES = ("view", "_unsafe_view", "view_as", "as_strided", "view_as_complex")

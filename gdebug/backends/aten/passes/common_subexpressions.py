@@ -1,7 +1,7 @@
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import fx_graph_cse
 
 

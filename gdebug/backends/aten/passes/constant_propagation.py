@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls, replace, stored
 from gdebug.backends.aten.shapes import form_of, mutated_groups, storage_groups
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import schema_of
 
 _MOST_NEW_ELEMENTS = 1 << 22

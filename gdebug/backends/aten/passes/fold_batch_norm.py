@@ -3,9 +3,9 @@ from functools import partial
 from torch import fx
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls, replace, stored
 from gdebug.backends.aten.shapes import form_of, mutated_groups, storage_groups
+from gdebug.backends.pytorch import ops
 
 _CONVS = ("conv1d", "conv2d", "conv3d")
 _STATISTICS = ("running_mean", "running_var", "weight", "bias")

@@ -1,8 +1,8 @@
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context
 from gdebug.backends.aten.passes.fusion import fuse_chains
+from gdebug.backends.pytorch import ops
 
 _LAYERS = ("linear", "addmm", "conv1d", "conv2d", "conv3d")
 _ACTIVATIONS = ("relu", "relu6", "gelu", "silu", "tanh", "sigmoid", "hardswish", "leaky_relu")

@@ -1,8 +1,8 @@
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context
 from gdebug.backends.aten.passes.fusion import fuse_chains
+from gdebug.backends.pytorch import ops
 
 
 def fuse_pointwise(module: fx.GraphModule, context: Context) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls, replace
 from gdebug.backends.aten.program import OpCall, Ref, bound
 from gdebug.backends.aten.shapes import form_of, mutated_groups, storage_groups
+from gdebug.backends.pytorch import ops
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@ import operator
 
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls, replace
 from gdebug.backends.aten.shapes import attribute
+from gdebug.backends.pytorch import ops
 
 
 def inline(module: fx.GraphModule, context: Context) -> bool:

@@ -3,10 +3,10 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.passes.context import Context, calls
 from gdebug.backends.aten.shapes import FORM, Form, form_of, mutated_groups, storage_groups
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import has_autocast_rule, schema_of
 
 O2 = "MixedPrecisionO2"

@@ -1,8 +1,8 @@
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls
 from gdebug.backends.aten.shapes import form_of, storage_groups
+from gdebug.backends.pytorch import ops
 
 
 def reinplace(module: fx.GraphModule, context: Context) -> bool:

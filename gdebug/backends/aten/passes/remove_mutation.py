@@ -2,9 +2,9 @@ from typing import Any
 
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls, replace
 from gdebug.backends.aten.shapes import form_of, storage_groups
+from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import schema_of
 
 

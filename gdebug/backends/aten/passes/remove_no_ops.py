@@ -1,8 +1,8 @@
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.passes.context import Context, calls, replace
 from gdebug.backends.aten.shapes import form_of
+from gdebug.backends.pytorch import ops
 
 _VIEWS = "view _unsafe_view reshape expand alias detach detach_ contiguous to type_as flatten slice"
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils import flop_counter
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.program import AtenProgram, bound
-from gdebug.backends.aten.running import bytes_held
 from gdebug.backends.aten.shapes import Form
+from gdebug.backends.pytorch import ops
+from gdebug.backends.pytorch.allocator import bytes_held
 from gdebug.backends.pytorch.private import is_profiling
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.graph.model import Graph, Node

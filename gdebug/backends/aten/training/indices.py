@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from gdebug.backends.aten import ops
-from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch import ops, private
 from gdebug.backends.pytorch.modules import tensors_in
 
 _MOST_BYTES = 64 << 20

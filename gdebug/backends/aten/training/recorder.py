@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from gdebug.backends.aten import ops
 from gdebug.backends.aten.capture import hold
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.aten.tracing import Recorder
@@ -18,7 +17,7 @@ from gdebug.backends.aten.training.exposure import Exposure
 from gdebug.backends.aten.training.keys import KeyCounter
 from gdebug.backends.aten.training.lifetimes import Lifetimes
 from gdebug.backends.aten.training.runtime.repeats import _is_plain
-from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch import ops, private
 from gdebug.backends.pytorch.modules import tensors_in
 from gdebug.progress import check_cancelled
 
