@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from math import inf
+from typing import Any, Protocol, runtime_checkable
 
 from gdebug.errors import CrashError
 from gdebug.graph.model import Graph, Node
@@ -49,6 +50,32 @@ class BodyCall:
     """Each argument that is a part of one of the node's inputs, with that input."""
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Nodes that follow one another, to run in one call. None is random or has a body."""
+
+    nodes: Sequence[Node]
+    values: Mapping[str, Handle]
+    """What they read from outside."""
+    seconds: float
+    """No node starts later than this."""
+    drops: Sequence[Sequence[str]] = ()
+    """For each node, the values that are not wanted once the next has run. Empty keeps all."""
+    most_bytes: float = inf
+    """Where all are kept, no node starts once the results are larger."""
+    only_finite: bool = False
+    """It ends before the first node that gives a NaN or an Inf."""
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    count: int
+    """How many of the nodes ran."""
+    values: Mapping[str, Handle]
+    is_stuck: bool
+    """The next one has to run alone, as when it fails."""
+
+
 class ValuesLostError(CrashError):
     """The process that held a handle's value has ended."""
 
@@ -90,3 +117,16 @@ class Executor(Protocol):
 
     def wait(self) -> None:
         """Return once the device has finished all that it was given."""
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """What an executor adds if a call to it costs much, as a call to another process does."""
+
+    def expect_repeats(self) -> None:
+        """Prepare weights as a whole session does. It may change roundings, so call it first."""
+
+    def can_batch(self, node: Node) -> bool: ...
+
+    def run_batch(self, batch: Batch) -> BatchResult:
+        """Bit for bit what `run_node` gives. It may end early, and raises for no node's fault."""

@@ -1,8 +1,10 @@
 """The states that a run went through: kept while they fit a budget, replayed when they do not."""
 
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
+from gdebug.execution.batches import Batches
 from gdebug.execution.machine import Machine, Moment, State, moment_of
 from gdebug.graph.model import Node
 from gdebug.progress import check_cancelled
@@ -25,6 +27,7 @@ class History:
 
     def __init__(self, machine: Machine, budget: int) -> None:
         self.machine, self.budget = machine, budget
+        self._batches = Batches(machine, budget)
         self.steps: list[Step] = []
         """steps[p] led from position p to p + 1."""
         self._kept: dict[int, State] = {}
@@ -40,8 +43,41 @@ class History:
         state = self._kept[start] if start else self.machine.start
         for step in range(start, position):
             check_cancelled()
+            self.read_ahead(step, state, position - step)
             state = self._recorded(step, state)
         return state
+
+    def read_ahead(self, position: int, state: State, most: int) -> None:
+        """Have up to `most` steps from here computed at once, unless the next one is."""
+        if position + 1 not in self._kept and state.upcoming not in self.machine.ahead:
+            self._batches.read_ahead(state, most)
+
+    def skip(
+        self,
+        position: int,
+        state: State,
+        most: int,
+        stops: Callable[[Node], bool] | None,
+        only_finite: bool,
+    ) -> tuple[int, State]:
+        """Past up to `most` nodes at once, or none: not one that `stops`, nor, with `only_finite`,
+        one that gives a NaN or Inf. Large values on the way are computed again when wanted."""
+        batches = self._batches
+        if position + 1 in self._kept or not (count := batches.stretch(state, most, stops)):
+            return position, state
+        if batches.is_small(state, count):
+            count = batches.read_ahead(state, count, only_finite)
+            for at in range(position, position + count):
+                state = self.after(at, state, enter=False)
+            return position + count, state
+        if (landed := batches.leap(state, count, only_finite)) is None:
+            return position, state
+        *path, start = moment_of(state.frames)
+        nodes, end = landed.frames[-1].graph.nodes, landed.frames[-1].index
+        unrecorded = range(start + len(self.steps) - position, end)
+        self.steps += [Step(nodes[at], (*path, at + 1), False, False) for at in unrecorded]
+        self.keep(position + end - start, landed)
+        return position + end - start, landed
 
     def after(self, position: int, state: State, enter: bool) -> State:
         """The next state: the recorded one, unless that dealt with a body in the other way."""

@@ -1,13 +1,15 @@
 """One step of a graph, as a function from one immutable state to the next."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gdebug.backend.executor import BodyCall, Executor, Handle
+from gdebug.backend.executor import Batching, BodyCall, Executor, Handle
 from gdebug.errors import RunError
+from gdebug.execution.schedule import Schedule, schedule_of
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.progress import check_cancelled
 
@@ -100,7 +102,11 @@ class Machine:
         self.marks: WeakKeyDictionary[Handle, frozenset[str]] = WeakKeyDictionary()
         """value → the replaced values that it was computed from"""
         self._given: dict[tuple[Graph, str], Handle] = {}
-        self._last_uses: dict[Graph, dict[str, int]] = {}
+        self.ahead: dict[Node, tuple[Mapping[str, Handle], Sequence[Handle]]] = {}
+        """What nodes that ran ahead of their step read and gave."""
+        self.schedule: Callable[[Graph], Schedule] = cache(schedule_of)
+        if isinstance(executor, Batching):
+            executor.expect_repeats()
 
     @property
     def start(self) -> State:
@@ -119,11 +125,7 @@ class Machine:
 
     def is_needed(self, frame: Frame, name: str) -> bool:
         """Whether a node that has yet to run, or the graph's outputs, read this value."""
-        graph = frame.graph
-        if graph not in self._last_uses:
-            uses = {name: at for at, node in enumerate(graph.nodes) for name in node.reads}
-            self._last_uses[graph] = uses | dict.fromkeys(graph.outputs, len(graph.nodes))
-        return self._last_uses[graph].get(name, -1) >= frame.index
+        return self.schedule(frame.graph).last_uses.get(name, -1) >= frame.index
 
     def readers(self, frames: Sequence[Frame], name: str) -> list[bool]:
         """For each frame, whether another content for this value would change what follows."""
@@ -159,22 +161,26 @@ class Machine:
             node = frame.graph.nodes[frame.index]
             if node.subgraphs and not (last or enter) and self._has_events_inside(frames):
                 return self._through(frames)
-            values = {name: self.read(frame, name) for name in node.reads}
+            schedule = self.schedule(frame.graph)
+            values = {name: self.read(frame, name) for name in schedule.reads[frame.index]}
             outcome: BodyCall | Sequence[Handle]
             try:
                 if last or (enter and node.subgraphs):
                     outcome = self.executor.next_body(node, values, last, results)
                 elif Trait.RANDOM in node.traits and (drawn := self.draws.get(_next(frames))):
                     outcome = drawn
+                elif (early := self.ahead.pop(node, None)) and early[0] == values:
+                    outcome = early[1]
                 else:
+                    self.ahead.clear()
                     outcome = self.executor.run_node(node, values)
             except RunError as error:
                 raise NodeError(node, values, error) from None
             if not isinstance(outcome, BodyCall):
                 if Trait.RANDOM in node.traits and not last:
                     outcome = self._first_draw((*outer, frame), outcome)
-                touched = values | dict(zip(node.writes, outcome, strict=True))
-                state = State((*outer, self._after(frame, node, touched)), node, touched)
+                made = dict(zip(schedule.writes[frame.index], outcome, strict=True))
+                state = State((*outer, _after(frame, made, schedule)), node, values | made)
                 if not self.replacements:
                     return state
                 self._mark(outcome, [*values.values(), *results], moment_of((*outer, frame)))
@@ -215,10 +221,9 @@ class Machine:
             if not self.given_as(handle):
                 self.marks.setdefault(handle, frozenset(names))
 
-    def _after(self, frame: Frame, node: Node, touched: Mapping[str, Handle]) -> Frame:
-        values = {**frame.values, **{name: touched[name] for name in node.writes}}
-        moved = replace(frame, index=frame.index + 1, values=values)
-        for name in touched:
-            if not self.is_needed(moved, name):
-                values.pop(name, None)
-        return moved
+
+def _after(frame: Frame, made: Mapping[str, Handle], schedule: Schedule) -> Frame:
+    values = {**frame.values, **made}
+    for name in schedule.drops[frame.index]:
+        values.pop(name, None)
+    return Frame(frame.graph, frame.index + 1, values, frame.call)

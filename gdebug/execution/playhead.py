@@ -1,5 +1,7 @@
 """A position in a run's history, and the ways to move it."""
 
+import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +12,9 @@ from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled, report
 
 Found = TypeVar("Found")
+_PROGRAM_SECONDS = 0.01
+"""Steps that follow one another sooner come from a program, which will likely go on."""
+_FEWEST_AHEAD, _MOST_AHEAD = 8, 64
 
 
 class Playhead:
@@ -19,6 +24,7 @@ class Playhead:
         self.replaced: dict[tuple[Moment, str], Any] = {}
         """The user's contents, which so outlive the executor's process."""
         self.has_drawn_anew = False
+        self._streak, self._last_step = 0, 0.0
 
     @property
     def moment(self) -> Moment:
@@ -50,10 +56,32 @@ class Playhead:
 
     def _forward(self, enter: bool) -> None:
         check_cancelled()
+        is_prompt = time.perf_counter() - self._last_step < _PROGRAM_SECONDS
+        self._streak = self._streak + 1 if is_prompt else 0
+        if self._streak >= _FEWEST_AHEAD:
+            self.history.read_ahead(self.position, self.state, min(self._streak, _MOST_AHEAD))
         self.state = self.history.after(self.position, self.state, enter)
         self.position += 1
+        self._last_step = time.perf_counter()
+
+    def skip(
+        self,
+        stops: Callable[[Node], bool] | None = None,
+        most: int = sys.maxsize,
+        only_finite: bool = False,
+    ) -> int:
+        """Like `History.skip`. Returns how many nodes it passed."""
+        check_cancelled()
+        before = self.position
+        self.position, self.state = self.surely(
+            lambda: self.history.skip(self.position, self.state, most, stops, only_finite)
+        )
+        if self.position > before:
+            self._streak = 0
+        return self.position - before
 
     def jump(self, position: int) -> None:
+        self._streak = 0
         self.state, self.position = self.surely(lambda: self.history.at(position)), position
 
     def would_enter(self, wanted: Callable[[Node], bool]) -> bool:
@@ -107,6 +135,8 @@ class Playhead:
         nodes = self.history.machine.graph.nodes
         last = next(at for at, n in enumerate(nodes) if n is target or target in _inner_nodes(n))
         while self.state.frames[0].index <= last:
+            if self.skip(lambda node: node is target):
+                continue
             self.forward(self.would_enter(lambda inner: inner is target))
             if self.state.node is target:
                 return True

@@ -145,10 +145,12 @@ class Run(Result):
     def step(self, n: int = 1) -> "Run":
         """Run the next `n` nodes. An If, Loop or Scan counts as one."""
         with self._moving():
-            for _ in range(_count(n)):
-                if self.done:
-                    break
-                self._head.forward()
+            left = _count(n)
+            while left and not self.done:
+                if left == 1 or not (passed := self._head.skip(most=left)):
+                    self._head.forward()
+                    passed = 1
+                left -= passed
         return self
 
     def back(self, n: int = 1) -> "Run":
@@ -178,7 +180,7 @@ class Run(Result):
             return self.step()
         path = find_scope(self.graph, scope or upcoming.scope)  # type: ignore[union-attr]
         ahead = [node for node in frame.graph.nodes[frame.index :] if in_scope(node, path)]
-        return self._until(lambda: self.node is ahead[-1]) if ahead else self.step()
+        return self._until(lambda: self.node is ahead[-1], ahead[-1]) if ahead else self.step()
 
     def goto(self, node: Node | str) -> "Run":
         """Go forwards or backwards until that node is the one that ran last, past breakpoints.
@@ -205,12 +207,19 @@ class Run(Result):
             self._begin()
         return self
 
-    def _until(self, arrived: Callable[[], bool]) -> "Run":
+    def _until(self, arrived: Callable[[], bool], last: Node | None = None) -> "Run":
         def watched(inner: Node) -> bool:
             return any(point.covers(inner) for point in self.breakpoints)
 
+        def may_stop(node: Node) -> bool:
+            return node is last or any(p.covers(node) for p in self.breakpoints if not p.nonfinite)
+
         with self._moving():
             while not self.done:
+                watches_nan = any(point.nonfinite for point in self.breakpoints)
+                stops = may_stop if last or self.breakpoints else None
+                if self._head.skip(stops, only_finite=watches_nan):
+                    continue
                 previous = self.node
                 self._head.forward(bool(self.breakpoints) and self._head.would_enter(watched))
                 self.reason = next(

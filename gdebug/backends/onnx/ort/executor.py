@@ -1,24 +1,22 @@
 """Running a graph one node at a time on ONNX Runtime's kernels. Tensors stay in the worker."""
 
-import hashlib
-import uuid
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
+from onnx.numpy_helper import from_array
 
 from gdebug.backend.capabilities import Inputs
-from gdebug.backend.executor import BodyCall, Handle, Placement, ValuesLostError
-from gdebug.backends.onnx.graph.convert import constant_tensor
+from gdebug.backend.executor import Batch, BatchResult, BodyCall, Handle, Placement, ValuesLostError
 from gdebug.backends.onnx.graph.layouts import NCHWC
-from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.validation import opset_advice
-from gdebug.backends.onnx.model.weights import dense, extent_of
 from gdebug.backends.onnx.ort import control_flow
-from gdebug.errors import OptimizerError, RunError
+from gdebug.backends.onnx.ort.node_models import NodeModels
+from gdebug.backends.onnx.ort.remote import Family, Kernel, Remote, load
+from gdebug.backends.onnx.ort.worker.settings import BatchedNode, Kinds, NodeModel
+from gdebug.errors import CrashError, OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.tensors.summary import Nonfinite, Summary
@@ -39,33 +37,8 @@ def _reason(error: Exception) -> str:
     return str(error).rpartition("Status Message: ")[2]
 
 
-class Remote:
-    """A tensor in the worker."""
-
-    __slots__ = (
-        "__weakref__",
-        "counted",
-        "device",
-        "dtype",
-        "generation",
-        "key",
-        "nbytes",
-        "shape",
-        "worker",
-    )
-
-    def __init__(
-        self, worker: Worker, described: tuple[Any, ...], counted: list[int] | None
-    ) -> None:
-        self.key, self.dtype, self.shape, self.device, self.nbytes = described
-        self.worker, self.generation, self.counted = worker, worker.generation, counted
-        if counted is not None:
-            counted[0] += self.nbytes
-
-    def __del__(self) -> None:
-        self.worker.released.append((self.generation, self.key))
-        if self.counted is not None:
-            self.counted[0] -= self.nbytes
+def _kinds(handles: Sequence[Handle]) -> Kinds:
+    return tuple((handle.dtype, handle.shape and len(handle.shape)) for handle in handles)
 
 
 class OnnxExecutor:
@@ -87,29 +60,11 @@ class OnnxExecutor:
             name: Placement(assigned[name], reason)
             for name, reason in fallbacks_of(assigned, self._device).items()
         }
-        self._protos: dict[str, NodeProto] = {}
-        self._stored: dict[Graph, dict[str, Any]] = {}
-        self._owners: dict[str, Graph] = {}
-        self._index(graph, file.model.graph)
-        self._root = graph
-        self._kernels: dict[tuple[Hashable, ...], tuple[str, bytes]] = {}
+        self._root, self._models = graph, NodeModels.of(graph, file, worker)
+        self._random: dict[Hashable, Family] = {}
+        """Each holds a generator, which a new run must not go on with."""
+        self._packs = self._has_crashed = False
         self._bytes = [0]
-
-    def _index(self, graph: Graph, proto: onnx.GraphProto) -> None:
-        sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
-        self._stored[graph] = {tensor.name: tensor for tensor in proto.initializer} | sparse
-        # By results: ONNX Runtime numbers the nodes that it adds differently from build to build.
-        by_results = {tuple(node.output): node for node in proto.node}
-        for node in graph.nodes:
-            found = by_results.get(node.outputs)
-            if found is None or tuple(found.input) != node.inputs:
-                raise OptimizerError(
-                    f'ONNX Runtime built another graph this time: "{node.name}" differs. '
-                    "Call clear_cache() and try again."
-                )
-            self._protos[node.name], self._owners[node.name] = found, graph
-            for key, body in protos.bodies(found) if node.subgraphs else ():
-                self._index(node.subgraphs[key], body)
 
     @property
     def held_bytes(self) -> int:
@@ -118,44 +73,37 @@ class OnnxExecutor:
     def _call(self, doing: str, method: str, *arguments: Any) -> Any:
         return self._worker.call(doing, method, *arguments)
 
-    def _key(self, handle: Any) -> int:
-        if handle.generation != self._worker.generation or not self._worker.alive:
+    def _keys(self, handles: Iterable[Any]) -> list[int]:
+        generation = self._worker.alive and self._worker.generation
+        keys = [handle.key if handle.generation == generation else 0 for handle in handles]
+        if 0 in keys:
             self._file.workspace.check_open()
             raise ValuesLostError(
                 "ONNX Runtime's process was restarted, and its values went with it. Try again."
             )
-        return int(handle.key)
+        return keys
+
+    def _key(self, handle: Handle) -> int:
+        return self._keys([handle])[0]
 
     def put(self, data: Any) -> Handle:
         return Remote(self._worker, self._call("taking a value", "put", data), self._bytes)
 
     def given(self, graph: Graph, name: str) -> Handle:
         if graph is self._root and name in self._inputs:
-            return self._load(self._inputs[name])
-        stored = self._stored[graph][name]
-        return self._load(stored if isinstance(stored, TensorProto) else dense(stored))
+            return load(self._worker, self._inputs[name])
+        return self._models.weight(graph, name)
 
-    def _load(self, data: Any) -> Handle:
-        if not isinstance(data, TensorProto):
-            return Remote(self._worker, self._call("taking a value", "put", data), None)
-        dtype, shape = protos.dtype_name(data.data_type), tuple(data.dims)
-        if dtype is None:
-            raise RunError(
-                f'"{data.name}" has the element type {data.data_type}, which is unknown.'
-            )
-        if extent := extent_of(data):
-            key = self._worker.defer("load", extent.file, extent.offset, dtype, shape)
-        else:
-            key = self._worker.defer("put", onnx.numpy_helper.to_array(data))
-        return Remote(self._worker, (key, dtype, shape, "cpu", protos.size_of(data)), None)
+    def expect_repeats(self) -> None:
+        self._packs = self._device == "cpu"
 
     def placement(self, node: Node) -> Placement:
         return self._placements.get(node.name) or Placement(self._device)
 
     def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
-        proto, handles = self._protos[node.name], [values[name] for name in node.reads]
-        if node.op == "Constant" and (tensor := constant_tensor(proto)) is not None:
-            return [self._load(tensor)]
+        proto, handles = self._models.protos[node.name], [values[name] for name in node.reads]
+        if node.op == "Constant" and (constant := self._models.constant(node)):
+            return [constant]
         if node.op == "MemcpyToHost":
             moved = self._call("copying to the host", "move", self._key(handles[0]))
             return [Remote(self._worker, moved, self._bytes)]
@@ -169,92 +117,101 @@ class OnnxExecutor:
                 reason = f"ONNX Runtime has no {device} kernel for this op and type"
                 self._placements[node.name] = Placement("cpu", reason)
         try:
-            return self._run(node, proto, handles, "cpu")
+            return self._run_packed(node, values) or self._run(node, proto, handles, "cpu")
         except OptimizerError as error:
             raise RunError(_reason(error) + opset_advice(self._file.model)) from None
         except RunError as error:
             raise RunError(_reason(error) + self._advice) from None
 
+    def _run_packed(self, node: Node, values: Mapping[str, Handle]) -> list[Handle] | None:
+        """In a session of its own, which has packed its weights for the kernel."""
+        if not (self._packs and self._models.can_pack(node, values)):
+            return None
+        family, fed = self._models.packed(node)
+        kinds = _kinds(handles := [values[name] for name in fed])
+        try:
+            if kinds not in family.names:
+                family.add(kinds, self._models.packed_model(node, values))
+            return self._launch(node, family.kernels[kinds], handles)
+        except OptimizerError:
+            self._models.never_pack(node)
+            return None
+
     def _run(
         self, node: Node, proto: NodeProto, handles: list[Handle], device: str
     ) -> list[Handle]:
-        kinds = tuple((handle.dtype, handle.shape and len(handle.shape)) for handle in handles)
-        # A seeded generator lives in its session, and a signature only sketches a tensor.
-        alone = (
-            node.subgraphs
-            or node.traits & (Trait.RANDOM | Trait.FILLS)
-            or node.domain == "ai.onnx.ml"
-        )
-        slots = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
-        key = (node.name if alone else node.signature, slots, kinds, device)
+        family, kinds = self._family(node, device), _kinds(handles)
         try:
-            if key not in self._kernels:
-                self._kernels[key] = self._kernel(node, proto, handles, device, exact=False)
-            return self._launch(node, self._kernels[key], handles, device)
+            if kinds not in family.names:
+                family.add(kinds, self._model(node, proto, handles, device, None))
+            return self._launch(node, family.kernels[kinds], handles)
         except (OptimizerError, RunError) as error:
             if isinstance(error, RunError) and _NO_RANK not in str(error):
                 raise
             # Some ops build only with full shapes, or with their weights as constants.
-            constants = self._owners[node.name].constants
-            fed = [h for name, h in zip(node.reads, handles, strict=True) if name not in constants]
-            return self._launch(node, self._kernel(node, proto, handles, device, True), fed, device)
+            reads = dict(zip(node.reads, handles, strict=True))
+            known = self._models.owner(node).constants
+            constants = {n: from_array(self.fetch(h)) for n, h in reads.items() if n in known}
+            model = self._model(node, proto, handles, device, constants)
+            fed = [reads[name] for name in node.reads if name not in constants]
+            return self._launch(node, Kernel(self._worker, model), fed)
 
-    def _launch(
-        self, node: Node, kernel: tuple[str, bytes], handles: Sequence[Handle], device: str
-    ) -> list[Handle]:
-        doing, keys = f'running "{node.name}"', [self._key(handle) for handle in handles]
-        strict = not node.subgraphs  # a body may hold nodes of both kinds
-        results = self._call(doing, "run", kernel[0], None, device, strict, keys)
+    def _family(self, node: Node, device: str) -> Family:
+        if Trait.RANDOM in node.traits:
+            return self._random.setdefault((node.name, device), Family(self._worker))
+        return self._models.family(node, device)
+
+    def _model(
+        self,
+        node: Node,
+        proto: NodeProto,
+        handles: Sequence[Handle],
+        device: str,
+        constants: Mapping[str, TensorProto] | None,
+    ) -> NodeModel:
+        """With `constants`, it states full shapes too."""
+        is_exact = constants is not None
+        return self._models.model(node, proto, handles, device, constants or {}, is_exact)
+
+    def _launch(self, node: Node, kernel: Kernel, handles: Sequence[Handle]) -> list[Handle]:
+        doing, keys = f'running "{node.name}"', self._keys(handles)
+        results = self._call(doing, "run", kernel.name, None, keys) if kernel.generation else None
         if results is None:
-            results = self._call(doing, "run", *kernel, device, strict, keys)
+            kernel.generation = self._worker.generation
+            results = self._call(doing, "run", kernel.name, kernel.model, keys)
         made: list[Handle] = [Remote(self._worker, described, self._bytes) for described in results]
         if Trait.RANDOM in node.traits:
             self._worker.pinned.update(made)
         return made
 
-    def _kernel(
-        self, node: Node, proto: NodeProto, handles: Sequence[Handle], device: str, exact: bool
-    ) -> tuple[str, bytes]:
-        """A model of this one node, and a name for it."""
-        source, owner = self._file.model, self._owners.get(node.name, self._root)
-        model = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
-        model.functions.extend(source.functions if node.subgraphs else ())
-        model.doc_string = uuid.uuid4().hex if Trait.RANDOM in node.traits else ""
-        graph = model.graph
-        graph.name = "step"
-        only = graph.node.add(op_type=proto.op_type, domain=proto.domain, attribute=proto.attribute)
-        if proto.overload:
-            only.overload = proto.overload
-        only.input.extend(name and f"input {at}" for at, name in enumerate(node.inputs))
-        only.output.extend(name and f"output {at}" for at, name in enumerate(node.outputs))
-        ports = [*filter(None, only.input), *node.captures]
-        for port, name, handle in zip(ports, node.reads, handles, strict=True):
-            stated = owner.values[name].dtype if name in owner.values else None
-            if exact and name in owner.constants:
-                graph.initializer.append(onnx.numpy_helper.from_array(self.fetch(handle), port))
-            elif handle.dtype == "map" or "map" in (stated or ""):
-                graph.input.add(name=port, type=self._declared(name))
-            elif (stated or "").startswith("optional") or handle.dtype in ("sequence", "optional"):
-                kind = stated or f"{handle.dtype}<float32>"
-                graph.input.add(name=port, type=protos.make_type(kind, None))
-            else:
-                shape = handle.shape if exact else handle.shape and [None] * len(handle.shape)
-                graph.input.add(name=port, type=protos.make_type(handle.dtype, shape))
-        for port, name in zip(filter(None, only.output), node.writes, strict=True):
-            output = graph.output.add(name=port)
-            if exact and (dtype := owner.values[name].dtype) and "map" not in dtype:
-                output.type.CopyFrom(protos.make_type(dtype, None))
-        data = model.SerializeToString()
-        return device + hashlib.sha1(data, usedforsecurity=False).hexdigest(), data
+    def can_batch(self, node: Node) -> bool:
+        return not self._has_crashed and node.op != "MemcpyToHost"
 
-    def _declared(self, name: str) -> onnx.TypeProto:
-        """A map's handle does not tell the types of its keys and values."""
-        graph = self._file.model.graph
-        for info in (*graph.input, *graph.value_info, *graph.output):
-            if info.name == name:
-                stated: onnx.TypeProto = info.type
-                return stated
-        raise RunError(f'"{name}" is a map whose type the model does not state.')
+    def run_batch(self, batch: Batch) -> BatchResult:
+        values, steps, constants = batch.values, [], {}
+        packed = self._models.packable if self._packs else {}
+        for node in batch.nodes:
+            step: BatchedNode
+            if node.op == "Constant" and (constant := self._models.constant(node)):
+                constants[node.outputs[0]] = constant
+                step = None, (), node.outputs
+            elif node in packed and self._models.can_pack(node, values):
+                family, fed = self._models.packed(node)
+                step = family.names, fed, node.writes
+            else:
+                placed = self._placements.get(node.name)
+                step = self._models.batched(node, placed.device if placed else self._device)
+            steps.append(step)
+        fed_all = {**values, **constants}
+        feeds = dict(zip(fed_all, self._keys(fed_all.values()), strict=True))
+        limits = batch.seconds, batch.most_bytes, batch.only_finite
+        try:
+            count, is_stuck, made = self._call("", "run_batch", steps, feeds, batch.drops, limits)
+        except CrashError:
+            self._has_crashed = True  # one node at a time, a second crash names its node
+            raise ValuesLostError("ONNX Runtime crashed, and its values went with it.") from None
+        results = {name: Remote(self._worker, it, self._bytes) for name, it in made.items()}
+        return BatchResult(count, constants | results, is_stuck)
 
     def next_body(
         self,
@@ -293,11 +250,12 @@ class OnnxExecutor:
         return self._call("reading a value", "window", self._key(handle), request)  # type: ignore[no-any-return]
 
     def deviation(self, expected: Handle, actual: Handle, tolerance: Tolerance) -> Deviation:
-        keys = self._key(expected), self._key(actual)
+        keys = self._keys([expected, actual])
         return self._call("comparing values", "deviation", *keys, tolerance)  # type: ignore[no-any-return]
 
     def wait(self) -> None:
         # WebGPU's synchronize returns at once. Its queue is in order, so reading back does wait.
         proto = helper.make_node("Neg", ["x"], ["y"])
         node = Node("", "Neg", ("x",), ("y",), signature="fence")
-        self.fetch(self._run(node, proto, [self._load(np.zeros(1, np.float32))], self._device)[0])
+        zero = load(self._worker, np.zeros(1, np.float32))
+        self.fetch(self._run(node, proto, [zero], self._device)[0])

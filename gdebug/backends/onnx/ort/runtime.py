@@ -34,6 +34,8 @@ _SPELLINGS = {
 
 
 def _keys_in(method: str, result: Any) -> list[int]:
+    if method == "run_batch":
+        return [described[0] for described in result[-1].values()]
     made = (result or ()) if method == "run" else [result] if method in ("put", "move") else ()
     return [described[0] for described in made]
 

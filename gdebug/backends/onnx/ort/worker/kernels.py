@@ -1,46 +1,23 @@
-"""The tensors of stepped runs, and the one-node sessions that work on them."""
+"""The tensors of stepped runs, and running nodes on them."""
 
 import itertools
 import os
-import secrets
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from gdebug.backends.onnx.ort.worker import values
-from gdebug.backends.onnx.ort.worker.sessions import build, options_for
-from gdebug.backends.onnx.ort.worker.settings import SessionSettings
-from gdebug.tensors.arrays import Array, dtype_name
+from gdebug.backends.onnx.ort.worker.node_sessions import NodeSessions
+from gdebug.backends.onnx.ort.worker.settings import BatchedNode, Described, NodeModel
+from gdebug.backends.onnx.ort.worker.values import Stored
+from gdebug.tensors.arrays import Array
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
 from gdebug.tensors.summary import Nonfinite, Summary, count_nonfinite, summarize
 from gdebug.tensors.window import Window, cut_window
-
-Described = tuple[int, str, tuple[int, ...] | None, str, int]
-"""key, dtype, shape, device, bytes"""
-_MOST_SESSIONS = 256
-
-
-@dataclass
-class _Kernel:
-    session: Any
-    inputs: list[str]
-    outputs: list[str]
-    plain: bool
-
-
-@dataclass
-class _Held:
-    value: Any
-    device: str = "cpu"
-    binding: Any = None
-    """A device value comes back to the host through the binding that made it."""
-    index: int = 0
 
 
 @lru_cache(maxsize=8)
@@ -48,122 +25,114 @@ def _mapped(file: str, _size: int) -> Array:
     return np.memmap(file, np.uint8, "c").view(np.ndarray)
 
 
+def _from_file(file: str, offset: int, dtype: str, shape: tuple[int, ...]) -> Any:
+    raw = _mapped(file, os.path.getsize(file))[offset:][: values.size_in_bytes(dtype, shape)]
+    return values.from_raw(raw, dtype, shape, as_ort=False)
+
+
+class _Store(dict[int, Stored]):
+    """key → value. A weight is loaded on first use, so that its faults show only there."""
+
+    def __init__(self) -> None:
+        self.unloaded: dict[int, Callable[[], Any]] = {}
+
+    def __missing__(self, key: int) -> Stored:
+        self[key] = Stored(self.unloaded[key]())
+        del self.unloaded[key]
+        return self[key]
+
+
 class Kernels:
     def __init__(self) -> None:
-        self._held: dict[int, _Held] = {}
+        self._held = _Store()
         self._keys = itertools.count(1)
-        self._kernels: OrderedDict[str, _Kernel] = OrderedDict()
-        self._shared_threads: bool | None = None
+        self._sessions = NodeSessions()
         self._running = ort.RunOptions()
 
     def hurry(self) -> None:
-        """End the Loop that is running."""
+        """End the Loop or the batch that is running."""
         self._running.terminate = True
 
-    def _hold(self, held: _Held, key: int = 0) -> Described:
-        key, value = key or next(self._keys), held.value
-        self._held[key] = held
-        if isinstance(value, ort.OrtValue):
-            dtype, shape = values.dtype_of(value), tuple(value.shape())
-            return key, dtype, shape, held.device, values.size_in_bytes(dtype, shape)
-        if isinstance(value, np.ndarray):
-            return key, "string", value.shape, "cpu", value.nbytes
-        if isinstance(value, list):
-            first = value[0] if value else None
-            dtype = (
-                f"sequence<{dtype_name(first)}>" if isinstance(first, np.ndarray) else "sequence"
-            )
-            return key, dtype, None, "cpu", sum(getattr(item, "nbytes", 0) for item in value)
-        return key, "optional" if value is None else "map", None, "cpu", 0
+    def _hold(self, stored: Stored) -> Described:
+        key = next(self._keys)
+        self._held[key] = stored
+        return key, stored.dtype, stored.shape, stored.device, stored.nbytes
 
-    def put(self, data: Any, key: int = 0) -> Described:
-        return self._hold(_Held(values.to_feed(data, as_ort=True)), key)
+    def put(self, data: Any) -> Described:
+        if isinstance(data, np.ndarray):
+            data = np.asarray(data, order="C")
+        return self._hold(Stored(values.to_feed(data)))
 
     def load(self, file: str, offset: int, dtype: str, shape: tuple[int, ...], key: int) -> None:
-        raw = _mapped(file, os.path.getsize(file))[offset:][: values.size_in_bytes(dtype, shape)]
-        self._held[key] = _Held(values.from_raw(raw, dtype, shape))
+        self._held.unloaded[key] = partial(_from_file, file, offset, dtype, shape)
+
+    def load_array(self, data: Array, key: int) -> None:
+        self._held.unloaded[key] = partial(values.to_feed, data)
 
     def fetch(self, key: int) -> Any:
-        held = self._held[key]
-        if held.device == "cpu":
-            return values.to_python(held.value)
-        if held.device.startswith("cuda") and values.is_foreign(held.value):
-            return values.to_python(values.foreign_to_host(held.value))
-        return held.binding.copy_outputs_to_cpu()[held.index]
+        return self._held[key].fetch()
 
-    def free(self, keys: Sequence[int] = ()) -> None:
+    def free(self, keys: Sequence[Any] = ()) -> None:
         for key in keys:
             self._held.pop(key, None)
+            self._held.unloaded.pop(key, None)
+            self._sessions.free(key)
 
     def move(self, key: int) -> Described:
         """A copy on the host."""
         return self.put(self.fetch(key))
 
     def run(
-        self, name: str, model: bytes | None, device: str, strict: bool, keys: Sequence[int]
+        self, name: str, model: NodeModel | None, keys: Sequence[int]
     ) -> list[Described] | None:
-        """Run the kernel called `name`. None asks for its model; `strict` forbids the CPU."""
-        if name not in self._kernels:
+        """Run the session called `name`. None asks for its model."""
+        session = self._sessions.get(name)
+        if session is None:
             if model is None:
                 return None
-            self._kernels[name] = self._build(model, device, strict)
-            if len(self._kernels) > _MOST_SESSIONS:
-                self._kernels.popitem(last=False)
-        self._kernels.move_to_end(name)
-        kernel, self._running.terminate = self._kernels[name], False
-        if kernel.plain and device != "cpu":
-            return self._run_on_device(kernel, device, keys)
-        if kernel.plain:
-            feeds = dict(zip(kernel.inputs, map(self._on_host, keys), strict=True))
-            results = kernel.session.run_with_ort_values(kernel.outputs, feeds, self._running)
-            return [self._hold(_Held(result)) for result in results]
-        data = (values.to_feed(self.fetch(key)) for key in keys)
-        feeds = dict(zip(kernel.inputs, data, strict=True))
-        return list(map(self.put, kernel.session.run(kernel.outputs, feeds, self._running)))
+            session = self._sessions.add(name, model)
+        self._running.terminate = False
+        return list(map(self._hold, session.run([self._held[key] for key in keys], self._running)))
 
-    def _on_host(self, key: int) -> Any:
-        held = self._held[key]
-        return held.value if held.device == "cpu" else values.to_feed(self.fetch(key), as_ort=True)
-
-    def _run_on_device(self, kernel: _Kernel, device: str, keys: Sequence[int]) -> list[Described]:
-        kind, _, index = device.partition(":")
-        binding = kernel.session.io_binding()
-        for name, key in zip(kernel.inputs, keys, strict=True):
-            binding.bind_ortvalue_input(name, self._held[key].value)
-        for name in kernel.outputs:
-            binding.bind_output(name, kind, int(index or 0))
-        binding.synchronize_inputs()
-        kernel.session.run_with_iobinding(binding, self._running)
-        binding.synchronize_outputs()
-        binding.clear_binding_inputs()
-        return [
-            self._hold(_Held(value, "cpu" if value.device_name() == "cpu" else device, binding, at))
-            for at, value in enumerate(binding.get_outputs())
-        ]
-
-    def _build(self, model: bytes, device: str, strict: bool) -> _Kernel:
-        if self._shared_threads is None:
-            self._shared_threads = hasattr(ort, "set_global_thread_pool_sizes")
-            if self._shared_threads:
-                ort.set_global_thread_pool_sizes(0, 1)
-        ort.set_seed(secrets.randbits(31))  # else every random node would draw the same numbers
-        settings = SessionSettings(device)
-        options, providers = options_for(settings)
-        options.log_severity_level = 4
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        if self._shared_threads:
-            options.use_per_session_threads = False
-        else:  # many spinning pools slow each other severalfold
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if strict and device != "cpu":
-            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-            providers = providers and providers[:1]
-        file = Path("kernel.onnx")  # from a file, so that external tensors are found
-        file.write_bytes(model)
-        session = build(str(file.resolve()), settings, options, providers)
-        inputs, outputs = session.get_inputs(), session.get_outputs()
-        plain = all(values.is_plain_tensor(end.type) for end in (*inputs, *outputs))
-        return _Kernel(session, [end.name for end in inputs], [end.name for end in outputs], plain)
+    def run_batch(
+        self,
+        nodes: Sequence[BatchedNode],
+        feeds: Mapping[str, int],
+        drops: Sequence[Sequence[str]],
+        limits: tuple[float, float, bool],
+    ) -> tuple[int, bool, dict[str, Described]]:
+        """How many of the nodes ran, whether the next must run alone, and the results left."""
+        seconds, room, only_finite = limits
+        deadline, held, options = time.perf_counter() + seconds, self._held, self._running
+        made: dict[str, Stored] = {}
+        count, is_stuck, options.terminate = 0, True, False
+        for sessions, reads, writes in nodes:
+            if sessions is not None:
+                try:
+                    fed = [made.get(name) or held[feeds[name]] for name in reads]
+                    name = sessions.get(tuple([feed.kind for feed in fed]))
+                    if name is None or (session := self._sessions.get(name)) is None:
+                        break
+                    results = session.run(fed, options)
+                except Exception:  # it fails again when it runs alone, and is reported then
+                    break
+                made.update(zip(writes, results, strict=True))
+                if not drops:
+                    room -= sum([result.nbytes for result in results])
+            else:  # a Constant, whose value is among the feeds
+                results = [held[feeds[writes[0]]]] if only_finite else []
+            if only_finite and not all(result.is_finite() for result in results):
+                for name in writes:
+                    made.pop(name, None)
+                break
+            for name in drops[count - 1] if drops and count else ():
+                made.pop(name, None)
+            count += 1
+            if room < 0 or options.terminate or time.perf_counter() > deadline:
+                is_stuck = False
+                break
+        left = {name: self._hold(stored) for name, stored in made.items()}
+        return count, is_stuck and count < len(nodes), left
 
     def summary(self, key: int) -> Summary:
         return summarize(self.fetch(key), self._held[key].device)

@@ -30,6 +30,25 @@ class SessionSettings:
     disabled: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class NodeModel:
+    """A model of one node, and how to run it."""
+
+    data: bytes
+    settings: SessionSettings
+    is_strict: bool
+    """It may not fall back to the CPU."""
+    is_view: bool = False
+    """Its result is its first input in another shape."""
+    has_weights: bool = False
+
+
+Described = tuple[int, str, tuple[int, ...] | None, str, int]
+"""A value in the worker: key, dtype, shape, device, bytes"""
+Kinds = tuple[tuple[str, Any], ...]
+"""The dtype and the rank of each input, which choose a node's session."""
+BatchedNode = tuple[Mapping[Kinds, str] | None, tuple[str, ...], tuple[str, ...]]
+"""The names of a node's sessions, what they are fed, and its results."""
 STOP_GRADIENT = "gdebug_stop_gradient"
 """The `operator` of an ATen node that the gradient builder does not cross."""
 

@@ -10,6 +10,7 @@ import onnxruntime as ort
 
 from gdebug.errors import RunError
 from gdebug.tensors.arrays import Array, dtype_name, numpy_dtype
+from gdebug.tensors.summary import count_nonfinite
 
 # numpy's name → ONNX Runtime's name, ONNX's type number, bits
 _FOREIGN = {
@@ -33,6 +34,11 @@ def is_plain_tensor(ort_type: str) -> bool:
     return ort_type.startswith("tensor(") and ort_type != "tensor(string)"
 
 
+def is_foreign_type(ort_type: str) -> bool:
+    """Whether numpy lacks the dtype of such a tensor."""
+    return _NAMES.get(ort_type[7:-1].lower()) in _FOREIGN
+
+
 def dtype_of(value: Any) -> str:
     name = str(value.data_type())[7:-1].lower()
     return _NAMES.get(name, name)
@@ -52,10 +58,11 @@ def raw_bytes(value: Any) -> Array:
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(value.data_ptr()))
 
 
-def from_raw(raw: Array, dtype: str, shape: Any) -> Any:
-    """An OrtValue from bytes as ONNX stores them. It borrows them where it can."""
+def from_raw(raw: Array, dtype: str, shape: Any, as_ort: bool = True) -> Any:
+    """A feed from bytes as ONNX stores them. It borrows them where it can."""
     if dtype not in _FOREIGN:
-        return ort.OrtValue.ortvalue_from_numpy(raw.view(dtype).reshape(shape))
+        array = raw.view(dtype).reshape(shape)
+        return ort.OrtValue.ortvalue_from_numpy(array) if as_ort else array
     try:
         value = ort.OrtValue.ortvalue_from_shape_and_type(list(shape), _FOREIGN[dtype][1])
     except Exception as error:
@@ -103,3 +110,49 @@ def to_python(value: Any, copy: bool = False) -> Any:
         spread = raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
         raw = spread.reshape(-1)[: math.prod(shape)]
     return raw.view(numpy_dtype(dtype)).reshape(shape)
+
+
+_DTYPE_NAMES: dict[Any, str] = {}
+
+
+class Stored:
+    """A value as a session takes it: an array, or an OrtValue on a device or of a foreign type."""
+
+    __slots__ = ("_binding", "_index", "device", "dtype", "kind", "nbytes", "shape", "value")
+    shape: tuple[int, ...] | None
+
+    def __init__(
+        self, value: Any, device: str = "cpu", binding: Any = None, index: int = 0
+    ) -> None:
+        """A device value comes back to the host through the `binding` that made it."""
+        if isinstance(value, np.ndarray):
+            if value.dtype not in _DTYPE_NAMES:
+                _DTYPE_NAMES[value.dtype] = dtype_name(value)
+            dtype, self.shape, self.nbytes = _DTYPE_NAMES[value.dtype], value.shape, value.nbytes
+        elif isinstance(value, ort.OrtValue):
+            dtype, self.shape = dtype_of(value), tuple(value.shape())
+            self.nbytes = size_in_bytes(dtype, self.shape)
+            if device == "cpu" and dtype not in _FOREIGN:
+                value, binding = to_python(value, copy=True), None
+        elif isinstance(value, list):
+            has_type = value and isinstance(value[0], np.ndarray)
+            dtype = f"sequence<{dtype_name(value[0])}>" if has_type else "sequence"
+            self.shape, self.nbytes = None, sum(getattr(item, "nbytes", 0) for item in value)
+        else:
+            dtype, self.shape, self.nbytes = "optional" if value is None else "map", None, 0
+        self.value, self.dtype, self.device = value, dtype, device
+        self.kind = dtype, self.shape and len(self.shape)
+        self._binding, self._index = binding, index
+
+    def on_host(self) -> Any:
+        return self.value if self.device == "cpu" else to_feed(self.fetch())
+
+    def fetch(self) -> Any:
+        if self.device == "cpu":
+            return to_python(self.value)
+        if self.device.startswith("cuda") and is_foreign(self.value):
+            return to_python(foreign_to_host(self.value))
+        return self._binding.copy_outputs_to_cpu()[self._index]
+
+    def is_finite(self) -> bool:
+        return not any(count_nonfinite(self.fetch()))

@@ -1,0 +1,189 @@
+"""The nodes of a graph as models of one node each, and its weights in the worker."""
+
+import uuid
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import onnx
+from onnx import ModelProto, NodeProto, TensorProto
+
+from gdebug.backend.executor import Handle
+from gdebug.backends.onnx.graph.convert import constant_tensor
+from gdebug.backends.onnx.graph.ops import VIEWS
+from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.model.weights import dense
+from gdebug.backends.onnx.ort.remote import Family, Remote, load
+from gdebug.backends.onnx.ort.worker.settings import BatchedNode, NodeModel, SessionSettings
+from gdebug.errors import OptimizerError, RunError
+from gdebug.graph.model import Graph, Node, Trait
+from gdebug.workers.process import Worker
+
+_LEAST_PACKED_BYTES = 64 << 10
+"""A session of its own takes a millisecond to build, which a smaller weight does not repay."""
+_MOST_PACKED_BYTES, _MOST_PACKED_NODES = 2 << 30, 1024
+"""Packing copies a weight out of its file. A larger model is stepped from the file."""
+_PACK_NOTHING = ("Conv", "FusedConv", "Einsum")
+_shared: WeakValueDictionary[Hashable, "NodeModels"] = WeakValueDictionary()
+
+
+class NodeModels:
+    """Shared by the executors of one graph, so that its next run sets nothing up again."""
+
+    @staticmethod
+    def of(graph: Graph, file: ModelFile, worker: Worker) -> "NodeModels":
+        key = id(graph), id(file), id(worker)  # the keys would keep their session alive
+        return _shared.get(key) or _shared.setdefault(key, NodeModels(graph, file, worker))
+
+    def __init__(self, graph: Graph, file: ModelFile, worker: Worker) -> None:
+        self._root, self._file, self._worker = graph, file, worker
+        self._on_device = replace(graph.program.settings, level="disable", disabled=())
+        self.protos: dict[str, NodeProto] = {}
+        self._stored: dict[Graph, dict[str, Any]] = {}
+        self._owners: dict[str, Graph] = {}
+        self._index(graph, file.model.graph)
+        self._loaded: dict[Hashable, Remote] = {}
+        self._families: dict[Hashable, Family] = {}
+        self._batched: dict[tuple[Node, str], BatchedNode] = {}
+        self._packed: dict[Node, tuple[Family, tuple[str, ...]]] = {}
+
+    def _index(self, graph: Graph, proto: onnx.GraphProto) -> None:
+        sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
+        self._stored[graph] = {tensor.name: tensor for tensor in proto.initializer} | sparse
+        # By results: ONNX Runtime numbers the nodes that it adds differently from build to build.
+        by_results = {tuple(node.output): node for node in proto.node}
+        for node in graph.nodes:
+            found = by_results.get(node.outputs)
+            if found is None or tuple(found.input) != node.inputs:
+                raise OptimizerError(
+                    f'ONNX Runtime built another graph this time: "{node.name}" differs. '
+                    "Call clear_cache() and try again."
+                )
+            self.protos[node.name], self._owners[node.name] = found, graph
+            for key, body in protos.bodies(found) if node.subgraphs else ():
+                self._index(node.subgraphs[key], body)
+
+    def owner(self, node: Node) -> Graph:
+        return self._owners.get(node.name, self._root)
+
+    def _present(self, key: Hashable) -> Remote | None:
+        found = self._loaded.get(key)
+        is_there = found and found.generation == self._worker.generation and self._worker.alive
+        return found if is_there else None
+
+    def weight(self, graph: Graph, name: str) -> Handle:
+        if not self._present((graph, name)):
+            stored = self._stored[graph][name]
+            data = stored if isinstance(stored, TensorProto) else dense(stored)
+            self._loaded[graph, name] = load(self._worker, data)
+        return self._loaded[graph, name]
+
+    def constant(self, node: Node) -> Handle | None:
+        """What a Constant node states. None where only its kernel can tell."""
+        if not self._present(node):
+            if (tensor := constant_tensor(self.protos[node.name])) is None:
+                return None
+            self._loaded[node] = load(self._worker, tensor)
+        return self._loaded[node]
+
+    def family(self, node: Node, device: str) -> Family:
+        # A signature only sketches a tensor.
+        alone = node.subgraphs or Trait.FILLS in node.traits or node.domain == "ai.onnx.ml"
+        slots = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
+        key = node.name if alone else node.signature, slots, device
+        return self._families.get(key) or self._families.setdefault(key, Family(self._worker))
+
+    def batched(self, node: Node, device: str) -> BatchedNode:
+        if (node, device) not in self._batched:
+            self._batched[node, device] = self.family(node, device).names, node.reads, node.writes
+        return self._batched[node, device]
+
+    @cached_property
+    def packable(self) -> dict[Node, dict[str, TensorProto]]:
+        """The nodes whose kernels are quicker with their weights as constants, and those."""
+        stored, found, total = self._stored[self._root], {}, 0
+        for node in self._root.nodes:
+            is_product = node.traits & (Trait.MULTIPLIES | Trait.CONVOLVES)
+            if is_product and not node.subgraphs and node.op not in _PACK_NOTHING:
+                own = {n: stored[n] for n in node.reads if isinstance(stored.get(n), TensorProto)}
+                if (size := sum(map(protos.size_of, own.values()))) >= _LEAST_PACKED_BYTES:
+                    found[node], total = own, total + size
+        return found if total <= _MOST_PACKED_BYTES and len(found) <= _MOST_PACKED_NODES else {}
+
+    def can_pack(self, node: Node, values: Mapping[str, Handle]) -> bool:
+        """Not if one of its weights was replaced."""
+        own = self.packable.get(node, ())
+        return bool(own) and all(values[n] is self._loaded.get((self._root, n)) for n in own)
+
+    def never_pack(self, node: Node) -> None:
+        self.packable[node] = {}
+
+    def packed(self, node: Node) -> tuple[Family, tuple[str, ...]]:
+        """Its own sessions, and what they are fed."""
+        if node not in self._packed:
+            fed = tuple(name for name in node.reads if name not in self.packable[node])
+            self._packed[node] = Family(self._worker), fed
+        return self._packed[node]
+
+    def packed_model(self, node: Node, values: Mapping[str, Handle]) -> NodeModel:
+        handles = [values[name] for name in node.reads]
+        return self.model(node, self.protos[node.name], handles, "cpu", self.packable[node], False)
+
+    def model(
+        self,
+        node: Node,
+        proto: NodeProto,
+        handles: Sequence[Handle],
+        device: str,
+        constants: Mapping[str, TensorProto],
+        is_exact: bool,
+    ) -> NodeModel:
+        """It takes inputs of any size, unless it `is_exact`."""
+        source, owner = self._file.model, self.owner(node)
+        model = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
+        model.functions.extend(source.functions if node.subgraphs else ())
+        model.doc_string = uuid.uuid4().hex if Trait.RANDOM in node.traits else ""
+        graph = model.graph
+        graph.name = "step"
+        only = graph.node.add(op_type=proto.op_type, domain=proto.domain, attribute=proto.attribute)
+        if proto.overload:
+            only.overload = proto.overload
+        only.input.extend(name and f"input {at}" for at, name in enumerate(node.inputs))
+        only.output.extend(name and f"output {at}" for at, name in enumerate(node.outputs))
+        ports = [*filter(None, only.input), *node.captures]
+        for port, name, handle in zip(ports, node.reads, handles, strict=True):
+            stated = owner.values[name].dtype if name in owner.values else None
+            if name in constants:
+                graph.initializer.append(constants[name])
+                graph.initializer[-1].name = port
+            elif handle.dtype == "map" or "map" in (stated or ""):
+                graph.input.add(name=port, type=self._declared(name))
+            elif (stated or "").startswith("optional") or handle.dtype in ("sequence", "optional"):
+                kind = stated or f"{handle.dtype}<float32>"
+                graph.input.add(name=port, type=protos.make_type(kind, None))
+            else:
+                shape = handle.shape if is_exact else handle.shape and [None] * len(handle.shape)
+                graph.input.add(name=port, type=protos.make_type(handle.dtype, shape))
+        for port, name in zip(filter(None, only.output), node.writes, strict=True):
+            output = graph.output.add(name=port)
+            if is_exact and (dtype := owner.values[name].dtype) and "map" not in dtype:
+                output.type.CopyFrom(protos.make_type(dtype, None))
+        return NodeModel(
+            model.SerializeToString(),
+            SessionSettings() if device == "cpu" else self._on_device,
+            is_strict=not node.subgraphs,  # a body may hold nodes of both kinds
+            is_view=node.op in VIEWS and not (node.domain or node.subgraphs or constants),
+            has_weights=bool(constants) and not is_exact,
+        )
+
+    def _declared(self, name: str) -> onnx.TypeProto:
+        """A map's handle does not tell the types of its keys and values."""
+        graph = self._file.model.graph
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            if info.name == name:
+                stated: onnx.TypeProto = info.type
+                return stated
+        raise RunError(f'"{name}" is a map whose type the model does not state.')

@@ -1,0 +1,120 @@
+"""One-node sessions: building them, keeping a bounded number, and running them."""
+
+import secrets
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from gdebug.backends.onnx.ort.worker import values
+from gdebug.backends.onnx.ort.worker.sessions import build, options_for
+from gdebug.backends.onnx.ort.worker.settings import NodeModel
+from gdebug.backends.onnx.ort.worker.values import Stored
+
+_MOST_SESSIONS = 256
+_MOST_VIEWS = 1024
+
+
+class NodeSession:
+    def __init__(self, session: Any, model: NodeModel) -> None:
+        inputs, outputs = session.get_inputs(), session.get_outputs()
+        self._session, self._device = session, model.settings.device
+        self._inputs, self._outputs = ([end.name for end in ends] for ends in (inputs, outputs))
+        is_plain = all(values.is_plain_tensor(end.type) for end in (*inputs, *outputs))
+        is_foreign = is_plain and any(values.is_foreign_type(end.type) for end in outputs)
+        self._view_shapes: dict[tuple[Any, ...], tuple[int, ...]] = {}
+        self._run = NodeSession._on_arrays
+        if is_plain and model.settings.device != "cpu":
+            self._run = NodeSession._on_device
+        elif is_foreign:
+            self._run = NodeSession._on_ort_values
+        elif is_plain and model.is_view:
+            self._run = NodeSession._as_view
+
+    def run(self, feeds: Sequence[Stored], options: Any) -> list[Stored]:
+        return self._run(self, feeds, options)
+
+    def _on_arrays(self, feeds: Sequence[Stored], options: Any) -> list[Stored]:
+        fed = {name: feed.on_host() for name, feed in zip(self._inputs, feeds, strict=True)}
+        return list(map(Stored, self._session.run(self._outputs, fed, options)))
+
+    def _on_ort_values(self, feeds: Sequence[Stored], options: Any) -> list[Stored]:
+        """Twenty times the overhead of `run`, which gives no type that numpy lacks."""
+        data = (values.to_feed(feed.on_host(), as_ort=True) for feed in feeds)
+        fed = dict(zip(self._inputs, data, strict=True))
+        return list(map(Stored, self._session.run_with_ort_values(self._outputs, fed, options)))
+
+    def _as_view(self, feeds: Sequence[Stored], options: Any) -> list[Stored]:
+        """Alone in a session, the kernel has to copy. So it is asked only for each new shape."""
+        data, *others = (feed.on_host() for feed in feeds)
+        asked = data.shape, *[(other.shape, other.tobytes()) for other in others]
+        if asked not in self._view_shapes:
+            if len(self._view_shapes) == _MOST_VIEWS:
+                self._view_shapes.clear()
+            self._view_shapes[asked] = self._on_arrays(feeds, options)[0].value.shape
+        return [Stored(data.reshape(self._view_shapes[asked]))]
+
+    def _on_device(self, feeds: Sequence[Stored], options: Any) -> list[Stored]:
+        kind, _, index = self._device.partition(":")
+        binding = self._session.io_binding()
+        bound = [values.to_feed(feed.value, as_ort=True) for feed in feeds]
+        for name, value in zip(self._inputs, bound, strict=True):
+            binding.bind_ortvalue_input(name, value)
+        for name in self._outputs:
+            binding.bind_output(name, kind, int(index or 0))
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding, options)
+        binding.synchronize_outputs()
+        binding.clear_binding_inputs()
+        return [
+            Stored(value, "cpu" if value.device_name() == "cpu" else self._device, binding, at)
+            for at, value in enumerate(binding.get_outputs())
+        ]
+
+
+class NodeSessions:
+    def __init__(self) -> None:
+        self._recent: OrderedDict[str, NodeSession] = OrderedDict()
+        self._packed: dict[str, NodeSession] = {}
+        """Those that hold weights. Each stays until it is freed."""
+        self._shared_threads: bool | None = None
+
+    def get(self, name: str) -> NodeSession | None:
+        if name in self._recent:
+            self._recent.move_to_end(name)
+            return self._recent[name]
+        return self._packed.get(name)
+
+    def free(self, name: Any) -> None:
+        self._packed.pop(name, None)
+
+    def add(self, name: str, model: NodeModel) -> NodeSession:
+        session = NodeSession(self._build(model), model)
+        (self._packed if model.has_weights else self._recent)[name] = session
+        if len(self._recent) > _MOST_SESSIONS:
+            self._recent.popitem(last=False)
+        return session
+
+    def _build(self, model: NodeModel) -> Any:
+        if self._shared_threads is None:
+            self._shared_threads = hasattr(ort, "set_global_thread_pool_sizes")
+            if self._shared_threads:
+                ort.set_global_thread_pool_sizes(0, 1)
+        ort.set_seed(secrets.randbits(31))  # else every random node would draw the same numbers
+        settings = model.settings
+        options, providers = options_for(settings)
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        if self._shared_threads:
+            options.use_per_session_threads = False
+        else:  # many spinning pools slow each other severalfold
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if model.is_strict and model.settings.device != "cpu":
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            providers = providers and providers[:1]
+        file = Path("kernel.onnx").resolve()  # from a file, so that external tensors are found
+        file.unlink(missing_ok=True)  # ext4 waits for the disk when a file is written over
+        file.write_bytes(model.data)
+        return build(str(file), settings, options, providers)
