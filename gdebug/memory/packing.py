@@ -1,5 +1,6 @@
 """Placing buffers in one arena, so that no two that are live together overlap."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,7 +30,8 @@ def pack(buffers: Iterable[Buffer], *, slack: float = 0.0) -> dict[str, int]:
     everything = checked(buffers)
     real = [buffer for buffer in everything if buffer.nbytes and buffer.start < buffer.end]
     best, smallest, floor = _from_free_lists(real)
-    if smallest > (enough := floor * (1 + slack)):
+    if real and (smallest > floor or len(real) <= _MANY):
+        smallest, enough = math.inf, floor * (1 + slack)
         edges = sorted({edge for buffer in real for edge in (buffer.start, buffer.end)})
         number = {edge: at for at, edge in enumerate(edges)}
         spans = [(number[buffer.start], number[buffer.end], buffer.nbytes) for buffer in real]
@@ -43,7 +45,7 @@ def pack(buffers: Iterable[Buffer], *, slack: float = 0.0) -> dict[str, int]:
     return {b.name: next(placed) if b.nbytes and b.start < b.end else 0 for b in everything}
 
 
-def _from_free_lists(buffers: Sequence[Buffer]) -> tuple[list[int], int, int]:
+def _from_free_lists(buffers: Sequence[Buffer]) -> tuple[list[int], float, int]:
     """The offsets and the arena of an allocator with a free list for each size, and the floor.
 
     Where all sizes are equal, as in many wide graphs, no plan is better.

@@ -98,6 +98,14 @@ def test_the_skyline_is_the_same_in_groups_of_any_size(buffers):
     assert not collides(grown, {str(at): offset for at, offset in enumerate(whole)})
 
 
+def test_many_buffers_of_one_size_are_packed_to_the_floor():
+    chance = random.Random(0)
+    buffers = [Buffer(str(at), at, at + chance.randrange(200), 3) for at in range(600)]
+    offsets = pack(buffers)
+    assert not collides(buffers, offsets)
+    assert height(buffers, offsets) == max(live_bytes(buffers, 800))
+
+
 @pytest.mark.slow
 def test_twenty_thousand_buffers_are_packed_soundly():
     chance = random.Random(0)
