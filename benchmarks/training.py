@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 import gdebug
 from benchmarks.measure import show
@@ -22,6 +22,11 @@ from benchmarks.training_models import Task, bert, gpt2, llama, measured_peak, r
 from gdebug.backends.aten.running import synchronize
 
 _LAYERS = ("BertLayer", "GPT2Block", "LlamaDecoderLayer", "ResNetBottleNeckLayer")
+_ATTENTION: Any = {  # torch's counter leaves out the CPU's kernel
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
+        lambda query, key, value, *_, **__: sdpa_flop_count(query, key, value)  # type: ignore[no-untyped-call]
+    )
+}
 
 
 def step(task: Task, module: Any) -> None:
@@ -32,7 +37,7 @@ def step(task: Task, module: Any) -> None:
 
 def cost(task: Task, module: Any) -> tuple[int, int]:
     """The peak and the FLOPs of a step."""
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False, custom_mapping=_ATTENTION) as counter:
         step(task, module)
     return measured_peak(partial(step, task, module), task.device), counter.get_total_flops()
 

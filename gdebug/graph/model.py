@@ -184,6 +184,8 @@ class Training:
     """Of every parameter and buffer, used or not."""
     keys: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """forward value → the module that makes it, and its key there, such as `mul:2/3`"""
+    world_size: int = 1
+    """If it is more, this is the step of one rank, with that rank's sizes."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)

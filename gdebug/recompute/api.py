@@ -239,7 +239,8 @@ class Recompute(Result):
         """Put this plan on the model itself, in place of any earlier one.
 
         It runs inside the model's own `forward`, for any shapes, and outlives the session.
-        The result's `remove()` takes it off again; it is a context manager too.
+        The result's `remove()` takes it off again; it is a context manager too. Between a
+        forward pass and its backward pass, write to no weight through `.data`: that is not seen.
         """
         step = self._step()
         return require(step.can.install or step.can.apply)(step.keyed())
@@ -252,14 +253,17 @@ class Recompute(Result):
         step = self._step()
         return require(step.can.apply)(step.keyed())
 
-    def code(self) -> str:
-        """Code that does what `install` does, to the variable `model`, and needs only PyTorch."""
+    def code(self, *, compiled: bool = False) -> str:
+        """Code that does what `install` does, to the variable `model`, and needs only PyTorch.
+
+        `compiled` adds the part for `torch.compile`. Without it the model runs eagerly, and warns.
+        """
         step = self._step()
         if not step.planner.can_pick:
             raise UsageError('Code for a plan needs target="torch".')
         if step.can.install is not None:
             require(step.can.install)
-        return plan_code(step.keyed(), step.planner.price(step.plan))
+        return plan_code(step.under(Plan()), step.keyed(), step.planner.price(step.plan), compiled)
 
     def checkpoint_code(self) -> str:
         """The nearest plain `torch.utils.checkpoint` code, with its predicted cost.

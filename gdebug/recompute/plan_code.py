@@ -1,6 +1,7 @@
 """A plan in the terms of the user's own model, and as code that needs no gdebug."""
 
 import re
+import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
@@ -11,9 +12,14 @@ from gdebug.graph.model import Graph
 from gdebug.recompute.layers import find_layers
 from gdebug.tables import format_bytes, format_flops
 
-_SOURCES = [
-    f"backends/aten/training/runtime/{name}.py" for name in ("repeats", "tape", "installed")
-]
+_SOURCE = "backends/aten/training/runtime/{}.py"
+_ANNOTATION = re.compile(
+    r"  # type: ignore.*|^_Any: .*\n|(?<=\)) -> .*(?=:$)"
+    r'|(?<=\w): (?:_Any|"?_Keys"?|_Saved|torch\.Tensor|list\[\w+\]|dict\[.*\](?= =)'
+    r"|int|str|bool|type|object)(?=[,)\n]| =)",
+    re.MULTILINE,
+)
+_SIGNATURE = re.compile(r"(def \w+\()\s*(.*?)\s*\):$", re.MULTILINE)
 _IMPORT = re.compile(r"^(?:import .*|from gdebug\S* import (?:\([^)]*\)|.*))\n", re.MULTILINE)
 _NUMBERED = re.compile(r"((?:[A-Za-z_]\w*\.)*)(0|[1-9]\d*)((?:\.\w+)*)", re.ASCII)
 
@@ -34,35 +40,51 @@ def keyed(graph: Graph, plan: Collection[str], precision: str | None) -> KeyedPl
     return KeyedPlan({module: " ".join(keys) for module, keys in found.items()}, blocks, precision)
 
 
-def plan_code(plan: KeyedPlan, price: Point) -> str:
-    """The very source that `install()` runs, and a call of it."""
+def plan_code(graph: Graph, plan: KeyedPlan, price: Point, compiled: bool) -> str:
+    """The plan, and then the very source that `install()` runs, with the parts that it needs."""
+    assert graph.training is not None
+    makers = [graph.producers[name] for name in price.plan]
+    needs = {
+        "randomness": any(name.endswith(".state") for node in makers for name in node.writes),
+        "distributed": graph.training.world_size > 1,
+        "compiled": compiled,
+    }
+    parts = ("repeats", "tape", *(part for part in needs if needs[part]), "installed")
     autocast = f", autocast={plan.precision!r}" if plan.precision else ""
     lines = [
-        f"# A recompute plan for `model`. Predicted: peak {format_bytes(price.peak_bytes)}, "
+        "# Run this after `model` is built, and train as before. handle.remove() takes it off.",
+        f"# Predicted: peak {format_bytes(price.peak_bytes)}, "
         f"{format_flops(price.extra_flops)} extra.",
-        "# For each module, the results that are dropped and computed again in the backward pass.",
-        "recompute_plan = {",
-        *(f"    {entry}," for entry in _entries(plan.modules)),
-        "}",
-        f"recompute_blocks = {listing(plan.blocks)}",
+        "# Between a forward pass and its backward pass, write to no weight through `.data`.",
+        "def install_recompute_plan(model):",
+        "    plan = {  # for each module, the results that the backward pass computes again",
+        *(f"        {entry}," for entry in _entries(plan.modules)),
+        "    }",
+        textwrap.indent(f"blocks = {listing(plan.blocks)}", "    "),
+        f"    return InstalledPlan(model, plan, blocks{autocast})",
         "",
-        "# The rest is the same for every plan. handle.remove() takes the plan off.",
-        _runtime(),
+        "",
+        "# The mechanism. For a planned result, autograd saves the op and its inputs instead.",
+        _runtime(parts),
         "",
         "",
-        f"handle = InstalledPlan(model, recompute_plan, recompute_blocks{autocast})",
+        "handle = install_recompute_plan(model)",
     ]
     return "\n".join(lines)
 
 
 @cache
-def _runtime() -> str:
+def _runtime(parts: Sequence[str]) -> str:
     """Its files as one, without what only gdebug and its type checker need."""
-    texts = [files("gdebug").joinpath(path).read_text(encoding="utf-8") for path in _SOURCES]
+    texts = (files("gdebug").joinpath(_SOURCE.format(p)).read_text(encoding="utf-8") for p in parts)
     text = "\n".join(text.split('"""', 2)[2] for text in texts)
-    imports = sorted({line for line in _IMPORT.findall(text) if line.startswith("import")})
-    body = re.sub(r"  # type: ignore.*", "", _IMPORT.sub("", text)).strip()
-    return "".join(imports) + "\n_Error = RuntimeError\n" + re.sub(r"\n{4,}", "\n\n\n", body)
+    imports = sorted({line[7:-1] for line in _IMPORT.findall(text) if line.startswith("import")})
+    standard = ", ".join(name for name in imports if not name.startswith(("torch", "typing")))
+    torch = ", ".join(name for name in imports if name.startswith("torch"))
+    body = _ANNOTATION.sub("", _IMPORT.sub("", text)).strip()
+    body = _SIGNATURE.sub(lambda found: f"{found[1]}{found[2].replace(' = ', '=')}):", body)
+    body = re.sub(r"\n{3,}", "\n\n", body)
+    return f"import {standard}\nimport {torch}\n\n_Error = RuntimeError\n{body}"
 
 
 def _entries(modules: Mapping[str, str]) -> list[str]:

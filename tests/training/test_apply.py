@@ -410,3 +410,11 @@ def test_a_saved_session_gives_the_same_code(small, tmp_path):
     with gdebug.load(tmp_path / "step.gdebug") as loaded:
         assert loaded.recompute.code() == code
         assert "Not checked" in loaded.recompute.checkpoint_code()
+
+
+def test_the_code_has_only_the_parts_that_its_plan_needs(debug):
+    model = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Dropout(), nn.Linear(64, 1))
+    recompute = debug(model, torch.randn(32, 8), train=True, loss=torch.sum).recompute
+    assert not re.search("rng_state|CheckpointPolicy|_SavedShard|_Any", recompute.code())
+    assert "CheckpointPolicy" in recompute.code(compiled=True)
+    assert "rng_state" in recompute.enable("Dropout+").code()

@@ -96,3 +96,16 @@ def test_a_modules_name_stays_text(debug, key, kind):
     recompute = debug(model, x, train=True).recompute.configure(level=1)
     exec(getattr(recompute, kind)(), {"model": model})
     assert measured_peak(lambda: model(x).backward()) < 0.6 * before
+
+
+@pytest.mark.slow
+def test_the_cache_is_switched_off_in_each_part_that_has_a_config_of_its_own(debug):
+    import transformers
+
+    config = transformers.T5Config(
+        vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0
+    )
+    model, tokens = transformers.T5ForConditionalGeneration(config), torch.randint(20, (2, 6))
+    session = debug(model, {"input_ids": tokens, "labels": tokens}, train=True)
+    assert "Checked against eager's gradients" in session.recompute.checkpoint_code()
+    assert model.decoder.config.use_cache

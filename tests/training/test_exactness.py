@@ -199,7 +199,8 @@ def every_key(model, x):
             name = op.overloadpacket.__name__
             results = len(out) if isinstance(out, list | tuple) else 1
             if not op.is_view:
-                ran.append((stack[-1], "batch_norm" if "batch_norm" in name else name, results))
+                kinds = [kind for kind in ("batch_norm", "scaled_dot_product") if kind in name]
+                ran.append((stack[-1], kinds[0] if kinds else name, results))
             return out
 
     for part in model.modules():

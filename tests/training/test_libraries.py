@@ -150,6 +150,22 @@ def test_under_torch_compile(debug, make, options):
     assert peaks[0] < 0.85 * peaks[1]
 
 
+@pytest.mark.parametrize("why", ["plain code", "an old PyTorch"])
+def test_without_the_part_for_compile_the_plan_runs_eagerly_and_says_so(debug, monkeypatch, why):
+    task = own_model()
+    plain, code = copy.deepcopy(task.model), lowest(debug(task.model, task.inputs, train=True)).code
+    if why == "an old PyTorch":
+        monkeypatch.delattr(torch.fx.traceback, "annotate", raising=False)
+    exec(code(compiled=why == "an old PyTorch"), {"model": task.model})
+    monkeypatch.undo()
+    with pytest.raises(Exception, match="runs eagerly"):
+        train_compiled(task, task.model, fullgraph=True)
+    with pytest.warns(UserWarning, match=r"runs eagerly.*compiled=True"):
+        peak = train_compiled(task, task.model)
+    assert peak < 0.85 * train_compiled(task, plain, disable=True)
+    assert_equal_training(task.model, plain)
+
+
 def test_a_block_with_a_graph_break_runs_once_and_eagerly(debug):
     task, calls = own_model(), []
     plain = copy.deepcopy(task.model)

@@ -203,3 +203,18 @@ def test_wrong_arguments_are_named():
     for arguments, message in (((optimizer, model), "Module"), ((model, "adam"), "optimizer")):
         with pytest.raises(gdebug.UsageError, match=message):
             gdebug.watch(*arguments)
+
+
+def test_an_update_that_spoils_float16_weights_is_told_at_once():
+    model = nn.Embedding(4, 4).half()  # a row without a gradient divides zero by an eps of zero
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.tensor([0])).sum().backward()
+    with pytest.raises(gdebug.RunError, match="step 1 made"), gdebug.watch(model, optimizer):
+        optimizer.step()
+
+
+def test_weights_that_the_last_update_spoiled_are_told_of():
+    model, optimizer = steady()
+    optimizer.param_groups[0]["lr"] = float("nan")
+    with pytest.warns(UserWarning, match="gradients were finite"), gdebug.watch(model, optimizer):
+        loop(model, optimizer, torch.randn(1, 8, 4))

@@ -40,26 +40,28 @@ class Moment:
     """The state just before one forward pass."""
 
     random: RandomStates
-    modes: Sequence[tuple[torch.nn.Module, bool]]
-    buffers: Sequence[tuple[dict[str, Any], str, torch.Tensor]]
-    """A module's table of buffers, a name in it, and a copy."""
+    parts: Sequence[torch.nn.Module]
+    modes: Sequence[bool]
+    places: Sequence[tuple[dict[str, Any], str, torch.Tensor]]
+    """A module's table of buffers, a name in it, and the buffer."""
+    copies: Sequence[torch.Tensor]
 
     @staticmethod
     def now(parts: Sequence[torch.nn.Module], devices: Iterable[torch.device]) -> "Moment":
         small = [
             (table, name, buffer)
-            for table in (private.own_tensors(part)[1] for part in parts)
+            for table in private.buffer_tables(parts)
             for name, buffer in table.items()
             if type(buffer) is torch.Tensor
             and buffer.layout == torch.strided
             and buffer.numel() <= _MOST_BUFFER_ELEMENTS
         ]
-        buffers = [(table, name, buffer.detach().clone()) for table, name, buffer in small]
-        return Moment(RandomStates.now(devices), [(p, p.training) for p in parts], buffers)
+        copies = private.clones([place[2] for place in small])
+        return Moment(RandomStates.now(devices), parts, [p.training for p in parts], small, copies)
 
     def restore_buffers(self) -> None:
         with torch.no_grad():
-            for table, name, saved in self.buffers:
+            for (table, name, _), saved in zip(self.places, self.copies, strict=True):
                 if (now := table.get(name)) is not None and now.shape == saved.shape:
                     now.copy_(saved)
 
@@ -83,9 +85,9 @@ def as_at(moment: Moment | None) -> Iterator[None]:
     try:
         if moment:
             moment.random.restore()
-            for part, mode in moment.modes:
+            for part, mode in zip(moment.parts, moment.modes, strict=True):
                 part.training = mode
-            for table, name, saved in moment.buffers:
+            for (table, name, _), saved in zip(moment.places, moment.copies, strict=True):
                 table[name] = saved.clone()
         yield
     finally:

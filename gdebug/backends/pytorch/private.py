@@ -1,7 +1,7 @@
 """The one file that touches PyTorch's private names."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -45,6 +45,24 @@ def has_elements(tensor: torch.Tensor) -> bool:
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The module's own tables of parameters and of buffers."""
     return module._parameters, module._buffers
+
+
+def buffer_tables(modules: Iterable[torch.nn.Module]) -> list[dict[str, Any]]:
+    return [module._buffers for module in modules if module._buffers]
+
+
+@torch.no_grad()
+def clones(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """In one call, where PyTorch has that."""
+    if tensors and hasattr(torch, "_foreach_clone"):
+        return list(torch._foreach_clone(tensors))
+    return [tensor.clone() for tensor in tensors]
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """All their elements in one, without a Python call for each."""
+    flat: torch.Tensor = torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-untyped-call]
+    return flat
 
 
 def autograd_count() -> int:

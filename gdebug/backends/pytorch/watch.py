@@ -18,6 +18,8 @@ from gdebug.errors import RunError, UsageError
 
 _MOST_BATCHES = 1024
 """Of one step. A loop whose optimizer never steps must not fill the memory."""
+_SMALL = 4096
+"""Elements of a gradient that is quicker to copy than to sum by a call of its own."""
 
 
 @dataclass
@@ -57,6 +59,8 @@ class LoopWatch:
         if self._hooks:
             raise UsageError("This watcher is watching already.")
         self._parts = list(self.model.modules())
+        trained = (p for group in self._optimizer.param_groups for p in group["params"])
+        self._narrow = [p for p in trained if p.dtype == torch.float16 and p.requires_grad]
         self._seen.clear()
         hook = _Uncopied(self._before_forward), _Uncopied(self._after_forward)
         self._hooks = [
@@ -73,6 +77,12 @@ class LoopWatch:
         if error is not None and _is_out_of_memory(error) and self._seen:
             self._keep(self._seen[-1].batch)
             error.add_note("gdebug kept the batch: watcher.debug() opens a session on it.")
+        if error is None and self.steps and not self._failed and (name := self._spoiled()):
+            warnings.warn(
+                f'"{name}" holds NaN or Inf, though all gradients were finite. Look at the '
+                "learning rate and the optimizer's state.",
+                stacklevel=3,
+            )
 
     def failed(self) -> MicroBatch:
         """Else the last one of a step that was never finished, as after any other error."""
@@ -98,8 +108,8 @@ class LoopWatch:
         return [p for group in groups for p in group["params"] if p.grad is not None]
 
     def _gradients(self) -> list[torch.Tensor]:
-        found: list[Any] = [parameter.grad for parameter in self._trained()]
-        return [g.coalesce().values() if g.is_sparse else g for g in found]
+        found = (p.grad for group in self._optimizer.param_groups for p in group["params"])
+        return [g.coalesce().values() if g.is_sparse else g for g in found if g is not None]
 
     def _before_forward(self, _module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if not torch.is_grad_enabled() or private.running_autograd_node() is not None:
@@ -145,6 +155,16 @@ class LoopWatch:
     def _after_step(self, *_: Any) -> None:
         self._seen.clear()
         self.steps += 1
+        if self._narrow and not _norm(self._narrow).isfinite() and (name := self._spoiled()):
+            raise RunError(
+                f'The update of step {self.steps} made "{name}" NaN or Inf, though its gradients '
+                "were finite. An optimizer's eps and squares underflow in float16: keep the "
+                "weights in float32 and use autocast, or use bfloat16."
+            )
+
+    def _spoiled(self) -> str | None:
+        named = ((n, p) for n, p in self.model.named_parameters() if p.requires_grad)
+        return next((name for name, p in named if not p.isfinite().all()), None)
 
     def _check(self) -> None:
         gradients = self._gradients()
@@ -207,11 +227,16 @@ def _ignore(*_: Any) -> None:
     return None
 
 
+@torch.no_grad()
 def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     """Finite only if they all are. On the CPU a sum is the quickest such figure."""
-    if all(type(g) is torch.Tensor and g.is_cpu and g.dtype != torch.float16 for g in gradients):
-        return torch.stack([g.detach().sum() for g in gradients]).abs().sum()
-    return torch.nn.utils.get_total_norm(gradients)
+    small, large = list[torch.Tensor](), list[torch.Tensor]()
+    for g in gradients:
+        if type(g) is not torch.Tensor or not g.is_cpu or g.dtype is torch.float16:
+            return torch.nn.utils.get_total_norm(gradients)
+        (small if g.numel() <= _SMALL else large).append(g)
+    large += [private.flattened(small)] if small else []
+    return torch.stack([piece.sum() for piece in large]).abs().sum()
 
 
 def _is_finite(figure: torch.Tensor | None) -> bool:

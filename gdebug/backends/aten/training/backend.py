@@ -26,7 +26,7 @@ from gdebug.backends.aten.training.joint import Joint, Setup, record_step
 from gdebug.backends.aten.training.runtime.applied import applied
 from gdebug.backends.aten.training.runtime.installed import InstalledPlan
 from gdebug.backends.aten.training.step import step_graph, with_plan
-from gdebug.backends.aten.training.trial import try_on_model
+from gdebug.backends.aten.training.trial import caching_configs, try_on_model
 from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.axes import resized
 from gdebug.backends.pytorch.modules import Call
@@ -229,16 +229,17 @@ class TorchTrainingBackend(AtenBackend):
         return try_on_model(self._module, recorded.call, recorded.setup, peak, code)
 
     def _caveats(self) -> Sequence[str]:
-        parts, config = self._module.modules(), getattr(self._module, "config", None)
-        caveats = {
-            "# Unlike install(), this updates batch-norm statistics twice a step.": any(
-                getattr(part, "track_running_stats", False) for part in parts
-            ),
-            "model.config.use_cache = False  # a repeat would fill it twice": getattr(
-                config, "use_cache", False
-            ),
-        }
-        return [line for line, applies in caveats.items() if applies]
+        caveats = [
+            f"{f'model.get_submodule({name!r})' if name else 'model'}.config.use_cache = False"
+            "  # a repeat would fill it twice"
+            for name in caching_configs(self._module)
+        ]
+        if any(getattr(part, "track_running_stats", False) for part in self._module.modules()):
+            return [
+                "# Unlike install(), this updates batch-norm statistics twice a step.",
+                *caveats,
+            ]
+        return caveats
 
     def close(self) -> None:
         super().close()

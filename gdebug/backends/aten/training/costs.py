@@ -20,6 +20,8 @@ from gdebug.progress import check_cancelled
 _MOST_TRIED_BYTES = 384 << 20
 _MOST_TRIED_FLOPS = 2e9
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_PER_ELEMENT = {"_norm": 8, "max_pool": 64, "softmax": 5}
+"""The price of kernels that pass over their input several times, or branch on each element."""
 _CPU_SCRATCH = {"native_dropout": 1, "native_dropout_backward": 1, "convolution_backward": 1}
 """For a kernel that is too large to try: its scratch space, in sizes of its first input."""
 _REDUCED_IN_PLACE = ("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "soft_margin_loss")
@@ -91,7 +93,8 @@ def _flops(program: AtenProgram, node: Node) -> int:
             return int(formula(*args, **kwargs, out_val=results if step.is_tuple else results[0]))
     made = _forms(program, step.results)
     is_lookup = node.op in ("embedding", "index", "index_select", "gather")
-    return max((math.prod(f.shape) for f in (made if is_lookup else given + made)), default=0)
+    elements = max((math.prod(f.shape) for f in (made if is_lookup else given + made)), default=0)
+    return elements * next((n for kind, n in _PER_ELEMENT.items() if kind in node.op), 1)
 
 
 def _blank(

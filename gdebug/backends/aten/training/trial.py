@@ -1,6 +1,7 @@
 """Trying generated code on the user's model, against eager's gradients."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -51,13 +52,21 @@ def try_on_model(
     return CodeTrial(worst, buffers=differing)
 
 
+def caching_configs(module: torch.nn.Module) -> dict[str, Any]:
+    """transformers' configs with the key-value cache on, by the first module that has each."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, part in module.named_modules():
+        if getattr(config := getattr(part, "config", None), "use_cache", False):
+            found.setdefault(id(config), (name, config))
+    return dict(found.values())
+
+
 def _step(
     module: torch.nn.Module, call: Call, setup: Setup, code: str
 ) -> tuple[_Tensors, _Tensors]:
     """The gradients, and the buffers afterwards."""
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    call, config = call.copy().map(lambda t: t.to(setup.device)), getattr(module, "config", None)
-    uses_cache = getattr(config, "use_cache", False)
+    call, configs = call.copy().map(lambda t: t.to(setup.device)), caching_configs(module)
     try:
         with borrowed(module, train=True), as_at(setup.moment), torch.enable_grad(), quiet():
             exec(code, {"model": module})
@@ -66,8 +75,8 @@ def _step(
             found = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
             buffers = {name: buffer.to_dense().clone() for name, buffer in module.named_buffers()}
     finally:
-        if config is not None and uses_cache:  # the code switches it off
-            config.use_cache = uses_cache
+        for config in configs.values():  # the code switches it off
+            config.use_cache = True
     pairs = zip(trained, found, strict=True)
     return {name: g.to_dense() for name, g in pairs if g is not None}, buffers
 

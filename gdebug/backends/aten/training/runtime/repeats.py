@@ -1,6 +1,7 @@
 """What autograd saves in place of a dropped tensor, and how that becomes the tensor again."""
 
 import functools
+import itertools
 import typing
 import weakref
 
@@ -11,6 +12,8 @@ from gdebug.errors import SavedTensorError as _Error
 _Any: typing.TypeAlias = typing.Any
 _PLAIN = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
 _readers: _Any = weakref.WeakKeyDictionary()  # storage → the _Saved that a write to it concerns
+_parts: _Any = {}  # what only some plans need
+_order = itertools.count()
 
 
 @functools.cache
@@ -23,7 +26,8 @@ def _describe(op: _Any) -> tuple[str, list[tuple[int, str]], bool]:
         if (a.alias_info and a.alias_info.is_write) or "running_" in a.name or "c10d::" in name
     ]
     is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention_for_cpu" not in name
-    return "batch_norm" if "batch_norm" in name else name, written, is_random
+    kinds = (kind for kind in ("batch_norm", "scaled_dot_product") if kind in name)
+    return next(kinds, name), written, is_random
 
 
 def _map(change: _Any, items: _Any, kind: type = torch.Tensor) -> list[_Any]:
@@ -110,29 +114,16 @@ class _Saved:
 class _Call:
     """An op, with all that it takes to run it a second time."""
 
-    def __init__(self, op: _Any, args: _Any, kwargs: _Any, values: _Any, order: int) -> None:
-        self.op, self.order, self.has_grad = op, order, torch.is_grad_enabled()
+    def __init__(self, op: _Any, args: _Any, kwargs: _Any, values: _Any) -> None:
+        self.op, self.order, self.has_grad = op, next(_order), torch.is_grad_enabled()
         self.inputs: list[_Saved] = []
         self.results: list[_Any] = []
         self.args, named = _map(lambda t: self.save(values, t), (args, list(kwargs.values())))
         self.kwargs = dict(zip(kwargs, named, strict=True))
-        self.state = None
-        if _describe(op)[2]:
-            cards = (t.device for t in args if isinstance(t, torch.Tensor) and not t.is_cpu)
-            self.device = torch.device(kwargs.get("device") or next(cards, "cpu"))
-            self.state = self.swap_random_state(None)
 
     def save(self, values: _Any, t: torch.Tensor) -> _Saved:
         self.inputs.append(_Saved(t, values))
         return self.inputs[-1]
-
-    def swap_random_state(self, state: _Any) -> _Any:
-        on_card = [self.device] * (self.device.type != "cpu")
-        source: _Any = torch.get_device_module(self.device) if on_card else torch
-        before = source.get_rng_state(*on_card)
-        if state is not None:
-            source.set_rng_state(state, *on_card)
-        return before
 
     def repeat_with_inputs(self) -> None:
         """First the calls that it waits for, in their forward order."""
@@ -149,13 +140,8 @@ class _Call:
             if saved.value and saved.value.readers > 1:
                 saved.before_write()
         args, values = _map(_Saved.get, (self.args, list(self.kwargs.values())), _Saved)
-        users = None if self.state is None else self.swap_random_state(self.state)
-        try:
-            with torch.set_grad_enabled(self.has_grad), torch._C._DisableAutocast():
-                out = self.op(*args, **dict(zip(self.kwargs, values, strict=True)))
-        finally:
-            if users is not None:
-                self.swap_random_state(users)
+        with torch.set_grad_enabled(self.has_grad), torch._C._DisableAutocast():
+            out = self.op(*args, **dict(zip(self.kwargs, values, strict=True)))
         for at, reference in self.results:
             if value := reference():
                 t = out[at] if isinstance(out, list | tuple) else out

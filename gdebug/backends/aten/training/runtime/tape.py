@@ -15,6 +15,7 @@ from gdebug.backends.aten.training.runtime.repeats import (
     _describe,
     _is_plain,
     _map,
+    _parts,
     _readers,
     _Saved,
     _Value,
@@ -23,6 +24,7 @@ from gdebug.backends.aten.training.runtime.repeats import (
 
 _autograd: _Any = torch._C._autograd
 _running = threading.local()
+_fake_mode = functools.partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
 
 
 def _kernel_flags() -> _Any:
@@ -45,8 +47,8 @@ class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __init__(self, keys: "_Keys") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.keys, self.count, self.is_paused, self.is_overridden = keys, 0, False, False
-        self.flags = _kernel_flags()
+        self.keys, self.is_paused, self.is_overridden = keys, False, False
+        self.flags, self.fake_mode = _kernel_flags(), _fake_mode()
         self.seen: _Any = collections.Counter()
         self.values: _Any = weakref.WeakKeyDictionary()  # by storage
 
@@ -57,15 +59,28 @@ class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
         finally:
             self.is_paused = before
 
-    def pack(self, t: torch.Tensor) -> _Any:
-        if type(t) not in (torch.Tensor, torch.nn.Parameter):
-            return self.unseen(_Saved, t, self.values, True)
-        with torch._C._DisableTorchDispatch():
-            return _Saved(t, self.values, True)
+    def within(self, module: _Any, keys: "_Keys", forward: _Any) -> _Any:
+        outer, self.keys = self.keys, keys
+        try:
+            return forward()
+        finally:
+            self.keys = outer
+            if hasattr(module, "_get_fsdp_state"):  # only its own backward has its weights again
+                self.values.clear()
+                for weight in filter(_is_plain, module.parameters()):
+                    _readers.pop(weight.untyped_storage(), None)  # gathering is no write
+
+    def pack(self, t: _Any) -> _Any:
+        if type(t) in (torch.Tensor, torch.nn.Parameter):
+            with torch._C._DisableTorchDispatch():
+                return _Saved(t, self.values, True)
+        if (shard := _parts.get(type(t).__name__)) and (local := self.pack(t._local_tensor)).value:
+            return self.unseen(shard, t, local)
+        return self.unseen(_Saved, t, self.values, True)
 
     @contextlib.contextmanager
     def running(self) -> _Any:
-        unpack = functools.partial(self.unseen, _Saved.get)
+        unpack = functools.partial(self.unseen, lambda saved: saved.get())
         outer, _running.tape = getattr(_running, "tape", None), self
         try:
             with torch.autograd.graph.saved_tensors_hooks(self.pack, unpack), self:
@@ -78,7 +93,9 @@ class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
         self, op: _Any, types: _Any, args: _Any = (), kwargs: _Any = None
     ) -> _Any:
         kwargs = kwargs or {}
-        if self.is_paused or not hasattr(op, "_schema"):
+        if types and any(t.__name__ in ("DTensor", "AsyncCollectiveTensor") for t in types):
+            return NotImplemented  # it comes back as ops on local tensors
+        if self.is_paused or not hasattr(op, "_schema") or _fake_mode() is not self.fake_mode:
             return op(*args, **kwargs)
         (name, writes, _), keys, call = _describe(op), self.keys, None
         if name in keys.totals:
@@ -92,7 +109,7 @@ class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
         out = op(*args, **kwargs)
         if call is not None:
             for at in keys.dropped[name, count]:
-                t = out[at] if isinstance(out, list | tuple) else out
+                t = dict(enumerate(out)).get(at) if isinstance(out, list | tuple) else out
                 if isinstance(t, torch.Tensor) and _is_plain(t):
                     version = t._version + any(t is target for target in written)
                     value = self.values[t.untyped_storage()] = _Value(call, t, version)
@@ -110,12 +127,9 @@ class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
         has_generator = torch.Generator in map(type, given)
         if has_generator or not all(map(_is_plain, tensors)) or _kernel_flags() != self.flags:
             return None
-        if op is torch.ops.aten.empty_like.default:  # a dropout's mask does not need its input
-            like = op(args[0], **kwargs | {"device": torch.device("meta")})
-            kwargs = {"dtype": like.dtype, "device": kwargs.get("device") or args[0].device}
-            op, args = torch.ops.aten.empty_strided.default, (like.shape, like.stride())
-        self.count += 1
-        return _Call(op, args, kwargs, self.values, self.count)
+        name, _, is_random = _describe(op)
+        kind = _parts.get("random") if is_random else _parts.get(name, _Call)
+        return kind and kind(op, args, kwargs, self.values)
 
 
 class _Keys:
