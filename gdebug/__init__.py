@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from gdebug.execution.stepper import Run
     from gdebug.graph.diff import Diff
     from gdebug.graph.model import Graph, Node, Value
+    from gdebug.graph.partitions import Partition, Partitions
     from gdebug.limits import Limits
     from gdebug.memory.buffers import Buffer
     from gdebug.memory.packing import pack
@@ -59,6 +60,8 @@ __all__ = [
     "ModelError",
     "Node",
     "OptimizerError",
+    "Partition",
+    "Partitions",
     "Pass",
     "Profile",
     "Recompute",
@@ -88,6 +91,7 @@ _HOMES = {
     "execution.stepper": ("Run",),
     "graph.diff": ("Diff",),
     "graph.model": ("Graph", "Node", "Value"),
+    "graph.partitions": ("Partition", "Partitions"),
     "limits": ("Limits",),
     "memory.buffers": ("Buffer",),
     "memory.packing": ("pack",),

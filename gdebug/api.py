@@ -22,6 +22,7 @@ def debug(
     train: bool = False,
     loss: Callable[[Any], Any] | str | None = None,
     device: str = "cpu",
+    provider_options: Mapping[str, Any] | None = None,
     dims: Mapping[str, int] | None = None,
     precision: str | None = None,
     runtime: str | os.PathLike[str] | None = None,
@@ -42,7 +43,9 @@ def debug(
         train: Show one training step. A module's target is then `"torch"` unless you name one.
         loss: From the outputs to a scalar. The default is the output's `.loss`, or its only
             scalar. For an ONNX model, the name of an output.
-        device: `"cpu"`, `"cuda"` or `"cuda:1"`; `"webgpu"` for ONNX; any torch device for torch.
+        device: `"cpu"`, `"cuda"` or `"cuda:1"`. For ONNX, any execution provider of the build,
+            such as `"webgpu"` or `"openvino"`; for torch, any torch device.
+        provider_options: The options of that provider, as ONNX Runtime takes them.
         precision: `"fp16"` or `"bf16"`: mixed precision, for `target="torch"` or in training.
         dims: Sizes of symbolic dimensions, as `{"batch": 8}`. For a module, the axes that it
             names are exported as dynamic.
@@ -56,6 +59,7 @@ def debug(
     request = OpenRequest(model, loss, runtime, against, custom_ops, limits_from(limits))
     config = first_config(request, target, bool(train), inputs)
     changes = {"device": device, "dims": dims, "precision": precision, **options}
+    changes["provider_options"] = provider_options
     engine = Engine(request, with_changes(config, changes))
     try:
         if request.is_onnx:
@@ -91,7 +95,7 @@ def load(
         inputs: As for `debug`. The default is the saved ones. With others, or on another device,
             the saved results are dropped.
         options: What `debug` was given that a file cannot hold, such as `loss`, `runtime` and
-            `against`; or another `device`.
+            `against`; or another `device` or `provider_options`.
     """
     from gdebug.saved.loading import load_engine
 

@@ -48,7 +48,9 @@ def _parser() -> _Parser:
     )
     parser.add_argument("model", help="a name or expression from the notebook, or an ONNX file")
     parser.add_argument("inputs", nargs="*", help="names, expressions, name=expression, or files")
-    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:N or webgpu")
+    parser.add_argument(
+        "--device", default="cpu", help="cpu, cuda:N, or a provider such as openvino"
+    )
     parser.add_argument("--dims", action="append", default=[], help="sizes, as batch=8,seq=128")
     parser.add_argument("--runtime", help="a name from `gdebug runtimes`, or a folder")
     parser.add_argument("--against", help="a second ONNX model to put on the right")
@@ -62,8 +64,11 @@ def _parser() -> _Parser:
         "--train", action="store_true", help="show a training step, and plan recompute"
     )
     for name, declared in declarations().items():
-        about = next(iter(declared.values())).help
-        parser.add_argument(flag_of(name), default=argparse.SUPPRESS, help=about)
+        option = next(iter(declared.values()))
+        action = "append" if option.kind == "pairs" else "store"
+        parser.add_argument(
+            flag_of(name), action=action, default=argparse.SUPPRESS, help=option.help
+        )
     return parser
 
 
@@ -127,12 +132,21 @@ def _with_paths_quoted(line: str) -> str:
     return line
 
 
+def _setting(given: str | list[str], namespace: Mapping[str, Any]) -> Any:
+    """A flag that takes pairs can be repeated, or name a dict of the notebook."""
+    if isinstance(given, str):
+        return unquoted(given)
+    if len(given) == 1 and (given[0].isidentifier() or given[0].startswith(("{", "dict("))):
+        return _resolve(given[0], namespace)
+    return [unquoted(word) for word in given]
+
+
 def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for `debug` that a magic line stands for."""
     options = vars(_parser().parse_intermixed_args(split_words(_with_paths_quoted(line))))
     # argparse makes an empty list of a value that is "--".
     singles = (value for name, value in options.items() if name not in (*_REPEATED, "inputs"))
-    if [] in singles or any([] in options[name] for name in _REPEATED):
+    if [] in singles or any([] in given for given in options.values() if isinstance(given, list)):
         raise UsageError('"--" is not a value. `%gdebug?` lists the arguments.')
     positional, named = [], {}
     for word in options["inputs"]:
@@ -150,7 +164,7 @@ def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
     runtime = options["runtime"] and unquoted(options["runtime"])
     return (
         options
-        | {name: unquoted(options[name]) for name in declarations() if name in options}
+        | {name: _setting(options[name], namespace) for name in declarations() if name in options}
         | evaluated
         | {"inputs": inputs, "runtime": runtime, "dims": parse_dims(options["dims"])}
         | {"limits": parse_limits(options["limits"])}

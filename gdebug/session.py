@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, cast
@@ -14,6 +15,7 @@ from gdebug.backend.capabilities import require
 from gdebug.check.report import CheckReport
 from gdebug.engine.analyses import forecast_memory
 from gdebug.engine.engine import Engine
+from gdebug.engine.partitions import timed_partitions
 from gdebug.engine.settings import settings_of
 from gdebug.engine.switches import PassList
 from gdebug.errors import GdebugError
@@ -24,6 +26,7 @@ from gdebug.files import replacing
 from gdebug.gc_pause import collect_soon
 from gdebug.graph.diff import Diff
 from gdebug.graph.model import Graph, Node
+from gdebug.graph.partitions import Partitions
 from gdebug.memory.report import Memory
 from gdebug.progress import current_task
 from gdebug.recompute.api import Recompute
@@ -75,6 +78,13 @@ class Session:
         """By name, in pipeline order: "exported", each stage that is on, and "optimized"."""
         return self._engine.snapshot().graphs
 
+    @property
+    def partitions(self) -> Partitions:
+        """What the device's provider took and what fell back to the CPU, in run order."""
+        now = self._engine.snapshot()
+        measure = partial(self._engine.analyze, "profile", now, warmup=1, repeats=5)
+        return timed_partitions(now, measure)
+
     def diff(self) -> Diff:
         """Which nodes the optimizer kept, changed, added and removed."""
         return self._engine.snapshot().optimized.diff
@@ -90,6 +100,7 @@ class Session:
         *,
         target: str = _KEEP,
         device: str = _KEEP,
+        provider_options: Mapping[str, Any] | None = _KEEP,
         train: bool = _KEEP,
         precision: str | None = _KEEP,
         dims: Mapping[str, int] | None = _KEEP,
@@ -110,6 +121,7 @@ class Session:
         Each target and mode keeps its own settings and recompute plan for when you come back.
         `inputs` are as for `debug`; a module is exported again only if their shapes demand it.
         `level` is disable, basic, extended, layout or all, and `order` is default or priority.
+        `provider_options` are the device's own, and are dropped when the device changes.
         `dims` adds to the sizes given before; inputs are repeated or cut to fit.
         Under mixed precision, the ops in `allow` run in low precision and those in `block` in
         float32, whatever autocast would do.

@@ -19,6 +19,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would starve the other worker
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -94,6 +95,17 @@ def training_runtime(gdebug_home):
         pytest.skip("onnxruntime-training has no wheel for this Python or machine")
     subprocess.run([sys.executable, "-m", "gdebug", "runtimes", "add", "training"], check=True)
     return next(Path(os.environ["GDEBUG_HOME"]).glob("runtimes/*/training"))
+
+
+@pytest.fixture(scope="session")
+def openvino(tmp_path_factory):
+    """The home of onnxruntime-openvino, added as a user would. No other test sees it there."""
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        pytest.skip("onnxruntime-openvino brings OpenVINO only on x86-64 Linux")
+    home = os.environ.get("GDEBUG_TEST_HOME") or str(tmp_path_factory.mktemp("openvino"))
+    command = [sys.executable, "-m", "gdebug", "runtimes", "add", "openvino==1.24.1"]
+    subprocess.run(command, check=True, env=os.environ | {"GDEBUG_HOME": home})
+    return Path(home)
 
 
 @pytest.fixture

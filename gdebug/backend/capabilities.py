@@ -12,6 +12,7 @@ from gdebug.backend.measurements import Measurement, PlacedRun, Sample
 from gdebug.backend.planner import CodeTrial, KeyedPlan, Plan, Planner
 from gdebug.errors import GdebugError, UsageError
 from gdebug.graph.model import Graph, Node
+from gdebug.graph.partitions import Partitions
 
 if TYPE_CHECKING:
     from gdebug.backend.protocol import Backend
@@ -105,6 +106,9 @@ class Capabilities:
         "This target cannot tell where nodes run."
     )
     """node → why it does not run on the chosen device"""
+    partitions: Callable[[Graph], Partitions] | Unavailable = Unavailable(
+        'Partitions are those of ONNX Runtime\'s providers, and need target="onnx" in inference.'
+    )
     profile: Callable[[Graph, Inputs, int, int], Measurement] | Unavailable = Unavailable(
         "This target cannot time a run."
     )

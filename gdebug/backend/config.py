@@ -22,6 +22,12 @@ class GivenInputs:
 NO_INPUTS = GivenInputs()
 
 
+def device_name(given: str) -> str:
+    """Also for an execution provider's full name."""
+    name = given.strip().lower().replace("executionprovider", "").removesuffix(":0")
+    return "dml" if name == "directml" else name
+
+
 @dataclass(frozen=True)
 class Config:
     """Frozen, because it is the key of every cache and result."""

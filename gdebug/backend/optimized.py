@@ -4,7 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
-from gdebug.graph.model import LIVE_ONLY, Graph, Provenance
+from gdebug.graph.model import LIVE_ONLY, Graph, Provenance, Trait
+from gdebug.graph.partitions import Partitions
+
+PROVIDER = "provider"
+"""The stage that hands the graph to a provider. It has no switch, but an analysis can name it
+among the passes that are off, and then has the same pipeline on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class StageInfo:
     """It brings float16 values in beside quantized ones. A loss of FLOAT says so already."""
 
     def is_on(self, disabled: Collection[str]) -> bool:
+        if self.name == PROVIDER:
+            return PROVIDER not in disabled
         return not self.passes or any(p.required or p.name not in disabled for p in self.passes)
 
 
@@ -117,6 +124,14 @@ class Optimized:
     """The results of the stages before the last, by stage."""
     near_misses: Mapping[str, tuple[NearMiss, ...]] = field(default_factory=dict)
     """For each pass whose matching could be watched, even if it had none."""
+    partitions: Partitions | None = None
+    """Where they are known without asking."""
+
+    @property
+    def handed(self) -> Graph:
+        """`graph`, before a provider's partitions became single nodes."""
+        is_folded = self.earlier and any(Trait.DELEGATED in n.traits for n in self.graph.nodes)
+        return list(self.earlier.values())[-1] if is_folded else self.graph
 
 
 MAKER = "Recompute"

@@ -4,9 +4,15 @@ A backend subclasses `Options` with one `option(...)` field for each. Validation
 `settings`, the flags of the magic and the command, and the page's controls all come from those.
 """
 
+import ast
 import dataclasses
-from collections.abc import Callable, Collection
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, Literal, Self, TypeVar
 
 from gdebug.backend.request import OpenRequest
@@ -18,6 +24,17 @@ _PRECISIONS = {
     **dict.fromkeys(("fp16", "float16"), "fp16"),
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
 }
+
+
+class Pairs(tuple[tuple[str, str], ...]):
+    """A mapping from text to text that can be part of a key."""
+
+    def __str__(self) -> str:
+        text = ", ".join(f"{key}={value}" for key, value in self)
+        with suppress(UsageError):
+            if pairs_from("", text) == self:
+                return text
+        return json.dumps(dict(self))
 
 
 @dataclass(frozen=True)
@@ -37,9 +54,13 @@ class Option:
     """The other mode of the same target begins with its value."""
     advice: str = ""
     """For a user who gives it to a backend that lacks it."""
+    is_for_device: bool = False
+    """Another device begins with its default again."""
 
     @property
-    def kind(self) -> Literal["flag", "names", "choice"]:
+    def kind(self) -> Literal["flag", "names", "pairs", "choice"]:
+        if isinstance(self.default, Pairs):
+            return "pairs"
         if isinstance(self.default, bool):
             return "flag"
         return "names" if isinstance(self.default, frozenset) else "choice"
@@ -50,6 +71,8 @@ class Option:
             return self.parse(given)
         if self.kind == "flag":
             return _flag(name, given)
+        if self.kind == "pairs":
+            return pairs_from(name, given)
         if self.kind == "names":
             return names_from(given)
         text = str(getattr(given, "name", given))
@@ -87,7 +110,8 @@ class Options:
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        return {n: sorted(v) if isinstance(v, frozenset) else v for n, v in vars(self).items()}
+        plain: dict[type, Any] = {frozenset: sorted, Pairs: dict}
+        return {n: plain.get(type(v), lambda same: same)(v) for n, v in vars(self).items()}
 
 
 def _flag(name: str, given: Any) -> bool:
@@ -104,6 +128,41 @@ def names_from(given: Any) -> frozenset[str]:
     if not isinstance(listed, Collection) or not all(isinstance(name, str) for name in listed):
         raise UsageError(f"Give names as text, or as a list of texts, not {given!r}.")
     return frozenset(filter(None, map(str.strip, listed)))
+
+
+def pairs_from(name: str, given: Any) -> Pairs:
+    """From a mapping, from its literal, or from texts such as `a=1,b=2`."""
+    if given is None or isinstance(given, Pairs):
+        return given or Pairs()
+    texts = [given] if isinstance(given, str) else given
+    if isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts):
+        given = {key: value for text in texts for key, value in _entries(name, text).items()}
+    if not isinstance(given, Mapping) or not all(key and isinstance(key, str) for key in given):
+        raise UsageError(f'{name} takes values by name, as {{"key": "value"}}, not {given!r}.')
+
+    def text(value: Any) -> str:
+        with suppress(TypeError, ValueError):
+            if isinstance(value, Mapping):
+                return json.dumps(value)
+        if not isinstance(value, str | Number | os.PathLike):
+            raise UsageError(f"A value of {name} is text, a number or a mapping, not {value!r}.")
+        return str(value)
+
+    return Pairs(sorted((key, text(value)) for key, value in given.items()))
+
+
+def _entries(name: str, text: str) -> Mapping[str, Any]:
+    """A value may hold commas, as long as no `key=` follows them."""
+    for read in (json.loads, ast.literal_eval) if text.lstrip().startswith("{") else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            if isinstance(found := read(text.strip()), dict):
+                return found
+    entries = [entry.partition("=") for entry in re.split(r",(?=\s*[\w.]+\s*=)", text)]
+    if text.strip() and not all(
+        sign and re.fullmatch(r"[\w.]+", k.strip()) for k, sign, _ in entries
+    ):
+        raise UsageError(f'"{text}" is no setting of {name}. Write it as key=value,key=value.')
+    return {key.strip(): value.strip() for key, sign, value in entries if sign}
 
 
 def float_precision(given: Any) -> str | None:

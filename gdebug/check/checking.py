@@ -12,7 +12,7 @@ from typing import Any
 
 from gdebug.backend.capabilities import Inputs, Unavailable, require
 from gdebug.backend.config import GivenInputs
-from gdebug.backend.optimized import Optimized
+from gdebug.backend.optimized import PROVIDER, Optimized
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.samples import BoundSample, DimensionError
 from gdebug.backend.subject import Subject
@@ -135,9 +135,11 @@ class _Check:
         inputs += f", over {self._steps} steps" * (self._steps > 1)
         is_pair = any(stage.replaces_model for stage in self._subject.stages)
         first = "the first model" if is_pair else "the unoptimized model"
+        is_delegated = any(stage.name == PROVIDER for stage in self._subject.stages)
+        place = f" on {self._subject.config.device}" * is_delegated
         return CheckReport(
             tuple(self._rows),
-            f"The {'second' if is_pair else 'optimized'} model against "
+            f"The {'second' if is_pair else 'optimized'} model{place} against "
             f"{' or '.join(self._references) or first}, on {inputs}",
             self._criterion.title,
             " or ".join(self._standards) or "giving a result",

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import gdebug
+from gdebug.backend.optimized import PROVIDER
 from gdebug.cli.exits import AGREES, COULD_NOT_RUN, DIFFERS, EXPECTED, message_of
 from gdebug.cli.opening import model_options, open_session
 from gdebug.errors import Cancelled, GdebugError, InputError
@@ -47,7 +48,7 @@ def _is_like(word: str, last: str) -> bool:
 @click.option("--atol", type=float, help="Absolute tolerance, in place of the defaults.")
 @click.option("--rtol", type=float, help="Relative tolerance, in place of the defaults.")
 @click.option("--strict", is_flag=True, help="Fail if any check was skipped.")
-@click.option("--repro", help="A folder for a minimal reproduction, if a pass is at fault.")
+@click.option("--repro", help="A folder for a small reproduction, if a pass or provider is wrong.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def check(model: str, as_json: bool, strict: bool, **options: Any) -> int:
     """Check that optimizing a model keeps its outputs, and name the pass if it does not.
@@ -107,7 +108,7 @@ def _checked(model: str, options: dict[str, Any]) -> tuple["gdebug.CheckReport",
         except GdebugError:  # it is no input at all, as its row says
             return report, gdebug.Blame("none", report.headline)
         blame = session.blame(**bounds)
-        if options["repro"] and blame.passes:
+        if options["repro"] and (blame.passes or blame.stage == PROVIDER):
             click.echo(blame.save_repro(options["repro"]), err=True)
         return report, blame
 

@@ -133,12 +133,13 @@ def runtimes(context: click.Context) -> None:
 @runtimes.command()
 @click.argument("name", metavar="NAME[==VERSION]")
 def add(name: str) -> None:
-    """Install cpu, cuda (with its CUDA libraries), webgpu or training, in its own folder."""
+    """Install cpu, cuda (with its libraries), webgpu, openvino or training, in its own folder."""
     click.echo(f"Installing {name} …", err=True)
     build = installs.add(name)
-    click.echo(
-        f'{build.package} {build.version} is in {build.folder}. Use it as runtime="{build.name}".'
+    use = f'runtime="{build.name}"' + f', device="{build.kind}"' * (
+        build.kind in installs.PROVIDERS
     )
+    click.echo(f"{build.package} {build.version} is in {build.folder}. Use it as {use}.")
 
 
 @runtimes.command()

@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import gdebug
 from gdebug.backends.onnx.ort import installs
 from gdebug.errors import GdebugError
 from gdebug.examples import small_cnn
+from gdebug.session import engine_of
 from gdebug.tables import Row, Table
 
 _OPTIONAL = {
@@ -26,10 +28,14 @@ def _version(package: str) -> str | None:
 
 def _try_runtime(runtime: installs.Runtime) -> tuple[Row, bool]:
     try:
-        with gdebug.debug(small_cnn(), runtime=runtime.name) as session:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            gdebug.debug(small_cnn(), runtime=runtime.name) as session,
+        ):
             session.run().resume()
             devices = []
-            for device in () if runtime.trains else ("cuda", "webgpu"):
+            own = engine_of(session).snapshot().backend.info.choices()["device"][1:]
+            for device in () if runtime.trains else dict.fromkeys(("cuda", "webgpu", *own)):
                 try:
                     session.configure(device=device)
                     devices.append(Row((device, "ok", "")))

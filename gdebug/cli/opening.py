@@ -8,19 +8,24 @@ from click.core import ParameterSource
 
 import gdebug
 from gdebug.backends import registry
+from gdebug.backends.onnx.ort import installs
 from gdebug.flags import flag_of, parse_dims
 
 _OPTIONS = registry.options_of(("onnx", False)).declared()
 _INPUTS = "An .npz or .npy file, or a folder of .pb files. Else made up."
 _OPENING = (
     click.option("--against", help="A second ONNX model to compare with, in place of optimizing."),
-    click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or webgpu."),
+    click.option("--device", default="cpu", show_default=True, help="cpu, cuda:N or any provider."),
     click.option("--runtime", help="A name from `gdebug runtimes`, or a folder."),
     click.option("--custom-ops", multiple=True, help="An ONNX Runtime custom-op library."),
     click.option("--limits", multiple=True, help="Other limits, as nodes=900000,depth=40."),
     click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128."),
     *(
-        click.option(flag_of(name), default=option.default, show_default=True, help=option.help)
+        click.option(flag_of(name), multiple=True, help=option.help)
+        if option.kind == "pairs"
+        else click.option(
+            flag_of(name), default=option.default, show_default=True, help=option.help
+        )
         for name, option in _OPTIONS.items()
     ),
     click.option(
@@ -58,8 +63,13 @@ def debug_keywords(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_session(model: str, options: dict[str, Any]) -> "gdebug.Session":
-    with warnings.catch_warnings(action="ignore"):  # a missing runtime is an error later on
+    from gdebug.session import engine_of
+
+    with warnings.catch_warnings(action="ignore"):
         session = gdebug.debug(model, **debug_keywords(options))
+    for notice in engine_of(session).snapshot().exported.notices:
+        if notice != installs.NO_RUNTIME:  # that is an error later on
+            click.echo(f"gdebug: {notice}", err=True)
     try:
         session.passes.enable(*options["enable"])
         session.passes.disable(*options["disable"])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gdebug.backend.config import Config
-from gdebug.backend.optimized import Effect, Optimized, PassInfo
+from gdebug.backend.optimized import PROVIDER, Effect, Optimized, PassInfo
 from gdebug.errors import CrashError, OptimizerError
 from gdebug.graph.model import Node
 from gdebug.verdicts.trials import repeated
@@ -50,7 +50,7 @@ class Attribution:
 
     def _without(self, names: Iterable[str]) -> Optimized | None:
         disabled, options = (
-            self._config.disabled.union(names),
+            self._config.disabled.union(names, [PROVIDER] if self._result.partitions else []),
             self._config.options.for_attribution(),
         )
         config = replace(self._config, disabled=disabled, options=options)
@@ -113,9 +113,9 @@ class Attribution:
         return self._findings[name]
 
     def _find(self, name: str) -> _Finding:
-        graph = self._result.graph
+        graph, makers = self._result.handed, self._result.makers
         if self._passes[name].required:
-            made = (graph.by_name[n].op for n, by in self._result.makers.items() if by == name)
+            made = (node.op for node in graph.walk() if makers.get(node.name) == name)
             return _Finding(Effect({}, Counter(made), "cannot be switched off to be measured"))
         other = self._without([name])
         if other is None:

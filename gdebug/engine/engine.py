@@ -134,7 +134,8 @@ class Engine:
         }
         first = Config(*mode, options=replace(kind.defaults(self.request), **shared))
         config = self._left.get(mode, first)
-        return replace(config, device=old.device, dims=old.dims, inputs=old.inputs)
+        config = with_changes(config, {"device": old.device})
+        return replace(config, dims=old.dims, inputs=old.inputs)
 
     @property
     def other_plans(self) -> list[str]:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from gdebug.backend.config import Config, Mode
+from gdebug.backend.config import Config, Mode, device_name
 from gdebug.backend.options import Option
 from gdebug.backends import registry
 from gdebug.errors import InputError, UsageError, suggestion
 
-_EVERYWHERE = ("precision", "level", "order", "allow", "block")
+_EVERYWHERE = ("precision", "level", "order", "allow", "block", "provider_options")
 """Every session lists these and takes their defaults, so one script serves all targets."""
 
 
@@ -29,7 +29,7 @@ def settings_of(config: Config, sizes: Mapping[str, int]) -> dict[str, Any]:
         "target": config.target,
         "device": config.device,
         "train": config.train,
-        **{name: [] if o.kind == "names" else o.default for name, o in first.items()},
+        **{name: {"names": [], "pairs": {}}.get(o.kind, o.default) for name, o in first.items()},
         **config.options.to_dict(),
         "dims": dict(config.dims) | dict(sizes),
     }
@@ -37,9 +37,11 @@ def settings_of(config: Config, sizes: Mapping[str, int]) -> dict[str, Any]:
 
 def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
     """`changes` holds the device, the sizes and options of the config's own backend."""
-    own, options = config.options.declared(), {}
+    own, options = config.options.declared(), dict[str, Any]()
     for name, given in changes.items():
         if name == "device":
+            if len({device_name(d).partition(":")[0] for d in (str(given), config.device)}) > 1:
+                options = {n: o.default for n, o in own.items() if o.is_for_device} | options
             config = replace(config, device=str(given))
         elif name == "dims":
             dims = {} if given is None else dict((*config.dims, *checked_dims(given)))

@@ -36,6 +36,7 @@ class Trait(Flag):
     MULTIPLIES = auto()  # holds a matrix product
     CONVOLVES = auto()  # a convolution or a recurrent layer, which go to one library
     SELECTS = auto()  # puts other elements in the place of some
+    DELEGATED = auto()  # a provider runs it out of sight, perhaps in place of many nodes
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """An engine from a saved session, with its model or without."""
 
 import os
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from gdebug.saved.backend import SavedBackend
 from gdebug.saved.contents import CONTENTS, Contents
 from gdebug.saved.rerecorded import Rerecorded, is_of_version_1
 
+_PLACE = ("device", "provider_options")
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits")
 
 
@@ -45,7 +47,9 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
     else:
         with request.sources.recording():
             config = _config(archive, contents, given_inputs(request, given))
-        config = replace(config, device=str(options.get("device", config.device)))
+        config = with_changes(config, {name: options[name] for name in _PLACE if name in options})
+        if "provider_options" not in options:
+            _refuse_paths(config)
         engine = Engine(request, config, has_plan=True)
     try:
         contents = _with_newer_passes(engine, _for_model(engine, archive, contents))
@@ -56,6 +60,17 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
         engine.close()
         raise
     return engine
+
+
+def _refuse_paths(config: Config) -> None:
+    """A provider loads the libraries and writes to the folders that its options name."""
+    options = config.options.to_dict().get("provider_options", {})
+    is_path = re.compile(r"[/\\]|\.(so|dll|dylib)\b|path|dir|file|lib|config", re.IGNORECASE).search
+    if any(is_path(f"{key} {value}") for key, value in options.items()):
+        raise UsageError(
+            "The file's provider options name files, which are not taken from a file. If you "
+            f"trust them, give them again: provider_options={options!r}."
+        )
 
 
 def _saved_inputs(archive: Archive, contents: Contents) -> Any:
@@ -75,7 +90,7 @@ def _config(archive: Archive, contents: Contents, inputs: GivenInputs) -> Config
 
 
 def _request(contents: Contents, model: Any, options: dict[str, Any]) -> OpenRequest:
-    if name := min(options.keys() - {*_OPENING, "device"}, default=None):
+    if name := min(options.keys() - {*_OPENING, *_PLACE}, default=None):
         raise UsageError(f"load takes no {name}=. Load the session, then call configure.")
     if any(stage.replaces_model for stage in contents.stages) and options.get("against") is None:
         raise UsageError("This session compares two models. Give the second as against=.")
@@ -140,7 +155,11 @@ def _is_same_run(engine: Engine, contents: Contents) -> bool:
     forms = stored_inputs.inputs_used(engine.request, now), now.base.inputs.data
     is_same_input = any(stored_inputs.flatten(form)[2] == contents.inputs_digest for form in forms)
     is_known = contents.inputs_digest != stored_inputs.UNKNOWN
-    return is_known and is_same_input and now.base.device == contents.config.device
+    saved, options = contents.config, now.base.options.to_dict()
+    is_same_place = now.base.device == saved.device and (
+        options.get("provider_options", {}) == saved.options.get("provider_options", {})
+    )
+    return is_known and is_same_input and is_same_place
 
 
 def _restore_choices(engine: Engine, contents: Contents) -> None:

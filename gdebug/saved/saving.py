@@ -8,9 +8,10 @@ from gdebug.backend.planner import Plan
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.engine import Engine
 from gdebug.engine.optimizer import Optimization
+from gdebug.engine.partitions import partitions_of
 from gdebug.engine.results import Stored
 from gdebug.engine.snapshot import Snapshot
-from gdebug.errors import GdebugError, SetupError
+from gdebug.errors import GdebugError, SetupError, UsageError
 from gdebug.saved import archive
 from gdebug.saved import inputs as stored_inputs
 from gdebug.saved.contents import (
@@ -48,6 +49,9 @@ def archive_of(engine: Engine, now: Snapshot, with_inputs: bool) -> tuple[bytes,
             member = f"graphs/optimized-{len(settings)}.json"
             is_shown = disabled == config.disabled and plan in (config.recompute, Plan())
             result = _attributed(found) if is_shown else found.result
+            if is_shown and config.device != "cpu":
+                with suppress(UsageError, SetupError):
+                    result = replace(result, partitions=partitions_of(own))
             if not is_shown and not any(stored.graph in result.earlier for stored in results):
                 result = replace(result, earlier={})
             members[member] = archive.as_json(result)

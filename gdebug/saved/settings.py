@@ -62,6 +62,8 @@ def stored_settings(
 def _switchable(now: Snapshot, first: Attempt) -> list[str]:
     if isinstance(first, GdebugError) or now.backend.info.optimizes_by_running:
         return []
+    if first.result.handed is not first.result.graph:  # each would be compiled
+        return []
     required = {info.name for info in now.passes if info.required}
     return [name for name in first.attribution.all_fired() if name not in required]
 

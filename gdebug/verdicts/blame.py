@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gdebug.backend.capabilities import Unavailable
-from gdebug.backend.optimized import Optimized, StageInfo
+from gdebug.backend.optimized import PROVIDER, Optimized, StageInfo
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
 from gdebug.errors import UsageError
@@ -15,6 +15,7 @@ from gdebug.execution.evaluation import Evaluation
 from gdebug.execution.machine import NodeError
 from gdebug.files import SourceFiles
 from gdebug.graph.model import LIVE_ONLY, Graph, Node, Source
+from gdebug.graph.partitions import Partition
 from gdebug.progress import report
 from gdebug.tables import Result, Table, plain
 from gdebug.verdicts.compare import MOST_OF_IT, explain
@@ -22,6 +23,7 @@ from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.export_fault import locate
 from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, describe_inputs, headline_of
+from gdebug.verdicts.provider_fault import is_providers, locate_fault
 from gdebug.verdicts.repro.reduce import Reduction, Repro
 from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials, repeated
 
@@ -70,6 +72,8 @@ class Blame(Result):
     """The graph that has `node`."""
     basis: str = ""
     """The part of the headline that says what was compared with what, and on which inputs."""
+    partition: Partition | None = None
+    """The one in which a provider goes wrong."""
 
     @property
     def source(self) -> Source | None:
@@ -126,6 +130,7 @@ class Blame(Result):
         return {name: plain(getattr(self, name)) for name in (*names, *more)} | {
             "node": self.node and self.node.name,
             "source": self.source and self.source.to_dict(),
+            "partition": self.partition and self.partition.name,
             "reproducible": self._reduction is not None,
         }
 
@@ -188,6 +193,8 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
         report(f"Searching the passes: trial {trials.count + 1}")
         return trials.without(off, last)
 
+    if is_providers(trials, outcome):
+        return _wrong_provider(trials, outcome, found, harm, fired)
     # A stage with a required pass stays on in the search, whose first trial is then the same.
     is_covered = all(any(p.required for p in stage.passes) for stage in trials.judge.stages)
     stage = None if is_covered and not trials.judge.is_lossy else _failing_stage(trials, outcome)
@@ -211,6 +218,35 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
         workaround="" if isinstance(avoid, Unavailable) else avoid(subject.config, guilty),
         trials=trials.count,
         stage=next(info.stage for info in passes if info.name in guilty),
+    )
+
+
+def _wrong_provider(
+    trials: Trials, outcome: Outcome, found: Blame, harm: str, fired: Collection[str] | None
+) -> Blame:
+    subject, step = trials.subject, found.node
+    if step and found.node_graph == "exported":
+        step = next((n for n in trials.judge.optimized.graph.nodes if step.name in n.origins), None)
+    fault = locate_fault(trials, outcome, step)
+    where = f' in its partition "{fault.partition.name}"' if fault.partition else ""
+    where += f', at {fault.node.op} "{fault.node.name}"' if fault.node else ""
+    passes = [p for p in subject.passes if not p.required and p.name not in subject.config.disabled]
+    hiders, _ = CulpritSearch(passes, trials.without, fired).culprits() or ([], [])
+    avoid = subject.can.workaround
+    return replace(
+        found,
+        headline=f"The provider {subject.config.device} gives {harm}{where}.",
+        detail=" ".join(filter(None, (outcome.detail, "On the CPU it agrees.", fault.detail))),
+        enablers=hiders if len(hiders) == 1 else [],
+        workaround=""
+        if not hiders or isinstance(avoid, Unavailable)
+        else avoid(subject.config, hiders),
+        value=fault.value or found.value,
+        node=fault.node or found.node,
+        node_graph="exported" if fault.node else found.node_graph,
+        partition=fault.partition,
+        stage=PROVIDER,
+        trials=trials.count,
     )
 
 

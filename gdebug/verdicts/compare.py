@@ -144,6 +144,11 @@ def _leading_to_wrong_outputs(graph: Graph, rows: Mapping[str, ComparedValue]) -
     return wrong
 
 
+def first_wrong(walk: Walk, graph: Graph) -> str | None:
+    """The first exported value that differs and leads to an output of `graph` that does."""
+    return _first(walk, walk.rows, _leading_to_wrong_outputs(graph, walk.rows))
+
+
 def _first(walk: Walk, rows: Mapping[str, ComparedValue], wrong: set[str]) -> str | None:
     order = {name: at for at, name in enumerate(walk.left.graph.producers)}
     # A float32 stand-in for a float16 value is not a value that both graphs have.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gdebug.backend.capabilities import Inputs, Unavailable
-from gdebug.backend.optimized import Optimized, PrecisionLoss, StageInfo
+from gdebug.backend.optimized import PROVIDER, Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
@@ -75,6 +75,8 @@ class Judge:
         self.is_lossy = bool(self.lossy_stages)
         self.is_pair = any(stage.replaces_model for stage in self.stages)
         self.candidate = "the second model" if self.is_pair else "the optimized model"
+        self.is_delegated = any(stage.name == PROVIDER for stage in self.stages)
+        self.candidate += f" on {subject.config.device}" * self.is_delegated
         self.scoring = Scoring(self._graph, criterion)
         self._random = random_values(self._graph)
         self._flips = criterion.is_default and not self.is_lossy
@@ -132,6 +134,11 @@ class Judge:
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
         unoptimized_name = "the first model" if self.is_pair else "the unoptimized model"
+        unoptimized_name += " on the CPU" * self.is_delegated
+        if self.is_delegated and self._optimize and self._explained is None:
+            with staged.trying("what the provider takes"):
+                partitions = self.optimized.partitions
+                staged.skipped += filter(None, [partitions.caveat if partitions else ""])
         unchecked = describe_unchecked(
             self.subject.exported.outside, reference, unoptimized, actual, found, self._random
         )

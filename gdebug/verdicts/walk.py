@@ -19,6 +19,7 @@ from gdebug.backend.optimized import PrecisionLoss
 from gdebug.backend.subject import Subject
 from gdebug.execution.evaluation import Evaluation, ancestors
 from gdebug.graph.model import Graph, Node, Trait
+from gdebug.graph.partitions import is_folded
 from gdebug.progress import report
 from gdebug.tensors.arrays import numpy_dtype
 from gdebug.tensors.deviation import Deviation, Tolerance
@@ -102,7 +103,8 @@ class Walk:
                 self._check(name, None)
             shared = [name for name in node.writes if name in self.counterparts]
             is_random = Trait.RANDOM in node.traits
-            aligned = is_random and len(shared) == len(node.writes)
+            # A partition's results are more than its draws, and would go unchecked.
+            aligned = is_random and len(shared) == len(node.writes) and not is_folded(node)
             drawn = (
                 {name: self.left.peek(self.counterparts[name]) for name in shared}
                 if aligned

@@ -10,13 +10,13 @@ from typing import Any
 from onnx import ModelProto
 
 from gdebug.backend.capabilities import Capabilities, Pipeline, Reducing, Runner, Unavailable
-from gdebug.backend.config import Config
+from gdebug.backend.config import Config, device_name
 from gdebug.backend.optimized import Optimized, StageInfo
 from gdebug.backend.protocol import Backend, BackendInfo, Exported
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.request import OpenRequest
 from gdebug.backends.onnx import repro
-from gdebug.backends.onnx.exports import Exports
+from gdebug.backends.onnx.exports import Exports, place_of
 from gdebug.backends.onnx.fusions.stages import OrtFusionsStage, TransformersStage
 from gdebug.backends.onnx.model.bounds import check_folding, check_values
 from gdebug.backends.onnx.model.digest import digest_of
@@ -26,6 +26,7 @@ from gdebug.backends.onnx.options import OnnxOptions
 from gdebug.backends.onnx.ort import installs
 from gdebug.backends.onnx.ort.running import OnnxRunning
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
+from gdebug.backends.onnx.stages.provider import ProviderStage
 from gdebug.backends.onnx.stages.runtime import RuntimeStage
 from gdebug.backends.onnx.stages.script import ScriptStage
 from gdebug.backends.onnx.stages.second_model import SecondModelStage
@@ -43,9 +44,9 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
             f"against= takes an ONNX file or ModelProto, not {type(against).__name__}."
         )
     with Store.opening(request.limits) as store:
-        device, libraries = config.device.removesuffix(":0"), _libraries(request.custom_ops)
+        device, libraries = device_name(config.device), _libraries(request.custom_ops)
         runtime = OnnxRuntime(store.workspace, request.runtime, device, libraries)
-        runtime.device(config.device)  # before an export that takes seconds
+        runtime.device(config.device, place_of(config).provider_options)  # before a slow export
         store = replace(store, from_ort=runtime.from_ort)
         origin = open_origin(request.model, store)
         origin.bind(config.inputs, dict(config.dims))
@@ -89,6 +90,7 @@ class OnnxBackend:
             self._second or self._script,
             *self._fusions,
             self._session,
+            ProviderStage(running),
         ]
         origin.store.weights.prepare()
         title = f"{origin.title} against {second.title}" if second else origin.title
@@ -99,6 +101,7 @@ class OnnxBackend:
             run=self._runner,
             step=running.executor,
             fallbacks=running.fallbacks,
+            partitions=running.partitions,
             profile=running.profile,
             measure_memory=running.measure_memory,
             reduce=_NOT_OF_A_PAIR if second else Reducing(self._extract, self._write_repro),
@@ -112,19 +115,23 @@ class OnnxBackend:
         if self._second and level == "disable" and order != "default":
             raise UsageError('The second model runs as it is. An order needs level= too, as "all".')
         options = replace(options, level=level, order=order)
-        return replace(config, device=runtime.device(config.device), options=options)
+        device = runtime.device(config.device, place_of(config).provider_options)
+        return replace(config, device=device, options=options)
 
     def stages(self, config: Config) -> Sequence[StageInfo]:
         return [info for stage in self._stages if (info := stage.info(config))]
 
     def export(self, config: Config) -> Exported:
-        key = config.inputs, config.dims, config.device
+        key = config.inputs, config.dims, place_of(config)
         return self._exported.get(key, lambda: self._export(config))
 
     def _export(self, config: Config) -> Exported:
         exported, second = self._exports.get(config), self._second
         if not self._runtime.is_installed:
             exported = replace(exported, notices=[installs.NO_RUNTIME])
+        exported = replace(
+            exported, notices=[*exported.notices, *self._runtime.unused(config.device)]
+        )
         if second is None:
             return exported
         second.feeds(exported.inputs.values)  # it must take them too
@@ -181,6 +188,7 @@ class OnnxBackend:
             tolerances,
             self._runtime.libraries,
             later=[line for stage in self._fusions for line in stage.code(config)],
+            build=repro.ProviderBuild(*self._runtime.source_of(config.device)),
         )
 
     def close(self) -> None:

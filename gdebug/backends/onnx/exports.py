@@ -12,11 +12,18 @@ from gdebug.backends.onnx.model.digest import digest_of
 from gdebug.backends.onnx.model.normalize import blaming_the_model
 from gdebug.backends.onnx.model.origin import Origin
 from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.options import OnnxOptions
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram, describe
 from gdebug.backends.tf32 import in_tf32
 from gdebug.cache import Cache
 from gdebug.graph.model import Graph
+
+
+def place_of(config: Config) -> SessionSettings:
+    """For a model to run as it is, on the config's device."""
+    options = tuple(config.options_as(OnnxOptions).provider_options)
+    return SessionSettings(config.device, provider_options=options)
 
 
 class Exports:
@@ -29,7 +36,7 @@ class Exports:
     def get(self, config: Config, is_dynamic: bool = False) -> Exported:
         bound = self._origin.bind(config.inputs, dict(config.dims), is_dynamic)
         sizes = sizes_of(bound.source.named, bound.inputs)
-        graph = self.graph(bound.source.file, sizes, config.device)
+        graph = self.graph(bound.source.file, sizes, place_of(config).handed())
         return Exported(
             graph,
             Inputs(bound.inputs, bound.is_synthetic),
@@ -39,13 +46,13 @@ class Exports:
             outside=bound.outside,
         )
 
-    def graph(self, file: ModelFile, sizes: Mapping[str, int], device: str) -> Graph:
+    def graph(self, file: ModelFile, sizes: Mapping[str, int], place: SessionSettings) -> Graph:
         def make() -> Graph:
             with blaming_the_model(self._origin.title):
                 graph = describe(file.model, sizes, self._origin.title)
-            return replace(graph, program=OnnxProgram(file, SessionSettings(device)))
+            return replace(graph, program=OnnxProgram(file, place))
 
-        return self._graphs.get((file, frozenset(sizes.items()), device), make)
+        return self._graphs.get((file, frozenset(sizes.items()), place), make)
 
     def sizes_in(self, config: Config, inputs: Any) -> Mapping[str, int]:
         if not config.dims or inputs is None:

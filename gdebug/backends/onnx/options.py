@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from gdebug.backend.options import Options, option
+from gdebug.backend.options import Options, Pairs, option
 from gdebug.backend.request import OpenRequest
 from gdebug.errors import UsageError
 
@@ -24,6 +24,12 @@ class OnnxOptions(Options):
     )
     order: str = option(
         "default", "Order", "ONNX Runtime's execution order: default or priority", parse=as_name
+    )
+    provider_options: tuple[tuple[str, str], ...] = option(
+        Pairs(),
+        "Options",
+        "the options of the device's execution provider, as key=value,key=value",
+        is_for_device=True,
     )
 
     @classmethod

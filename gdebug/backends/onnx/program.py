@@ -1,9 +1,9 @@
 """What it takes to run a `Graph` of this backend, and making such graphs from models."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.graph.convert import Type, to_graph
@@ -15,6 +15,25 @@ from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.gc_pause import gc_paused
 from gdebug.graph.lineage import Evidence, link
 from gdebug.graph.model import Graph, Provenance
+
+
+@dataclass(frozen=True, eq=False)
+class Delegation:
+    """What lies behind a graph whose partitions are single nodes."""
+
+    handed: Graph
+    """The graph that the provider was offered."""
+    compiled: Mapping[int, str]
+    """ONNX Runtime's number for a partition → its node"""
+    native: Sequence[tuple[NodeProto, frozenset[str]]]
+    """Each node that the provider takes whole, with those that spell it out in `handed`."""
+    reasons: Mapping[str, str]
+    """node → why it is on the CPU, where the runtime says so"""
+
+    def step_of(self, kernel: str) -> str | None:
+        """The node for a name in the profile, which ends in the partition's number."""
+        number = kernel.rpartition("_")[2]
+        return self.compiled.get(int(number)) if number.isdecimal() else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +50,11 @@ class OnnxProgram:
     """Nodes whose names ONNX Runtime does not know, since it left them without."""
     output_keys: tuple[str, ...] = ()
     """What a module calls the exported outputs. A second model may use those names."""
+    delegation: Delegation | None = None
 
     def followed_by(self, file: ModelFile, feeds: Callable[[Feeds], Feeds]) -> "OnnxProgram":
         """The program of a model that was made from this one. `feeds` converts the inputs."""
-        settings = SessionSettings(self.settings.device)
+        settings = self.settings.plain()
         return OnnxProgram(file, settings, lambda inputs: feeds(self.feeds(inputs)))
 
 

@@ -1,7 +1,7 @@
 """Code and files that show or avoid a fault without gdebug."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -11,20 +11,25 @@ import onnx
 from onnx import ModelProto
 
 from gdebug.backends.onnx.model import protos
+from gdebug.backends.onnx.ort.installs import Runtime
 from gdebug.backends.onnx.ort.worker.settings import LEVELS, SessionSettings
 from gdebug.graph.model import Graph, Node
 
 _SCRIPT = Template('''\
-"""Runs model.onnx without and with optimization. Exits with 1 if the results differ."""
+"""Runs model.onnx $how.
 
+Exits with 1 if the results differ.
+"""
+
+import importlib.metadata
 import sys
 from pathlib import Path
 
-import numpy as np
+${build}import numpy as np
 import onnx
 import onnxruntime as ort
 
-here = Path(__file__).parent
+${provider}here = Path(__file__).parent
 model = onnx.load(here / "model.onnx")
 stored = np.load(here / "inputs.npz")
 inputs = $inputs
@@ -32,18 +37,24 @@ inputs = $inputs
 tolerances = $tolerances
 
 
-def run(model, level, disabled=()):
+def run(model, level, disabled=(), on_cpu=False):
     options = ort.SessionOptions()
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
-$providers$libraries
+    providers = ["CPUExecutionProvider"]
+    if not on_cpu:
+        $choice$libraries
     session = ort.InferenceSession(
         model.SerializeToString(), options, providers=providers, disabled_optimizers=set(disabled)
     )
+    session.disable_fallback()
+    if not on_cpu and provider not in session.get_providers():
+        print(provider, "did not start, so nothing was tested.")
+        sys.exit(2)
     taken = {end.name for end in model.graph.input}  # a stage may drop an unused input
     return session.run(None, {name: data for name, data in inputs.items() if name in taken})
 
 
-expected = run(model, "ORT_DISABLE_ALL")
+expected = run(model, "ORT_DISABLE_ALL", on_cpu=$on_cpu)
 print("Unoptimized, the model runs on onnxruntime", ort.__version__, flush=True)
 $onnxscript
 # Passes at fault: $guilty
@@ -65,23 +76,49 @@ for output, want, got in zip(model.graph.output, expected, actual):
 print("The optimized model is wrong." if failed else "The optimized model agrees.")
 sys.exit(int(failed))
 ''')
-_PROVIDERS = {
-    "cpu": ['providers = ["CPUExecutionProvider"]'],
-    "cuda": [
-        'if hasattr(ort, "preload_dlls"):',
-        "    ort.preload_dlls()",
-        'providers = [("CUDAExecutionProvider", {"device_id": $card}), "CPUExecutionProvider"]',
-    ],
-    "webgpu": [
-        'gpus = [d for d in ort.get_ep_devices() if d.ep_name == "WebGpuExecutionProvider"]',
-        "if not gpus:",
-        "    import onnxruntime_ep_webgpu as plugin",
-        '    ort.register_execution_provider_library("webgpu", plugin.get_library_path())',
-        "    return run(model, level, disabled)",
-        "options.add_provider_for_devices(gpus[:1], {})",
-        "providers = None",
-    ],
-}
+_BUILD = Template("""\
+# It needs `pip install $package==$version`, or else the folder that showed the fault.
+try:
+    importlib.metadata.version("$package")
+except importlib.metadata.PackageNotFoundError:
+    sys.path.insert(0, str(Path($folder).expanduser()))
+""")
+_PLUGIN = Template("""\
+plugin = importlib.import_module("onnxruntime_ep_$kind")
+ort.register_execution_provider_library("$kind", plugin.get_library_path())
+provider = plugin.get_ep_name()
+hardware = [device for device in ort.get_ep_devices() if device.ep_name == provider][:1]
+""")
+
+
+@dataclass(frozen=True)
+class ProviderBuild:
+    """Where a device comes from."""
+
+    runtime: Runtime
+    provider: str | None
+    """Its full name. None for a plugin."""
+
+
+def _provider_code(settings: SessionSettings, build: ProviderBuild) -> dict[str, str]:
+    """The parts of the script that find the provider and choose it."""
+    (kind, _, card), runtime = settings.device.partition(":"), build.runtime
+    own = ({"device_id": card or "0"} if kind == "cuda" else {}) | dict(settings.provider_options)
+    found = {"build": "", "provider": f"provider = {build.provider!r}\n"}
+    found["choice"] = f'providers = [(provider, {own!r}), "CPUExecutionProvider"]'
+    if kind == "cpu":
+        return found | {"choice": "providers = [provider]"}
+    if runtime.folder and runtime.version != "unknown" and not runtime.is_plain:
+        folder = runtime.folder
+        if folder.is_relative_to(Path.home()):
+            folder = "~" / folder.relative_to(Path.home())
+        found["build"] = _BUILD.substitute(vars(runtime), folder=repr(str(folder))) + "\n"
+    if build.provider is None:
+        found["provider"] = _PLUGIN.substitute(kind=kind)
+        found["choice"] = f"providers = options.add_provider_for_devices(hardware, {own!r})"
+    elif runtime.package == "onnxruntime-gpu":
+        found["provider"] += 'if hasattr(ort, "preload_dlls"):\n    ort.preload_dlls()\n'
+    return found
 
 
 def write_repro(
@@ -94,6 +131,8 @@ def write_repro(
     tolerances: Mapping[str, tuple[float, float]],
     libraries: Sequence[str] = (),
     later: Sequence[str] = (),
+    *,
+    build: ProviderBuild,
 ) -> None:
     """`script_off` are onnxscript's passes to leave out; None leaves the whole stage out. `later`
     are statements that take `model` through the stages after it."""
@@ -115,16 +154,17 @@ def write_repro(
 
         stage = ["", "import onnxscript.optimizer", *code_to_skip(script_off)]
         stage += ["", "model = onnxscript.optimizer.optimize(model)"]
-    kind, _, card = settings.device.partition(":")
-    providers = "\n".join(f"    {line}" for line in _PROVIDERS[kind])
     text = _SCRIPT.substitute(
-        asdict(settings),
+        _provider_code(settings, build),
+        how=f"on the CPU and on {build.provider or settings.device}"
+        if settings.is_delegated
+        else "without and with optimization",
+        on_cpu=settings.is_delegated,
         inputs=f"{{{feeds}}}",
         tolerances=dict(tolerances),
-        providers=Template(providers).substitute(card=card or 0),
         libraries="".join(f"\n    options.register_custom_ops_library({p!r})" for p in libraries),
         onnxscript="\n".join([*stage, *(["", *later] if later else [])]),
-        guilty=", ".join(guilty),
+        guilty=", ".join(guilty) or "none",
         level=LEVELS[settings.level],
         disabled=list(settings.disabled),
     )

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from gdebug.backend.optimized import Effect
-from gdebug.backend.options import Option
+from gdebug.backend.options import Option, pairs_from
 from gdebug.engine.cursor import ActiveRun, Cursor, Selection
 from gdebug.engine.engine import Engine
 from gdebug.engine.optimizer import Optimization
@@ -73,12 +73,14 @@ def _controls(engine: Engine, now: Snapshot) -> list[ControlDoc]:
     return [
         _control(name, option, values[name], choices.get(name, option.choices))
         for name, option in declared.items()
-        if option.group is not None
+        if option.group is not None and not (option.is_for_device and config.device == "cpu")
     ]
 
 
 def _control(name: str, option: Option, value: Any, choices: Sequence[str]) -> ControlDoc:
-    if option.kind != "flag":
+    if option.kind == "pairs":
+        value = str(pairs_from(name, value))
+    elif option.kind != "flag":
         value = (
             ", ".join(value)
             if option.kind == "names"
@@ -90,7 +92,7 @@ def _control(name: str, option: Option, value: Any, choices: Sequence[str]) -> C
         "name": name,
         "label": option.label,
         "help": option.help,
-        "kind": option.kind,
+        "kind": "names" if option.kind == "pairs" else option.kind,
         "value": value,
         "choices": list(dict.fromkeys([*choices, value])) if option.kind == "choice" else [],
         "group": option.group or "",

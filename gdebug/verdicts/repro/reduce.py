@@ -159,12 +159,14 @@ class Reduction:
         versions = [
             f"- {name}: {text}" for name, text in trials.subject.backend.info.versions().items()
         ]
+        device = trials.subject.config.device
+        how = f"without and with optimization, on {device}"
+        how = f"on the CPU and on {device}" if trials.judge.is_delegated else how
         parts = [
             f"# {as_text(findings[0])}",
             *map(as_text, (outcome.detail, *findings[1:])),
             "## To reproduce",
-            "Run `python repro.py`. It runs the model without and with "
-            f"optimization, on {trials.subject.config.device}. The model is:",
+            f"Run `python repro.py`. It runs the model {how}. The model is:",
             as_code(listing),
             as_text(repro.privacy),
             "## Versions",

@@ -23,13 +23,8 @@ from gdebug.tensors.summary import Nonfinite, Summary
 from gdebug.tensors.window import Window
 from gdebug.workers.process import Worker
 
-_PLACED = "ONNX Runtime has no {} kernel for this op and type, or keeps shape arithmetic on the CPU"
 _NO_RANK = "Subgraph must have the shape set"  # a Scan says so only once it runs
 _SYNTHETIC = " (The inputs are made up. If they do not suit the model, pass inputs= or dims=.)"
-
-
-def fallbacks_of(assigned: Mapping[str, str], device: str) -> dict[str, str]:
-    return {name: _PLACED.format(device) for name, where in assigned.items() if where != device}
 
 
 def _reason(error: Exception) -> str:
@@ -50,16 +45,13 @@ class OnnxExecutor:
         file: ModelFile,
         inputs: Inputs,
         worker: Worker,
-        assigned: Mapping[str, str],
+        fallbacks: Mapping[str, str],
     ) -> None:
         self._advice = _SYNTHETIC if inputs.is_synthetic else ""
         self._file, self._inputs, self._worker = file, graph.program.feeds(inputs.values), worker
         self._device: str = graph.program.settings.device
         self._opset = next((o.version for o in file.model.opset_import if not o.domain), 1)
-        self._placements = {
-            name: Placement(assigned[name], reason)
-            for name, reason in fallbacks_of(assigned, self._device).items()
-        }
+        self._placements = {name: Placement("cpu", why) for name, why in fallbacks.items()}
         self._root, self._models = graph, NodeModels.of(graph, file, worker)
         self._random: dict[Hashable, Family] = {}
         """Each holds a generator, which a new run must not go on with."""
@@ -114,7 +106,7 @@ class OnnxExecutor:
             try:
                 return self._run(node, proto, handles, device)
             except OptimizerError:
-                reason = f"ONNX Runtime has no {device} kernel for this op and type"
+                reason = f"by itself, it does not build on {device}"
                 self._placements[node.name] = Placement("cpu", reason)
         try:
             return self._run_packed(node, values) or self._run(node, proto, handles, "cpu")

@@ -26,8 +26,11 @@ _BUILDS = {
     "cpu": ("onnxruntime",),
     "cuda": ("onnxruntime-gpu[cuda,cudnn]",),
     "webgpu": ("onnxruntime", "onnxruntime-ep-webgpu"),
+    "openvino": ("onnxruntime-openvino",),
     "training": ("onnxruntime-training-cpu",),
 }
+PROVIDERS = {"cuda": "cuda", "tensorrt": "cuda", "webgpu": "webgpu", "openvino": "openvino"}
+"""device → the build that has it"""
 _LAST_TRAINING = "1.19.2"
 _LAST_CUDA_12 = "1.26.0"
 _NO_WHEEL = (
@@ -35,6 +38,7 @@ _NO_WHEEL = (
     'on x86-64 Linux and Windows. target="torch" shows training graphs on any Python.'
 )
 _ALIASES = {"onnxruntime": "cpu", "onnxruntime-gpu": "cuda", "gpu": "cuda"}
+_ALIASES |= {"onnxruntime-openvino": "openvino"}
 _ALIASES |= dict.fromkeys(("onnxruntime-training", "onnxruntime-training-cpu"), "training")
 
 
@@ -49,6 +53,16 @@ class Runtime:
     @property
     def trains(self) -> bool:
         return "training" in self.package
+
+    @property
+    def kind(self) -> str:
+        """What it was added as."""
+        return self.name.partition("-")[0]
+
+    @property
+    def is_plain(self) -> bool:
+        """Its package is known, and is made for no provider."""
+        return self.version != "unknown" and (self.package == "onnxruntime" or self.trains)
 
 
 def home() -> Path:
@@ -74,11 +88,27 @@ def available() -> list[Runtime]:
     return own + [_describe(folder.name, folder, folder) for folder in folders]
 
 
+def added_devices() -> list[str]:
+    return list(dict.fromkeys(r.kind for r in available() if r.kind in PROVIDERS))
+
+
+def how_to_add(device: str) -> str:
+    if device in PROVIDERS:
+        return (
+            f"`gdebug runtimes add {PROVIDERS[device]}` brings a build with it, and leaves your "
+            "own installation alone."
+        )
+    return (
+        "Put a build that has it into a folder with `pip install --no-deps --target FOLDER`, and "
+        "pass runtime=FOLDER."
+    )
+
+
 def _named(name: str, runtimes: list[Runtime]) -> Runtime | None:
     """By its name or, where only one fits, by its package, its build or its version."""
 
     def spellings(runtime: Runtime) -> set[str]:
-        builds = (runtime.package, runtime.name.partition("-")[0])
+        builds = (runtime.package, runtime.kind)
         joined = (f"{build}{sign}{runtime.version}" for build in builds for sign in ("==", "-"))
         return {*builds, *joined, runtime.version}
 
@@ -92,8 +122,7 @@ def choose(wanted: str | os.PathLike[str] | None, device: str = "cpu") -> Runtim
     """The runtime that was asked for, else the one that suits the device. None if there is none."""
     runtimes = available()
     if wanted is None:
-        kind = device.partition(":")[0]
-        added = [r for r in runtimes if kind != "cpu" and r.name.partition("-")[0] == kind]
+        added = [r for r in runtimes if r.kind == PROVIDERS.get(device.partition(":")[0])]
         return next(iter(added + sorted(runtimes, key=lambda r: bool(r.folder and r.trains))), None)
     if not isinstance(wanted, str | os.PathLike):
         raise UsageError(f"runtime= takes a name or a folder, not {type(wanted).__name__}.")
@@ -133,7 +162,7 @@ def choose_training(wanted: str | os.PathLike[str] | None) -> Runtime:
 
 
 def add(request: str) -> Runtime:
-    """Install `cpu`, `cuda`, `webgpu` or `training`, with `==VERSION` or the newest."""
+    """Install one of the builds, with `==VERSION` or the newest."""
     build, _, version = request.partition("==")
     build = _ALIASES.get(build, build)
     if build not in _BUILDS or not re.fullmatch(r"(\d[\w.]*)?", version):

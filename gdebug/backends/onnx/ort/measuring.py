@@ -175,6 +175,8 @@ def samples_of(graph: Graph, events: Sequence[tuple[Any, ...]]) -> tuple[Sample,
             waiting[node.op].append(node.name)
     samples = []
     for name, op, *figures in events:
+        if graph.program.delegation and figures[2] != "cpu" and name not in graph.by_name:
+            name = graph.program.delegation.step_of(name)
         if name not in graph.by_name or name in unnamed:
             name = waiting[op].popleft() if waiting[op] else None
         samples.append(Sample(name, op, *figures))

@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -40,7 +39,7 @@ class NodeModels:
 
     def __init__(self, graph: Graph, file: ModelFile, worker: Worker) -> None:
         self._root, self._file, self._worker = graph, file, worker
-        self._on_device = replace(graph.program.settings, level="disable", disabled=())
+        self._on_device = graph.program.settings.plain()
         self.protos: dict[str, NodeProto] = {}
         self._stored: dict[Graph, dict[str, Any]] = {}
         self._owners: dict[str, Graph] = {}

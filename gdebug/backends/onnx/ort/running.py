@@ -4,6 +4,8 @@ import itertools
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +20,17 @@ from gdebug.backends.onnx.model.save import save_model
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.ort import measuring
-from gdebug.backends.onnx.ort.executor import OnnxExecutor, fallbacks_of
+from gdebug.backends.onnx.ort.executor import OnnxExecutor
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
-from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+from gdebug.backends.onnx.ort.worker.settings import Assignment, SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram
+from gdebug.backends.onnx.providers.executor import PartitionExecutor
+from gdebug.backends.onnx.providers.folding import with_caveat
 from gdebug.cache import Cache, Caches
 from gdebug.errors import OptimizerError
 from gdebug.graph.matching import pair_ends
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Trait
+from gdebug.graph.partitions import NO_REASON, Partitions, in_a_row
 from gdebug.limits import Limits
 from gdebug.progress import report
 
@@ -33,6 +38,7 @@ _HEAVY_BYTES = 16 << 20
 """From here on, not rewriting the weights saves more than ModelCompiler costs."""
 _MANY_WEIGHTS = 2000
 """A session takes quadratic time to set its weights up, and ModelCompiler skips that."""
+_CPU = "CPUExecutionProvider"
 _session_keys = itertools.count()
 
 
@@ -48,7 +54,7 @@ class OnnxRunning:
     def __init__(self, runtime: OnnxRuntime, caches: Caches, limits: Limits) -> None:
         self.runtime, self.limits = runtime, limits
         self._built: Cache[Hashable, ModelFile] = caches.new(1)
-        self._placed: Cache[OnnxProgram, Mapping[str, str]] = caches.new(4)
+        self._placed: Cache[OnnxProgram, Assignment] = caches.new(4)
         self._lock = threading.Lock()
 
     def rewrite(
@@ -59,7 +65,7 @@ class OnnxRunning:
             len(file.model.graph.initializer) > _MANY_WEIGHTS or file.weight_bytes > _HEAVY_BYTES
         )
         with _advising(file):
-            data, log = self.runtime.worker(settings.device).call(
+            data, log = self.runtime.worker(settings.build).call(
                 "optimizing the model", "optimize", file.path, settings, weights, is_heavy
             )
         model = ModelProto.FromString(data)
@@ -81,6 +87,7 @@ class OnnxRunning:
         """The model that a program runs, with the weights that ONNX Runtime folded."""
         if not program.is_rewritten:
             return program.file
+        program = replace(program, settings=program.settings.handed())
         return self._built.get((program.file, program.settings), lambda: self._build(program))
 
     def _named(self, program: OnnxProgram) -> ModelFile:
@@ -91,30 +98,57 @@ class OnnxRunning:
                 name_nodes(file.model)
         return file
 
-    def _assigned(self, program: OnnxProgram) -> Mapping[str, str]:
-        """node → its device in a whole session"""
-        device = program.settings.device
+    def assignment(self, file: ModelFile, settings: SessionSettings) -> Assignment:
+        worker, doing = self.runtime.worker(settings.build), f"placing nodes on {settings.device}"
+        with _advising(file):
+            found: Assignment = worker.call(doing, "assignment", file.path, settings)
+        return found
 
-        def ask() -> Mapping[str, str]:
-            arguments = self._named(program).path, SessionSettings(device)
-            return self.runtime.worker(device).call("placing nodes", "placements", *arguments) or {}
+    def _placement(self, program: OnnxProgram) -> Assignment:
+        """For a device that has a kernel for each node."""
 
-        return {} if device == "cpu" else self._placed.get(program, ask)
+        def ask() -> Assignment:
+            try:
+                return self.assignment(self._named(program), program.settings.plain())
+            except OptimizerError:  # its nodes may still run one at a time
+                return Assignment(program.settings.device, None, {}, ())
+
+        is_cpu = program.settings.device == "cpu"
+        return Assignment(_CPU, (), {}, ()) if is_cpu else self._placed.get(program, ask)
 
     def fallbacks(self, graph: Graph) -> Mapping[str, str]:
-        return fallbacks_of(self._assigned(graph.program), graph.program.settings.device)
+        program: OnnxProgram = graph.program
+        if program.delegation:
+            reasons = program.delegation.reasons
+            fallen = [node.name for node in graph.nodes if Trait.DELEGATED not in node.traits]
+        else:
+            found, device = self._placement(program), program.settings.device
+            others = (group for group in found.groups or () if group.device != device)
+            reasons, fallen = found.reasons, [name for group in others for name, _ in group.nodes]
+        return {name: reasons.get(name, NO_REASON) for name in fallen}
+
+    def partitions(self, graph: Graph) -> Partitions:
+        """Of a graph that no provider's stage made."""
+        found, device = self._placement(graph.program), graph.program.settings.device
+        providers = {"cpu": _CPU, device: found.provider}
+        listed = in_a_row(graph, device, providers, self.fallbacks(graph), found.reasons)
+        return with_caveat(listed, found)
 
     def executor(self, graph: Graph, inputs: Inputs) -> Executor:
         program: OnnxProgram = graph.program
         check_values(graph, self.limits)
-        stepper = self.runtime.worker(program.settings.device, stepping=True)
-        stepper.start()
-        return OnnxExecutor(graph, self._named(program), inputs, stepper, self._assigned(program))
+        workers = partial(self.runtime.worker, program.settings.build)
+        workers(True).start()
+        if program.delegation:
+            return PartitionExecutor(graph, self._named(program), inputs, workers)
+        return OnnxExecutor(
+            graph, self._named(program), inputs, workers(True), self.fallbacks(graph)
+        )
 
     @contextmanager
     def runner(self, program: OnnxProgram, outputs: Sequence[str]) -> Iterator[Runner]:
         """One session for all calls. `outputs` are the exported graph's."""
-        worker, key = self.runtime.worker(program.settings.device), f"session {next(_session_keys)}"
+        worker, key = self.runtime.worker(program.settings.build), f"session {next(_session_keys)}"
 
         def run(inputs: Inputs) -> Mapping[str, Any]:
             arguments = key, program.file.path, program.settings, program.feeds(inputs.values)
@@ -136,13 +170,16 @@ class OnnxRunning:
         return measuring.in_listed_order(graph, self._build(program))
 
     def profile(self, graph: Graph, inputs: Inputs, warmup: int, repeats: int) -> Measurement:
-        worker = self.runtime.worker(graph.program.settings.device)
-        return measuring.time_runs(
+        worker = self.runtime.worker(graph.program.settings.build)
+        measured = measuring.time_runs(
             worker, self._measurable(graph), inputs, warmup, repeats, self.limits
         )
+        # A partition's time in the profile is that of the whole call into the provider.
+        is_host = graph.program.delegation is not None or graph.program.settings.device == "cpu"
+        return replace(measured, has_waited=is_host)
 
     def measure_memory(self, graph: Graph, inputs: Inputs, reuse: bool) -> Sequence[Sample]:
-        worker = self.runtime.worker(graph.program.settings.device)
+        worker = self.runtime.worker(graph.program.settings.build)
         return measuring.watch_allocator(
             worker, self._measurable(graph), inputs, reuse, self.limits
         )

@@ -12,6 +12,7 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto, helper
 
+from gdebug.backend.config import device_name
 from gdebug.backend.optimized import PassInfo
 from gdebug.backends.onnx.ort import installs
 from gdebug.backends.onnx.ort import passes as runtime_passes
@@ -23,9 +24,12 @@ from gdebug.workers.workspace import Workspace
 _WORKER = WorkerSpec(
     "ONNX Runtime",
     "gdebug.backends.onnx.ort.worker.service:start",
-    logging_methods=("optimize", "list_passes"),
+    logging_methods=("optimize", "list_passes", "assignment"),
     log_noise=r"\[I:",
 )
+_REMOTE = "azure"
+"""It is in every plain build, and takes no node."""
+_PROBE_NODES = 64  # a provider may refuse a partition for being small
 _SPELLINGS = {
     **{name.lower(): key for key, name in (LEVELS | ORDERS).items()},
     **dict(zip(("0", "1", "2", "3", "99"), LEVELS, strict=True)),
@@ -40,9 +44,10 @@ def _keys_in(method: str, result: Any) -> list[int]:
     return [described[0] for described in made]
 
 
-def _trivial_model() -> bytes:
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "trivial", [x], [y])
+def _trivial_model(length: int = 1) -> bytes:
+    ends = (helper.make_tensor_value_info(f"v{at}", TensorProto.FLOAT, [1]) for at in (0, length))
+    nodes = [helper.make_node("Relu", [f"v{at}"], [f"v{at + 1}"]) for at in range(length)]
+    graph = helper.make_graph(nodes, "trivial", [next(ends)], [next(ends)])
     model = ModelProto(graph=graph, ir_version=8, opset_import=[helper.make_opsetid("", 14)])
     return bytes(model.SerializeToString())
 
@@ -59,7 +64,9 @@ class OnnxRuntime:
         self._workspace, self._wanted, self._first_device = workspace, wanted, device
         self._builds = {device: installs.choose(wanted, device)}
         self._workers: dict[tuple[Any, bool], Worker] = {}
-        self._checked = {"cpu"}
+        self._checked = {SessionSettings()}
+        self._abouts: dict[Worker, Mapping[str, Any]] = {}
+        self._passes: dict[Worker, Sequence[PassInfo]] = {}
         self._lock = threading.Lock()
         self.is_installed = self._builds[device] is not None
         if self.is_installed:
@@ -86,53 +93,108 @@ class OnnxRuntime:
         build = self._builds[device]
         return build.folder if build else None
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        return self.worker(self._first_device).call("starting", method, *arguments)
-
     def from_ort(self, source: Path, target: Path) -> None:
         arguments = str(source), SessionSettings(), str(target), None
         self.worker(self._first_device).call("reading the .ort file", "save", *arguments)
+
+    def _about(self, device: str) -> Mapping[str, Any]:
+        worker = self.worker(device)
+        if worker not in self._abouts:
+            self._abouts[worker] = worker.call("starting", "about")
+        return self._abouts[worker]
 
     @cached_property
     def about(self) -> Mapping[str, Any]:
         if not self.is_installed:
             return {"version": None, "devices": ["cpu"], "levels": ["all"], "orders": ["default"]}
-        about = self._ask("about")
-        added = {build.name.partition("-")[0] for build in installs.available()}
-        more = [] if self._wanted else [d for d in ("cuda", "webgpu") if d in added]
-        return {**about, "devices": list(dict.fromkeys(about["devices"] + more))}
+        about = self._about(self._first_device)
+        devices = [name for name in about["devices"] if name != _REMOTE]
+        more = [] if self._wanted else installs.added_devices()
+        return {**about, "devices": list(dict.fromkeys(devices + more))}
 
     def choices(self) -> Mapping[str, Sequence[str]]:
         return {key: self.about[f"{key}s"] for key in ("device", "level", "order")}
 
     def versions(self) -> Mapping[str, str]:
+        builds = {device: build for device, build in list(self._builds.items()) if build}
         return {
             "onnxruntime": self.about["version"] or "not installed",
+            **{b.package: b.version for b in builds.values() if b.package != "onnxruntime"},
             **{name: version(name) for name in ("onnx", "onnxscript", "numpy")},
             "python": platform.python_version(),
             "platform": f"{platform.system()} {platform.machine()}",
         }
 
-    @cached_property
+    @property
     def passes(self) -> Sequence[PassInfo]:
+        return self.passes_for(SessionSettings(self._first_device).handed())
+
+    def passes_for(self, settings: SessionSettings) -> Sequence[PassInfo]:
         if not self.is_installed:
             return []
-        return runtime_passes.listed(
-            *self._ask("list_passes", _trivial_model(), self._first_device)
-        )
+        worker = self.worker(settings.build)
+        if worker not in self._passes:
+            found = worker.call("starting", "list_passes", _trivial_model(), settings.plain())
+            self._passes[worker] = runtime_passes.listed(*found)
+        return self._passes[worker]
 
-    def device(self, device: str) -> str:
-        """The device normalized, once it is known to start."""
-        device = device.removesuffix(":0")
-        if not re.fullmatch(r"cpu|webgpu|cuda(:\d+)?", device):
-            raise UsageError(
-                f'There is no device "{device}". ONNX Runtime runs on cpu, cuda, cuda:N or webgpu.'
-                + suggestion(device, ("cpu", "cuda", "webgpu"))
+    def source_of(self, device: str) -> tuple[installs.Runtime, str | None]:
+        """Its build, and its provider's full name unless that is a plugin."""
+        provider = self._about(device)["built_in"].get(device.partition(":")[0])
+        build = self._builds[device]
+        assert build is not None
+        return build, provider
+
+    def device(self, device: str, options: tuple[tuple[str, str], ...] = ()) -> str:
+        """The device normalized, once it is known to start with these options."""
+        settings = SessionSettings(device_name(device), provider_options=options)
+        if settings not in self._checked:
+            self._check_exists(settings.device, device)
+            if settings.device == "cpu":
+                raise UsageError(
+                    "The CPU takes no provider_options. Name their provider with device=: "
+                    f"{self._choice_of('cpu')}"
+                )
+            arguments = _trivial_model(_PROBE_NODES), settings
+            self.worker(settings.device).call(f"starting {device}", "check_device", *arguments)
+            self._checked.add(settings)
+        return settings.device
+
+    def _choice_of(self, device: str) -> str:
+        own, build = self._about(device)["devices"], self._builds[device]
+        assert build is not None
+        added = [name for name in installs.added_devices() if name not in own]
+        how = "without runtime=" if self._wanted else "too"
+        more = f" Added builds give {', '.join(added)} {how}." if added else ""
+        return f"{build.package} {build.version} has {', '.join(own)}.{more}"
+
+    def _check_exists(self, device: str, given: str) -> None:
+        about = self._about(device)
+        kind = "cuda" if re.fullmatch(r"cuda:\d+", device) else device
+        if kind in about["devices"]:
+            return
+        if kind in about["of_any_build"] or kind in installs.PROVIDERS:
+            raise SetupError(
+                f'device="{given}" is not in this build of ONNX Runtime: {self._choice_of(device)} '
+                + installs.how_to_add(kind)
             )
-        if device not in self._checked:
-            self.worker(device).call(f"starting {device}", "check_device", _trivial_model(), device)
-            self._checked.add(device)
-        return device
+        near = suggestion(kind, dict.fromkeys(about["devices"] + about["of_any_build"]))
+        raise UsageError(f'There is no device "{given}". {self._choice_of(device)}{near}')
+
+    def unused(self, device: str) -> list[str]:
+        """A sentence, if a build that is made for a provider runs on the CPU."""
+        if device != "cpu" or not self.is_installed:
+            return []
+        self.worker(device)
+        build = self._builds[device]
+        if build is None or build.is_plain:  # without waiting for it to start
+            return []
+        own = [name for name in self._about(device)["built_in"] if name not in ("cpu", _REMOTE)]
+        asks = " or ".join(f'device="{name}"' for name in own)
+        return [
+            f"{build.package} {build.version} runs on its CPU provider here, so no result says "
+            f"anything about {' or '.join(own)}. Pass {asks} to use that."
+        ] * bool(own)
 
     def option(self, setting: str, value: object) -> str:
         """A level or an order normalized."""

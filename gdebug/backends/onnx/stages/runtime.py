@@ -6,6 +6,7 @@ from dataclasses import replace
 from gdebug.backend.capabilities import Inputs
 from gdebug.backend.config import Config
 from gdebug.backend.optimized import Optimized, StageInfo
+from gdebug.backends.onnx.exports import place_of
 from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.graph.shapes import unsized_for_the_runtime
 from gdebug.backends.onnx.model import protos
@@ -31,19 +32,21 @@ class RuntimeStage:
         self._only_on_request = only_on_request
 
     def info(self, config: Config) -> StageInfo | None:
-        is_unwanted = self._only_on_request and config.options_as(OnnxOptions).level == "disable"
+        place, level = place_of(config), config.options_as(OnnxOptions).level
+        is_unwanted = self._only_on_request and level == "disable" and not place.is_delegated
         if is_unwanted or not self._runtime.is_installed:
             return None
-        return StageInfo(passes.STAGE, tuple(self._runtime.passes))
+        return StageInfo(passes.STAGE, tuple(self._runtime.passes_for(place)))
 
     def settings(self, config: Config) -> SessionSettings:
-        options = config.options_as(OnnxOptions)
-        off = tuple(info.name for info in self._runtime.passes if info.name in config.disabled)
-        return SessionSettings(config.device, options.level, options.order, off)
+        options, place = config.options_as(OnnxOptions), place_of(config)
+        off = tuple(p.name for p in self._runtime.passes_for(place) if p.name in config.disabled)
+        return replace(place, level=options.level, order=options.order, disabled=off)
 
     def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
         file = self._running.materialized(program) if program.is_rewritten else program.file
-        return replace(program, file=file, settings=self.settings(config), is_rewritten=True)
+        settings = self.settings(config).handed()
+        return replace(program, file=file, settings=settings, is_rewritten=True)
 
     def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
         report("Running ONNX Runtime's passes")

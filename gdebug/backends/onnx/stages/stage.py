@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gdebug.backend.capabilities import Inputs, Pipeline
 from gdebug.backend.config import Config
-from gdebug.backend.optimized import NearMiss, Optimized, StageInfo
+from gdebug.backend.optimized import PROVIDER, NearMiss, Optimized, StageInfo
 from gdebug.backend.protocol import Exported
 from gdebug.backends.onnx.program import OnnxProgram
 from gdebug.graph.lineage import main_origin
@@ -70,6 +70,17 @@ def _in_exported(miss: NearMiss, before: Graph, exported: Graph) -> NearMiss:
     return replace(miss, node=nodes[0] if nodes else None, others=tuple(nodes[1:]))
 
 
+def _behind(handed: Optimized, new: Optimized) -> Optimized:
+    """A provider hides what the passes did, so that is still told of the graph before it."""
+    return replace(
+        new,
+        fingerprint=handed.fingerprint,
+        rewritten=handed.rewritten,
+        makers={**handed.makers, **new.makers},
+        effects={name: effect for name, effect in new.effects.items() if name not in handed.fired},
+    )
+
+
 def fold_graphs(stages: Sequence[Stage], exported: Exported, config: Config) -> Optimized:
     whole, name = Optimized(replace(exported.graph), Provenance(), "exported"), None
     for stage, info in _running(stages, config):
@@ -79,6 +90,7 @@ def fold_graphs(stages: Sequence[Stage], exported: Exported, config: Config) -> 
             by: tuple(_in_exported(miss, before, exported.graph) for miss in found)
             for by, found in new.near_misses.items()
         }
+        new = _behind(whole, new) if info.name == PROVIDER else new
         kept = (n for n in whole.makers if n in new.graph.by_name and n not in new.rewritten)
         whole = replace(
             new,

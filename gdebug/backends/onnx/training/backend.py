@@ -152,7 +152,7 @@ class OnnxTrainingBackend:
                 (file, ops),
                 lambda: replace(file, model=with_casts(file.model, exported.graph, ops)),
             )
-            graph = self._exports.graph(cast_file, graph.dims, "cpu")
+            graph = self._exports.graph(cast_file, graph.dims, SessionSettings())
         return replace(exported, graph=graph, notices=checks.unhonoured(config, graph))
 
     @cached_property

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gdebug.backends.onnx.ort.worker.providers import device_of
 from gdebug.backends.onnx.ort.worker.sessions import (
     build,
-    device_of,
     disk_full,
     options_for,
     run_whole,

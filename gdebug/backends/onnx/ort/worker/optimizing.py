@@ -31,7 +31,7 @@ def _passes_logged() -> list[tuple[str, bool]]:
     return passes_in(read_log())
 
 
-def list_passes(model: bytes, device: str) -> tuple[list[str], list[str]]:
+def list_passes(model: bytes, settings: SessionSettings) -> tuple[list[str], list[str]]:
     """The transformers in order, and those that run even when disabled.
 
     `model` must be trivial: a pass that throws never logs its name.
@@ -44,7 +44,7 @@ def list_passes(model: bytes, device: str) -> tuple[list[str], list[str]]:
             build(model, settings, options, providers)
         return list(dict.fromkeys(name for name, _ in _passes_logged()))
 
-    settings = SessionSettings(device, "all")
+    settings = replace(settings, level="all")
     names = logged(settings)
     return names, logged(replace(settings, disabled=tuple(names)))
 

@@ -1,5 +1,6 @@
 """The entry point of ONNX Runtime's worker."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +11,22 @@ from gdebug.workers.serve import Service
 
 
 def start(log: Path, *libraries: str) -> Service:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
     # The training build would import its Python half, which needs an old PyTorch.
     modules: dict[str, Any] = sys.modules
     modules["onnxruntime.training"] = None
-    from gdebug.backends.onnx.ort.worker import kernels, measuring, optimizing, sessions, training
+    import onnxruntime
 
+    from gdebug.backends.onnx.ort.worker import (
+        kernels,
+        measuring,
+        optimizing,
+        placing,
+        sessions,
+        training,
+    )
+
+    onnxruntime.disable_telemetry_events()
     sessions.LOG, sessions.LIBRARIES = log, libraries
     store = kernels.Kernels()
 
@@ -24,8 +36,8 @@ def start(log: Path, *libraries: str) -> Service:
             sessions.KEPT.pop(key, None)
 
     functions = (
-        *(sessions.about, sessions.check_device, sessions.check_libraries),
-        *(sessions.run_model, sessions.placements),
+        *(sessions.about, placing.check_device, sessions.check_libraries),
+        *(sessions.run_model, placing.assignment),
         *(optimizing.list_passes, optimizing.optimize, optimizing.save, measuring.profile),
         *(training.differentiate, training.optimize_step, training.memory_clusters),
         *(training.run_step, training.time_step),

@@ -2,8 +2,6 @@
 
 import contextlib
 import errno
-import functools
-import importlib.util
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,9 +11,16 @@ from typing import Any
 import onnxruntime as ort
 
 from gdebug.backends.onnx.ort.worker.errors import readable
+from gdebug.backends.onnx.ort.worker.providers import (
+    built_in,
+    device_of,
+    of_any_build,
+    plugins,
+    select,
+)
 from gdebug.backends.onnx.ort.worker.settings import LEVELS, ORDERS, SessionSettings
 from gdebug.backends.onnx.ort.worker.values import is_plain_tensor, to_feed, to_python
-from gdebug.errors import GdebugError, OptimizerError, SetupError
+from gdebug.errors import OptimizerError, SetupError
 
 LOG = Path(os.devnull)
 LIBRARIES: tuple[str, ...] = ()
@@ -33,54 +38,18 @@ _CUDA_ADVICE = (
     "Builds after cuda==1.26.0 need driver 580 and a Turing card or newer, and builds before 1.21 "
     "use the system's libraries."
 )
-_CPU, _CUDA, _WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
-_DEVICES = {_CPU: "cpu", _CUDA: "cuda", _WEBGPU: "webgpu"}
-
-
-def device_of(provider: str, asked: str) -> str:
-    kind = _DEVICES.get(provider, provider)
-    return asked if asked.partition(":")[0] == kind else kind
 
 
 def about() -> dict[str, Any]:
-    providers = ort.get_available_providers()
-    webgpu = _WEBGPU in providers or importlib.util.find_spec("onnxruntime_ep_webgpu")
     trains = hasattr(ort.capi._pybind_state, "TrainingAgent")
     return {
         "version": ort.__version__,
-        "devices": ["cpu", *["cuda"] * (_CUDA in providers), *["webgpu"] * bool(webgpu)],
+        "devices": list(dict.fromkeys(["cpu", *built_in(), *plugins()])),
+        "built_in": built_in(),
+        "of_any_build": of_any_build(),
         "levels": [k for k, name in LEVELS.items() if hasattr(ort.GraphOptimizationLevel, name)],
         "orders": [key for key in ORDERS if key != "memory_efficient" or trains],
     }
-
-
-@functools.cache
-def _webgpu_devices() -> list[Any]:
-    try:
-        import onnxruntime_ep_webgpu as plugin
-    except ImportError:
-        raise SetupError(
-            'device="webgpu" needs ONNX Runtime\'s WebGPU plugin: run `gdebug runtimes add webgpu` '
-            "or `pip install onnxruntime-ep-webgpu`."
-        ) from None
-    if not hasattr(ort, "register_execution_provider_library"):
-        raise SetupError(
-            f"ONNX Runtime {ort.__version__} is too old for the WebGPU plugin: "
-            "run `gdebug runtimes add webgpu`."
-        )
-    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
-    return [device for device in ort.get_ep_devices() if device.ep_name == _WEBGPU]
-
-
-@functools.cache
-def _load_cuda() -> None:
-    if _CUDA not in ort.get_available_providers():
-        raise SetupError(
-            'device="cuda" needs the CUDA build of ONNX Runtime: run `gdebug runtimes add cuda`, '
-            "which brings its CUDA libraries and leaves your own installation alone."
-        )
-    if hasattr(ort, "preload_dlls"):
-        ort.preload_dlls()
 
 
 def _register(options: Any, library: str) -> None:
@@ -104,21 +73,7 @@ def options_for(settings: SessionSettings) -> tuple[Any, list[Any] | None]:
         _register(options, library)
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[settings.level])
     options.execution_order = getattr(ort.ExecutionOrder, ORDERS[settings.order])
-    kind, _, index = settings.device.partition(":")
-    if kind == "cuda":
-        _load_cuda()
-        return options, [(_CUDA, {"device_id": int(index or 0)}), _CPU]
-    if kind == "webgpu" and _WEBGPU in ort.get_available_providers():
-        return options, [_WEBGPU, _CPU]
-    if kind == "webgpu":
-        if not _webgpu_devices():
-            raise SetupError(
-                'device="webgpu" found no graphics adapter. Install a Vulkan driver; '
-                "docs/devices.md shows how to use a software adapter."
-            )
-        options.add_provider_for_devices(_webgpu_devices()[:1], {})
-        return options, None
-    return options, [_CPU]
+    return options, select(options, settings)
 
 
 def build(model: str | bytes, settings: SessionSettings, options: Any, providers: Any) -> Any:
@@ -139,13 +94,13 @@ def build(model: str | bytes, settings: SessionSettings, options: Any, providers
     if settings.device not in (device_of(p, settings.device) for p in session.get_providers()):
         raise SetupError(
             f'ONNX Runtime could not start on "{settings.device}" and would run on the CPU. Check '
-            f"the driver and that the device exists. It said: {_last_complaint()}"
-            + _advice_for(settings.device)
+            f"the driver, the options and that the device exists. It said: {_last_complaint()}"
+            + advice_for(settings.device)
         )
     return session
 
 
-def _advice_for(device: str) -> str:
+def advice_for(device: str) -> str:
     return f"\n{_CUDA_ADVICE}" if device.startswith("cuda") else ""
 
 
@@ -157,17 +112,8 @@ def disk_full() -> OSError:
 def _last_complaint() -> str:
     lines = re.sub(r"\x1b\[[\d;]*m", "", read_log()).strip().splitlines()
     errors = [line for line in lines if "[E:" in line] or lines or [""]
-    return errors[-1].rpartition(" with error: ")[2][-400:]
-
-
-def check_device(model: bytes, device: str) -> None:
-    settings = SessionSettings(device=device)
-    try:
-        with fresh_log():
-            build(model, settings, *options_for(settings))
-    except OptimizerError as error:
-        problem = f'"{device}" does not start; check its driver. {error}'
-        raise SetupError(problem + _advice_for(device)) from None
+    text = errors[-1].rpartition(" with error: ")[2]
+    return readable(Exception(re.sub(r"^\S+ \S+ \[[EWI]:.*?\] ", "", text)))[-400:]
 
 
 @contextlib.contextmanager
@@ -205,18 +151,3 @@ def run_model(
             options.add_session_config_entry("session.force_spinning_stop", "1")
             KEPT[key] = build(model, settings, options, providers)
         return run_whole(KEPT[key], inputs)
-
-
-def placements(model: str, settings: SessionSettings) -> dict[str, str] | None:
-    """node → device as a whole session assigns them, or None if this build cannot tell."""
-    options, providers = options_for(settings)
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    try:
-        parts = build(model, settings, options, providers).get_provider_graph_assignment_info()
-    except (AttributeError, GdebugError):
-        return None
-    return {
-        node.name: device_of(part.ep_name, settings.device)
-        for part in parts
-        for node in part.get_nodes()
-    }

@@ -1,7 +1,7 @@
 """The session settings that the kernel sends to the worker."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 LEVELS = {
@@ -16,6 +16,7 @@ ORDERS = {
     "priority": "PRIORITY_BASED",
     "memory_efficient": "MEMORY_EFFICIENT",
 }
+_WITH_OWN_KERNELS = ("cpu", "cuda", "webgpu")
 INLINE_BYTES = 1024
 """Smaller tensors stay in the model, where shape inference can read them."""
 
@@ -28,6 +29,54 @@ class SessionSettings:
     level: str = "disable"
     order: str = "default"
     disabled: tuple[str, ...] = ()
+    provider_options: tuple[tuple[str, str], ...] = ()
+    beside: str = ""
+    """The device whose build runs it on the CPU, so that only the provider differs."""
+
+    @property
+    def build(self) -> str:
+        """The device by which the build is chosen."""
+        return self.beside or self.device
+
+    @property
+    def is_delegated(self) -> bool:
+        """The provider keeps its values to itself, and may compile its nodes."""
+        return self.device.partition(":")[0] not in _WITH_OWN_KERNELS
+
+    def plain(self) -> "SessionSettings":
+        """For a model to run as it is, in the same place."""
+        return replace(self, level="disable", order="default", disabled=())
+
+    def on_cpu(self) -> "SessionSettings":
+        return replace(self, device="cpu", provider_options=(), beside=self.build)
+
+    def handed(self) -> "SessionSettings":
+        """For the last graph that can be saved. Only the basic passes run before partitioning."""
+        if not self.is_delegated:
+            return self
+        level = "disable" if self.level == "disable" else "basic"
+        return replace(self.on_cpu(), level=level, order="default")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Nodes that a device took as one."""
+
+    device: str
+    nodes: tuple[tuple[str, str], ...]
+    """name and op"""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Where a session puts its nodes."""
+
+    provider: str
+    groups: tuple[Group, ...] | None
+    """None if the build does not tell."""
+    reasons: Mapping[str, str]
+    """node → why it is on the CPU, where the log says so"""
+    fired: tuple[str, ...]
 
 
 @dataclass(frozen=True)

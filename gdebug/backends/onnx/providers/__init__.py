@@ -1,0 +1,1 @@
+"""Providers that take parts of a model, and run them out of sight."""

@@ -1,0 +1,92 @@
+"""Whether a provider is at fault, and if so in which partition and at which node."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from gdebug.backend.capabilities import Unavailable
+from gdebug.backend.optimized import PROVIDER, Optimized
+from gdebug.graph.model import Node, Trait
+from gdebug.graph.partitions import Partition, is_folded, laid_open, members
+from gdebug.progress import report
+from gdebug.verdicts.compare import MOST_OF_IT, first_wrong
+from gdebug.verdicts.repro.reduce import Reduction
+from gdebug.verdicts.trials import FAILURES, Outcome, Trials, repeated
+from gdebug.verdicts.walk import Walk
+
+_MOST_NAMED = 6
+
+
+@dataclass(frozen=True)
+class ProviderFault:
+    """As much as could be found. The node and the value are the exported graph's."""
+
+    partition: Partition | None
+    node: Node | None
+    value: str | None
+    detail: str = ""
+
+
+def _optimized(trials: Trials) -> Optimized | None:
+    with suppress(*FAILURES):
+        return repeated(lambda: trials.judge.optimized)
+    return None
+
+
+def is_providers(trials: Trials, outcome: Outcome) -> bool:
+    """Whether the CPU gets right what the provider was handed."""
+    if not trials.judge.is_delegated:
+        return False
+    report("Running the same model on the CPU")
+    on_cpu = trials.without([PROVIDER])
+    # A provider that tips a lossy model over the limit is not the cause of its error.
+    is_lossy = trials.judge.is_lossy and outcome.symptom == "values"
+    if on_cpu.symptom != "none" or (is_lossy and on_cpu.error >= MOST_OF_IT * outcome.error):
+        return False
+    optimized = None if outcome.symptom == "crash" else _optimized(trials)
+    if optimized is None:
+        return True
+    if not any(Trait.DELEGATED in node.traits for node in optimized.graph.nodes):
+        return False
+    # The later passes rewrite only what is left on the CPU.
+    early = trials.subject.backend.optimize(trials.subject.without([PROVIDER]).config).fired
+    late = [name for name in optimized.fired if name not in early]
+    return not late or trials.without(late).symptom != "none"
+
+
+def locate_fault(trials: Trials, outcome: Outcome, step: Node | None) -> ProviderFault:
+    """`step` is the optimized node at which a stepped run goes wrong, if it does."""
+    optimized = None if outcome.symptom == "crash" else _optimized(trials)
+    partitions = optimized and optimized.partitions
+    step = step if step and Trait.DELEGATED in step.traits else None
+    partition = partitions.holding(step.name) if partitions and step else None
+    if optimized and step and not outcome.is_error:
+        report(f'Looking inside "{step.name}"')
+        with suppress(*FAILURES):
+            if value := _first_wrong_inside(trials, optimized, step):
+                return ProviderFault(partition, trials.exported.producers.get(value), value)
+    if isinstance(trials.subject.can.reduce, Unavailable):
+        return ProviderFault(partition, None, None, "The node inside it could not be found.")
+    ends = (
+        (optimized.graph.values[name].origin for name in step.writes) if optimized and step else ()
+    )
+    wrong = trials.judgement.worst_output if trials.judgement else None
+    start = next(filter(None, ends), wrong)
+    nodes = Reduction(trials, outcome, []).smallest(start)
+    if len(nodes) > _MOST_NAMED:
+        return ProviderFault(partition, None, start, f"No fewer than {len(nodes):,} nodes show it.")
+    last = nodes[-1]
+    partition = next((p for p in partitions or () if last.name in p.nodes), partition)
+    together = " and ".join(f'{node.op} "{node.name}"' for node in nodes)
+    detail = f"It takes {together} together to show it." if nodes[1:] else ""
+    return ProviderFault(partition, last, next(iter(last.writes), None), detail)
+
+
+def _first_wrong_inside(trials: Trials, optimized: Optimized, step: Node) -> str | None:
+    """None if asking for the inner values changes the compiled code, and hides the fault."""
+    handed, graph, subject = optimized.handed, optimized.graph, trials.subject
+    opened = laid_open(graph, handed, step) if is_folded(step) else graph
+    is_local = trials.judge.is_lossy
+    walk = Walk(subject, opened, subject.exported.inputs, trials.criterion, False, is_local).run()
+    value = first_wrong(walk, handed)
+    inner = {handed.values[name].origin for node in members(handed, step) for name in node.writes}
+    return value if value in inner else None
