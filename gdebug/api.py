@@ -53,7 +53,7 @@ def debug(
             `pip install --target`.
         against: A second ONNX model to stand on the right, in place of the optimizer's result.
         custom_ops: The path of an ONNX Runtime custom-op library, or a list of them.
-        limits: Other bounds than the default `Limits` on the size of an ONNX model.
+        limits: Other bounds than the default `Limits` on the size of a model.
         options: Any other setting that `Session.configure` takes, such as `level`.
     """
     request = OpenRequest(model, loss, runtime, against, custom_ops, limits_from(limits))

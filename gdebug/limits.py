@@ -18,7 +18,7 @@ class Limits:
         depth: Bodies of If, Loop and Scan, and calls of local functions, inside one another.
         input_bytes: All the inputs that gdebug makes up, resizes or unpacks, together.
         sparse_bytes: All the sparse tensors of an ONNX model, once they are dense.
-        value_bytes: The largest value of an ONNX model that is run, as far as shapes tell.
+        value_bytes: The largest value of a model that is run, as far as shapes tell.
         loop_steps: Runs of bodies and of their nodes that ONNX Runtime's profiler may record.
     """
 

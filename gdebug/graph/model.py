@@ -16,6 +16,9 @@ Kind = Literal["input", "weight", "constant", "activation", "output"]
 Phase = Literal["forward", "backward", "recompute"]
 ShapeOrigin = Literal["model", "inference", "lineage", "measured"]
 
+SCRATCH = " (scratch)"
+"""After a node's name, it names the storage that its kernel works in."""
+
 
 class Trait(Flag):
     """What shared code may know about an op, without knowing its framework."""

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gdebug.gc_pause import gc_paused
-from gdebug.graph.model import Graph, Value
+from gdebug.graph.model import SCRATCH, Graph, Value
 from gdebug.graph.sizes import UNKNOWN, bits_of
 from gdebug.memory.buffers import Buffer
-
-SCRATCH = " (scratch)"
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,9 @@ def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
     ]
     known = [buffer for buffer in buffers if sizes[buffer.name] is not None]
     known += [
-        Buffer(node.name + SCRATCH, step, step + 1, node.scratch_bytes)
+        Buffer(node.name + SCRATCH, step, step + 1, nbytes)
         for step, node in enumerate(graph.nodes)
-        if node.scratch_bytes
+        if (nbytes := sizes.get(node.name + SCRATCH, node.scratch_bytes))
     ]
     return Liveness(
         tuple(known),

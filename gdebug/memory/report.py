@@ -10,11 +10,11 @@ from typing import Any
 from gdebug.backend.capabilities import Unavailable, require
 from gdebug.backend.measurements import Sample
 from gdebug.errors import CrashError, OptimizerError, RunError, SetupError, UsageError, suggestion
-from gdebug.graph.model import Graph
+from gdebug.graph.model import SCRATCH, Graph
 from gdebug.memory.buffers import Buffer, arena_size, live_bytes
 from gdebug.memory.checked import CheckedRun, Place, check
 from gdebug.memory.clusters import first_fit
-from gdebug.memory.liveness import SCRATCH, formula, liveness
+from gdebug.memory.liveness import formula, liveness
 from gdebug.memory.packing import pack
 from gdebug.memory.validation import find_overlap
 from gdebug.tables import Result, Row, Table, counted, format_bytes
@@ -78,7 +78,7 @@ class Sharing:
 class Memory(Result):
     """The storage that one run allocates, outputs included. Weights and inputs are counted apart.
 
-    Every figure is predicted from the graph, except those of `measured`.
+    Every figure is predicted, except those of `measured`.
     """
 
     def __init__(
@@ -330,13 +330,17 @@ class MemoryRecord:
             name: size
             for name, size in memory._sizes.items()
             if size is not None
-            and (values[name].nbytes is None or values[name].shape_from == "measured")
+            and (
+                name not in values
+                or values[name].nbytes is None
+                or values[name].shape_from == "measured"
+            )
         }
         off, on = memory._measured.get(False), memory._measured.get(True)
         return MemoryRecord(sizes, off, on, dict(memory._failures))
 
     def all_sizes(self, graph: Graph) -> dict[str, int | None]:
-        return {name: self.sizes.get(name, value.nbytes) for name, value in graph.values.items()}
+        return {name: value.nbytes for name, value in graph.values.items()} | dict(self.sizes)
 
 
 def _largest(group: Sequence[Buffer]) -> int:

@@ -1,5 +1,6 @@
 """A small file or a number never costs more than a stated limit."""
 
+import re
 import zipfile
 from collections import Counter
 
@@ -93,6 +94,47 @@ def test_dims_meet_the_limit_on_inputs_in_pytorch_too(debug, options):
         debug(module, x, dims={"batch": 10**12}, **options)
     with pytest.raises(gdebug.InputError, match="input_bytes="):
         debug(module, x, dims={"batch": 3}, limits={"input_bytes": 47}, **options)
+
+
+class Scores(torch.nn.Module):
+    """For a sequence of a million, its scores take 4 TB."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return (x[:, :, None] * self.scale * x[:, None, :]).sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"target": "torch"}, {"train": True}])
+def test_dims_meet_the_limit_on_values_in_pytorch_too(debug, options):
+    x, refused = torch.ones(1, 4), r"\[1, 1000000, 1000000\].*value_bytes="
+    for call in ("compare", "blame", "profile", "run"):
+        with pytest.raises(gdebug.GdebugError, match=refused):
+            getattr(debug(Scores(), x, dims={"seq": 10**6}, **options), call)()
+        if not options:
+            break
+    if "train" not in options:
+        rows = debug(Scores(), x, **options).check(dims={"seq": [10**6, 8]}).rows
+        assert (bool(re.search(refused, rows[0].cause)), rows[1].ok) == (True, True)
+
+
+@pytest.mark.slow
+def test_an_eager_run_under_the_limit_gives_its_own_result_even_with_cond(debug):
+    def branching(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    for model in (Scores(), branching):
+        options = {"dims": {"seq": 9}, "limits": {"value_bytes": 1000}, "target": "torch"}
+        found = debug(model, torch.ones(1, 4), **options).compare()
+        assert (found.ok, list(found.skipped), found.export.ok) == (True, [], True)
+
+
+def test_a_step_that_fails_only_on_its_data_is_blamed_and_raises_nothing_raw(debug):
+    s = debug(torch.nn.Embedding(4, 2), torch.tensor([9]), train=True, loss=torch.sum)
+    assert (s.blame().symptom, s.blame().node.op) == ("run", "embedding")
 
 
 def test_an_npz_is_judged_by_its_headers(debug, tmp_path):

@@ -20,7 +20,9 @@ from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_
 from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.program import AtenProgram, to_graph
 from gdebug.backends.aten.source import AtenSource, CapturedSource, find_device, source_of
+from gdebug.backends.aten.trying import TriedScratch
 from gdebug.backends.pytorch.axes import resized_along, swept_axes
+from gdebug.backends.pytorch.bounds import within
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.private import version_of
@@ -67,8 +69,8 @@ class TorchBackend(AtenBackend):
         caches: Caches,
         limits: Limits,
     ) -> None:
-        super().__init__(title, users, caches)
-        self._source, self._revision, self._limits = source, 0, limits
+        super().__init__(title, users, caches, limits)
+        self._source, self._revision = source, 0
         self._recordings: Cache[Hashable, _Recording] = Cache(_MOST_SHAPES)
         self._exports: Cache[Hashable, Exported] = Cache(4)
         self.can = replace(
@@ -76,6 +78,7 @@ class TorchBackend(AtenBackend):
             samples=self._binder,
             reduce=Reducing(self._extract, self._write_repro),
             save_model=_save,
+            scratch=TriedScratch().of,
         )
 
     def resolve(self, config: Config) -> Config:
@@ -103,7 +106,14 @@ class TorchBackend(AtenBackend):
 
     def _export(self, config: Config) -> Exported:
         call = self._source.call(config.inputs, dict(config.dims))
-        return self._bound(call, find_device(config.device), self._source.run_eagerly(call))
+        eager = self._run_eagerly(call, config.inputs if config.dims else None)
+        return self._bound(call, find_device(config.device), eager)
+
+    def _run_eagerly(
+        self, call: Call, resized_from: GivenInputs | None, *state: Any
+    ) -> EagerRun | Unavailable | None:
+        example = self._source.call(resized_from, {}) if resized_from else call
+        return within(self._limits, call, example, lambda: self._source.run_eagerly(call, *state))
 
     def _bound(
         self,
@@ -134,8 +144,10 @@ class TorchBackend(AtenBackend):
         """The passes work on fixed shapes, so each other shape gets a graph of its own."""
         own, device = self.export(config), find_device(config.device)
 
-        def bound(call: Call, after: EagerRun | None = None) -> BoundSample:
-            eager = self._source.run_eagerly(call, after, is_followed)
+        def bound(
+            call: Call, after: EagerRun | None = None, resized_from: GivenInputs | None = None
+        ) -> BoundSample:
+            eager = self._run_eagerly(call, resized_from, after, is_followed)
             exported = self._bound(call, device, eager, len(self._recordings) >= _FEW_SHAPES)
             graph, other = exported.graph, None
             if graph is not own.graph:
@@ -164,7 +176,7 @@ class TorchBackend(AtenBackend):
             if example.signature(with_sizes=False) != call.signature(with_sizes=False):
                 axes = swept_axes(call, dims, {})
             sizes = {**dict(config.dims), **dims} if given is config.inputs else dims
-            return bound(resized_along(call, axes, sizes, self._limits))
+            return bound(resized_along(call, axes, sizes, self._limits), resized_from=given)
 
         return bind
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from gdebug.backends.aten.program import AtenProgram, to_graph
 from gdebug.backends.aten.shapes import Shapes
 from gdebug.backends.aten.tensors import to_python, to_tensor
 from gdebug.backends.digest import model_digest, wiring
+from gdebug.backends.oversize import check_folding, check_values
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.private import has_elements
 from gdebug.backends.pytorch.state import is_same_content
@@ -35,10 +36,16 @@ from gdebug.cache import Caches
 from gdebug.errors import CLOSED, UsageError
 from gdebug.graph.lineage import Evidence, link
 from gdebug.graph.model import Graph, Provenance
+from gdebug.limits import Limits
+
+Found = TypeVar("Found")
 
 
 class AtenBackend(ABC):
-    def __init__(self, title: str, users: list[pipeline.Listed], caches: Caches) -> None:
+    def __init__(
+        self, title: str, users: list[pipeline.Listed], caches: Caches, limits: Limits
+    ) -> None:
+        self._limits = limits
         self._users, self._shapes, self._is_closed = users, Shapes(), False
         self._folded: dict[Hashable, Any] = {}
         caches.on_clear(self._folded.clear)
@@ -46,17 +53,27 @@ class AtenBackend(ABC):
         self.can = Capabilities(
             new_inputs=lambda _config, _inputs: {},  # shapes are static, so no size has a name
             run=self._runner,
-            step=TorchExecutor,
+            step=self._checking(TorchExecutor),
             fallbacks=fallbacks,
-            profile=running.time_runs,
-            measure_memory=_measure_memory,
-            arena=run_in_arena,
+            profile=self._checking(running.time_runs),
+            measure_memory=self._checking(_measure_memory),
+            arena=self._checking(run_in_arena),
             workaround=_workaround,
             custom_passes=self._register,
         )
 
     @abstractmethod
     def export(self, config: Config) -> Exported: ...
+
+    def _checking(self, run: Callable[..., Found]) -> Callable[..., Found]:
+        """For a way to run a graph, which is its first argument."""
+        limits = self._limits
+
+        def checked(graph: Graph, *arguments: Any, **options: Any) -> Found:
+            check_values(graph, limits)
+            return run(graph, *arguments, **options)
+
+        return checked
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -82,6 +99,7 @@ class AtenBackend(ABC):
 
     def optimize(self, config: Config, last: Collection[str] = ()) -> Optimized:
         exported = self.export(config).graph
+        check_folding(exported, self._limits)
         source: AtenProgram = exported.program
         module = pipeline.copy_of(source.module)
         enabled = [listed for listed in self._listed() if listed[0].name not in config.disabled]
@@ -119,6 +137,7 @@ class AtenBackend(ABC):
     def _runner(self, asked: Pipeline) -> Iterator[Runner]:
         exported = self.export(asked.config).graph
         graph = self.optimize(asked.config, asked.last).graph if asked.optimize else exported
+        check_values(graph, self._limits)
 
         def run(inputs: Inputs) -> Mapping[str, Any]:
             source: AtenProgram = exported.program

@@ -18,7 +18,6 @@ from gdebug.backend.request import OpenRequest
 from gdebug.backends.onnx import repro
 from gdebug.backends.onnx.exports import Exports, place_of
 from gdebug.backends.onnx.fusions.stages import OrtFusionsStage, TransformersStage
-from gdebug.backends.onnx.model.bounds import check_folding, check_values
 from gdebug.backends.onnx.model.digest import digest_of
 from gdebug.backends.onnx.model.origin import FixedOrigin, Origin, open_origin
 from gdebug.backends.onnx.model.source import ModelFile, OnnxSource, Store, read_model
@@ -31,6 +30,7 @@ from gdebug.backends.onnx.stages.runtime import RuntimeStage
 from gdebug.backends.onnx.stages.script import ScriptStage
 from gdebug.backends.onnx.stages.second_model import SecondModelStage
 from gdebug.backends.onnx.stages.stage import Script, Stage, fold_graphs, fold_programs
+from gdebug.backends.oversize import check_folding, check_values
 from gdebug.cache import Cache, Caches
 from gdebug.errors import SetupError, UsageError
 from gdebug.files import note_read

@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backends.arrays import to_array
 from gdebug.backends.pytorch import private
-from gdebug.backends.pytorch.modules import Call, borrowed
+from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
 from gdebug.backends.pytorch.moment import Moment, as_at
 from gdebug.backends.pytorch.outputs import Loss, loss_of
+from gdebug.errors import GdebugError
 
 Found = TypeVar("Found")
 
@@ -24,14 +25,14 @@ def autograd_step(
     device: torch.device,
     autocast: torch.dtype | None,
     moment: Moment | None = None,
-) -> tuple[Any, dict[str, Any]] | None:
-    """The loss, and the gradients by name. None if the module is on another device.
+) -> tuple[Any, dict[str, Any]] | Unavailable:
+    """The loss, and the gradients by name.
 
     The user's own `checkpoint` calls stay in: a misuse of them changes the gradients.
     """
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     if not trained or any(t.device != device for t in (*trained.values(), *call.tensors())):
-        return None
+        return _NOT_ON_THE_DEVICE
     step = _Step(module, loss, device, autocast)
 
     def once(work: Callable[[Call], Found]) -> Found:
@@ -52,7 +53,12 @@ def autograd_step(
         value = torch.func.functional_call(step, leaves, (own,))
         return value, [leaf.grad for leaf in leaves.values()]
 
-    value, found = once(by_grad) or once(by_backward)
+    try:
+        value, found = once(by_grad) or once(by_backward)
+    except GdebugError:
+        raise
+    except Exception as error:  # a step is recorded without data, so it may fail only now
+        return Unavailable(f"The step fails on these inputs in PyTorch. {cause_of(error)}")
     # A gradient that eager mode does not give is zero, so that one in the graph is a difference.
     gradients = {
         name: to_array(torch.zeros_like(parameter) if data is None else data)
@@ -95,7 +101,7 @@ def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
     return False
 
 
-NOT_ON_THE_DEVICE = Unavailable("The module is on another device, or has nothing to train.")
+_NOT_ON_THE_DEVICE = Unavailable("The module is on another device, or has nothing to train.")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 

@@ -27,13 +27,14 @@ from gdebug.backends.aten.training.runtime.applied import applied
 from gdebug.backends.aten.training.runtime.installed import InstalledPlan
 from gdebug.backends.aten.training.step import step_graph, with_plan
 from gdebug.backends.aten.training.trial import caching_configs, try_on_model
+from gdebug.backends.oversize import check_values
 from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.axes import resized
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.moment import MicroBatch
 from gdebug.backends.pytorch.outputs import Loss
 from gdebug.backends.pytorch.private import outside_stand_in_modes
-from gdebug.backends.pytorch.reference import NOT_ON_THE_DEVICE, autograd_step
+from gdebug.backends.pytorch.reference import autograd_step
 from gdebug.cache import Cache, Caches
 from gdebug.errors import ModelError
 from gdebug.graph.model import Graph, Training
@@ -76,8 +77,8 @@ class TorchTrainingBackend(AtenBackend):
     def __init__(
         self, title: str, module: torch.nn.Module, loss: Loss | None, caches: Caches, limits: Limits
     ) -> None:
-        super().__init__(title, [], caches)
-        self._module, self._loss, self._limits = module, loss, limits
+        super().__init__(title, [], caches, limits)
+        self._module, self._loss = module, loss
         self._calls = modules.BoundCalls(module)
         self._costs = Costs()
         self._steps: Cache[Hashable, _Recorded] = Cache(4)
@@ -197,11 +198,13 @@ class TorchTrainingBackend(AtenBackend):
         return with_repeats(unplanned, with_plan(unplanned.graph, config.recompute))
 
     def _autograd(self, call: Call, setup: Setup, graph: Graph) -> EagerRecord | Unavailable:
+        check_values(graph, self._limits)
         found = autograd_step(
             self._module, call, setup.loss, setup.device, setup.autocast, setup.moment
         )
-        if found is None or graph.training is None:
-            return NOT_ON_THE_DEVICE
+        if isinstance(found, Unavailable):
+            return found
+        assert graph.training is not None
         names = graph.training.gradients
         gradients = {names[n]: gradient for n, gradient in found[1].items() if n in names}
         return EagerRecord({graph.training.loss: found[0], **gradients}, [])

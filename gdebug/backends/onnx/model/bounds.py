@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from onnx import ModelProto, NodeProto, SparseTensorProto
 
 from gdebug.backends.onnx.model import protos
-from gdebug.errors import ModelError, OptimizerError, RunError
-from gdebug.graph.model import Graph
+from gdebug.errors import ModelError
 from gdebug.graph.sizes import bits_of
 from gdebug.limits import Limits, how_to_raise, over
 
@@ -79,28 +78,3 @@ def _check_sparse_bytes(model: ModelProto, limits: Limits) -> None:
             f'largest is "{largest.values.name}" of shape {largest.dims[:]}. '
             + how_to_raise("sparse_bytes")
         )
-
-
-def check_values(graph: Graph, limits: Limits) -> None:
-    """Before a run. A model that is too large to run still draws, and its memory is planned."""
-    if refusal := _too_large(graph, graph.producers, limits):
-        raise RunError(refusal)
-
-
-def check_folding(graph: Graph, limits: Limits) -> None:
-    """Before optimizing, which computes what depends only on constants."""
-    if refusal := _too_large(graph, filter(graph.constants.__contains__, graph.producers), limits):
-        raise OptimizerError(refusal)
-
-
-def _too_large(graph: Graph, names: Iterable[str], limits: Limits) -> str | None:
-    """Bodies are left out: a branch may never be taken."""
-    for name in names:
-        value = graph.values[name]
-        if (nbytes := value.nbytes or 0) > limits.value_bytes:
-            return (
-                f'The node "{graph.producers[name].name}" would make "{name}" of shape '
-                f"{list(value.sizes or ())}, which takes {over(nbytes, limits.value_bytes)}. "
-                + how_to_raise("value_bytes")
-            )
-    return None

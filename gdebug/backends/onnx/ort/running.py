@@ -14,7 +14,6 @@ from onnx import ModelProto
 from gdebug.backend.capabilities import Inputs, Runner
 from gdebug.backend.executor import Executor
 from gdebug.backend.measurements import Measurement, Sample
-from gdebug.backends.onnx.model.bounds import check_values
 from gdebug.backends.onnx.model.normalize import drop_repeated_constants, name_nodes
 from gdebug.backends.onnx.model.save import save_model
 from gdebug.backends.onnx.model.source import ModelFile
@@ -26,6 +25,7 @@ from gdebug.backends.onnx.ort.worker.settings import Assignment, SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram
 from gdebug.backends.onnx.providers.executor import PartitionExecutor
 from gdebug.backends.onnx.providers.folding import with_caveat
+from gdebug.backends.oversize import check_values
 from gdebug.cache import Cache, Caches
 from gdebug.errors import OptimizerError
 from gdebug.graph.matching import pair_ends

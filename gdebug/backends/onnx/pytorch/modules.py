@@ -17,12 +17,13 @@ from gdebug.backends.onnx.pytorch.calls import call_with, feeds_of, held_to, wei
 from gdebug.backends.onnx.pytorch.samples import ModuleSamples
 from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.axes import Axes, dynamic_axes, usual_dims
+from gdebug.backends.pytorch.bounds import within
 from gdebug.backends.pytorch.eager import EagerRun, run_eagerly, tried_eagerly
 from gdebug.backends.pytorch.export import refuse_torchscript
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call, borrowed
 from gdebug.backends.pytorch.programs import Constraints
 from gdebug.cache import Cache
-from gdebug.errors import InputError
+from gdebug.errors import InputError, ModelError
 from gdebug.progress import report
 
 _MOST_EXPORTS = 16
@@ -136,7 +137,12 @@ class ModuleOrigin(Origin):
             unfit = Unavailable("The export does not take the model's own inputs.")
             return Binding(export.source, inputs, True, lambda: unfit)
         if inputs is not own:
-            call, eager = call_with(export.source, call, inputs), None
+            example, call = call, call_with(export.source, call, inputs)
+            try:
+                eager = within(self.store.limits, call, example, lambda: self._try_eagerly(call))
+            except (InputError, ModelError) as error:  # it still draws, and its memory is planned
+                failed = Unavailable(str(error))
+                return Binding(export.source, inputs, False, lambda: failed, export.outside(call))
         reference = self._reference(call, export, eager)
         return Binding(export.source, inputs, False, reference, export.outside(call))
 

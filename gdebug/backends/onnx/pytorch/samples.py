@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gdebug.backend.capabilities import Inputs, Unavailable
@@ -10,6 +11,7 @@ from gdebug.backend.samples import BoundSample, OtherExport
 from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.pytorch.calls import call_with, feeds_of, held_to
 from gdebug.backends.pytorch.axes import Axes, resized_along, swept_axes
+from gdebug.backends.pytorch.bounds import within
 from gdebug.backends.pytorch.eager import EagerRun, run_eagerly
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.errors import InputError, ModelError
@@ -44,15 +46,21 @@ class ModuleSamples:
                 inputs = Inputs(own.inputs, is_synthetic=True)
                 return BoundSample(inputs, given.data, own.reference(), Unavailable(_UNFIT))
             call = call_with(own.source, call, own.inputs)
+        example = origin.calls.get(given)
         if dims:
             source = self._export_for(call, dims).source
             call = call_with(source, call, origin.sized(source, feeds_of(source, call), dims))
-        return self._bound(call, dims)
+        return self._bound(call, dims, resized_from=example)
 
     def _bound(
-        self, call: Call, names: Collection[str], after: EagerRun | None = None
+        self,
+        call: Call,
+        names: Collection[str],
+        after: EagerRun | None = None,
+        resized_from: Call | None = None,
     ) -> BoundSample:
-        eager = run_eagerly(self._origin.module, call, after, self._is_followed)
+        run = partial(run_eagerly, self._origin.module, call, after, self._is_followed)
+        eager = within(self._origin.store.limits, call, resized_from or call, run)
         export = self._export_for(call, names)
         if (inputs := feeds_of(export.source, call)) is None:
             raise InputError(_UNFIT)

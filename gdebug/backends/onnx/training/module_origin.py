@@ -20,7 +20,7 @@ from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.outputs import Loss
 from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.programs import Constraints
-from gdebug.backends.pytorch.reference import NOT_ON_THE_DEVICE, autograd_step
+from gdebug.backends.pytorch.reference import autograd_step
 
 
 class LossModuleOrigin(ModuleOrigin):
@@ -55,6 +55,8 @@ class LossModuleOrigin(ModuleOrigin):
                 return WEIGHTS_CHANGED
             found = autograd_step(self.module, call, self._loss, torch.device("cpu"), None)
             loss = export.source.file.model.graph.output[0].name
-            return EagerRecord({loss: found[0]}, [], found[1]) if found else NOT_ON_THE_DEVICE
+            if isinstance(found, Unavailable):
+                return found
+            return EagerRecord({loss: found[0]}, [], found[1])
 
         return run

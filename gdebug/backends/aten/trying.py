@@ -1,0 +1,89 @@
+"""Finding a kernel's scratch space by running it once on zeros, under the allocator's eye."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+
+from gdebug.backends.aten.program import AtenProgram, bound
+from gdebug.backends.aten.shapes import Form
+from gdebug.backends.pytorch import ops
+from gdebug.backends.pytorch.allocator import bytes_held
+from gdebug.backends.pytorch.private import is_profiling
+from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.graph.model import Graph, Node
+from gdebug.progress import check_cancelled, report
+
+MOST_TRIED_BYTES = 384 << 20
+
+
+class TriedScratch:
+    """For inference on the CPU. There, one op such as `einsum` or `lstm` runs many kernels, whose
+    intermediate results no rule foretells. Equal calls are tried once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, int | None] = {}
+
+    def of(self, graph: Graph) -> dict[str, int]:
+        program: AtenProgram = graph.program
+        keys = {node: _key(program, node) for node in graph.nodes if _can_try(program, node)}
+        untried = {key: node for node, key in keys.items() if key not in self._found}
+        if untried and not is_profiling():
+            report("Trying each kind of kernel once")
+            found = try_kernels(program, list(untried.values()))
+            self._found |= {key: found.get(node.name) for key, node in untried.items()}
+        return {n.name: size for n, k in keys.items() if (size := self._found.get(k)) is not None}
+
+
+def _key(program: AtenProgram, node: Node) -> Hashable:
+    forms = (program.forms[name].unshared() for name in node.inputs)
+    return program.steps[node.name].target, node.signature, torch.get_num_threads(), *forms
+
+
+def _can_try(program: AtenProgram, node: Node) -> bool:
+    """A custom op may do anything, a kernel may trust its integers to be lengths or offsets, and
+    on a GPU one that refuses zeros ends the context."""
+    forms = [program.forms.get(name) for name in (*node.inputs, *node.writes)]
+    dense = [f for f in forms if f and f.device.type == "cpu" and len(f.stride) == len(f.shape)]
+    takes_integers = any(f.dtype in (torch.int32, torch.int64) for f in dense[: len(node.inputs)])
+    return (
+        node.domain in ("aten", "gdebug")
+        and node.attributes["runs as"] != "view"
+        and bool(node.inputs and node.writes)
+        and len(dense) == len(forms)
+        and (not takes_integers or ops.is_pointwise(program.steps[node.name].target))
+        and sum(form.nbytes for form in dense) <= MOST_TRIED_BYTES
+    )
+
+
+def blank(
+    program: AtenProgram, names: Sequence[str], device: str | None = None
+) -> Mapping[str, torch.Tensor]:
+    def zeros(form: Form) -> torch.Tensor:
+        if len(form.stride) < len(form.shape):  # it is sparse
+            return torch.zeros(form.shape, dtype=form.dtype, device=device or form.device)
+        reach = sum((size - 1) * step for size, step in zip(form.shape, form.stride, strict=True))
+        storage = torch.zeros(max(reach + 1, 0), dtype=form.dtype, device=device or form.device)
+        return storage.as_strided(form.shape, form.stride)
+
+    return {name: zeros(program.forms[name]) for name in names if name in program.forms}
+
+
+def try_kernels(program: AtenProgram, nodes: Sequence[Node]) -> dict[str, int]:
+    """node → what its kernel holds at most, beyond its results"""
+    failed = set()
+
+    def work() -> None:
+        for node in nodes:
+            check_cancelled()
+            step, results = program.steps[node.name], []
+            try:
+                args, kwargs = bound(step, blank(program, node.inputs))
+                with torch.profiler.record_function(f"node {node.name}"):
+                    results.append(step.target(*args, **kwargs))
+            except (RuntimeError, IndexError, ValueError):  # zeros are no valid input for it
+                failed.add(node.name)
+
+    plain = torch.autocast(program.device.type, enabled=False)
+    with torch.no_grad(), plain, own_randomness(program.device):
+        held = bytes_held(work, program.device.type)
+    return {name: most - after for name, (_, most, after) in held.items() if name not in failed}
