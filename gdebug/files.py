@@ -11,16 +11,40 @@ from typing import Any
 
 from gdebug.errors import StorageError, UsageError
 
+WORKSPACE_PREFIX = "gdebug-"
+
+
+def removed_workspace(path: Path | str) -> StorageError:
+    return StorageError(
+        f"This session's temporary files were removed while it was open: {path} is gone. "
+        "Call gdebug.debug again. TMPDIR chooses another place for them."
+    )
+
+
+def _is_in_workspace(path: Any) -> bool:
+    workspaces = Path(tempfile.gettempdir()).resolve() / WORKSPACE_PREFIX
+    return isinstance(path, Path | str) and os.path.realpath(path).startswith(str(workspaces))
+
+
+@contextlib.contextmanager
+def reading_own() -> Iterator[None]:
+    """A file of a session's own that has gone, as by a cleaner of /tmp, is named as that."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if _is_in_workspace(error.filename) and os.path.isdir(tempfile.gettempdir()):
+            raise removed_workspace(error.filename) from None
+        raise
+
 
 @contextlib.contextmanager
 def writing(path: Path | str) -> Iterator[None]:
     """Turn a failed write into an error that names the place."""
     try:
-        yield
+        with reading_own():
+            yield
     except OSError as error:
-        workspaces = Path(tempfile.gettempdir()).resolve() / "gdebug-"
-        is_temporary = os.path.realpath(path).startswith(str(workspaces))
-        hint = " TMPDIR chooses another place." if is_temporary else ""
+        hint = " TMPDIR chooses another place." if _is_in_workspace(path) else ""
         raise StorageError(f"Cannot write to {path}: {error.strerror or error}.{hint}") from None
 
 
@@ -101,6 +125,8 @@ def replacing(path: Any, sources: SourceFiles | None, is_archive: bool = False) 
     """A path to write in place of `path`. If the block ends well, that file takes its place, and
     so does any other that was written beside it. A file that is replaced keeps its permissions."""
     target = output_path(path)
+    if os.fsdecode(path).endswith(("/", os.sep)):
+        raise StorageError(f"Cannot write to {os.fsdecode(path)}: it is a folder. Name a file.")
     with writing(target):
         _check_replaceable(target, sources, is_archive)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as scratch:

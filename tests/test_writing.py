@@ -44,6 +44,29 @@ def test_no_file_that_the_session_read_is_replaced_by_any_name(debug, tmp_path, 
     assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("options", [{}, {"target": "torch"}])
+def test_the_file_behind_a_mapped_array_or_an_open_npz_is_spared(debug, tmp_path, options):
+    np.save(tmp_path / "x.npy", normal(8, 16))
+    np.savez(tmp_path / "x.npz", x=normal(4, 16))
+    model = (lambda x: x + 1) if options else faulty_fusion()
+    session = debug(model, np.asarray(np.load(tmp_path / "x.npy", mmap_mode="r")[:4]), **options)
+    with np.load(tmp_path / "x.npz") as opened:
+        session.configure(inputs=opened)
+    for name in ("x.npy", "x.npz"):
+        with pytest.raises(gdebug.UsageError, match="is being debugged"):
+            session.save(tmp_path / name)
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+def test_a_saved_model_has_the_form_that_its_suffix_names(debug, tmp_path):
+    session = debug(faulty_fusion())
+    for name in ("m.json", "m.textproto", "m.onnxtxt", "m.onnx", "m.other"):
+        session.save_model(tmp_path / name, "exported")
+        assert len(onnx.load(tmp_path / name).graph.node) == len(faulty_fusion().graph.node)
+    with pytest.raises(gdebug.UsageError, match=r"Save it as \.onnx"):
+        session.save_model(tmp_path / "m.ort")
+
+
 def test_the_side_file_of_a_large_model_spares_the_originals_weights(debug, tmp_path, monkeypatch):
     monkeypatch.setattr("gdebug.backends.onnx.model.save._LARGEST_SINGLE_FILE", 1000)
     onnx.save(small_cnn(), tmp_path / "m.onnx", save_as_external_data=True, location="m.onnx.data")
@@ -73,7 +96,12 @@ def test_permissions_stay_and_a_path_that_cannot_be_used_says_why(debug, tmp_pat
         (private := tmp_path / "private").touch(0o600)
         write(private)
         assert (private.stat().st_mode & 0o777, private.stat().st_size > 0) == (0o600, True)
-        for path in (*(tmp_path / name for name in odd), "~no_such_user_here/a", None):
+        for path in (
+            *(tmp_path / name for name in odd),
+            f"{tmp_path}/new/",
+            "~no_such_user_here/a",
+            None,
+        ):
             with pytest.raises(gdebug.GdebugError, match="write to"):
                 write(path)
     assert (tmp_path / "pipe").is_fifo()

@@ -3,7 +3,7 @@
 import math
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
@@ -94,6 +94,20 @@ def in_order_if_unnamed(found: Any) -> Any:
     return tuple(found.values()) if is_unnamed else found
 
 
+def note_files_behind(inputs: Any) -> None:
+    """What `numpy.load` gives for an .npz file, or with `mmap_mode`, stays in the user's file."""
+    if isinstance(inputs, np.lib.npyio.NpzFile):
+        if inputs.zip and inputs.zip.filename:
+            note_read(inputs.zip.filename)
+    elif isinstance(inputs, np.memmap) and inputs.filename:
+        note_read(inputs.filename)
+    elif isinstance(inputs, np.ndarray):
+        note_files_behind(inputs.base)
+    elif isinstance(inputs, Mapping | tuple):
+        for item in inputs.values() if isinstance(inputs, Mapping) else inputs:
+            note_files_behind(item)
+
+
 def to_array(data: Any) -> Array:
     """A copy of an array, a torch tensor or nested lists."""
     if hasattr(data, "detach"):
@@ -102,4 +116,5 @@ def to_array(data: Any) -> Array:
         if name.startswith(("bfloat", "float8")):
             return np.array(data.float().numpy(), numpy_dtype(name))
         data = data.numpy()
+    note_files_behind(data)
     return np.array(data, order="C")

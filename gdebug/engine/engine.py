@@ -230,6 +230,12 @@ class Engine:
         for opened in self._opened.values():
             opened.backend.close()
 
+    def __getstate__(self) -> None:
+        raise UsageError(
+            "A session cannot be pickled or copied: it owns processes. Write it with save(), or "
+            "call gdebug.debug in the other process."
+        )
+
     def __str__(self) -> str:
         now = self.snapshot()
         state = "closed" if self.is_closed else f"{len(now.exported.graph.nodes):,} nodes exported"

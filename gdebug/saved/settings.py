@@ -10,6 +10,7 @@ from gdebug.engine.results import Stored
 from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import Cancelled, GdebugError
 from gdebug.progress import report
+from gdebug.verdicts.trials import repeated
 
 _MOST_NODES = 60_000
 Attempt = Optimization | GdebugError
@@ -17,7 +18,7 @@ Attempt = Optimization | GdebugError
 
 def attempt(snapshot: Snapshot) -> Attempt:
     try:
-        return snapshot.optimize()
+        return repeated(snapshot.optimize)
     except Cancelled:
         raise
     except GdebugError as error:

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
@@ -103,7 +103,7 @@ class Worker:
             folder = str(self._spec.folder or "")
             stop_file = str(self._stop_file) if self._spec.keys_in else ""
             service = self._spec.title, self._spec.entry, folder, str(self._log), stop_file
-            with writing(self._log), self._log.open("ab") as log:
+            with writing(self._log), self._log.open("ab") as log, self._starting():
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _START, search, *service, *self._spec.arguments],
                     stdin=subprocess.PIPE,
@@ -119,6 +119,13 @@ class Worker:
             self._deferred, self._used = [], time.monotonic()
             self.pinned.clear()
             self._make_room()
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:  # no more processes, memory or file handles
+            raise SetupError(f"{self._spec.title}'s process cannot start: {error}") from None
 
     def _make_room(self) -> None:
         with _started_lock:
@@ -191,6 +198,7 @@ class Worker:
             if isinstance(reply, StorageError) and method in self._spec.logging_methods:
                 self.stop()
         if isinstance(reply, GdebugError):
+            self._workspace.check_intact()
             raise reply
         return reply[0]
 
@@ -228,7 +236,7 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(5)
         self.stop()
-        self._workspace.check_open()
+        self._workspace.check_intact()
         code = process.returncode
         if code == -signal.SIGINT:
             return Cancelled(f"Interrupted while {doing}.")

@@ -113,4 +113,6 @@ def _translated(error: Exception, service: Service) -> GdebugError:
         return StorageError(
             f"Cannot write to {Path.cwd()}: {error.strerror}. TMPDIR chooses another place."
         )
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.EIO):
+        return StorageError(f"A worker cannot use its files in {Path.cwd()}: {error.strerror}.")
     return RunError(service.describe(error))

@@ -13,15 +13,18 @@ import weakref
 from pathlib import Path
 
 from gdebug.errors import CLOSED, UsageError
-from gdebug.files import writing
+from gdebug.files import WORKSPACE_PREFIX, removed_workspace, writing
 
 Process = subprocess.Popen[bytes]
 
 
 class Workspace:
     def __init__(self) -> None:
-        with writing(Path(tempfile.gettempdir(), "gdebug-*")):
-            self.folder = Path(tempfile.mkdtemp(prefix="gdebug-")).resolve()
+        with writing(Path(tempfile.gettempdir(), f"{WORKSPACE_PREFIX}*")):
+            self.folder = Path(tempfile.mkdtemp(prefix=WORKSPACE_PREFIX)).resolve()
+            self._oldest = self.folder / "opened"
+            """A cleaner that goes by age removes no other file before this one."""
+            self._oldest.touch()
         self._owner = os.getpid()
         self._numbers = itertools.count()
         self._workers: list[Process] = []
@@ -36,6 +39,12 @@ class Workspace:
                 "This session belongs to the process that this one was forked from. "
                 "Call gdebug.debug here to open one of its own."
             )
+
+    def check_intact(self) -> None:
+        """Before a failure is charged to the model."""
+        self.check_open()
+        if not self._oldest.exists():
+            raise removed_workspace(self.folder)
 
     def new_path(self, suffix: str, owner: object = None) -> Path:
         """A path that is not in use. With an owner, the file goes when the owner does."""

@@ -1,7 +1,9 @@
 """One session among threads, forks and the garbage collector."""
 
+import copy
 import gc
 import multiprocessing
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,3 +60,9 @@ def test_a_forgotten_session_ends_without_waiting_for_a_collection():
     finally:
         gc.enable()
     assert not folder.exists()
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+def test_a_session_says_that_it_cannot_go_to_another_process(fake, duplicate):
+    with pytest.raises(gdebug.UsageError, match=r"save\(\)"):
+        duplicate(fake)

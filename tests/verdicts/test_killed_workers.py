@@ -1,14 +1,18 @@
 """A worker that is killed once, as for lack of memory, is no finding."""
 
+import shutil
+from contextlib import suppress
+
 import pytest
 
+import gdebug
 from gdebug.workers.process import Worker
-from tests.models import conv_bn_relu
+from tests.models import conv_bn_relu, parse
 
 
 @pytest.fixture
 def kill(monkeypatch):
-    """Kills the worker as it gets its nth call of a method. Returns the calls, as they come."""
+    """Kills the worker at its nth call of a method, or of any. Returns the calls, as they come."""
     call, wait = Worker.call, Worker._wait
 
     def arm(method, nth):
@@ -21,7 +25,7 @@ def kill(monkeypatch):
             wait(worker)  # a reply that got out first is dropped
 
         def counting(worker, doing, name, *arguments):
-            if name == method:
+            if method in (name, None):
                 calls.append(name)
                 if len(calls) == nth:
                     monkeypatch.setattr(Worker, "_wait", killing_wait)
@@ -48,3 +52,54 @@ def test_attribution_stays_right(debug, kill):
     calls = kill("optimize", 1)
     assert [node.created_by for node in s.optimized.nodes] == right
     assert calls
+
+
+def _saved(s, folder):
+    s.save(folder / "a.gdebug")
+    loaded = gdebug.load(folder / "a.gdebug")
+    loaded.passes.disable("EliminateIdentity")
+    return len(loaded.optimized.nodes)
+
+
+FINDINGS = {
+    "compare": lambda s, _: ((found := s.compare()).ok, found.skipped, len(found.rows)),
+    "check": lambda s, _: ((found := s.check()).ok, found.skipped),
+    "memory": lambda s, _: (s.memory().unknown, s.memory().peak_bytes),
+    "save": _saved,
+}
+SMALL = "g (float[4] x) => (int64[1,?] y) { a = Identity(x) b = Neg(a) y = NonZero(b) }"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FINDINGS)
+def test_a_kill_at_any_call_gives_a_crash_error_or_the_right_answer(debug, kill, name, tmp_path):
+    s = debug(parse(SMALL))
+
+    def answer(nth):
+        s.clear_cache()
+        s._engine.results.clear()
+        calls = kill(None, nth)
+        with suppress(gdebug.CrashError):
+            return FINDINGS[name](s, tmp_path), len(calls)
+        return FINDINGS[name](s, tmp_path), len(calls)
+
+    answer(0)
+    right, count = answer(0)
+    assert count
+    for nth in range(1, count + 1, 1 + count // 4):
+        assert answer(nth)[0] == right, nth
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [False, True], ids=["its files", "the folder"])
+def test_a_cleaned_temporary_folder_is_named_and_is_no_finding(debug, tmp_path, whole):
+    s = debug(conv_bn_relu())
+    s.compare()
+    folder = s.exported.program.file.workspace.folder
+    shutil.rmtree(folder)
+    if not whole:
+        folder.mkdir()
+    s.passes.disable("ConvBNFusion")
+    for call in (s.blame, s.compare, s.diff, s.profile, lambda: s.save_model(tmp_path / "m")):
+        with pytest.raises(gdebug.StorageError, match="temporary files were removed"):
+            call()

@@ -17,7 +17,7 @@ from gdebug.backends.onnx.model.bounds import check_bounds
 from gdebug.backends.onnx.model.normalize import blaming_the_model, normalize
 from gdebug.backends.onnx.model.weights import Weights, pieces_of, total_bytes
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
-from gdebug.errors import CrashError, ModelError, OptimizerError, RunError
+from gdebug.errors import ModelError, OptimizerError, RunError
 from gdebug.files import note_read, writing
 from gdebug.limits import Limits
 from gdebug.workers.workspace import Workspace
@@ -117,7 +117,7 @@ def _converted(
             shutil.copyfileobj(file, own)
         convert(copy, target)
         model: ModelProto = ModelProto.FromString(target.read_bytes())
-    except (OptimizerError, RunError, CrashError) as error:
+    except (OptimizerError, RunError) as error:
         raise ModelError(f"ONNX Runtime cannot read the .ort file {path}: {error}") from None
     finally:
         copy.unlink(missing_ok=True)

@@ -22,7 +22,7 @@ from gdebug.backends.onnx.model.reader import what_else
 from gdebug.backends.onnx.model.validation import check_sparse, checked_array, damaged
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
 from gdebug.errors import GdebugError, ModelError
-from gdebug.files import note_read, writing
+from gdebug.files import note_read, reading_own, writing
 from gdebug.workers.workspace import Workspace
 
 _MOST_COPIED_EARLY = 1 << 30
@@ -62,7 +62,7 @@ def point_at(tensor: TensorProto, extent: Extent) -> None:
 
 
 def read_extent(path: Path, extent: Extent) -> bytes:
-    with path.open("rb") as file:
+    with reading_own(), path.open("rb") as file:
         file.seek(extent.offset)
         return file.read(extent.length)
 
