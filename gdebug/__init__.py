@@ -24,10 +24,12 @@ from gdebug.errors import (
 
 if TYPE_CHECKING:
     from gdebug.api import debug, load
+    from gdebug.backend.optimized import NearMiss
     from gdebug.check.report import CheckReport, CheckRow
     from gdebug.engine.switches import Pass
     from gdebug.execution.profile import Profile
     from gdebug.execution.stepper import Run
+    from gdebug.faster.choice import FasterChoice
     from gdebug.graph.diff import Diff
     from gdebug.graph.model import Graph, Node, Value
     from gdebug.graph.partitions import Partition, Partitions
@@ -52,12 +54,14 @@ __all__ = [
     "Comparison",
     "CrashError",
     "Diff",
+    "FasterChoice",
     "GdebugError",
     "Graph",
     "InputError",
     "Limits",
     "Memory",
     "ModelError",
+    "NearMiss",
     "Node",
     "OptimizerError",
     "Partition",
@@ -84,6 +88,8 @@ __all__ = [
 
 # Imported on first use: the worker process imports this package too, and must start quickly.
 _HOMES = {
+    "backend.optimized": ("NearMiss",),
+    "faster.choice": ("FasterChoice",),
     "check.report": ("CheckReport", "CheckRow"),
     "verdicts.blame": ("Blame",),
     "verdicts.comparison": ("Comparison",),

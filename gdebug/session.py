@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, cast
+from typing import Any, cast, overload
 
 from gdebug.backend.capabilities import require
 from gdebug.check.report import CheckReport
@@ -17,11 +17,12 @@ from gdebug.engine.analyses import forecast_memory
 from gdebug.engine.engine import Engine
 from gdebug.engine.partitions import timed_partitions
 from gdebug.engine.settings import settings_of
-from gdebug.engine.switches import PassList
-from gdebug.errors import GdebugError
+from gdebug.engine.switches import PassList, choose_faster, choose_faster_of
+from gdebug.errors import GdebugError, UsageError
 from gdebug.execution.breakpoints import Breakpoint
-from gdebug.execution.profile import Profile, profile
+from gdebug.execution.profile import Profile
 from gdebug.execution.stepper import HISTORY_BYTES, Run
+from gdebug.faster.choice import FasterChoice
 from gdebug.files import replacing
 from gdebug.gc_pause import collect_soon
 from gdebug.graph.diff import Diff
@@ -205,18 +206,35 @@ class Session:
         """Time each node, op type and scope over `repeats` whole runs."""
         return cast(Profile, self._analyze("profile", graph, warmup=warmup, repeats=repeats))
 
-    def choose_faster(self, name: str, *, repeats: int = 10) -> dict[bool, float]:
-        """Time whole runs with a pass off and on, such as `ChannelsLast`, and keep the faster.
+    @overload
+    def choose_faster(self, name: str, *, repeats: int = 10) -> dict[bool, float]: ...
 
-        Returns the median seconds, by whether the pass was on.
+    @overload
+    def choose_faster(self, name: None = None, **more: Any) -> FasterChoice: ...
+
+    def choose_faster(
+        self,
+        name: str | None = None,
+        *,
+        repeats: int = 10,
+        samples: Any = None,
+        metric: Metric | None = None,
+        limit: float | None = None,
+        progress: Callable[[str], None] | None = None,
+    ) -> dict[bool, float] | FasterChoice:
+        """Time each stage and pass switched, and keep what is faster beyond the noise and passes
+        `check(samples, metric=, limit=)`. `repeats` are the rounds of one timing, 8 at least.
+
+        With the `name` of a pass, such as `ChannelsLast`, it times that one off and on and keeps
+        the faster, unchecked. It then returns the median seconds, by whether the pass was on.
         """
-        now, name, seconds = self._engine.snapshot(), self.passes[name].name, {}
-        for is_on, disabled in ((False, now.disabled | {name}), (True, now.disabled - {name})):
-            other = now.under(disabled)
-            graph = other.optimize().result.graph
-            seconds[is_on] = profile(other.subject, graph, 2, repeats).seconds
-        self._engine.switch({name: seconds[True] < seconds[False]})
-        return seconds
+        checks = {"samples": samples, "metric": metric, "limit": limit}
+        if name is not None and any(given is not None for given in checks.values()):
+            raise UsageError("samples=, metric= and limit= are for choose_faster() with no name.")
+        with with_progress(progress):
+            if name is not None:
+                return choose_faster_of(self._engine, name, repeats)
+            return choose_faster(self._engine, repeats=repeats, **checks)
 
     def compare(
         self,

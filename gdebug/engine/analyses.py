@@ -14,6 +14,8 @@ from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import GdebugError, InputError
 from gdebug.execution.profile import Profile, profile, runs_within
 from gdebug.execution.shapes import measure_sizes
+from gdebug.faster.choice import FasterChoice
+from gdebug.faster.search import FasterSearch
 from gdebug.files import SourceFiles
 from gdebug.graph.model import Graph
 from gdebug.graph.sizes import concrete, nbytes_of
@@ -94,6 +96,18 @@ def _check(
     return check(now.subject, criterion, lambda: now.optimize().result, samples, dims, steps)
 
 
+def _faster(asked: Question, repeats: int = 10, samples: Any = None, **bounds: Any) -> FasterChoice:
+    optimizer = asked.snapshot.opened.optimizer
+    return FasterSearch(
+        asked.snapshot.subject,
+        lambda config: optimizer.get(config).result,
+        lambda config: optimizer.get(config).attribution.all_fired(),
+        Criterion(**bounds),
+        samples,
+        repeats,
+    ).run()
+
+
 def _restore_blame(asked: Question, found: Blame) -> Blame:
     try:
         graph = asked.snapshot.exported.graph if found.node_graph == "exported" else asked.graph
@@ -167,6 +181,7 @@ ANALYSES = {
         "Looking for the cause", _blame, "run", Blame, restore=_restore_blame, keyed_by=_TOLERANCES
     ),
     "check": Analysis("Checking", _check, "run", CheckReport, depends_on_inputs=False),
+    "faster": Analysis("Timing the switches", _faster, "run", FasterChoice),
     "memory": Analysis(
         "Planning memory",
         _memory,

@@ -44,8 +44,8 @@ def without_reason(info: PassInfo, known: Iterable[PassInfo]) -> str:
     if not info.is_native:
         return "It gives no reason: no attempts of it to match a pattern were recorded."
     sentence = "It is a native pass, and gives no reason: the runtime tells only whether it fired."
-    for other in (other for other in known if other.name == info.similar):
-        sentence += f' {other.name}, in the stage "{other.stage}", is alike and does.'
+    for other in (other for other in known if other.name == info.similar) if info.similar else ():
+        sentence += f' Its like in the stage "{other.stage}", {other.name}, does give one.'
     return sentence
 
 

@@ -3,14 +3,21 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
 
+from gdebug.backend.capabilities import Unavailable
+from gdebug.backend.executor import KERNEL_STATE
 from gdebug.backend.optimized import Effect, PassInfo
+from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.attribution import Attribution
 from gdebug.engine.engine import Engine
 from gdebug.engine.near_misses import WhyNot, why_not
 from gdebug.errors import CrashError, OptimizerError, UsageError, suggestion
+from gdebug.execution.profile import profile
+from gdebug.faster.choice import FasterChoice
+from gdebug.progress import holding
 from gdebug.tables import Result, Row, Table
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -196,3 +203,36 @@ class PassList(Result):
 
     def __repr__(self) -> str:
         return str(self.table())
+
+
+def choose_faster(engine: Engine, **parameters: Any) -> FasterChoice:
+    """Search, and switch. The result is stored with the setting that it led to."""
+    now = engine.snapshot()
+    if isinstance(now.can.run, Unavailable):  # a file may hold the result
+        return cast(FasterChoice, engine.analyze("faster", now))
+    shares_state = engine.request.is_pytorch or now.backend.info.runs_in_kernel
+    with holding(KERNEL_STATE) if shares_state else nullcontext():
+        question = engine.question("faster", now, "optimized")
+        found: FasterChoice = ANALYSES["faster"].run(question, **parameters)
+    switches = {
+        info.name: on
+        for name, on in found.kept.items()  # a stage comes before its passes
+        for info in now.passes
+        if name in (info.name, info.stage)
+    }
+    chosen = replace(now, switches={**now.switches, **switches})
+    engine.store("faster", chosen, "optimized", found, {})
+    if switches:
+        engine.switch(switches)
+    return found
+
+
+def choose_faster_of(engine: Engine, name: str, repeats: int) -> dict[bool, float]:
+    """The seconds with one pass or stage off and on. The faster is kept."""
+    now, name, seconds = engine.snapshot(), PassList(engine)[name].name, {}
+    own = {info.name for info in now.passes if name in (info.name, info.stage)}
+    for is_on, disabled in ((False, now.disabled | own), (True, now.disabled - own)):
+        other = now.under(disabled)
+        seconds[is_on] = profile(other.subject, other.optimize().result.graph, 2, repeats).seconds
+    engine.switch(dict.fromkeys(own, seconds[True] < seconds[False]))
+    return seconds

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 import msgspec
 
 from gdebug.engine.analyses import ANALYSES
-from gdebug.engine.switches import PassList
+from gdebug.engine.switches import PassList, choose_faster
 from gdebug.errors import Cancelled, CrashError, OptimizerError, RunError, UsageError
 from gdebug.execution.stepper import Run
 from gdebug.flags import parse_sweep, unquoted
@@ -106,7 +106,9 @@ class Commands:
                 f'The kernel knows no such request "{method}" ({error}). Reload the page.'
             ) from None
         # An export and a run of an ATen graph share PyTorch's global state with the user's cells.
-        exports = method in ("configure", "check", "follow") and self._engine.request.is_pytorch
+        exports = (
+            method in ("configure", "check", "faster", "follow") and self._engine.request.is_pytorch
+        )
         shares_state = exports or self._engine.snapshot().backend.info.runs_in_kernel
         waits = known.is_queued and known.touches_model and shares_state
         with between_cells() if waits else nullcontext():
@@ -251,6 +253,17 @@ class Commands:
         }
         now = self._engine.snapshot()
         self._engine.analyze("check", now, metric=metric or None, limit=bound, **asked)
+
+    @command("Timing the switches", cancel_on_change=True)
+    def faster(self, samples: str, metric: str, limit: str) -> None:
+        """The check of each winner is as the Check tab has it typed."""
+        try:
+            bound = float(limit) if limit else None
+        except ValueError:
+            raise UsageError("A limit is a number such as 0.05.") from None
+        self._page.background.wait()  # its work would show in the timings
+        given = unquoted(samples) or None
+        choose_faster(self._engine, samples=given, metric=metric or None, limit=bound)
 
     @command("Changing the inputs", changes_config=True)
     def follow(self, row: int) -> None:

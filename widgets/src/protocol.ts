@@ -16,6 +16,7 @@ export const DOCUMENT_NAMES = [
   "compare",
   "blame",
   "check",
+  "faster",
   "memory",
   "profile",
   "frontier",
@@ -37,6 +38,9 @@ export interface AttributionDoc {
   error?: string;
   makers: {
     [k: string]: string;
+  };
+  nearMisses: {
+    [k: string]: NearMissDoc[];
   };
   removers: {
     [k: string]: string;
@@ -209,6 +213,9 @@ export interface Documents {
     [k: string]: CompareDoc;
   } | null;
   diff?: DiffDoc | null;
+  faster?: {
+    [k: string]: FasterDoc;
+  } | null;
   frontier?: {
     [k: string]: FrontierDoc;
   } | null;
@@ -237,6 +244,20 @@ export interface EffectDoc {
   isBorrowed?: boolean;
   nodes: number;
   text: string;
+}
+
+export interface FasterArguments {
+  samples: string;
+  metric: string;
+  limit: string;
+}
+
+export interface FasterDoc {
+  headline: string;
+  method: string;
+  noise: number;
+  notes: string[];
+  trials: SwitchTrialDoc[];
 }
 
 export interface FollowArguments {
@@ -331,6 +352,13 @@ export interface MoveArguments {
   node?: string | null;
 }
 
+export interface NearMissDoc {
+  isClose: boolean;
+  matched: number;
+  nodes: string[];
+  reason: string;
+}
+
 export interface NodeDoc {
   attributes?: {
     [k: string]: string;
@@ -394,6 +422,7 @@ export interface PassDoc {
   inside: string | null;
   name: string;
   needsKernel?: boolean;
+  noReason: string;
   required: boolean;
   stage: string;
 }
@@ -503,6 +532,10 @@ export interface Requests {
   };
   configure: {
     arguments: ConfigureArguments;
+    result: null;
+  };
+  faster: {
+    arguments: FasterArguments;
     result: null;
   };
   follow: {
@@ -684,6 +717,20 @@ export interface SummaryDoc {
 export interface SwitchArguments {
   names: string[];
   on: boolean | null;
+}
+
+export interface SwitchTrialDoc {
+  detail: string;
+  name: string;
+  on: boolean;
+  ratio: TimeRatioDoc | null;
+  verdict: string;
+}
+
+export interface TimeRatioDoc {
+  high: number;
+  low: number;
+  median: number;
 }
 
 export interface TimingDoc {

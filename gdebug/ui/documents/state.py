@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 
-from gdebug.backend.optimized import Effect
+from gdebug.backend.optimized import Effect, NearMiss
 from gdebug.backend.options import Option, pairs_from
 from gdebug.engine.cursor import ActiveRun, Cursor, Selection
 from gdebug.engine.engine import Engine
+from gdebug.engine.near_misses import without_reason
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.snapshot import Snapshot
 from gdebug.ui.protocol.state import (
@@ -16,6 +17,7 @@ from gdebug.ui.protocol.state import (
     BreakpointDoc,
     ControlDoc,
     EffectDoc,
+    NearMissDoc,
     PassDoc,
     RewriteDoc,
     RunDoc,
@@ -45,6 +47,7 @@ def state_document(engine: Engine, now: Snapshot, graphs: Sequence[str]) -> Stat
     state = early_state(engine, now)
     state["isPair"] = any(stage.replaces_model for stage in now.subject.stages)
     state["controls"], state["graphs"] = _controls(engine, now), list(graphs)
+    passes = now.passes
     state["passes"] = [
         PassDoc(
             name=info.name,
@@ -53,8 +56,9 @@ def state_document(engine: Engine, now: Snapshot, graphs: Sequence[str]) -> Stat
             inside=info.inside,
             required=info.required,
             enabled=info.name not in now.disabled,
+            noReason=without_reason(info, passes),
         )
-        for info in now.passes
+        for info in passes
     ]
     return state
 
@@ -128,6 +132,16 @@ def _effect(effect: Effect | None) -> EffectDoc | None:
     return {"nodes": effect.nodes, "text": str(effect)} if effect else None
 
 
+def _miss(miss: NearMiss) -> NearMissDoc:
+    nodes = [miss.node, *miss.others] if miss.node else []
+    return {
+        "nodes": nodes,
+        "reason": miss.reason,
+        "matched": miss.matched,
+        "isClose": miss.is_close,
+    }
+
+
 def _rewrites(
     now: Optimization, makers: Mapping[str, str], removers: Mapping[str, str]
 ) -> list[RewriteDoc]:
@@ -153,6 +167,7 @@ def early_attribution(now: Optimization) -> AttributionDoc:
         "makers": dict(result.makers),
         "removers": dict(result.removers),
         "rewrites": _rewrites(now, result.makers, result.removers),
+        "nearMisses": {name: list(map(_miss, found)) for name, found in result.near_misses.items()},
         "done": False,
     }
 

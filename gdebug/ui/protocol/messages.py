@@ -4,6 +4,7 @@ from typing import Any, NotRequired, TypedDict, get_type_hints
 
 from gdebug.ui.protocol.check import CheckDoc
 from gdebug.ui.protocol.costs import MemoryDoc, ProfileDoc
+from gdebug.ui.protocol.faster import FasterDoc
 from gdebug.ui.protocol.graphs import DiffDoc, GraphDoc
 from gdebug.ui.protocol.names import Name
 from gdebug.ui.protocol.recompute import FrontierDoc, RecomputeDoc
@@ -38,6 +39,7 @@ class Documents(TypedDict, total=False):
     compare: dict[Name, CompareDoc] | None
     blame: dict[Name, BlameDoc] | None
     check: dict[Name, CheckDoc] | None
+    faster: dict[Name, FasterDoc] | None
     memory: dict[Name, MemoryDoc] | None
     profile: dict[Name, ProfileDoc] | None
     frontier: dict[Name, FrontierDoc] | None

@@ -12,6 +12,8 @@ class PassDoc(TypedDict):
     inside: Name | None
     required: bool
     enabled: bool
+    noReason: str
+    """What to say if it did not fire and has no entry in `nearMisses`."""
     needsKernel: NotRequired[bool]
     """On a saved page: the setting that its switch leads to is not stored."""
 
@@ -73,6 +75,14 @@ class RewriteDoc(TypedDict):
     occurrences: list[ReplacementDoc]
 
 
+class NearMissDoc(TypedDict):
+    nodes: list[Name]
+    """Exported ones. Empty if the reason is about no node."""
+    reason: str
+    matched: int
+    isClose: bool
+
+
 class AttributionDoc(TypedDict):
     effects: dict[Name, EffectDoc | None]
     """By fired pass; None while its effect is being worked out."""
@@ -80,6 +90,8 @@ class AttributionDoc(TypedDict):
     removers: dict[Name, Name]
     rewrites: list[RewriteDoc]
     """From the exported to the optimized graph, with the passes that are known so far."""
+    nearMisses: dict[Name, list[NearMissDoc]]
+    """For each pass whose matching was watched."""
     done: bool
     error: NotRequired[str]
 

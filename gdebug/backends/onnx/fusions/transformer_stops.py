@@ -123,8 +123,8 @@ class _Guard:
     @property
     def is_for_none(self) -> bool:
         last = self.test.values[-1] if isinstance(self.test, ast.BoolOp) else self.test
-        text = ast.unparse(last)
-        return text.removesuffix(" is None").removeprefix("not ").isidentifier()
+        text = ast.unparse(last).removesuffix(" is None").removeprefix("not ")
+        return text.isidentifier() or text.startswith("self.model.match_parent")
 
     @property
     def text(self) -> str:

@@ -156,7 +156,7 @@ class _FusionWatch:
         found = self.log.changes.misses.setdefault(name, [])
         for node, stop in misses:
             # Checks in branches that were not taken count too, so alone they prove little.
-            least = max(_SHARE_OF_A_MATCH * max(sizes), 3 if stop.is_on_a_path else 1)
+            least = max(_SHARE_OF_A_MATCH * max(sizes), 3 if stop.is_on_a_path else 2)
             is_close = stop.progress >= _CLOSE and stop.matched >= least
             if stop.matched > 1 or stop.checks > 1:
                 found.append((stop.progress, NearMiss(node, stop.reason, stop.matched, is_close)))

@@ -1,0 +1,1 @@
+"""`session.choose_faster()` over all passes and stages."""
