@@ -147,9 +147,11 @@ class Attribution:
 
     def maker(self, node: str) -> str | None:
         """The pass that made an optimized node. None if none did, or if no single pass shows it."""
+        seen = self._result.makers.get(node)
         if node not in self._result.rewritten:
-            return self._result.makers.get(node)
-        return self._latest(node, lambda found: found.makes, lambda found: found.alters)
+            return seen
+        # A runtime also writes a fused node's default attributes out, which no pass of it does.
+        return self._latest(node, lambda found: found.makes, lambda found: found.alters) or seen
 
     def remover(self, node: str) -> str | None:
         """The pass that removed an exported node."""

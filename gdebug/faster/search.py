@@ -77,7 +77,7 @@ class FasterSearch:
         )
 
     def _notes(self, at_first: CheckReport, ratio: TimeRatio | None) -> Iterator[str]:
-        if ratio and not ratio.is_faster(0):
+        if ratio and ratio.median >= 1 - self._noise:
             yield "The last timing does not bear the gain out. Try again on a quiet machine."
         if ratio and not at_first.ok:
             yield f"The first setting failed the check: {at_first.headline}"

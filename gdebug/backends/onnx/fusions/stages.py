@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Collection, Hashable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from gdebug.backend.config import Config
 from gdebug.backend.optimized import PassInfo, StageInfo
@@ -14,9 +13,6 @@ from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.backends.onnx.stages.rewriting import RewritingStage, Rewritten
 from gdebug.backends.onnx.stages.stage import Script
 from gdebug.cache import Caches
-
-if TYPE_CHECKING:
-    from gdebug.backends.onnx.fusions.transformer_run import TransformerTool
 
 
 class FusionStage(RewritingStage):
@@ -59,7 +55,6 @@ class TransformersStage(FusionStage):
     def __init__(self, runtime: OnnxRuntime, caches: Caches) -> None:
         super().__init__(caches)
         self._runtime = runtime
-        self._tools: dict[Hashable, TransformerTool] = {}
 
     @property
     def passes(self) -> tuple[PassInfo, ...]:
@@ -74,10 +69,8 @@ class TransformersStage(FusionStage):
     def _run(self, file: ModelFile, config: Config) -> Rewritten:
         from gdebug.backends.onnx.fusions.transformer_run import TransformerTool
 
-        folder = self._runtime.folder(config.device)
-        if folder not in self._tools:
-            self._tools[folder] = TransformerTool(file.workspace, folder)
-        return self._tools[folder].run(file, self._disabled(config), *_model_kind(config))
+        tool = TransformerTool.of(self._runtime, file.workspace, config.device)
+        return tool.run(file, self._disabled(config), *_model_kind(config))
 
     def _code(self, config: Config) -> list[str]:
         lines = ["from onnxruntime.transformers.optimizer import optimize_model"]

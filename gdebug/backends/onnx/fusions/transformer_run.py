@@ -6,6 +6,7 @@ is watched by patching it.
 
 from collections.abc import Collection
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from onnx import ModelProto
 
@@ -14,6 +15,7 @@ from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.normalize import normalize
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.weights import point_at
+from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.backends.onnx.stages.rewriting import Rewritten, nearest
 from gdebug.errors import ModelError, OptimizerError, UsageError
 from gdebug.progress import report
@@ -22,11 +24,20 @@ from gdebug.workers.workspace import Workspace
 
 _TITLE = "ONNX Runtime's transformer optimizer"
 _ENTRY = "gdebug.backends.onnx.fusions.transformer_worker:start"
+_TOOLS = WeakKeyDictionary[OnnxRuntime, dict[Path | None, "TransformerTool"]]()
 
 
 class TransformerTool:
     def __init__(self, workspace: Workspace, build: Path | None) -> None:
         self._worker = Worker(workspace, WorkerSpec(_TITLE, _ENTRY, folder=build))
+
+    @staticmethod
+    def of(runtime: OnnxRuntime, workspace: Workspace, device: str) -> "TransformerTool":
+        """One for each build. The parts that a reproduction cuts out share their session's."""
+        tools, build = _TOOLS.setdefault(runtime, {}), runtime.folder(device)
+        if build not in tools:
+            tools[build] = TransformerTool(workspace, build)
+        return tools[build]
 
     def run(
         self, file: ModelFile, disabled: Collection[str], kind: str, heads: int, hidden_size: int

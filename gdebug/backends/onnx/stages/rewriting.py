@@ -34,7 +34,7 @@ class Rewritten:
     """By pass. Their nodes are of the model that the stage was given."""
 
 
-def nearest(attempts: Iterable[tuple[int, NearMiss]], has_fired: bool) -> tuple[NearMiss, ...]:
+def nearest(attempts: Iterable[tuple[float, NearMiss]], has_fired: bool) -> tuple[NearMiss, ...]:
     """The few that got furthest, one for each reason. Each comes with how far it got."""
     ranked = sorted(attempts, key=lambda pair: (not pair[1].is_close, -pair[0]))
     groups: dict[str, list[NearMiss]] = {}

@@ -52,6 +52,8 @@ def _least(wanted: Wanted) -> frozenset[WantedOp]:
 class Fault:
     node: ir.Node
     reason: str
+    cost: float = 1
+    """Less if only a number is wrong."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class Fit:
     faults: tuple[Fault, ...] = ()
 
     @property
-    def score(self) -> int:
-        return len(self.nodes) - len(self.faults)
+    def score(self) -> float:
+        return len(self.nodes) - sum(fault.cost for fault in self.faults)
 
     def __add__(self, other: "Fit") -> "Fit":
         return Fit(self.nodes | other.nodes, tuple(dict.fromkeys(self.faults + other.faults)))
@@ -111,7 +113,7 @@ class _Fitting:
         key = wanted, node, edits
         if key not in self.known:
             reason = wanted.attribute_fault(node)
-            own = Fit(frozenset({node}), (Fault(node, reason),) if reason else ())
+            own = Fit(frozenset({node}), (Fault(node, reason, 0.5),) if reason else ())
             self.known[key] = own + self._inputs(wanted, node, edits)
         return self.known[key]
 
@@ -139,7 +141,8 @@ class _Fitting:
             tensor = value.const_value if value else None
             if tensor is not None and wanted.fits(tensor):
                 return Fit()
-            return Fit(faults=(Fault(reader, f"wanted {name}, found {_found(value)}"),))
+            reason = f"wanted {name}, found {_found(value)}"
+            return Fit(faults=(Fault(reader, reason, 1 if tensor is None else 0.5),))
         if maker and wanted.is_op(maker):
             return self.node(wanted, maker, edits)
         is_constant = value is not None and value.const_value is not None

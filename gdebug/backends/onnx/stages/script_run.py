@@ -68,7 +68,7 @@ class RewriteWatch:
         self.makers: dict[ir.Node, str] = {}
         self.removers: dict[str, str] = {}
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
-        self.misses: dict[str, dict[ir.Node, tuple[int, NearMiss]]] = {}
+        self.misses: dict[str, dict[ir.Node, tuple[float, NearMiss]]] = {}
         """By pass, the best attempt at each node that has the last op of its pattern."""
         self._ops = {name: node.op_type for node, name in self.names.items()}
         self._owner: str | None = None
@@ -151,7 +151,7 @@ class RewriteWatch:
 
     def _miss(
         self, pattern: WantedOp, root: ir.Node, refusals: passes.Refusals
-    ) -> tuple[int, NearMiss] | None:
+    ) -> tuple[float, NearMiss] | None:
         found = fit(pattern, root)
         if not found.resembles(pattern):
             return None

@@ -91,7 +91,8 @@ def fold_graphs(stages: Sequence[Stage], exported: Exported, config: Config) -> 
             for by, found in new.near_misses.items()
         }
         new = _behind(whole, new) if info.name == PROVIDER else new
-        kept = (n for n in whole.makers if n in new.graph.by_name and n not in new.rewritten)
+        was, now = before.by_name, new.graph.by_name
+        kept = (n for n in whole.makers if n in was and n in now and was[n].op == now[n].op)
         whole = replace(
             new,
             fired=tuple(dict.fromkeys(whole.fired + new.fired)),
