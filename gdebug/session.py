@@ -210,7 +210,16 @@ class Session:
     def choose_faster(self, name: str, *, repeats: int = 10) -> dict[bool, float]: ...
 
     @overload
-    def choose_faster(self, name: None = None, **more: Any) -> FasterChoice: ...
+    def choose_faster(
+        self,
+        name: None = None,
+        *,
+        repeats: int = 10,
+        samples: Any = None,
+        metric: Metric | None = None,
+        limit: float | None = None,
+        progress: Callable[[str], None] | None = None,
+    ) -> FasterChoice: ...
 
     def choose_faster(
         self,
