@@ -17,16 +17,20 @@ def partitions_of(now: Snapshot) -> Partitions:
     return require(now.can.partitions)(result.graph)
 
 
+def stored_profile(now: Snapshot) -> Profile | None:
+    results = now.results.under(now.config)
+    found = [s.value for s in results if (s.name, s.graph) == ("profile", "optimized")]
+    return found[-1] if found else None
+
+
 def timed_partitions(now: Snapshot, measure: Callable[[], Profile]) -> Partitions:
     """`measure` is called when a time is first asked for, unless there is a profile already."""
     partitions = partitions_of(now)
 
     @cache
     def timer() -> Mapping[str, float] | str:
-        results = now.results.under(now.config)
-        stored = [s.value for s in results if (s.name, s.graph) == ("profile", "optimized")]
         try:
-            return seconds_of(partitions, stored[-1] if stored else measure())
+            return seconds_of(partitions, stored_profile(now) or measure())
         except Cancelled:
             raise
         except GdebugError as error:

@@ -23,7 +23,7 @@ _BLOCKS_IN_A_PART = 16
 class Box:
     id: str
     label: str
-    kind: Literal["scope", "block", "repeat"]
+    kind: Literal["scope", "block", "repeat", "partition", "fallback"]
     repeats: int = 0
 
 

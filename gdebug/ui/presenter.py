@@ -26,6 +26,7 @@ from gdebug.errors import Cancelled, GdebugError
 from gdebug.progress import Task, check_cancelled
 from gdebug.ui.documents import state
 from gdebug.ui.documents.panes import Panes
+from gdebug.ui.documents.partitions import partitions_document
 from gdebug.ui.documents.recompute import recompute_document
 from gdebug.ui.documents.results import result_documents
 from gdebug.ui.jobs import Job, JobThread
@@ -168,6 +169,8 @@ class Presenter:
                 self.jobs.submit(Job(self.show_run, "run"))
             case ResultStored(name):
                 self._show_results(self.engine.snapshot(), [name])
+                if name == "profile" and self.documents.get("partitions"):
+                    self.jobs.submit(Job(self._show_partitions, "partitions"))
             case Closed():
                 self.stop()
                 self.publish(status={"busy": False, "closed": True}, activity=None)
@@ -195,6 +198,7 @@ class Presenter:
                 return
             with suppress(GdebugError):  # it is closed
                 self.publish(now, left=self.panes.exported(now))
+            self.publish(now, partitions=None)
             self.publish(
                 now, right=None, diff=None, attribution=None, recompute=None, status=status
             )
@@ -237,6 +241,10 @@ class Presenter:
     def _show_results(self, now: Snapshot, names: Collection[str]) -> None:
         with self._lock:  # or an older list could overtake a newer one
             self.publish(now, **result_documents(names, now.results.latest(now.config).values()))
+
+    def _show_partitions(self) -> None:
+        with suppress(GdebugError):  # the redraw shows it
+            self.publish(now := self.engine.snapshot(), partitions=partitions_document(now))
 
     def show_state(self, now: Snapshot) -> None:
         graphs = (self.documents.get("state") or {"graphs": []})["graphs"]

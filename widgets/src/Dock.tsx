@@ -5,6 +5,7 @@ import { ComparePanel } from "./compare/ComparePanel";
 import { asPercent, Divider } from "./controls/Divider";
 import { IconButton } from "./controls/IconButton";
 import { MemoryPanel } from "./memory/MemoryPanel";
+import { PartitionsPanel } from "./partitions/PartitionsPanel";
 import { ProfilePanel } from "./profile/ProfilePanel";
 import { RecomputePanel } from "./recompute/RecomputePanel";
 import { RunPanel } from "./run/RunPanel";
@@ -12,6 +13,7 @@ import { type Props, TABS } from "./store";
 
 const PANELS = {
   Changes: ChangesPanel,
+  Partitions: PartitionsPanel,
   Run: RunPanel,
   Compare: ComparePanel,
   Check: CheckPanel,
@@ -49,6 +51,8 @@ function Activity({ store }: Props) {
 export function Dock({ store }: Props) {
   const open = store.tab.value;
   const Panel = PANELS[open];
+  const hasPartitions = !!store.docs.partitions.value || open === "Partitions";
+  const tabs = TABS.filter((tab) => tab !== "Partitions" || hasPartitions);
   const isFolded = useSignal(false);
   const [shortShare, tallShare] = [useSignal<number | null>(null), useSignal<number | null>(null)];
   const share = open === "Run" ? shortShare : tallShare;
@@ -59,7 +63,7 @@ export function Dock({ store }: Props) {
   function onKeyDown(event: KeyboardEvent) {
     const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!by) return;
-    const at = (TABS.indexOf(store.tab.value) + by + TABS.length) % TABS.length;
+    const at = (tabs.indexOf(store.tab.value) + by + tabs.length) % tabs.length;
     const tab = (event.currentTarget as Element).children[at] as HTMLElement;
     tab.focus();
     tab.click();
@@ -79,7 +83,7 @@ export function Dock({ store }: Props) {
       </div>
       <footer class="gd-tabs">
         <div role="tablist" onKeyDown={onKeyDown}>
-          {TABS.map((tab) => (
+          {tabs.map((tab) => (
             <button
               key={tab}
               type="button"

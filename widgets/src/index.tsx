@@ -19,6 +19,7 @@ import "./changes/changes.css";
 import "./inspector/inspector.css";
 import "./panels.css";
 import "./memory/memory.css";
+import "./partitions/partitions.css";
 import "./compare/compare.css";
 import "./check/check.css";
 import "./recompute/recompute.css";

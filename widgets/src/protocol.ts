@@ -13,6 +13,7 @@ export const DOCUMENT_NAMES = [
   "run",
   "breakpoints",
   "recompute",
+  "partitions",
   "compare",
   "blame",
   "check",
@@ -69,7 +70,7 @@ export interface BlameDoc {
 export interface BoxDoc {
   id: string;
   inputs?: number[];
-  kind: "block" | "body" | "repeat" | "scope";
+  kind: "block" | "body" | "fallback" | "partition" | "repeat" | "scope";
   label: string;
   outputs?: number[];
   owner?: number;
@@ -224,6 +225,7 @@ export interface Documents {
   memory?: {
     [k: string]: MemoryDoc;
   } | null;
+  partitions?: PartitionsDoc | null;
   profile?: {
     [k: string]: ProfileDoc;
   } | null;
@@ -414,6 +416,23 @@ export interface PaneChoices {
     };
   };
   graphs: GraphDoc[];
+}
+
+export interface PartitionDoc {
+  isFallback: boolean;
+  name: string;
+  nodes: string[];
+  provider: string;
+  reason: string | null;
+  seconds: number | null;
+  steps: string[];
+}
+
+export interface PartitionsDoc {
+  caveat: string;
+  headline: string;
+  note: string;
+  parts: PartitionDoc[];
 }
 
 export interface PassDoc {

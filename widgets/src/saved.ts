@@ -63,7 +63,7 @@ export function openSaved({ common, settings }: PageData): Source {
     const own = { ...(setting.documents ?? (await read<Documents>(setting.packed))) };
     if (left !== FIRST_PAIR.left || right !== FIRST_PAIR.right) {
       const choices = await read<PaneChoices>(setting.packedChoices);
-      const graphs = [common.left, own.right, ...choices.graphs];
+      const graphs = [own.left ?? common.left, own.right, ...choices.graphs];
       [own.left, own.right] = [left, right].map((name) => graphs.find((it) => it?.name === name));
       own.diff = entry(entry(choices.diffs, left), right);
     }

@@ -23,6 +23,7 @@ import type { Source } from "./source";
 
 export const TABS = [
   "Changes",
+  "Partitions",
   "Run",
   "Compare",
   "Check",
@@ -37,6 +38,7 @@ function firstTab(docs: Source["documents"]): Tab {
   if (docs.state.value?.train) return "Recompute";
   if (docs.check.value) return "Check";
   if (docs.compare.value || docs.blame.value) return "Compare";
+  if (docs.partitions.value) return "Partitions";
   return docs.memory.value ? "Memory" : docs.profile.value ? "Profile" : "Run";
 }
 

@@ -27,7 +27,7 @@ class OnnxOptions(Options):
     )
     provider_options: tuple[tuple[str, str], ...] = option(
         Pairs(),
-        "Options",
+        "Provider options",
         "the options of the device's execution provider, as key=value,key=value",
         is_for_device=True,
     )

@@ -7,16 +7,19 @@ from typing import cast
 from gdebug.backend.capabilities import Unavailable
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.snapshot import Snapshot
-from gdebug.graph.diff import Diff
 from gdebug.graph.model import Graph, Node, Training
 from gdebug.graph.outline import Paths, inherit_outline, outline
+from gdebug.graph.partitions import NO_REASON, Partitions, is_folded
 from gdebug.graph.recompute import kept_for_backward
 from gdebug.ui.documents.graph import graph_document
+from gdebug.ui.documents.partitions import partition_outline, partitions_document
 from gdebug.ui.protocol.graphs import DiffDoc, GraphDoc, TrainingDoc
 from gdebug.ui.protocol.messages import Documents, PaneChoices
 from gdebug.ui.protocol.names import Side
 
 FIRST_PAIR = "exported", "optimized"
+_MOST_UNSCOPED = 48
+"""So few partitions and fallbacks are drawn side by side, where no scope can hide one."""
 
 
 class Panes:
@@ -27,6 +30,8 @@ class Panes:
         self.shown = list(FIRST_PAIR)
         """Left and right. Where a chosen stage is off, that is another graph."""
         self._exported: tuple[Graph, GraphDoc, Paths] | None = None
+        self._boxed: Partitions | None = None
+        """Those whose boxes `_exported` has. They stay until the next setting's are known."""
         self._graphs: dict[str, Graph] = {}
 
     def choose(self, side: Side, graph: str) -> None:
@@ -50,8 +55,20 @@ class Panes:
         if self._exported is None or self._exported[0] is not graph:
             paths = outline(_by_phase(graph) if now.base.train else graph)
             self._exported = graph, _document("exported", graph, paths), paths
-            self._graphs = {"exported": graph}
+            self._graphs, self._boxed = {"exported": graph}, None
         return self._exported
+
+    def _box(self, now: Snapshot, optimized: Optimization) -> None:
+        graph, result = self._outlined(now)[0], optimized.result
+        partitions = result.partitions if result.handed is not result.graph else None
+        if partitions is self._boxed:
+            return
+        paths = outline(graph) if partitions is None else partition_outline(graph, partitions)
+        document = _document("exported", graph, paths)
+        if partitions:
+            fallen = (part for part in partitions if part.is_fallback)
+            document["offDevice"] = {n: p.reason or NO_REASON for p in fallen for n in p.nodes}
+        self._exported, self._boxed = (graph, document, paths), partitions
 
     def exported(self, now: Snapshot) -> GraphDoc:
         return self._outlined(now)[1]
@@ -60,11 +77,17 @@ class Panes:
         if name == "exported":
             return self.exported(now)
         graph, (exported, _, paths) = optimized.graphs[name], self._outlined(now)
-        paths = (
-            outline(_by_phase(graph)) if graph.training else inherit_outline(graph, exported, paths)
-        )
+        if graph.training:
+            paths = outline(_by_phase(graph))
+        elif self._boxed and name == "optimized":
+            paths = outline(graph) if len(graph.nodes) > _MOST_UNSCOPED else {}
+        else:
+            paths = inherit_outline(graph, exported, paths)
         document, fallbacks = _document(name, graph, paths), now.can.fallbacks
-        if now.base.device != "cpu" and not isinstance(fallbacks, Unavailable):
+        if (partitions := optimized.result.partitions) is not None:
+            if name == "optimized":
+                document["offDevice"] = partitions.fallbacks
+        elif now.base.device != "cpu" and not isinstance(fallbacks, Unavailable):
             document["offDevice"] = dict(fallbacks(graph))
         return document
 
@@ -72,10 +95,12 @@ class Panes:
         left, right = self.chosen["left"], self.chosen["right"]
         if left not in optimized.graphs or right not in optimized.graphs:
             left, right = FIRST_PAIR
+        self._box(now, optimized)
         documents = Documents(
+            partitions=partitions_document(now),
             left=self._graph(now, optimized, left),
             right=self._graph(now, optimized, right),
-            diff=_diff_document(optimized.diff_between(left, right)),
+            diff=_diff_document(optimized, left, right),
         )
         self.shown, self._graphs = [left, right], dict(optimized.graphs)
         return documents
@@ -83,13 +108,21 @@ class Panes:
     def choices(self, now: Snapshot, optimized: Optimization) -> PaneChoices:
         diffs: dict[str, dict[str, DiffDoc]] = {name: {} for name in optimized.graphs}
         for left, right in permutations(optimized.graphs, 2):
-            diffs[left][right] = _diff_document(optimized.diff_between(left, right))
+            diffs[left][right] = _diff_document(optimized, left, right)
         graphs = [self._graph(now, optimized, name) for name in optimized.result.earlier]
         return {"graphs": graphs, "diffs": diffs}
 
 
-def _diff_document(diff: Diff) -> DiffDoc:
+def _diff_document(optimized: Optimization, left: str, right: str) -> DiffDoc:
+    diff = optimized.diff_between(left, right)
     sides = {"left": diff.left, "right": diff.right}
+    compiled = {name for n in optimized.result.graph.nodes if is_folded(n) for name in n.origins}
+    if compiled and "optimized" in (left, right):  # what a provider compiles is not removed
+        side, other = ("left", left) if right == "optimized" else ("right", right)
+        nodes = optimized.graphs[other].by_name
+        sides[side] = {
+            n: state for n, state in sides[side].items() if compiled.isdisjoint(nodes[n].origins)
+        }
     changed = {
         side: {n: s for n, s in states.items() if s != "kept"} for side, states in sides.items()
     }

@@ -69,6 +69,7 @@ def _controls(engine: Engine, now: Snapshot) -> list[ControlDoc]:
     declared = {
         "target": Option("", "Target", "whose graphs are shown"),
         "device": Option("", "Device", "where the model runs"),
+        **{name: o for name, o in config.options.declared().items() if o.is_for_device},
         **config.options.declared(),
     }
     if len(choices["target"]) < 2:

@@ -117,6 +117,8 @@ def _documents(
         return documents
     drawn = panes.documents(now, found)
     documents["right"], documents["diff"] = drawn["right"], drawn["diff"]
+    if drawn["partitions"]:  # their boxes are each setting's own
+        documents["left"], documents["partitions"] = drawn["left"], drawn["partitions"]
     documents["status"] = {"busy": False}
     documents["attribution"] = attribution = state.early_attribution(found)
     with suppress(SetupError):  # a loaded file holds only so much

@@ -43,7 +43,7 @@ class NodeDoc(TypedDict):
 class BoxDoc(TypedDict):
     id: Name
     label: Name
-    kind: Literal["scope", "block", "repeat", "body"]
+    kind: Literal["scope", "block", "repeat", "body", "partition", "fallback"]
     repeats: NotRequired[int]
     parent: NotRequired[int]
     owner: NotRequired[int]

@@ -7,6 +7,7 @@ from gdebug.ui.protocol.costs import MemoryDoc, ProfileDoc
 from gdebug.ui.protocol.faster import FasterDoc
 from gdebug.ui.protocol.graphs import DiffDoc, GraphDoc
 from gdebug.ui.protocol.names import Name
+from gdebug.ui.protocol.partitions import PartitionsDoc
 from gdebug.ui.protocol.recompute import FrontierDoc, RecomputeDoc
 from gdebug.ui.protocol.state import (
     AttributionDoc,
@@ -36,6 +37,7 @@ class Documents(TypedDict, total=False):
     breakpoints: dict[Name, list[BreakpointDoc]] | None
     """By graph: those of its run, or those that its next run will have."""
     recompute: RecomputeDoc | None
+    partitions: PartitionsDoc | None
     compare: dict[Name, CompareDoc] | None
     blame: dict[Name, BlameDoc] | None
     check: dict[Name, CheckDoc] | None

@@ -7,7 +7,8 @@ import type { Props } from "../store";
 /** What holds for the whole session, under the header. */
 export function Notices({ store }: Props) {
   const dismissed = useSignal<string[]>([]);
-  const notices = store.docs.state.value?.notices ?? [];
+  const caveat = store.docs.partitions.value?.caveat;
+  const notices = [...(store.docs.state.value?.notices ?? []), ...(caveat ? [caveat] : [])];
   const ended = store.docs.status.value?.closed
     ? "This session is closed. Run its cell again to go on."
     : store.isGone.value && KERNEL_GONE;

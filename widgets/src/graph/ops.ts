@@ -1,6 +1,9 @@
 /** Op families, for colour, by ONNX's names and ATen's. The first pattern that matches wins. */
 
+import type { NodeDoc } from "../protocol";
+
 const FAMILIES: [string, RegExp][] = [
+  ["partition", /^Partition$/],
   ["control", /^(if|loop|scan|cond|while_loop|wrap_with.*)$/i],
   ["quantize", /^(dynamic)?(de)?quantizeLinear$|^cast|^memcpy|^_?to(_copy)?$|^type_as/i],
   ["attention", /attention|rotary/i],
@@ -17,6 +20,10 @@ const FAMILIES: [string, RegExp][] = [
     /gather|scatter|embedding|index|expand|tile|pad|reorder|identity|contiguous|range|sequence/i,
   ],
 ];
+
+/** Whether it stands for the nodes that a provider compiled as one. */
+export const isPartition = (node?: NodeDoc): boolean =>
+  node?.op === "Partition" && !!node.attributes?.provider;
 
 export const familyOf = (op: string): string =>
   FAMILIES.find(([, pattern]) => pattern.test(op))?.[0] ?? "math";

@@ -2,6 +2,7 @@
 
 import { clip, shapeText } from "../format";
 import type { BoxDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
+import { isPartition } from "./ops";
 
 export interface Item {
   key: string;
@@ -125,9 +126,9 @@ export function buildTree(doc: GraphDoc): Tree {
 
   addEnds("input", doc.inputs, root);
   for (const node of doc.nodes.filter((node) => !node.constant)) {
-    const item = makeItem("node", `node:${node.name}`, node.op, {
+    const item = makeItem("node", `node:${node.name}`, isPartition(node) ? node.name : node.op, {
       node,
-      detail: heldConstants(doc, node),
+      detail: isPartition(node) ? "compiled as one" : heldConstants(doc, node),
     });
     items.set(node.name, item);
     attach(item, boxes[node.box ?? -1] ?? root);

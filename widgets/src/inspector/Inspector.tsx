@@ -4,6 +4,7 @@ import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import { entry, type Selection } from "../documents";
 import { bytes, typeText } from "../format";
+import { partitionAt } from "../partitions/lookup";
 import type { FrameDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
 import { runOn } from "../run/runs";
 import type { Props } from "../store";
@@ -148,7 +149,8 @@ function Values({ store, selection, node, graph }: NodeProps) {
 
 function Device({ store, selection, node, graph }: NodeProps) {
   const device = store.docs.state.value?.controls.find(({ name }) => name === "device")?.value;
-  if (!graph.offDevice) return null;
+  const part = partitionAt(store, selection);
+  if (!graph.offDevice || (graph.name === "exported" && !part)) return null;
   const reason = entry(graph.offDevice, node.name);
   const copies = graph.nodes.filter(
     (other) =>
@@ -159,7 +161,11 @@ function Device({ store, selection, node, graph }: NodeProps) {
   );
   return (
     <section>
-      <p>{reason ? `Runs on the CPU: ${reason}.` : `Runs on ${device}.`}</p>
+      <p>
+        {reason
+          ? `Runs on the CPU: ${reason}.`
+          : `Runs on ${device}${part ? `, in the partition ${part.name}` : ""}.`}
+      </p>
       <div class="gd-chips">
         {copies.map(({ name, op }) => (
           <button

@@ -1,5 +1,6 @@
 import { entry, otherSide, type Selection } from "../documents";
 import { counted } from "../format";
+import { isPartition } from "../graph/ops";
 import type { Props } from "../store";
 import { Chips } from "./Chips";
 
@@ -21,6 +22,8 @@ export function Lineage({ store, selection }: Props & { selection: Selection }) 
 
   function story() {
     const isPair = store.docs.state.value?.isPair;
+    const twin = store.nodeOf({ side: otherSide(side), name: related[0] ?? "" });
+    if (!state && isPartition(twin)) return "It is compiled into:";
     if (!state) return isPair ? "The same in both models." : "No pass changed it.";
     if (isPair)
       return related.length ? "It corresponds to:" : "The other model has nothing like it.";

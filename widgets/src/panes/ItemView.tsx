@@ -136,8 +136,9 @@ export function ItemView(props: ItemProps) {
   const { placed, state, tally, mark, roles } = props;
   const { item, open, width, height } = placed;
   const Shape = open ? Heading : item.box ? ClosedBox : item.node ? NodeCard : Pill;
-  const family = item.node ? familyOf(item.node.op) : "";
-  const marked = mark && !open ? `marked ${mark.tone}` : "";
+  const isPart = item.box?.kind === "partition" || item.box?.kind === "fallback";
+  const family = item.node ? familyOf(item.node.op) : isPart ? item.box?.kind : "";
+  const marked = mark && !open && mark.tone !== "plain" ? `marked ${mark.tone}` : "";
   return (
     <g
       class={`gd-item ${item.kind} ${item.box?.kind === "block" ? "automatic" : ""} ${family} ${state ?? ""} ${marked} ${roles}`}
@@ -169,7 +170,9 @@ export function ItemView(props: ItemProps) {
       )}
       <Shape {...props} />
       {roles.includes("cursor") && <path class="gd-pointer" d="M-19,8l10,7l-10,7z" />}
-      {mark && !open && <Tag x={6} y={-5} text={mark.text} tone={mark.tone} />}
+      {mark && (!open || mark.tone === "plain") && (
+        <Tag x={6} y={-5} text={mark.text} tone={mark.tone} />
+      )}
       {tally?.offDevice && !open ? (
         <Tag
           x={6}

@@ -28,8 +28,10 @@ export function openAtFirst(trees: (Tree | null)[]): string[] {
   return keys;
 }
 
-/** Another target or mode exports other nodes, and no place in the old graph is worth keeping. */
+/** Another target, mode or provider brings other nodes or boxes, so no old place is worth keeping. */
 export function isAnotherExport(old: Tree | null, now: Tree | null): boolean {
   if (old === now || old?.doc.name !== "exported" || now?.doc.name !== "exported") return false;
+  const isBoxed = (tree: Tree) => tree.doc.boxes.some((box) => box.kind === "partition");
+  if (isBoxed(old) !== isBoxed(now)) return true;
   return 2 * now.doc.nodes.filter(({ name }) => old.nodes.has(name)).length < now.nodes.size;
 }

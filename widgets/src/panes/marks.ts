@@ -4,10 +4,11 @@ import { entry, type NodeState, type Side } from "../documents";
 import { bytes, figure, seconds } from "../format";
 import type { Lineage } from "../graph/lineage";
 import type { Item, Tree } from "../graph/tree";
+import { itemOf } from "../partitions/lookup";
 import type { Store } from "../store";
 
 export interface Mark {
-  tone: "heat" | "wrong" | "lit" | "stop";
+  tone: "heat" | "wrong" | "lit" | "stop" | "plain";
   /** From 0 to 1. */
   strength: number;
   text: string;
@@ -74,6 +75,15 @@ function trainingMarks(tree: Tree): Map<Item, Mark> {
   return marks;
 }
 
+function partitionTimes(store: Store, tree: Tree): Map<Item, Mark> {
+  const marks = new Map<Item, Mark>();
+  for (const part of store.docs.partitions.value?.parts ?? []) {
+    const item = part.seconds === null ? undefined : itemOf(tree, part);
+    if (item) marks.set(item, { tone: "plain", strength: 0, text: seconds(part.seconds ?? 0) });
+  }
+  return marks;
+}
+
 export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
   const marks = (totals: Map<Item, number>, mark: (total: number, item: Item) => Mark) =>
     new Map([...totals].map(([item, total]) => [item, mark(total, item)]));
@@ -90,7 +100,7 @@ export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
     return marks(totals, (total, item) => ({
       tone: "heat",
       strength: Math.sqrt(total / (item.node ? slowest : whole)),
-      text: seconds(total),
+      text: seconds(total) + (item.box?.kind === "partition" ? " on the CPU" : ""),
     }));
   }
   if (tab === "Compare") {
@@ -111,7 +121,7 @@ export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
   }
   if (tab === "Recompute") return trainingMarks(tree);
   const lit = store.lit.value;
-  if (tab !== "Memory" || lit?.side !== side) return new Map();
+  if (tab !== "Memory" || lit?.side !== side) return partitionTimes(store, tree);
   const counts = gather(
     tree,
     lit.names.map((name) => [name, 1]),

@@ -3,6 +3,7 @@
 import { batch, computed, effect, type ReadonlySignal, signal, untracked } from "@preact/signals";
 import { type BySide, otherSide, type Selection, SIDES, type Side } from "../documents";
 import type { Lineage } from "../graph/lineage";
+import { isPartition } from "../graph/ops";
 import { ancestors, type Item, type Tree } from "../graph/tree";
 import type { Level, LevelLayout } from "../layout/level";
 import { isOpen, type Placed, type Scene, visible } from "../layout/scene";
@@ -215,12 +216,11 @@ export class Viewports {
   }
 
   private keysAround(selection: Selection): string[] {
-    const items = [
-      this.trees[selection.side].value?.items.get(selection.name),
-      ...this.lineage.value
-        .counterparts(selection)
-        .map((name) => this.trees[otherSide(selection.side)].value?.items.get(name)),
-    ];
+    const own = this.trees[selection.side].value?.items.get(selection.name);
+    // A partition's counterpart is its box, which may stay closed.
+    const twins = isPartition(own?.node) ? [] : this.lineage.value.counterparts(selection);
+    const other = this.trees[otherSide(selection.side)].value;
+    const items = [own, ...twins.map((name) => other?.items.get(name))];
     return items.flatMap((item) => (item ? ancestors(item).flatMap((box) => box.keys) : []));
   }
 
