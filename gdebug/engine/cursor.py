@@ -1,7 +1,7 @@
 """Where the user is: the selected node, and the latest runs."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from numbers import Integral
 
@@ -140,7 +140,8 @@ class Cursor:
     ) -> Run:
         if not isinstance(history_bytes, Integral) or history_bytes < 0:
             raise UsageError(f"history_bytes must be a number of bytes, not {history_bytes!r}.")
-        name, chosen = snapshot.graph_name(graph), snapshot.graph(graph)
+        with snapshot.can.before_stepping() if graph == "optimized" else nullcontext():
+            name, chosen = snapshot.graph_name(graph), snapshot.graph(graph)
         last: tuple[Node | None, int] = None, 0
 
         def on_move(run: Run) -> None:

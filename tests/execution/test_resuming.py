@@ -7,6 +7,7 @@ import pytest
 
 import gdebug
 from gdebug.backends.onnx.ort.executor import OnnxExecutor
+from gdebug.backends.onnx.ort.running import OnnxRunning
 from gdebug.progress import Task
 from tests.backends.test_worker import wait_until_dead, workers
 from tests.models import normal, parse, plain_run
@@ -206,3 +207,29 @@ def test_draws_and_loops_outlast_resuming_and_going_back(debug):
         np.testing.assert_array_equal(run.outputs["y"], expected)
         run.breakpoints.clear()
         np.testing.assert_array_equal(run.back(run.position).resume().outputs["y"], expected)
+
+
+@pytest.mark.slow
+def test_settings_share_the_folded_weights_that_are_equal_and_no_others(debug, monkeypatch):
+    model = parse(
+        """g (float[1,1024,2,2] x) => (float[1,1024,2,2] y, float[4,4096] z) {
+            c = Conv(x, k) y = BatchNormalization(c, scale, shift, shift, scale)
+            t = Transpose(w) f = Reshape(y, rows) n = Neg(t) z = MatMul(f, n)
+        }""",
+        k=normal(1024, 1024, 1, 1),
+        scale=np.abs(normal(1024)) + 1,
+        shift=normal(1024, seed=1),
+        w=normal(4096, 1024, seed=2),
+        rows=np.array([4, 1024]),
+    )
+    s, optimized, rewrite = debug(model, x := normal(1, 1024, 2, 2)), [], OnnxRunning.rewrite
+    monkeypatch.setattr(OnnxRunning, "rewrite", lambda *a: optimized.append(a) or rewrite(*a))
+    for off in ([], ["ConvBNFusion"], ["NchwcTransformer"], []):
+        s.passes.reset()
+        s.passes.disable(*off)
+        found = s.run().resume().outputs
+        for name, expected in plain_run(model, {"x": x}, "ORT_ENABLE_ALL", off).items():
+            np.testing.assert_array_equal(found[name], expected)
+    files = optimized[0][1].workspace.folder.glob("*.bin")
+    assert len(optimized) == 4
+    assert sum(file.stat().st_size for file in files) < 2.5 * model.ByteSize()

@@ -100,6 +100,7 @@ class OnnxBackend:
             samples=origin.binder,
             run=self._runner,
             step=running.executor,
+            before_stepping=running.before_stepping,
             fallbacks=running.fallbacks,
             partitions=running.partitions,
             profile=running.profile,

@@ -13,7 +13,7 @@ from gdebug.backends.onnx.graph.layouts import NCHWC
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.ort import control_flow
-from gdebug.backends.onnx.ort.node_models import NodeModels
+from gdebug.backends.onnx.ort.node_models import NodeModels, Packed
 from gdebug.backends.onnx.ort.remote import Family, Kernel, Remote, load
 from gdebug.backends.onnx.ort.worker.settings import BatchedNode, Kinds, NodeModel
 from gdebug.errors import CrashError, OptimizerError, RunError
@@ -55,7 +55,8 @@ class OnnxExecutor:
         self._root, self._models = graph, NodeModels.of(graph, file, worker)
         self._random: dict[Hashable, Family] = {}
         """Each holds a generator, which a new run must not go on with."""
-        self._packs = self._has_crashed = False
+        self._packed: dict[Node, Packed] = {}
+        self._has_crashed = False
         self._bytes = [0]
 
     @property
@@ -87,7 +88,8 @@ class OnnxExecutor:
         return self._models.weight(graph, name)
 
     def expect_repeats(self) -> None:
-        self._packs = self._device == "cpu"
+        if self._device == "cpu":  # now, while the last run still holds the sessions to share
+            self._packed = self._models.packed
 
     def placement(self, node: Node) -> Placement:
         return self._placements.get(node.name) or Placement(self._device)
@@ -116,18 +118,12 @@ class OnnxExecutor:
             raise RunError(_reason(error) + self._advice) from None
 
     def _run_packed(self, node: Node, values: Mapping[str, Handle]) -> list[Handle] | None:
-        """In a session of its own, which has packed its weights for the kernel."""
-        if not (self._packs and self._models.can_pack(node, values)):
-            return None
-        family, fed = self._models.packed(node)
-        kinds = _kinds(handles := [values[name] for name in fed])
-        try:
-            if kinds not in family.names:
-                family.add(kinds, self._models.packed_model(node, values))
-            return self._launch(node, family.kernels[kinds], handles)
-        except OptimizerError:
-            self._models.never_pack(node)
-            return None
+        if node in self._packed and (packed := self._models.packed_for(node, values)):
+            try:
+                return self._launch(node, packed.kernel, [values[name] for name in packed.fed])
+            except OptimizerError:
+                self._packed.pop(node, None)
+        return None
 
     def _run(
         self, node: Node, proto: NodeProto, handles: list[Handle], device: str
@@ -181,15 +177,16 @@ class OnnxExecutor:
 
     def run_batch(self, batch: Batch) -> BatchResult:
         values, steps, constants = batch.values, [], {}
-        packed = self._models.packable if self._packs else {}
+        unsent: list[Kernel] = []
         for node in batch.nodes:
             step: BatchedNode
             if node.op == "Constant" and (constant := self._models.constant(node)):
                 constants[node.outputs[0]] = constant
                 step = None, (), node.outputs
-            elif node in packed and self._models.can_pack(node, values):
-                family, fed = self._models.packed(node)
-                step = family.names, fed, node.writes
+            elif node in self._packed and (packed := self._models.packed_for(node, values)):
+                step = packed.kernel.name, packed.fed, node.writes
+                if packed.kernel.generation != self._worker.generation:
+                    unsent.append(packed.kernel)
             else:
                 placed = self._placements.get(node.name)
                 step = self._models.batched(node, placed.device if placed else self._device)
@@ -198,6 +195,10 @@ class OnnxExecutor:
         feeds = dict(zip(fed_all, self._keys(fed_all.values()), strict=True))
         limits = batch.seconds, batch.most_bytes, batch.only_finite
         try:
+            for kernel in unsent:
+                kernel.generation = self._worker.generation
+            if unsent:
+                self._call("", "pack", {kernel.name: kernel.model for kernel in unsent})
             count, is_stuck, made = self._call("", "run_batch", steps, feeds, batch.drops, limits)
         except CrashError:
             self._has_crashed = True  # one node at a time, a second crash names its node

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import onnx
@@ -15,7 +15,7 @@ from gdebug.backends.onnx.graph.ops import VIEWS
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.weights import dense
-from gdebug.backends.onnx.ort.remote import Family, Remote, load
+from gdebug.backends.onnx.ort.remote import Family, Kernel, Remote, kernel_for, load
 from gdebug.backends.onnx.ort.worker.settings import BatchedNode, NodeModel, SessionSettings
 from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
@@ -27,6 +27,19 @@ _MOST_PACKED_BYTES, _MOST_PACKED_NODES = 2 << 30, 1024
 """Packing copies a weight out of its file. A larger model is stepped from the file."""
 _PACK_NOTHING = ("Conv", "FusedConv", "Einsum")
 _shared: WeakValueDictionary[Hashable, "NodeModels"] = WeakValueDictionary()
+
+
+class Packed(NamedTuple):
+    """A node's own session, which holds its weights as a whole session would."""
+
+    kernel: Kernel
+    fed: tuple[str, ...]
+    weights: tuple[str, ...]
+
+
+class _Stated(NamedTuple):
+    dtype: str
+    shape: None = None
 
 
 class NodeModels:
@@ -47,7 +60,6 @@ class NodeModels:
         self._loaded: dict[Hashable, Remote] = {}
         self._families: dict[Hashable, Family] = {}
         self._batched: dict[tuple[Node, str], BatchedNode] = {}
-        self._packed: dict[Node, tuple[Family, tuple[str, ...]]] = {}
 
     def _index(self, graph: Graph, proto: onnx.GraphProto) -> None:
         sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
@@ -101,41 +113,39 @@ class NodeModels:
         return self._batched[node, device]
 
     @cached_property
-    def packable(self) -> dict[Node, dict[str, TensorProto]]:
-        """The nodes whose kernels are quicker with their weights as constants, and those."""
-        stored, found, total = self._stored[self._root], {}, 0
+    def packed(self) -> dict[Node, Packed]:
+        """The nodes whose kernels are quicker with their weights as constants."""
+        stored, values, found, total = self._stored[self._root], self._root.values, {}, 0
         for node in self._root.nodes:
             is_product = node.traits & (Trait.MULTIPLIES | Trait.CONVOLVES)
             if is_product and not node.subgraphs and node.op not in _PACK_NOTHING:
                 own = {n: stored[n] for n in node.reads if isinstance(stored.get(n), TensorProto)}
-                if (size := sum(map(protos.size_of, own.values()))) >= _LEAST_PACKED_BYTES:
+                size = sum(map(protos.size_of, own.values()))
+                if size >= _LEAST_PACKED_BYTES and all(values[n].dtype for n in node.reads):
                     found[node], total = own, total + size
-        return found if total <= _MOST_PACKED_BYTES and len(found) <= _MOST_PACKED_NODES else {}
+        if total > _MOST_PACKED_BYTES or len(found) > _MOST_PACKED_NODES:
+            return {}
+        return {node: self._pack(node, own) for node, own in found.items()}
 
-    def can_pack(self, node: Node, values: Mapping[str, Handle]) -> bool:
-        """Not if one of its weights was replaced."""
-        own = self.packable.get(node, ())
-        return bool(own) and all(values[n] is self._loaded.get((self._root, n)) for n in own)
+    def _pack(self, node: Node, own: Mapping[str, TensorProto]) -> Packed:
+        types = [_Stated(self._root.values[name].dtype or "") for name in node.reads]
+        model = self.model(node, self.protos[node.name], types, "cpu", own, is_exact=False)
+        fed = tuple(name for name in node.reads if name not in own)
+        return Packed(kernel_for(self._worker, model), fed, tuple(own))
 
-    def never_pack(self, node: Node) -> None:
-        self.packable[node] = {}
-
-    def packed(self, node: Node) -> tuple[Family, tuple[str, ...]]:
-        """Its own sessions, and what they are fed."""
-        if node not in self._packed:
-            fed = tuple(name for name in node.reads if name not in self.packable[node])
-            self._packed[node] = Family(self._worker), fed
-        return self._packed[node]
-
-    def packed_model(self, node: Node, values: Mapping[str, Handle]) -> NodeModel:
-        handles = [values[name] for name in node.reads]
-        return self.model(node, self.protos[node.name], handles, "cpu", self.packable[node], False)
+    def packed_for(self, node: Node, values: Mapping[str, Handle]) -> Packed | None:
+        """None too if one of its weights was replaced."""
+        if found := self.packed.get(node):
+            for name in found.weights:
+                if values[name] is not self._loaded.get((self._root, name)):
+                    return None
+        return found
 
     def model(
         self,
         node: Node,
         proto: NodeProto,
-        handles: Sequence[Handle],
+        handles: Sequence[Handle | _Stated],
         device: str,
         constants: Mapping[str, TensorProto],
         is_exact: bool,

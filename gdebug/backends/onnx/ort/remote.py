@@ -72,6 +72,11 @@ class Kernel:
 _kernels: WeakValueDictionary[tuple[int, NodeModel], Kernel] = WeakValueDictionary()
 
 
+def kernel_for(worker: Worker, model: NodeModel) -> Kernel:
+    key = id(worker), model  # the worker itself would keep its session alive
+    return _kernels.get(key) or _kernels.setdefault(key, Kernel(worker, model))
+
+
 class Family:
     """The sessions of nodes with the same op and settings, by the types of their inputs."""
 
@@ -81,5 +86,5 @@ class Family:
         self.names: dict[Kinds, str] = {}
 
     def add(self, kinds: Kinds, model: NodeModel) -> None:
-        kernel = _kernels.setdefault((id(self._worker), model), Kernel(self._worker, model))
+        kernel = kernel_for(self._worker, model)
         self.kernels[kinds], self.names[kinds] = kernel, kernel.name

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,14 +15,16 @@ from onnx import ModelProto
 from gdebug.backend.capabilities import Inputs, Runner
 from gdebug.backend.executor import Executor
 from gdebug.backend.measurements import Measurement, Sample
+from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.normalize import drop_repeated_constants, name_nodes
 from gdebug.backends.onnx.model.save import save_model
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.ort import measuring
+from gdebug.backends.onnx.ort.built import BuiltModel, build
 from gdebug.backends.onnx.ort.executor import OnnxExecutor
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
-from gdebug.backends.onnx.ort.worker.settings import Assignment, SessionSettings
+from gdebug.backends.onnx.ort.worker.settings import Assignment, NewWeights, SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram
 from gdebug.backends.onnx.providers.executor import PartitionExecutor
 from gdebug.backends.onnx.providers.folding import with_caveat
@@ -40,6 +43,7 @@ _MANY_WEIGHTS = 2000
 """A session takes quadratic time to set its weights up, and ModelCompiler skips that."""
 _CPU = "CPUExecutionProvider"
 _session_keys = itertools.count()
+_will_step = ContextVar("will_step", default=False)
 
 
 @contextmanager
@@ -53,12 +57,12 @@ def _advising(file: ModelFile) -> Iterator[None]:
 class OnnxRunning:
     def __init__(self, runtime: OnnxRuntime, caches: Caches, limits: Limits) -> None:
         self.runtime, self.limits = runtime, limits
-        self._built: Cache[Hashable, ModelFile] = caches.new(1)
         self._placed: Cache[OnnxProgram, Assignment] = caches.new(4)
+        self._built: Cache[Hashable, BuiltModel] = caches.new(1)
         self._lock = threading.Lock()
 
     def rewrite(
-        self, file: ModelFile, settings: SessionSettings, weights: str | None = None
+        self, file: ModelFile, settings: SessionSettings, weights: NewWeights | None = None
     ) -> tuple[ModelProto, list[tuple[str, bool]]]:
         """What ONNX Runtime makes of a model, and for each pass that ran whether it fired."""
         is_heavy = (
@@ -72,16 +76,29 @@ class OnnxRunning:
         drop_repeated_constants(model)
         return model, log
 
-    def _build(self, program: OnnxProgram) -> ModelFile:
-        report("Building the weights")
-        built = ModelFile(ModelProto(), program.file.workspace, program.file.weights)
-        weights = built.workspace.new_path(".bin", owner=built)
+    @contextmanager
+    def before_stepping(self) -> Iterator[None]:
+        token = _will_step.set(True)
         try:
-            built.model = self.rewrite(program.file, program.settings, weights.name)[0]
-        except BaseException:
-            weights.unlink(missing_ok=True)  # the traceback would keep its owner alive
-            raise
-        return built
+            yield
+        finally:
+            _will_step.reset(token)
+
+    def optimized(self, program: OnnxProgram) -> tuple[ModelProto, list[tuple[str, bool]]]:
+        """Like `rewrite`. If a run follows, the same optimization builds its weights."""
+        key = program.file, program.settings
+        if not _will_step.get() or self._built.peek(key):
+            return self.rewrite(*key)
+        self.runtime.worker(program.settings.build, stepping=True).start()
+        built = self._build(program)
+        model = protos.copy_of(built.model)
+        self._built.get(key, lambda: built)
+        return model, built.log
+
+    def _build(self, program: OnnxProgram) -> BuiltModel:
+        report("Building the weights")
+        earlier = next(iter(self._built.values()), None)
+        return build(program.file, earlier, partial(self.rewrite, program.file, program.settings))
 
     def materialized(self, program: OnnxProgram) -> ModelFile:
         """The model that a program runs, with the weights that ONNX Runtime folded."""

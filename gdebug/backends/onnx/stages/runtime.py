@@ -51,7 +51,7 @@ class RuntimeStage:
     def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
         report("Running ONNX Runtime's passes")
         program, provenance = self.apply(before.program, config), Provenance()
-        model, log = self._running.rewrite(program.file, program.settings)
+        model, log = self._running.optimized(program)
         program = replace(program, unnamed=frozenset(name_nodes(model)))
         graph = replace(describe_rewritten(before, model, provenance), program=program)
         if (order := program.settings.order) != "default":

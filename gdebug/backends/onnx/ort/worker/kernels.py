@@ -94,6 +94,11 @@ class Kernels:
         self._running.terminate = False
         return list(map(self._hold, session.run([self._held[key] for key in keys], self._running)))
 
+    def pack(self, models: Mapping[str, NodeModel]) -> None:
+        """Build these sessions on all cores. One that fails is reported when its node runs."""
+        self._running.terminate = False
+        self._sessions.add_all(models, lambda: self._running.terminate)
+
     def run_batch(
         self,
         nodes: Sequence[BatchedNode],
@@ -110,7 +115,8 @@ class Kernels:
             if sessions is not None:
                 try:
                     fed = [made.get(name) or held[feeds[name]] for name in reads]
-                    name = sessions.get(tuple([feed.kind for feed in fed]))
+                    kinds = tuple([feed.kind for feed in fed])
+                    name = sessions if isinstance(sessions, str) else sessions.get(kinds)
                     if name is None or (session := self._sessions.get(name)) is None:
                         break
                     results = session.run(fed, options)

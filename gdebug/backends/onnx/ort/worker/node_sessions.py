@@ -1,8 +1,13 @@
 """One-node sessions: building them, keeping a bounded number, and running them."""
 
+import contextlib
+import os
 import secrets
+import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +17,11 @@ from gdebug.backends.onnx.ort.worker import values
 from gdebug.backends.onnx.ort.worker.sessions import build, options_for
 from gdebug.backends.onnx.ort.worker.settings import NodeModel
 from gdebug.backends.onnx.ort.worker.values import Stored
+from gdebug.errors import GdebugError
 
 _MOST_SESSIONS = 256
 _MOST_VIEWS = 1024
+_MOST_BUILDERS = 8
 
 
 class NodeSession:
@@ -74,12 +81,19 @@ class NodeSession:
         ]
 
 
+@cache
+def _has_shared_threads() -> bool:
+    """The first call makes the pool, which has to come before any session."""
+    if hasattr(ort, "set_global_thread_pool_sizes"):
+        ort.set_global_thread_pool_sizes(0, 1)
+    return hasattr(ort, "set_global_thread_pool_sizes")
+
+
 class NodeSessions:
     def __init__(self) -> None:
         self._recent: OrderedDict[str, NodeSession] = OrderedDict()
         self._packed: dict[str, NodeSession] = {}
         """Those that hold weights. Each stays until it is freed."""
-        self._shared_threads: bool | None = None
 
     def get(self, name: str) -> NodeSession | None:
         if name in self._recent:
@@ -97,24 +111,34 @@ class NodeSessions:
             self._recent.popitem(last=False)
         return session
 
+    def add_all(self, models: Mapping[str, NodeModel], is_cancelled: Callable[[], bool]) -> None:
+        def add(name: str) -> None:
+            if name not in self._packed and not is_cancelled():
+                with contextlib.suppress(GdebugError):
+                    self.add(name, models[name])
+
+        _has_shared_threads()
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_BUILDERS)) as builders:
+            list(builders.map(add, models))
+
     def _build(self, model: NodeModel) -> Any:
-        if self._shared_threads is None:
-            self._shared_threads = hasattr(ort, "set_global_thread_pool_sizes")
-            if self._shared_threads:
-                ort.set_global_thread_pool_sizes(0, 1)
+        has_shared_threads = _has_shared_threads()
         ort.set_seed(secrets.randbits(31))  # else every random node would draw the same numbers
         settings = model.settings
         options, providers = options_for(settings)
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        if self._shared_threads:
+        if has_shared_threads:
             options.use_per_session_threads = False
         else:  # many spinning pools slow each other severalfold
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if model.is_strict and model.settings.device != "cpu":
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
             providers = providers and providers[:1]
-        file = Path("kernel.onnx").resolve()  # from a file, so that external tensors are found
-        file.unlink(missing_ok=True)  # ext4 waits for the disk when a file is written over
-        file.write_bytes(model.data)
-        return build(str(file), settings, options, providers)
+        # From a file, so that external tensors are found.
+        file = Path(f"kernel-{os.getpid()}-{threading.get_ident()}.onnx").absolute()
+        try:
+            file.write_bytes(model.data)
+            return build(str(file), settings, options, providers)
+        finally:
+            file.unlink(missing_ok=True)

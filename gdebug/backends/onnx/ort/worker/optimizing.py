@@ -1,6 +1,7 @@
 """Asking ONNX Runtime for its optimized graph, and reading from its log what ran."""
 
 import contextlib
+import ctypes
 import os
 import re
 from dataclasses import replace
@@ -10,10 +11,12 @@ from typing import IO, Any
 import onnxruntime as ort
 
 from gdebug.backends.onnx.ort.worker.sessions import build, fresh_log, options_for, read_log
-from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES, SessionSettings
+from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES, NewWeights, SessionSettings
 from gdebug.backends.onnx.ort.worker.values import raw_bytes
+from gdebug.tensors.arrays import Array
 
 _SCRATCH = "unbuilt.bin"
+_PIECE_BYTES = 128 << 10
 _COMPILER_RUNS_ALL = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) >= (1, 30)
 """Before 1.30, ModelCompiler writes the model ahead of the extended and layout passes, which
 still run and log that they fired."""
@@ -64,22 +67,38 @@ def save(model: str, settings: SessionSettings, target: str, weights: str | None
 
 
 def optimize(
-    model: str, settings: SessionSettings, weights: str | None, heavy: bool
+    model: str, settings: SessionSettings, weights: NewWeights | None, heavy: bool
 ) -> tuple[bytes, list[tuple[str, bool]]]:
     """The optimized model without its large tensors; new ones go to `weights` if it is given."""
     if heavy and settings.device == "cpu" and _COMPILER_RUNS_ALL:
         with contextlib.suppress(Exception):  # a fault that `save` will name
-            return _compile(model, settings, weights), _passes_logged()
+            compiled = _compile(model, settings, weights)
+            if weights and os.path.getsize(weights.file):
+                _give_memory_back()
+            return compiled, _passes_logged()
     target = Path("optimized.onnx")
     try:
-        save(model, settings, str(target.resolve()), weights or _SCRATCH)
+        save(model, settings, str(target.resolve()), weights.file if weights else _SCRATCH)
         return target.read_bytes(), _passes_logged()
     finally:
         target.unlink(missing_ok=True)
         Path(_SCRATCH).unlink(missing_ok=True)
 
 
-def _compile(model: str, settings: SessionSettings, weights: str | None) -> bytes:
+def _give_memory_back() -> None:
+    """glibc would keep the room of the folded weights, which the stepping worker needs next."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_in(file: str, offset: int, raw: Array) -> bool:
+    with open(file, "rb", buffering=0) as earlier:
+        earlier.seek(offset)
+        pieces = (raw[start : start + _PIECE_BYTES] for start in range(0, raw.size, _PIECE_BYTES))
+        return all(earlier.read(piece.size) == piece.tobytes() for piece in pieces)
+
+
+def _compile(model: str, settings: SessionSettings, weights: NewWeights | None) -> bytes:
     """The same graph as `save` gives, without rewriting the weights that did not change."""
     options, _ = options_for(settings)
     options.log_severity_level = 1
@@ -89,17 +108,22 @@ def _compile(model: str, settings: SessionSettings, weights: str | None) -> byte
         options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
     file: IO[bytes] | None
 
-    def locate(_name: str, value: Any, existing: Any) -> Any:
+    def locate(name: str, value: Any, existing: Any) -> Any:
         if existing is not None:
             return existing
         if value.data_type() == "tensor(string)" or value.tensor_size_in_bytes() < INLINE_BYTES:
             return None
-        if file is None:
+        if file is None or weights is None:
             return ort.OrtExternalInitializerInfo(_SCRATCH, 0, value.tensor_size_in_bytes())
+        raw, (offset, length) = raw_bytes(value), weights.earlier.get(name, (0, 0))
+        if length == raw.size and _is_in(weights.earlier_file, offset, raw):
+            return ort.OrtExternalInitializerInfo(weights.earlier_file, offset, length)
         offset = file.seek(-(-file.tell() // 64) * 64)
-        return ort.OrtExternalInitializerInfo(weights, offset, file.write(raw_bytes(value).data))
+        for start in range(0, raw.size, _PIECE_BYTES):
+            file.write(raw[start : start + _PIECE_BYTES].data)
+        return ort.OrtExternalInitializerInfo(weights.file, offset, raw.size)
 
-    with fresh_log(), open(weights, "wb") if weights else contextlib.nullcontext() as file:
+    with fresh_log(), open(weights.file, "wb") if weights else contextlib.nullcontext() as file:
         compiler = ort.ModelCompiler(
             options,
             model,

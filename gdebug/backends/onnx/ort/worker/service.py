@@ -42,7 +42,7 @@ def start(log: Path, *libraries: str) -> Service:
         *(training.differentiate, training.optimize_step, training.memory_clusters),
         *(training.run_step, training.time_step),
         *(store.load, store.load_array, store.put, store.fetch, store.move, free),
-        *(store.run, store.run_batch),
+        *(store.run, store.pack, store.run_batch),
         *(store.summary, store.nonfinite, store.window, store.deviation),
     )
     return Service({function.__name__: function for function in functions}, readable, store.hurry)

@@ -80,6 +80,16 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class NewWeights:
+    """Where the tensors go that the optimizer makes."""
+
+    file: str
+    earlier_file: str
+    earlier: Mapping[str, tuple[int, int]]
+    """name → offset and length in `earlier_file`. One that is still the same stays there."""
+
+
+@dataclass(frozen=True)
 class NodeModel:
     """A model of one node, and how to run it."""
 
@@ -96,8 +106,8 @@ Described = tuple[int, str, tuple[int, ...] | None, str, int]
 """A value in the worker: key, dtype, shape, device, bytes"""
 Kinds = tuple[tuple[str, Any], ...]
 """The dtype and the rank of each input, which choose a node's session."""
-BatchedNode = tuple[Mapping[Kinds, str] | None, tuple[str, ...], tuple[str, ...]]
-"""The names of a node's sessions, what they are fed, and its results."""
+BatchedNode = tuple[Mapping[Kinds, str] | str | None, tuple[str, ...], tuple[str, ...]]
+"""The names of a node's sessions or of its only one, what they are fed, and its results."""
 STOP_GRADIENT = "gdebug_stop_gradient"
 """The `operator` of an ATen node that the gradient builder does not cross."""
 
