@@ -1,12 +1,14 @@
 """Finding a value of a run by name: live, in the history, or not yet loaded."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from gdebug.backend.executor import Handle
 from gdebug.errors import UsageError, suggestion
-from gdebug.execution.history import is_other_iteration
-from gdebug.execution.machine import State
+from gdebug.execution.history import Step, is_other_iteration
+from gdebug.execution.machine import Moment, State
 from gdebug.execution.playhead import Playhead
 from gdebug.execution.replacement import why_fixed
 from gdebug.graph.model import Trait
@@ -47,6 +49,10 @@ def standing_of(head: Playhead, name: str) -> Standing:
     )
 
 
+def _touches(step: Step, name: str, replaced_at: Collection[Moment]) -> bool:
+    return name in step.node.outputs or name in step.node.reads or step.moment in replaced_at
+
+
 def find_value(head: Playhead, name: str) -> Sighting:
     """The latest value of that name. One that an earlier iteration made is no longer that."""
     history, state, now = head.history, head.state, head.moment
@@ -63,19 +69,20 @@ def find_value(head: Playhead, name: str) -> Sighting:
                 return Sighting(machine.executor.run_node(maker, {})[0], state)
             raise UsageError(f'"{name}" is not computed yet: goto("{maker.name}") runs its node.')
     replaced_at = {moment for moment, other in head.replaced if other == name}
-    past = [
+    earlier = (
         position
-        for position, step in enumerate(history.steps[: head.position], 1)
-        if (name in step.node.outputs or name in step.node.reads or step.moment in replaced_at)
+        for position in range(head.position, 0, -1)
+        if _touches(step := history.steps[position - 1], name, replaced_at)
         and not is_other_iteration(step.moment, now)
-    ]
+    )
+    last_touch = cache(lambda: next(earlier, None))
     for frame in state.frames:
         value = frame.graph.values.get(name)
         is_given = value and (value.is_constant or not frame.call)
-        if is_given and name not in frame.graph.producers and not (replaced_at and past):
+        if is_given and name not in frame.graph.producers and not (replaced_at and last_touch()):
             return Sighting(machine.read(frame, name), state)
-    if past:
-        then = history.at(past[-1])
+    if position := last_touch():
+        then = history.at(position)
         return Sighting(then.touched[name], then)
     for value in graph.values.values():
         if value.origin == name and value.name != name:

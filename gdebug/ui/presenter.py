@@ -35,7 +35,7 @@ from gdebug.ui.protocol.messages import DOCUMENT_TYPES, Documents
 from gdebug.ui.protocol.names import Side
 from gdebug.ui.protocol.state import StatusDoc
 
-_STATUS_SECONDS = 0.1
+_STATUS_SECONDS, _FRAME_SECONDS = 0.1, 0.03
 
 
 def message_of(error: Exception) -> str:
@@ -70,6 +70,7 @@ class Presenter:
         self._changed: set[str] = set()
         self.send: Callable[[Mapping[str, str], int], None] = lambda _texts, _revision: None
         self.jobs = JobThread()
+        self._followed_at = 0.0
         self.background = JobThread()  # attribution takes seconds, and a click must not wait
         self._lock = threading.RLock()
         self._is_stopped, self._names = False, Names()
@@ -166,7 +167,7 @@ class Presenter:
                 if selection and self.panes.reveal(selection.graph):
                     self.refresh()
             case RunChanged():
-                self.jobs.submit(Job(self.show_run, "run"))
+                self.jobs.submit(Job(self._follow_run, "run"))
             case ResultStored(name):
                 self._show_results(self.engine.snapshot(), [name])
                 if name == "profile" and self.documents.get("partitions"):
@@ -252,6 +253,12 @@ class Presenter:
 
     def show_plan(self, now: Snapshot) -> None:
         self.publish(now, recompute=recompute_document(now.step) if now.base.train else None)
+
+    def _follow_run(self) -> None:
+        """A program steps far faster than a page draws, and should not wait for each picture."""
+        time.sleep(max(0.0, self._followed_at + _FRAME_SECONDS - time.monotonic()))
+        self.show_run()
+        self._followed_at = time.monotonic()
 
     def show_run(self) -> None:
         active, now = self.engine.cursor.active, self.engine.snapshot()

@@ -41,7 +41,8 @@ def _loop(
     if last is not None:
         iteration = (last.iteration or 0) + 1
         condition, *rest = results
-        state, collected = rest[: len(state)], (last.carry, rest[len(state) :])
+        state, row = rest[: len(state)], rest[len(state) :]
+        collected = (last.carry, row) if row else None
     more = limit is None or iteration < _single(executor, limit, "int64", "trip count")
     if more and (condition is None or _single(executor, condition, "bool", "condition")):
         body = node.subgraphs["body"]

@@ -14,7 +14,7 @@ from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.ort import control_flow
 from gdebug.backends.onnx.ort.node_models import NodeModels, Packed
-from gdebug.backends.onnx.ort.remote import Family, Kernel, Remote, load
+from gdebug.backends.onnx.ort.remote import Family, Kernel, Remote, load, put
 from gdebug.backends.onnx.ort.worker.settings import BatchedNode, Kinds, NodeModel
 from gdebug.errors import CrashError, OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
@@ -80,7 +80,7 @@ class OnnxExecutor:
         return self._keys([handle])[0]
 
     def put(self, data: Any) -> Handle:
-        return Remote(self._worker, self._call("taking a value", "put", data), self._bytes)
+        return put(self._worker, data, self._bytes)
 
     def given(self, graph: Graph, name: str) -> Handle:
         if graph is self._root and name in self._inputs:
@@ -231,7 +231,10 @@ class OnnxExecutor:
         return self._run(node, proto, [handle], "cpu")[0]
 
     def fetch(self, handle: Handle) -> Any:
-        return self._call("reading a value", "fetch", self._key(handle))
+        key = self._key(handle)
+        if isinstance(handle, Remote) and handle.item is not None:
+            return np.full(handle.shape or (), handle.item, handle.dtype)
+        return self._call("reading a value", "fetch", key)
 
     def summary(self, handle: Handle) -> Summary:
         return self._call("summarizing a value", "summary", self._key(handle))  # type: ignore[no-any-return]

@@ -4,11 +4,12 @@ import hashlib
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.weights import extent_of
-from gdebug.backends.onnx.ort.worker.settings import Described, Kinds, NodeModel
+from gdebug.backends.onnx.ort.worker.settings import COUNTS, Described, Kinds, NodeModel
 from gdebug.errors import RunError
 from gdebug.workers.process import Worker
 
@@ -22,6 +23,7 @@ class Remote:
         "device",
         "dtype",
         "generation",
+        "item",
         "key",
         "nbytes",
         "shape",
@@ -29,7 +31,7 @@ class Remote:
     )
 
     def __init__(self, worker: Worker, described: Described, counted: list[int] | None) -> None:
-        self.key, self.dtype, self.shape, self.device, self.nbytes = described
+        self.key, self.dtype, self.shape, self.device, self.nbytes, self.item = described
         self.worker, self.generation, self.counted = worker, worker.generation, counted
         if counted is not None:
             counted[0] += self.nbytes
@@ -40,18 +42,27 @@ class Remote:
             self.counted[0] -= self.nbytes
 
 
+def put(worker: Worker, data: Any, counted: list[int] | None) -> Remote:
+    if isinstance(data, np.ndarray) and data.size == 1 and (dtype := data.dtype.name) in COUNTS:
+        key = worker.defer("load_array", data.copy())
+        return Remote(worker, (key, dtype, data.shape, "cpu", data.nbytes, data.item()), counted)
+    return Remote(worker, worker.call("taking a value", "put", data), counted)
+
+
 def load(worker: Worker, data: Any) -> Remote:
     """An input or a weight, which the history does not count."""
     if not isinstance(data, TensorProto):
-        return Remote(worker, worker.call("taking a value", "put", data), None)
+        return put(worker, data, None)
     dtype, shape = protos.dtype_name(data.data_type), tuple(data.dims)
     if dtype is None:
         raise RunError(f'"{data.name}" has the element type {data.data_type}, which is unknown.')
     if extent := extent_of(data):
         key = worker.defer("load", extent.file, extent.offset, dtype, shape)
+    elif (array := numpy_helper.to_array(data)).size == 1 and dtype in COUNTS:
+        return put(worker, array, None)
     else:
-        key = worker.defer("load_array", numpy_helper.to_array(data))
-    return Remote(worker, (key, dtype, shape, "cpu", protos.size_of(data)), None)
+        key = worker.defer("load_array", array)
+    return Remote(worker, (key, dtype, shape, "cpu", protos.size_of(data), None), None)
 
 
 class Kernel:

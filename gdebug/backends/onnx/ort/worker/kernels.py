@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from gdebug.backends.onnx.ort.worker import values
 from gdebug.backends.onnx.ort.worker.node_sessions import NodeSessions
-from gdebug.backends.onnx.ort.worker.settings import BatchedNode, Described, NodeModel
+from gdebug.backends.onnx.ort.worker.settings import COUNTS, BatchedNode, Described, NodeModel
 from gdebug.backends.onnx.ort.worker.values import Stored
 from gdebug.tensors.arrays import Array
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
@@ -56,7 +56,9 @@ class Kernels:
     def _hold(self, stored: Stored) -> Described:
         key = next(self._keys)
         self._held[key] = stored
-        return key, stored.dtype, stored.shape, stored.device, stored.nbytes
+        is_count = stored.dtype in COUNTS and stored.device == "cpu" and stored.value.size == 1
+        item = stored.value.item() if is_count else None
+        return key, stored.dtype, stored.shape, stored.device, stored.nbytes, item
 
     def put(self, data: Any) -> Described:
         if isinstance(data, np.ndarray):

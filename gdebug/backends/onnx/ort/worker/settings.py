@@ -102,8 +102,10 @@ class NodeModel:
     has_weights: bool = False
 
 
-Described = tuple[int, str, tuple[int, ...] | None, str, int]
-"""A value in the worker: key, dtype, shape, device, bytes"""
+Described = tuple[int, str, tuple[int, ...] | None, str, int, int | None]
+"""A value in the worker: key, dtype, shape, device, bytes, and its content if it is a count."""
+COUNTS = ("bool", "int64")
+"""A single one steers a loop or a branch, so both processes know it without asking."""
 Kinds = tuple[tuple[str, Any], ...]
 """The dtype and the rank of each input, which choose a node's session."""
 BatchedNode = tuple[Mapping[Kinds, str] | str | None, tuple[str, ...], tuple[str, ...]]
