@@ -1,7 +1,7 @@
 """What a backend can do beyond exporting and optimizing. Each is there, or says why not."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -102,7 +102,9 @@ class Capabilities:
     step: Callable[[Graph, Inputs], Executor] | Unavailable = Unavailable(
         "This target cannot run single nodes."
     )
-    before_stepping: Callable[[], AbstractContextManager[None]] = nullcontext
+    before_stepping: Callable[[], AbstractContextManager[None]] | Unavailable = Unavailable(
+        "This target builds nothing for a run."
+    )
     """A graph that is optimized inside it will be stepped, so the two may share their work."""
     fallbacks: Callable[[Graph], Mapping[str, str]] | Unavailable = Unavailable(
         "This target cannot tell where nodes run."

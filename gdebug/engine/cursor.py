@@ -140,7 +140,8 @@ class Cursor:
     ) -> Run:
         if not isinstance(history_bytes, Integral) or history_bytes < 0:
             raise UsageError(f"history_bytes must be a number of bytes, not {history_bytes!r}.")
-        with snapshot.can.before_stepping() if graph == "optimized" else nullcontext():
+        sharing = snapshot.can.before_stepping
+        with sharing() if graph == "optimized" and callable(sharing) else nullcontext():
             name, chosen = snapshot.graph_name(graph), snapshot.graph(graph)
         last: tuple[Node | None, int] = None, 0
 
