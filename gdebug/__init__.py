@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from gdebug.memory.report import Memory
     from gdebug.recompute.api import Recompute, RecomputeOption
     from gdebug.session import Session
+    from gdebug.tuning.result import Tuning
     from gdebug.verdicts.blame import Blame
     from gdebug.verdicts.comparison import Comparison
     from gdebug.watcher import Watcher, watch
@@ -75,6 +76,7 @@ __all__ = [
     "Session",
     "SetupError",
     "StorageError",
+    "Tuning",
     "UsageError",
     "Value",
     "Watcher",
@@ -91,6 +93,7 @@ _HOMES = {
     "backend.optimized": ("NearMiss",),
     "faster.choice": ("FasterChoice",),
     "check.report": ("CheckReport", "CheckRow"),
+    "tuning.result": ("Tuning",),
     "verdicts.blame": ("Blame",),
     "verdicts.comparison": ("Comparison",),
     "execution.profile": ("Profile",),

@@ -46,7 +46,8 @@ def debug(
         device: `"cpu"`, `"cuda"` or `"cuda:1"`. For ONNX, any execution provider of the build,
             such as `"webgpu"` or `"openvino"`; for torch, any torch device.
         provider_options: The options of that provider, as ONNX Runtime takes them.
-        precision: `"fp16"` or `"bf16"`: mixed precision, for `target="torch"` or in training.
+        precision: For ONNX inference, `"int8"`, `"int8-static"`, `"int4"` or `"fp16"`. For
+            `target="torch"` or in training, mixed precision: `"fp16"` or `"bf16"`.
         dims: Sizes of symbolic dimensions, as `{"batch": 8}`. For a module, the axes that it
             names are exported as dynamic.
         runtime: Another ONNX Runtime build: a name from `gdebug runtimes`, or a folder made by

@@ -65,10 +65,12 @@ def _parser() -> _Parser:
     )
     for name, declared in declarations().items():
         option = next(iter(declared.values()))
-        action = "append" if option.kind == "pairs" else "store"
-        parser.add_argument(
-            flag_of(name), action=action, default=argparse.SUPPRESS, help=option.help
-        )
+        kinds: dict[str, Any] = {
+            "pairs": {"action": "append"},
+            "flag": {"nargs": "?", "const": "True"},
+        }
+        how = kinds.get(option.kind, {})
+        parser.add_argument(flag_of(name), default=argparse.SUPPRESS, help=option.help, **how)
     return parser
 
 
@@ -161,6 +163,8 @@ def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
     evaluated = {
         k: options[k] and _resolve(options[k], namespace) for k in ("model", "against", "loss")
     }
+    if "calibration" in options:
+        evaluated["calibration"] = _resolve(options["calibration"], namespace)
     runtime = options["runtime"] and unquoted(options["runtime"])
     return (
         options

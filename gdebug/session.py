@@ -18,6 +18,7 @@ from gdebug.engine.engine import Engine
 from gdebug.engine.partitions import timed_partitions
 from gdebug.engine.settings import settings_of
 from gdebug.engine.switches import PassList, choose_faster, choose_faster_of
+from gdebug.engine.tuning import tune_and_apply
 from gdebug.errors import GdebugError, UsageError
 from gdebug.execution.breakpoints import Breakpoint
 from gdebug.execution.profile import Profile
@@ -31,6 +32,7 @@ from gdebug.graph.partitions import Partitions
 from gdebug.memory.report import Memory
 from gdebug.progress import current_task
 from gdebug.recompute.api import Recompute
+from gdebug.tuning.result import Tuning
 from gdebug.ui.status import with_progress
 from gdebug.verdicts.blame import Blame
 from gdebug.verdicts.comparison import Comparison
@@ -113,6 +115,7 @@ class Session:
         cast_level: int = _KEEP,
         layer_norm_fp32: bool = _KEEP,
         shapes: str = _KEEP,
+        calibration: Any = _KEEP,
         trainable: Collection[str] | None = _KEEP,
         inputs: Any = _KEEP,
         **options: Any,
@@ -125,7 +128,9 @@ class Session:
         `provider_options` are the device's own, and are dropped when the device changes.
         `dims` adds to the sizes given before; inputs are repeated or cut to fit.
         Under mixed precision, the ops in `allow` run in low precision and those in `block` in
-        float32, whatever autocast would do.
+        float32, whatever autocast would do. For ONNX inference, `precision` is int8, int8-static,
+        int4 or fp16; `block` then takes op types, nodes and scopes, `calibration` takes samples as
+        `check` does, and the quantizer's settings, such as `per_channel`, are further options.
 
         The rest are onnxruntime-training's: `cast_strategy` (NONE, INSERT_AND_REDUCE, FLOOD_FILL),
         `cast_level` (0 takes `allow` as its list; 1 or 2), `layer_norm_fp32`, `shapes` (static or
@@ -312,6 +317,26 @@ class Session:
             return cast(
                 CheckReport, self._analyze("check", "optimized", **asked | {"steps": steps})
             )
+
+    def tune(
+        self,
+        samples: Any = None,
+        *,
+        metric: Metric | None = None,
+        limit: float | None = None,
+        progress: Callable[[str], None] | None = None,
+    ) -> Tuning:
+        """Find the fastest model of the session's precision whose error on every sample is within
+        `limit`, and apply it. If there is none, nothing changes, and `.ok` is false.
+
+        It searches the quantizer's settings and the nodes that stay in float32. The arguments are
+        those of `check()`. Interrupting the kernel ends the search with the best plan so far.
+        """
+        with with_progress(progress):
+            found = tune_and_apply(self._engine, samples, metric=metric, limit=limit)
+        if not found.ok:  # a script would else go on to save the untuned model
+            warnings.warn(found.finding, stacklevel=2)
+        return found
 
     def memory(self, graph: str = "optimized", *, dims: Mapping[str, int] | None = None) -> Memory:
         """Liveness, storage clusters and an arena plan. `dims` forecasts other sizes."""

@@ -10,6 +10,7 @@ from gdebug.backend.config import Config
 from gdebug.backend.executor import Executor
 from gdebug.backend.measurements import Measurement, PlacedRun, Sample
 from gdebug.backend.planner import CodeTrial, KeyedPlan, Plan, Planner
+from gdebug.backend.tuner import Tuner
 from gdebug.errors import GdebugError, UsageError
 from gdebug.graph.model import Graph, Node
 from gdebug.graph.partitions import Partitions
@@ -87,6 +88,18 @@ class Recomputing:
 
 
 @dataclass(frozen=True)
+class Lowering:
+    tuner: Callable[[Config, Sequence[Inputs]], Tuner]
+    """It is given the samples, on which it calibrates if the user gave none for that."""
+    code: Callable[[Config], str]
+    """A script that makes the config's model in its precision, and needs no gdebug."""
+    blocked: Callable[[Config], frozenset[str]]
+    """The exported nodes that the config's `block` names."""
+    run_rounded: Callable[[Graph, Inputs], Mapping[str, Any]]
+    """One run of the stage's graph that stores each float16 value as such, in bodies too."""
+
+
+@dataclass(frozen=True)
 class Capabilities:
     new_inputs: Callable[[Config, Any], Mapping[str, int]] | Unavailable = Unavailable(
         "This target cannot take inputs."
@@ -140,6 +153,7 @@ class Capabilities:
         'A pass of your own is an FX pass, and needs target="torch".'
     )
     """Adds a function as a pass, with its name and description."""
+    tune: Lowering | Unavailable = Unavailable('tune is for inference with target="onnx".')
     recompute: Recomputing | Unavailable = Unavailable(
         "Recompute is for a training step: pass train=True to debug() or configure()."
     )

@@ -44,6 +44,10 @@ class PrecisionLoss(IntEnum):
     ANY = 2  # it may quantize too
 
 
+PRECISION = "precision"
+"""The stage that quantizes a model, or converts it to float16."""
+
+
 @dataclass(frozen=True)
 class StageInfo:
     name: str
@@ -53,6 +57,8 @@ class StageInfo:
     """Its result is another model of the user's, and no rewrite of the first."""
     has_float16: bool = False
     """It brings float16 values in beside quantized ones. A loss of FLOAT says so already."""
+    caveat: str = ""
+    """A sentence that every verdict behind it carries."""
 
     def is_on(self, disabled: Collection[str]) -> bool:
         if self.name == PROVIDER:

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any, Literal, Self, TypeVar
 
@@ -58,9 +58,11 @@ class Option:
     """Another device begins with its default again."""
 
     @property
-    def kind(self) -> Literal["flag", "names", "pairs", "choice"]:
+    def kind(self) -> Literal["flag", "names", "pairs", "text", "choice"]:
         if isinstance(self.default, Pairs):
             return "pairs"
+        if self.default is None and not self.choices:
+            return "text"
         if isinstance(self.default, bool):
             return "flag"
         return "names" if isinstance(self.default, frozenset) else "choice"
@@ -107,6 +109,18 @@ class Options:
 
     def for_attribution(self) -> Self:
         """The cheapest options that give the same nodes."""
+        return self
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """With these values, which have been read."""
+        return replace(self, **changes)
+
+    def applies(self, name: str) -> bool:
+        """Whether a setting means anything beside the others, and so gets a control."""
+        return True
+
+    def untuned(self) -> Self:
+        """With the defaults for all that `tune` chooses."""
         return self
 
     def to_dict(self) -> dict[str, Any]:

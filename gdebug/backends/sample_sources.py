@@ -5,12 +5,13 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gdebug.backend.samples import BoundSample
 from gdebug.errors import InputError
 
 SUFFIXES = (".npz", ".npy", ".pb")
@@ -109,6 +110,22 @@ class Samples:
                 del item[key]
                 self.notes[f'"{key}" is not among the session\'s inputs, and was left out.'] = None
         return item
+
+
+def bind_to_own_export(sample: Given, bind: Callable[[Any], BoundSample]) -> BoundSample:
+    """For work on one model, where a sample that does not fit cannot be a row of its own."""
+    if sample.problem:
+        raise InputError(f"{sample.name} cannot be used. {sample.problem}")
+    try:
+        bound = bind(sample.data)
+    except InputError as error:
+        raise InputError(f"{sample.name} cannot be used. {error}") from None
+    if bound.other:
+        raise InputError(
+            f"{sample.name} needs another export than the session's, {bound.other.words}. Open the "
+            'axes that vary, as with dims={"seq": 16}, or pad the samples to one shape.'
+        )
+    return bound
 
 
 def _holds_data(item: Any) -> bool:

@@ -27,6 +27,7 @@ from gdebug.progress import check_cancelled, report
 from gdebug.tables import counted
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.judgement import Judgement, describe_inputs
+from gdebug.verdicts.ranges import ValueRange, describe_ranges, widest
 from gdebug.verdicts.trials import FAILURES
 
 _FATAL = (Cancelled, SetupError, StorageError)
@@ -110,6 +111,7 @@ class _Check:
         self._references, self._standards = dict[str, None](), dict[str, None]()
         self._limit: float | None = None
         self._outside: list[str] = []
+        self._overflows: tuple[ValueRange, ...] = ()
         self._shown = 0.0
 
     def run(self) -> CheckReport:
@@ -146,7 +148,8 @@ class _Check:
             self._limit,
             [*outside, *self._skipped.all()],
             tuple(self._warnings.all()),
-            tuple(self._notes.all()),
+            (*self._notes.all(), *filter(None, [describe_ranges(self._overflows)])),
+            self._overflows,
         )
 
     def _name(self, sample: Given, sizes: Mapping[str, int], step: int) -> str:
@@ -246,7 +249,11 @@ class _Check:
         if bound.outside and isinstance(bound.reference, EagerRecord):  # else its row says it
             self._outside.append(bound.outside)
         is_alone = self._samples is None and not self._sizes[0] and self._steps == 1
-        self._warnings.add(text if is_alone else f"{name}: {text}" for text in found.warnings)
+        general = [stage.caveat for stage in self._subject.stages]
+        self._warnings.add(
+            t if is_alone or t in general else f"{name}: {t}" for t in found.warnings
+        )
+        self._overflows = widest((*self._overflows, *found.overflows))
 
     def _following(
         self,

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from gdebug.errors import UsageError
 from gdebug.graph.model import LIVE_ONLY
 from gdebug.tables import Result, Row, Table, counted, plain
+from gdebug.verdicts.ranges import ValueRange
 
 _SHOWN_ROWS = 12
 
@@ -78,6 +79,8 @@ class CheckReport(Result):
     """What is amiss even in rows that are ok, such as NaN on both sides."""
     notes: tuple[str, ...] = ()
     """How the samples were read and the steps were fed."""
+    overflows: tuple[ValueRange, ...] = ()
+    """With `precision="fp16"`: every value whose range on the samples does not fit."""
 
     @property
     def ok(self) -> bool:
@@ -145,6 +148,7 @@ class CheckReport(Result):
     def to_dict(self) -> dict[str, Any]:
         names = ("ok", "headline", "metric", "standard", "limit", "skipped", "warnings", "notes")
         return dict(plain({name: getattr(self, name) for name in names})) | {
+            "overflows": [asdict(each) for each in self.overflows],
             "worst": self.worst.to_dict(),
             "rows": [row.to_dict() for row in self.rows],
         }

@@ -18,7 +18,7 @@ from gdebug.flags import parse_sweep
 _BOUNDS = ("atol", "rtol", "metric", "limit")
 
 
-class _CheckCommand(click.Command):
+class ManyInputsCommand(click.Command):
     """A shell turns `--inputs data/*.npz` into many words, and each is an input."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -37,7 +37,7 @@ def _is_like(word: str, last: str) -> bool:
     return is_input and not word.startswith("-")
 
 
-@click.command(cls=_CheckCommand)
+@click.command(cls=ManyInputsCommand)
 @click.argument("model")
 @click.option("--inputs", multiple=True, help="Input files, or folders or globs of them.")
 @model_options
@@ -87,16 +87,21 @@ def _exit_code(report: "gdebug.CheckReport", found: "gdebug.Blame", is_strict: b
     return COULD_NOT_RUN if is_strict and (report.skipped or found.skipped) else AGREES
 
 
-def _checked(model: str, options: dict[str, Any]) -> tuple["gdebug.CheckReport", "gdebug.Blame"]:
-    """The report, and the blame on its worst row."""
+def input_files(places: list[str]) -> list[Path]:
     from gdebug.backends.sample_sources import find_files
 
-    files, bounds = list[Path](), {name: options[name] for name in _BOUNDS}
-    for place in options["inputs"]:
+    files = []
+    for place in places:
         found, others = find_files(place)
         files += found
         if others:
             click.echo(f"gdebug: Left out, as no input file: {', '.join(others[:5])}", err=True)
+    return files
+
+
+def _checked(model: str, options: dict[str, Any]) -> tuple["gdebug.CheckReport", "gdebug.Blame"]:
+    """The report, and the blame on its worst row."""
+    files, bounds = input_files(options["inputs"]), {name: options[name] for name in _BOUNDS}
     sweep, steps = parse_sweep(options["sweep"]), options["steps"]
     with _opened(model, files, options) as session:
         report = session.check(files if files[1:] else None, dims=sweep, steps=steps, **bounds)

@@ -15,6 +15,7 @@ from gdebug.cli.check import check
 from gdebug.cli.encoding import spell_out_what_cannot_be_encoded
 from gdebug.cli.exits import COULD_NOT_RUN, EXPECTED, message_of
 from gdebug.cli.opening import debug_keywords, given_options, open_session, opening_options
+from gdebug.cli.tune import tune
 from gdebug.errors import GdebugError, UsageError, suggestion
 from gdebug.flags import flag_of
 from gdebug.tables import Row, Table
@@ -80,6 +81,7 @@ def help_(names: tuple[str, ...]) -> None:
 
 
 command.add_command(check)
+command.add_command(tune)
 
 
 @command.command()

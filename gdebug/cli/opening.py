@@ -7,9 +7,20 @@ import click
 from click.core import ParameterSource
 
 import gdebug
+from gdebug.backend.options import Option
 from gdebug.backends import registry
 from gdebug.backends.onnx.ort import installs
 from gdebug.flags import flag_of, parse_dims
+
+
+def _flag_for(name: str, option: Option) -> Any:
+    if option.kind == "pairs":
+        return click.option(flag_of(name), multiple=True, help=option.help)
+    if option.kind == "flag":
+        return click.option(flag_of(name), is_flag=True, help=option.help)
+    default = None if option.kind == "names" else option.default
+    return click.option(flag_of(name), default=default, show_default=True, help=option.help)
+
 
 _OPTIONS = registry.options_of(("onnx", False)).declared()
 _INPUTS = "An .npz or .npy file, or a folder of .pb files. Else made up."
@@ -20,14 +31,7 @@ _OPENING = (
     click.option("--custom-ops", multiple=True, help="An ONNX Runtime custom-op library."),
     click.option("--limits", multiple=True, help="Other limits, as nodes=900000,depth=40."),
     click.option("--dims", multiple=True, help="Sizes for made-up inputs, as batch=8,seq=128."),
-    *(
-        click.option(flag_of(name), multiple=True, help=option.help)
-        if option.kind == "pairs"
-        else click.option(
-            flag_of(name), default=option.default, show_default=True, help=option.help
-        )
-        for name, option in _OPTIONS.items()
-    ),
+    *(_flag_for(name, option) for name, option in _OPTIONS.items()),
     click.option(
         "--enable", multiple=True, help="A pass or stage to switch on, such as onnxscript."
     ),

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 from gdebug.backend.capabilities import Unavailable, require
+from gdebug.backend.optimized import Optimized
+from gdebug.backend.subject import Subject
 from gdebug.check.checking import check
 from gdebug.check.report import CheckReport
-from gdebug.engine.settings import checked_dims
+from gdebug.engine.settings import checked_dims, with_changes
 from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import GdebugError, InputError
 from gdebug.execution.profile import Profile, profile, runs_within
@@ -21,6 +23,8 @@ from gdebug.graph.model import Graph
 from gdebug.graph.sizes import concrete, nbytes_of
 from gdebug.memory.report import MEASURING_ERRORS, Memory, MemoryRecord
 from gdebug.recompute.step import Frontier
+from gdebug.tuning.result import Tuning
+from gdebug.tuning.tune import tune
 from gdebug.verdicts.blame import Blame, blame
 from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import Comparison
@@ -73,6 +77,8 @@ class Analysis:
     depends_on_plan: bool = True
     depends_on_inputs: bool = True
     """Else it brings its own, and stays when one of them becomes the session's."""
+    depends_on_tuning: bool = True
+    """Else it stays when the quantizer's settings or the blocked nodes change."""
     refine: Callable[[Callable[..., Any]], Iterator[Any]] = _once
     """For someone who waits: given the way to ask, it yields ever better results."""
 
@@ -106,6 +112,16 @@ def _faster(asked: Question, repeats: int = 10, samples: Any = None, **bounds: A
         samples,
         repeats,
     ).run()
+
+
+def _tune(asked: Question, samples: Any = None, **bounds: Any) -> Tuning:
+    def under(changes: Mapping[str, Any]) -> tuple[Subject, Callable[[], Optimized]]:
+        now = asked.snapshot
+        other = replace(now, base=now.backend.resolve(with_changes(now.base, changes)))
+        return other.subject, lambda: other.optimize().result
+
+    earlier = [stored.value for stored in asked.snapshot.results.all() if stored.name == "tune"]
+    return tune(asked.snapshot.subject, Criterion(**bounds), samples, under, earlier)
 
 
 def _restore_blame(asked: Question, found: Blame) -> Blame:
@@ -182,6 +198,9 @@ ANALYSES = {
     ),
     "check": Analysis("Checking", _check, "run", CheckReport, depends_on_inputs=False),
     "faster": Analysis("Timing the switches", _faster, "run", FasterChoice),
+    "tune": Analysis(
+        "Tuning", _tune, "tune", Tuning, depends_on_inputs=False, depends_on_tuning=False
+    ),
     "memory": Analysis(
         "Planning memory",
         _memory,

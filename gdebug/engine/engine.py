@@ -209,7 +209,8 @@ class Engine:
     def store(
         self, name: str, snapshot: Snapshot, graph: str, value: Any, keys: Mapping[str, Any] | None
     ) -> None:
-        depends = ANALYSES[name].depends_on_plan, ANALYSES[name].depends_on_inputs
+        kind = ANALYSES[name]
+        depends = kind.depends_on_plan, kind.depends_on_inputs, kind.depends_on_tuning
         self.results.store(Stored(name, graph, snapshot.config, value, keys, *depends))
         self.events.emit(ResultStored(name))
 

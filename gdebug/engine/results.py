@@ -20,6 +20,7 @@ class Stored:
     """Those that its verdict depends on. None if a file did not record them."""
     depends_on_plan: bool = True
     depends_on_inputs: bool = True
+    depends_on_tuning: bool = True
 
     def holds_for(self, config: Config) -> bool:
         """What is found of the exported graph holds for every switch and plan."""
@@ -29,6 +30,8 @@ class Stored:
             config = replace(config, recompute=self.config.recompute)
         if not self.depends_on_inputs:
             config = replace(config, inputs=self.config.inputs, dims=self.config.dims)
+        if not self.depends_on_tuning and config.options.untuned() == self.config.options.untuned():
+            config = replace(config, options=self.config.options)
         return config == self.config
 
 

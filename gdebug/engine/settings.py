@@ -50,7 +50,7 @@ def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
             options[name] = own[name].read(name, given)
         else:
             _refuse_unless_idle(name, given)
-    return replace(config, options=replace(config.options, **options))
+    return replace(config, options=config.options.updated(options))
 
 
 def _refuse_unless_idle(name: str, given: Any) -> None:

@@ -72,6 +72,21 @@ def hidden_nan() -> ModelProto:
     return b.model("hidden_nan", [8, 32], x, [8, 32])
 
 
+def outlier_layer() -> ModelProto:
+    """Six residual blocks. The fourth has one huge channel, as trained transformers do."""
+    b, x = _Builder(), "x"
+    for at in range(6):
+        block, bias, down = f"block.{at}", np.zeros(512), b.random.standard_normal((512, 256)) / 40
+        if at == 3:
+            bias[7], down[7] = 900, down[7] / 900
+        up = b.op(f"{block}/up", "MatMul", x, b.weight(f"{block}.up.weight", 256, 512))
+        up = b.op(f"{block}/up", "Add", up, b.constant(f"{block}.up.bias", bias))
+        hidden = b.op(block, "Relu", up)
+        y = b.op(f"{block}/down", "MatMul", hidden, b.constant(f"{block}.down.weight", down))
+        x = b.op(block, "Add", x, y)
+    return b.model("outlier_layer", ["batch", 256], x, ["batch", 256])
+
+
 def faulty_fusion() -> ModelProto:
     """A guard against dividing by zero, which onnxscript 0.7 takes for an addition of zero."""
     b = _Builder()

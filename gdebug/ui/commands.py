@@ -9,10 +9,13 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 import msgspec
 
+from gdebug.backend.capabilities import require
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.switches import PassList, choose_faster
+from gdebug.engine.tuning import set_blocked, tune_and_apply
 from gdebug.errors import Cancelled, CrashError, OptimizerError, RunError, UsageError
 from gdebug.execution.stepper import Run
+from gdebug.files import output_path, replacing
 from gdebug.flags import parse_sweep, unquoted
 from gdebug.progress import check_cancelled, report
 from gdebug.saved.saving import archive_of
@@ -107,7 +110,8 @@ class Commands:
             ) from None
         # An export and a run of an ATen graph share PyTorch's global state with the user's cells.
         exports = (
-            method in ("configure", "check", "faster", "follow") and self._engine.request.is_pytorch
+            method in ("configure", "check", "faster", "follow", "tune")
+            and self._engine.request.is_pytorch
         )
         shares_state = exports or self._engine.snapshot().backend.info.runs_in_kernel
         waits = known.is_queued and known.touches_model and shares_state
@@ -257,13 +261,48 @@ class Commands:
     @command("Timing the switches", cancel_on_change=True)
     def faster(self, samples: str, metric: str, limit: str) -> None:
         """The check of each winner is as the Check tab has it typed."""
-        try:
-            bound = float(limit) if limit else None
-        except ValueError:
-            raise UsageError("A limit is a number such as 0.05.") from None
+        bound = _limit(limit)
         self._page.background.wait()  # its work would show in the timings
         given = unquoted(samples) or None
         choose_faster(self._engine, samples=given, metric=metric or None, limit=bound)
+
+    @command("Tuning")
+    def tune(self, samples: str, metric: str, limit: str) -> None:
+        """Each is as it was typed. Cancel ends it with the best plan so far."""
+        bound = _limit(limit)
+        self._page.background.wait()
+        tune_and_apply(self._engine, unquoted(samples) or None, metric=metric or None, limit=bound)
+
+    @command("Changing the setting", changes_config=True)
+    def adopt(self, plan: int) -> None:
+        """Apply a plan of the tuning's frontier."""
+
+        def change() -> None:
+            plans = self._stored("tune", "optimized").frontier
+            if not 0 <= plan < len(plans):
+                raise UsageError(f"The frontier has no plan {plan}.")
+            self._engine.configure(plans[plan].settings)
+
+        self._change(change)
+
+    @command("Changing the setting", changes_config=True)
+    def block(self, entries: list[str], on: bool) -> None:
+        """Keep exported nodes, scopes or op types in float32, or no longer."""
+        self._change(lambda: set_blocked(self._engine, entries, on))
+
+    @command("Writing the code")
+    def code(self) -> str:
+        """A script that makes the model of the present precision and settings."""
+        now = self._engine.snapshot()
+        return require(now.can.tune).code(now.config)
+
+    @command("Saving the model")
+    def save_model(self, path: str, graph: str) -> str:
+        """Returns where it is."""
+        now, path = self._engine.snapshot(), unquoted(path)
+        with replacing(path, self._engine.request.sources) as file:
+            require(now.can.save_model)(now.graph(graph), now.exported.inputs, file)
+        return str(output_path(path).absolute())
 
     @command("Changing the inputs", changes_config=True)
     def follow(self, row: int) -> None:
@@ -333,6 +372,13 @@ class Commands:
     def archive(self, inputs: bool) -> Download:
         data, omissions = archive_of(self._engine, self._engine.snapshot(), inputs)
         return {"data": base64.b64encode(data).decode(), "omissions": omissions}
+
+
+def _limit(text: str) -> float | None:
+    try:
+        return float(text) if text else None
+    except ValueError:
+        raise UsageError("A limit is a number such as 0.05.") from None
 
 
 _SHOWN_IN_THE_PANE = (OptimizerError, CrashError)

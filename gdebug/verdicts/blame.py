@@ -24,6 +24,7 @@ from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.export_fault import locate
 from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, describe_inputs, headline_of
 from gdebug.verdicts.provider_fault import is_providers, locate_fault
+from gdebug.verdicts.ranges import describe_ranges
 from gdebug.verdicts.repro.reduce import Reduction, Repro
 from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials, repeated
 
@@ -158,6 +159,7 @@ def blame(subject: Subject, criterion: Criterion, optimize: Callable[[], Optimiz
         found = _without_fault(trials, judgement)
     return replace(
         found,
+        detail=" ".join(filter(None, (found.detail, describe_ranges(judgement.overflows)))),
         headline=headline_of(
             found.headline, judgement.basis, judgement.warnings, judgement.skipped
         ),

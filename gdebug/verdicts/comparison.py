@@ -8,6 +8,7 @@ from gdebug.tables import Result, Row, Table, counted, plain
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.eager import ExportCheck
 from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, headline_of
+from gdebug.verdicts.ranges import ValueRange, describe_ranges
 
 Status = Literal["agrees", "wrong", "no effect", "aligned", "not comparable"]
 _PRINTED_ROWS = 10
@@ -96,6 +97,11 @@ class Comparison(Result):
         return list(self.judgement.skipped) if self.judgement else [NOT_RECORDED]
 
     @property
+    def overflows(self) -> tuple[ValueRange, ...]:
+        """With `precision="fp16"`: every value whose range does not fit."""
+        return self.judgement.overflows if self.judgement else ()
+
+    @property
     def layers(self) -> list[Layer]:
         """Scopes (or nodes, where there are none), the most harmful first: by their effect on the
         outputs where that was measured, and then by the error that they add."""
@@ -162,7 +168,8 @@ class Comparison(Result):
             worst = ", ".join(f"{layer.name} (+{layer.added:.2g})" for layer in self.layers[:3])
             worst = worst and f"Most error is added by {worst}."
         export = str(self.export) if self.export and self.export.ok else ""
-        notes = [export, worst, *(f"Skipped: {sentence}" for sentence in self.skipped)]
+        notes = [export, worst, describe_ranges(self.overflows)]
+        notes += [*(f"Skipped: {sentence}" for sentence in self.skipped)]
         return Table(
             self.headline,
             ("value", "status", "type", "absolute", "relative", "cosine", "nan", "inf"),
@@ -194,6 +201,7 @@ class Comparison(Result):
             "warnings": self.judgement.warnings if self.judgement else (),
             "skipped": self.skipped,
             "export": export,
+            "overflows": [asdict(each) for each in self.overflows],
             "rows": [asdict(row) for row in self.rows],
             "layers": [asdict(layer) for layer in self.layers],
         }

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gdebug.backend.capabilities import Inputs, Unavailable
-from gdebug.backend.optimized import PROVIDER, Optimized, PrecisionLoss, StageInfo
+from gdebug.backend.capabilities import Inputs, Unavailable, require
+from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
@@ -28,6 +28,7 @@ from gdebug.verdicts.judgement import (
 )
 from gdebug.verdicts.overflow import Overflow, first_overflow, has_float16, stepped_outputs
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
+from gdebug.verdicts.ranges import ValueRange, ranges
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.tolerances import OutputTolerances, random_values
 from gdebug.verdicts.walk import Walk
@@ -74,6 +75,9 @@ class Judge:
         self.lossy_stages = [stage for stage in self.stages if _is_lossy(stage, self._graph)]
         self.is_lossy = bool(self.lossy_stages)
         self.is_pair = any(stage.replaces_model for stage in self.stages)
+        self._converts = (PRECISION, PrecisionLoss.FLOAT) in [
+            (s.name, s.loses) for s in self.stages
+        ]
         self.candidate = "the second model" if self.is_pair else "the optimized model"
         self.is_delegated = any(stage.name == PROVIDER for stage in self.stages)
         self.candidate += f" on {subject.config.device}" * self.is_delegated
@@ -83,6 +87,7 @@ class Judge:
         self._flips &= quantizes_activations(self._graph)
         self._tolerances = OutputTolerances(self._graph, criterion, subject.exported.tf32())
         self._walked: tuple[Inputs, Walk] | None = None
+        self._last_stepped: tuple[Graph, Inputs, Outputs] | None = None
 
     @cached_property
     def optimized(self) -> Optimized:
@@ -111,6 +116,7 @@ class Judge:
         before = {name: data for name, data in unoptimized.items() if name not in self._random}
         eager = {**record.outputs, **record.writes} if record else {}
         eager = {name: data for name, data in eager.items() if name in before}
+        whole, (actual, unfit) = actual, self._in_float16(inputs, before, actual)
         staged, scoring = self._staged(inputs, unoptimized, before, actual), self.scoring
         found, limit = staged.found, staged.limit
         export = self._export(record, eager, before, actual, staged.allowed) if record else None
@@ -127,10 +133,11 @@ class Judge:
             detail = f'The output "{name}" is wrong: the error of {figure:.3g} is over the limit.'
         overflow = None
         with staged.trying("float16 overflow"):
-            overflow = self._hidden_overflow(inputs, before, actual, limit)
+            overflow = self._hidden_overflow(inputs, before, whole, limit)
         if overflow and overflow.is_fault and fault in ("none", "values"):
             fault = "nonfinite" if overflow.value else "values"
         warnings = [describe_nonfinite(overall), str(overflow or "")]
+        warnings += [stage.caveat for stage in self.stages]
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
         unoptimized_name = "the first model" if self.is_pair else "the unoptimized model"
@@ -155,6 +162,7 @@ class Judge:
             fault_detail=detail,
             export=export,
             overflow=overflow,
+            overflows=unfit,
             outputs=found,
             tolerances=staged.allowed,
             warnings=tuple(filter(None, warnings)),
@@ -239,6 +247,47 @@ class Judge:
         graphs = [self._graph, *(self.graph_after(stage.name) for stage in narrowing[-1:])]
         return [graph for graph in graphs if has_float16(graph) and not graph.training]
 
+    def _stepped(self, graph: Graph, inputs: Inputs) -> Outputs:
+        """With every value in its stated type. The last run is kept."""
+        if self._last_stepped is None or self._last_stepped[:2] != (graph, inputs):
+            report("Running with every value in its stated type")
+            can, is_converted = self.subject.can, self._converts and graph is not self._graph
+            if is_converted and any(node.subgraphs for node in graph.nodes):  # a body is one step
+                outputs = require(can.tune).run_rounded(graph, inputs)
+            else:
+                outputs = stepped_outputs(graph, require(can.step)(graph, inputs))
+            self._last_stepped = graph, inputs, outputs
+        return self._last_stepped[2]
+
+    def _in_float16(
+        self, inputs: Inputs, before: Outputs, actual: Outputs
+    ) -> tuple[Outputs, tuple[ValueRange, ...]]:
+        """Behind a converter: the outputs in true float16 if those are further off than the whole
+        run's, and the values that do not fit."""
+        names = [stage.name for stage in self.stages]
+        if not self._converts or self._optimize is None or self._explained is not None:
+            return actual, ()
+        at, half = names.index(PRECISION), self.graph_after(PRECISION)
+        wide = self.graph_after(names[at - 1]) if at else self._graph
+        halves = [value for value in half.values.values() if value.dtype == "float16"]
+        known = {name for value in halves for name in (value.name, value.origin) if name}
+        among = {name for name, value in wide.values.items() if {name, value.origin} & known}
+        try:
+            found = ranges(wide, require(self.subject.can.step)(wide, inputs), among).values()
+            stepped = {
+                **actual,
+                **{n: d for n, d in self._stepped(half, inputs).items() if n in before},
+            }
+        except (OptimizerError, RunError):  # `_hidden_overflow` says so
+            return actual, ()
+
+        def figure(outputs: Outputs) -> float:
+            loose = dict.fromkeys(before, Tolerance(any_float=True))
+            figures = self.scoring.figures(before, outputs, deviations(before, outputs, loose))
+            return self.scoring.bounded(figures)
+
+        return max(actual, stepped, key=figure), tuple(each for each in found if not each.fits)
+
     def _hidden_overflow(
         self, inputs: Inputs, before: Outputs, actual: Outputs, limit: float | None
     ) -> Overflow | None:
@@ -247,11 +296,10 @@ class Judge:
         if self._optimize is None or self._explained is not None or isinstance(step, Unavailable):
             return None
         for graph in self._half_graphs:
-            report("Running with every value in its stated type")
-            executor, is_staged = step(graph, inputs), graph is not self._graph
-            stepped = {n: d for n, d in stepped_outputs(graph, executor).items() if n in before}
+            is_staged = graph is not self._graph
+            stepped = {n: d for n, d in self._stepped(graph, inputs).items() if n in before}
             hidden = self.scoring.relative(actual if is_staged else before, stepped)
-            place = first_overflow(graph, executor) if hidden > _NOTICEABLE else None
+            place = first_overflow(graph, step(graph, inputs)) if hidden > _NOTICEABLE else None
             if place or (hidden > LOSSY_LIMIT and not random_values(graph)):
                 found = deviations(before, stepped, self._tolerances.of(before, any_float=True))
                 figures = self.scoring.figures(before, stepped, found)

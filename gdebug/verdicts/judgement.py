@@ -11,6 +11,7 @@ from gdebug.tensors.deviation import Deviation, Tolerance, Verdict, worst_of
 from gdebug.verdicts.criterion import Outputs, has_no_number
 from gdebug.verdicts.eager import ExportCheck
 from gdebug.verdicts.overflow import Overflow
+from gdebug.verdicts.ranges import ValueRange
 
 NOT_RECORDED = "An earlier version saved this result, and did not record what it left unchecked."
 
@@ -35,6 +36,8 @@ class Judgement:
     fault_detail: str = ""
     export: ExportCheck | None = None
     overflow: Overflow | None = None
+    overflows: tuple[ValueRange, ...] = ()
+    """Behind a converter to float16: every value whose range does not fit."""
     outputs: Mapping[str, Deviation] = field(default_factory=dict)
     """After the stages, against before them."""
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)

@@ -99,6 +99,8 @@ def _saturates(graph: Graph, node: Node) -> bool:
 def _users_value(graph: Graph, node: Node) -> tuple[str, str]:
     """A converter's Cast overflows on behalf of the op before it."""
     name = node.writes[0]
-    while Trait.CASTS in node.traits and not node.origins and node.reads[0] in graph.producers:
+    while Trait.CASTS in node.traits and node.reads[0] in graph.producers:
+        if node.name in node.origins:  # the model's own
+            break
         name, node = node.reads[0], graph.producers[node.reads[0]]
     return graph.values[name].origin or name, node.op

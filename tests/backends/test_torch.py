@@ -363,7 +363,7 @@ def test_the_target_can_be_switched_and_the_result_saved(debug, tmp_path):
     s.configure(target="onnx")
     assert "Conv" in ops(s.exported)
     with pytest.raises(gdebug.UsageError, match='needs target="torch"'):
-        s.configure(precision="fp16")
+        s.configure(precision="bf16")
 
 
 class Namesakes(torch.nn.Module):

@@ -10,6 +10,7 @@ import { ProfilePanel } from "./profile/ProfilePanel";
 import { RecomputePanel } from "./recompute/RecomputePanel";
 import { RunPanel } from "./run/RunPanel";
 import { type Props, TABS } from "./store";
+import { TunePanel } from "./tune/TunePanel";
 
 const PANELS = {
   Changes: ChangesPanel,
@@ -17,6 +18,7 @@ const PANELS = {
   Run: RunPanel,
   Compare: ComparePanel,
   Check: CheckPanel,
+  Tune: TunePanel,
   Memory: MemoryPanel,
   Recompute: RecomputePanel,
   Profile: ProfilePanel,

@@ -23,6 +23,7 @@ import "./partitions/partitions.css";
 import "./compare/compare.css";
 import "./check/check.css";
 import "./recompute/recompute.css";
+import "./tune/tune.css";
 
 type Fail = (error: unknown) => void;
 

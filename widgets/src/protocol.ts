@@ -18,10 +18,15 @@ export const DOCUMENT_NAMES = [
   "blame",
   "check",
   "faster",
+  "tune",
   "memory",
   "profile",
   "frontier",
 ] as const;
+
+export interface AdoptArguments {
+  plan: number;
+}
 
 export interface AnalyzeArguments {
   name: string;
@@ -65,6 +70,11 @@ export interface BlameDoc {
   value: string | null;
   warnings: string[];
   workaround: string;
+}
+
+export interface BlockArguments {
+  entries: string[];
+  on: boolean;
 }
 
 export interface BoxDoc {
@@ -136,6 +146,8 @@ export interface CheckRowDoc {
   notes: string[];
   ok: boolean;
 }
+
+export interface CodeArguments {}
 
 export interface CompareDoc {
   basis: string;
@@ -235,6 +247,9 @@ export interface Documents {
   selection?: SelectionDoc | null;
   state?: StateDoc | null;
   status?: StatusDoc | null;
+  tune?: {
+    [k: string]: TuneDoc;
+  } | null;
 }
 
 export interface Download {
@@ -321,6 +336,18 @@ export interface LayerDoc {
   name: string;
 }
 
+export interface LayerEffectDoc {
+  effect: number | string | null;
+  name: string;
+  nodes: string[];
+  op: string;
+}
+
+export interface LoweringDoc {
+  blocked: string[];
+  plan: number | null;
+}
+
 export interface MeasuredDoc {
   curve: (number | null)[];
   peak_bytes: number;
@@ -400,6 +427,12 @@ export interface OptionDoc {
   strategy: number;
 }
 
+export interface OverflowDoc {
+  largest: number;
+  node: string | null;
+  value: string;
+}
+
 export interface PageArguments {
   source: boolean;
 }
@@ -454,6 +487,16 @@ export interface PlanArguments {
   total?: string | null;
   optimizer?: string;
   peak?: number;
+}
+
+export interface PrecisionPlanDoc {
+  bytes: number;
+  error: number | string | null;
+  isChecked: boolean;
+  isChosen: boolean;
+  kept: number;
+  seconds: number | null;
+  settings: string;
 }
 
 export interface PriceDoc {
@@ -529,6 +572,10 @@ export interface ReproDoc {
 }
 
 export interface Requests {
+  adopt: {
+    arguments: AdoptArguments;
+    result: null;
+  };
   analyze: {
     arguments: AnalyzeArguments;
     result: null;
@@ -536,6 +583,10 @@ export interface Requests {
   archive: {
     arguments: ArchiveArguments;
     result: Download;
+  };
+  block: {
+    arguments: BlockArguments;
+    result: null;
   };
   breakpoint: {
     arguments: BreakpointArguments;
@@ -548,6 +599,10 @@ export interface Requests {
   check: {
     arguments: CheckArguments;
     result: null;
+  };
+  code: {
+    arguments: CodeArguments;
+    result: string;
   };
   configure: {
     arguments: ConfigureArguments;
@@ -593,6 +648,10 @@ export interface Requests {
     arguments: RetryArguments;
     result: null;
   };
+  save_model: {
+    arguments: SaveModelArguments;
+    result: string;
+  };
   select: {
     arguments: SelectArguments;
     result: null;
@@ -608,6 +667,10 @@ export interface Requests {
   trace: {
     arguments: TraceArguments;
     result: {};
+  };
+  tune: {
+    arguments: TuneArguments;
+    result: null;
   };
 }
 
@@ -639,6 +702,11 @@ export interface RunDoc {
   replaced: string[];
   stack: StackEntryDoc[];
   warnings: string[];
+}
+
+export interface SaveModelArguments {
+  path: string;
+  graph: string;
 }
 
 export interface SelectArguments {
@@ -691,6 +759,7 @@ export interface StateDoc {
   };
   graphs: string[];
   isPair: boolean;
+  lowering?: LoweringDoc | null;
   needs: ("kernel" | "model") | null;
   notices: string[];
   passes: PassDoc[];
@@ -780,6 +849,27 @@ export interface TrainingDoc {
   stops: {
     [k: string]: string;
   };
+}
+
+export interface TuneArguments {
+  samples: string;
+  metric: string;
+  limit: string;
+}
+
+export interface TuneDoc {
+  code: string;
+  finding: string;
+  floatBytes: number;
+  floatSeconds: number | null;
+  layers: LayerEffectDoc[];
+  limit: number | string | null;
+  metric: string;
+  ok: boolean;
+  overflows: OverflowDoc[];
+  plans: PrecisionPlanDoc[];
+  precision: string;
+  warnings: string[];
 }
 
 export interface ValueDoc {

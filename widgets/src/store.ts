@@ -27,6 +27,7 @@ export const TABS = [
   "Run",
   "Compare",
   "Check",
+  "Tune",
   "Memory",
   "Recompute",
   "Profile",
@@ -36,6 +37,7 @@ export type Tab = (typeof TABS)[number];
 /** A saved page opens on its most telling result. */
 function firstTab(docs: Source["documents"]): Tab {
   if (docs.state.value?.train) return "Recompute";
+  if (docs.tune.value) return "Tune";
   if (docs.check.value) return "Check";
   if (docs.compare.value || docs.blame.value) return "Compare";
   if (docs.partitions.value) return "Partitions";

@@ -18,7 +18,6 @@ class AtenOptions(Options):
         parse=float_precision,
         none_is="fp32",
         is_shared=True,
-        advice="For ONNX, convert the model and pass it as against=.",
     )
 
     @classmethod

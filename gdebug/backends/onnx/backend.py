@@ -4,27 +4,42 @@ import os
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
 
-from gdebug.backend.capabilities import Capabilities, Pipeline, Reducing, Runner, Unavailable
+from gdebug.backend.capabilities import (
+    Capabilities,
+    Inputs,
+    Lowering,
+    Pipeline,
+    Reducing,
+    Runner,
+    Unavailable,
+)
 from gdebug.backend.config import Config, device_name
 from gdebug.backend.optimized import Optimized, StageInfo
 from gdebug.backend.protocol import Backend, BackendInfo, Exported
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.request import OpenRequest
+from gdebug.backend.tuner import Tuner
 from gdebug.backends.onnx import repro
 from gdebug.backends.onnx.exports import Exports, place_of
 from gdebug.backends.onnx.fusions.stages import OrtFusionsStage, TransformersStage
 from gdebug.backends.onnx.model.digest import digest_of
 from gdebug.backends.onnx.model.origin import FixedOrigin, Origin, open_origin
 from gdebug.backends.onnx.model.source import ModelFile, OnnxSource, Store, read_model
-from gdebug.backends.onnx.options import OnnxOptions
+from gdebug.backends.onnx.options import InferenceOptions
 from gdebug.backends.onnx.ort import installs
 from gdebug.backends.onnx.ort.running import OnnxRunning
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
+from gdebug.backends.onnx.precision import code
+from gdebug.backends.onnx.precision.converting import Converter
+from gdebug.backends.onnx.precision.splicing import with_rounding
+from gdebug.backends.onnx.precision.tuner import OnnxTuner
+from gdebug.backends.onnx.stages.precision import PrecisionStage
 from gdebug.backends.onnx.stages.provider import ProviderStage
 from gdebug.backends.onnx.stages.runtime import RuntimeStage
 from gdebug.backends.onnx.stages.script import ScriptStage
@@ -34,7 +49,7 @@ from gdebug.backends.oversize import check_folding, check_values
 from gdebug.cache import Cache, Caches
 from gdebug.errors import SetupError, UsageError
 from gdebug.files import note_read
-from gdebug.graph.model import Node
+from gdebug.graph.model import Graph, Node
 
 
 def open_backend(request: OpenRequest, config: Config) -> Backend:
@@ -70,6 +85,7 @@ def _libraries(custom_ops: Any) -> tuple[str, ...]:
 
 
 _NOT_OF_A_PAIR = Unavailable("The second model is your own, so there is nothing to reproduce.")
+_NO_PRECISION = "precision= and tune() make a second model, and this session has one: against=."
 
 
 class OnnxBackend:
@@ -86,15 +102,20 @@ class OnnxBackend:
         self._fusions = (
             [] if second else [OrtFusionsStage(caches), TransformersStage(runtime, caches)]
         )
+        earlier: list[Stage] = [self._second or self._script, *self._fusions]
+        converter = Converter(runtime, origin.store.workspace, caches)
+        self._precision = PrecisionStage(origin, self._plain_export, earlier, converter, caches)
+        self._noticed: Cache[Hashable, Exported] = Cache(4)
         self._stages: Sequence[Stage] = [
-            self._second or self._script,
-            *self._fusions,
+            *earlier,
+            self._precision,
             self._session,
             ProviderStage(running),
         ]
         origin.store.weights.prepare()
         title = f"{origin.title} against {second.title}" if second else origin.title
         self.info = BackendInfo(title, runtime.versions, runtime.choices)
+        lowering = Lowering(self._tuner, self._code, self._precision.blocked, self._run_rounded)
         self.can = Capabilities(
             new_inputs=self._exports.sizes_in,
             samples=origin.binder,
@@ -108,21 +129,33 @@ class OnnxBackend:
             reduce=_NOT_OF_A_PAIR if second else Reducing(self._extract, self._write_repro),
             workaround=self._workaround,
             save_model=running.save,
+            tune=Unavailable(_NO_PRECISION) if second else lowering,
         )
 
     def resolve(self, config: Config) -> Config:
-        options, runtime = config.options_as(OnnxOptions), self._runtime
+        options, runtime = config.options_as(InferenceOptions), self._runtime
         level, order = (runtime.option(name, getattr(options, name)) for name in ("level", "order"))
         if self._second and level == "disable" and order != "default":
             raise UsageError('The second model runs as it is. An order needs level= too, as "all".')
+        if self._second and options.precision:
+            raise UsageError(_NO_PRECISION)
         options = replace(options, level=level, order=order)
         device = runtime.device(config.device, place_of(config).provider_options)
-        return replace(config, device=device, options=options)
+        return self._precision.resolve(replace(config, device=device, options=options))
 
     def stages(self, config: Config) -> Sequence[StageInfo]:
         return [info for stage in self._stages if (info := stage.info(config))]
 
     def export(self, config: Config) -> Exported:
+        exported = self._plain_export(config)
+
+        def noticed() -> Exported:
+            more = self._precision.notices(config)
+            return replace(exported, notices=[*exported.notices, *more]) if more else exported
+
+        return self._noticed.get((exported, config.options), noticed)
+
+    def _plain_export(self, config: Config) -> Exported:
         key = config.inputs, config.dims, place_of(config)
         return self._exported.get(key, lambda: self._export(config))
 
@@ -168,7 +201,31 @@ class OnnxBackend:
         model, inputs = repro.cut_model(graph.program.file.model, graph, nodes, values)
         file = ModelFile(model, whole.store.workspace, whole.store.weights)
         part = FixedOrigin(OnnxSource(whole.title, file, inputs), whole.store, whole.from_torch)
-        return OnnxBackend(part, self._runtime, Caches())
+        piece = OnnxBackend(part, self._runtime, Caches())
+        self._precision.serve_a_piece(piece._precision, config)
+        return piece
+
+    def _tuner(self, config: Config, samples: Sequence[Inputs]) -> Tuner:
+        later = self._stages[self._stages.index(self._precision) + 1 :]
+        in_session = partial(fold_programs, later, asked=Pipeline(config))
+        exported = self.export(config).graph
+        return OnnxTuner(config, samples, exported, self._precision, self._running, in_session)
+
+    def _run_rounded(self, graph: Graph, inputs: Inputs) -> Mapping[str, Any]:
+        file = replace(graph.program.file, model=with_rounding(graph.program.file.model))
+        with self._running.runner(replace(graph.program, file=file), graph.outputs) as run:
+            return {graph.values[name].origin or name: data for name, data in run(inputs).items()}
+
+    def _code(self, config: Config) -> str:
+        source = self._origin.bind(config.inputs, dict(config.dims)).source
+        if (options := config.options_as(InferenceOptions)).precision is None:
+            raise UsageError("The model is in float32, so there is no code: choose a precision.")
+        made_up = source.made_up if options.block or options.precision == "fp16" else ()
+        making = [*code.loading(source.path, source.file.model, made_up)]
+        making += repro.script_code(self._script.off(config))
+        making += [line for stage in self._fusions for line in stage.code(config)]
+        target = f"{source.path.stem if source.path else 'model'}.{options.precision}.onnx"
+        return "\n".join([*self._precision.code(config, making, target), ""])
 
     def _write_repro(
         self,
@@ -179,6 +236,11 @@ class OnnxBackend:
     ) -> None:
         exported = self.export(config)
         file: ModelFile = exported.graph.program.file
+        later = [line for stage in self._fusions for line in stage.code(config)]
+        if self._precision.info(config):
+            scratch = ["import os, tempfile", "scratch = tempfile.TemporaryDirectory()"]
+            later += self._precision.code(config, [*scratch, "os.chdir(scratch.name)"], "low.onnx")
+            later += ['model = onnx.load("low.onnx")', 'os.chdir("..")']
         repro.write_repro(
             folder,
             file.weights.embedded(file.model),
@@ -188,7 +250,7 @@ class OnnxBackend:
             guilty,
             tolerances,
             self._runtime.libraries,
-            later=[line for stage in self._fusions for line in stage.code(config)],
+            later=later,
             build=repro.ProviderBuild(*self._runtime.source_of(config.device)),
         )
 

@@ -148,12 +148,7 @@ def write_repro(
         return f"stored[{key!r}]" + (".astype(object)" if data.dtype == object else "")
 
     feeds = ", ".join(f"{name!r}: {stored(name, data)}" for name, data in inputs.items())
-    stage = []
-    if script_off is not None:
-        from gdebug.backends.onnx.stages.script_passes import code_to_skip
-
-        stage = ["", "import onnxscript.optimizer", *code_to_skip(script_off)]
-        stage += ["", "model = onnxscript.optimizer.optimize(model)"]
+    stage = script_code(script_off)
     text = _SCRIPT.substitute(
         _provider_code(settings, build),
         how=f"on the CPU and on {build.provider or settings.device}"
@@ -171,6 +166,16 @@ def write_repro(
     onnx.save(model, folder / "model.onnx")
     np.savez(folder / "inputs.npz", **arrays)
     (folder / "repro.py").write_text(text, encoding="utf-8")
+
+
+def script_code(off: Sequence[str] | None) -> list[str]:
+    """Statements that take `model` through onnxscript without those passes. None leaves it out."""
+    if off is None:
+        return []
+    from gdebug.backends.onnx.stages.script_passes import code_to_skip
+
+    lines = ["", "import onnxscript.optimizer", *code_to_skip(off)]
+    return [*lines, "", "model = onnxscript.optimizer.optimize(model)"]
 
 
 def cut_model(

@@ -9,7 +9,9 @@ from gdebug.check.report import CheckReport
 from gdebug.engine.results import Stored
 from gdebug.memory.report import Memory
 from gdebug.tables import plain
+from gdebug.tuning.result import Tuning
 from gdebug.ui.documents.check import check_document
+from gdebug.ui.documents.tuning import tune_document
 from gdebug.ui.protocol.messages import DOCUMENT_TYPES, Documents
 
 
@@ -26,6 +28,8 @@ def result_documents(names: Collection[str], results: Iterable[Stored]) -> Docum
 def _data(result: Any) -> Any:
     if isinstance(result, CheckReport):
         return plain(check_document(result))
+    if isinstance(result, Tuning):
+        return plain(tune_document(result))
     data = result.to_dict()
     if isinstance(result, Memory):
         cluster_of = {name: at for at, names in enumerate(data["clusters"]) for name in names}

@@ -12,6 +12,7 @@ from gdebug.engine.engine import Engine
 from gdebug.engine.near_misses import without_reason
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.snapshot import Snapshot
+from gdebug.ui.documents.tuning import lowering_document
 from gdebug.ui.protocol.state import (
     AttributionDoc,
     BreakpointDoc,
@@ -48,6 +49,7 @@ def state_document(engine: Engine, now: Snapshot, graphs: Sequence[str]) -> Stat
     state["isPair"] = any(stage.replaces_model for stage in now.subject.stages)
     state["controls"], state["graphs"] = _controls(engine, now), list(graphs)
     passes = now.passes
+    state["lowering"] = lowering_document(now)
     state["passes"] = [
         PassDoc(
             name=info.name,
@@ -78,7 +80,8 @@ def _controls(engine: Engine, now: Snapshot) -> list[ControlDoc]:
     return [
         _control(name, option, values[name], choices.get(name, option.choices))
         for name, option in declared.items()
-        if option.group is not None and not (option.is_for_device and config.device == "cpu")
+        if option.group is not None and config.options.applies(name)
+        if not (option.is_for_device and config.device == "cpu")
     ]
 
 
@@ -97,7 +100,7 @@ def _control(name: str, option: Option, value: Any, choices: Sequence[str]) -> C
         "name": name,
         "label": option.label,
         "help": option.help,
-        "kind": "names" if option.kind == "pairs" else option.kind,
+        "kind": "names" if option.kind in ("pairs", "text") else option.kind,
         "value": value,
         "choices": list(dict.fromkeys([*choices, value])) if option.kind == "choice" else [],
         "group": option.group or "",

@@ -17,6 +17,7 @@ from gdebug.ui.protocol.state import (
     StateDoc,
     StatusDoc,
 )
+from gdebug.ui.protocol.tuning import TuneDoc
 from gdebug.ui.protocol.verdicts import BlameDoc, CompareDoc
 
 
@@ -42,6 +43,7 @@ class Documents(TypedDict, total=False):
     blame: dict[Name, BlameDoc] | None
     check: dict[Name, CheckDoc] | None
     faster: dict[Name, FasterDoc] | None
+    tune: dict[Name, TuneDoc] | None
     memory: dict[Name, MemoryDoc] | None
     profile: dict[Name, ProfileDoc] | None
     frontier: dict[Name, FrontierDoc] | None

@@ -31,6 +31,15 @@ class ControlDoc(TypedDict):
     """Its heading beside the passes; empty for the header."""
 
 
+class LoweringDoc(TypedDict):
+    """While the precision stage is on."""
+
+    blocked: list[Name]
+    """The exported nodes that stay in float32."""
+    plan: int | None
+    """The plan of the tuning that these settings are."""
+
+
 class StateDoc(TypedDict):
     title: str
     isPair: bool
@@ -45,6 +54,7 @@ class StateDoc(TypedDict):
     passes: list[PassDoc]
     unavailable: dict[Name, str]
     """capability → why the backend lacks it"""
+    lowering: NotRequired[LoweringDoc | None]
     needs: Literal["kernel", "model"] | None
     """What a saved page, or a session from a file, lacks."""
 

@@ -9,6 +9,7 @@ import type { FrameDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
 import { runOn } from "../run/runs";
 import type { Props } from "../store";
 import { Lineage } from "./Lineage";
+import { Precision } from "./Precision";
 import { Tensor } from "./Tensor";
 import { Training } from "./Training";
 
@@ -217,6 +218,7 @@ export function Inspector({ store }: Props) {
           )}
           <Lineage store={store} selection={selection} />
           <Training store={store} selection={selection} />
+          <Precision store={store} selection={selection} node={node} />
           <SourceLines frames={graph.sources[node.source ?? -1] ?? []} />
           <Device {...props} />
           {!isRunning && <Actions {...props} />}

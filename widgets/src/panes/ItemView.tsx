@@ -2,6 +2,7 @@ import type { NodeState } from "../documents";
 import { clip, count, counted } from "../format";
 import { familyOf } from "../graph/ops";
 import { LONGEST_LABEL, LONGEST_NOTE, type Placed } from "../layout/scene";
+import type { Pin } from "../tune/blocking";
 import type { Mark, Tally } from "./marks";
 
 export const SIGNS: Record<NodeState, string> = { added: "+", changed: "~", removed: "−" };
@@ -12,6 +13,7 @@ interface ItemProps {
   state?: NodeState;
   tally?: Tally;
   mark?: Mark;
+  pin?: Pin;
   /** `selected`, `related`, `cursor`, `failed`, `ahead`, `focused` */
   roles: string;
 }
@@ -132,8 +134,17 @@ const Tag = ({ x, y, text, tone }: { x: number; y: number; text: string; tone: s
   </g>
 );
 
+const PIN_TEXTS = { on: "float32", some: "part float32", off: "keep float32" };
+
+/** It ends at `x`. A click on it keeps the item in float32, or no longer. */
+const PinTag = ({ pin, x, y }: { pin: Pin; x: number; y: number }) => (
+  <g class={`gd-pin ${pin}`} data-pin="">
+    <Tag x={x - 6.1 * PIN_TEXTS[pin].length} y={y} text={PIN_TEXTS[pin]} tone="" />
+  </g>
+);
+
 export function ItemView(props: ItemProps) {
-  const { placed, state, tally, mark, roles } = props;
+  const { placed, state, tally, mark, pin, roles } = props;
   const { item, open, width, height } = placed;
   const Shape = open ? Heading : item.box ? ClosedBox : item.node ? NodeCard : Pill;
   const isPart = item.box?.kind === "partition" || item.box?.kind === "fallback";
@@ -173,6 +184,7 @@ export function ItemView(props: ItemProps) {
       {mark && (!open || mark.tone === "plain") && (
         <Tag x={6} y={-5} text={mark.text} tone={mark.tone} />
       )}
+      {pin && <PinTag pin={pin} x={width - 14} y={open ? 15.5 : height + 2} />}
       {tally?.offDevice && !open ? (
         <Tag
           x={6}

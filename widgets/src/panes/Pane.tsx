@@ -7,6 +7,7 @@ import type { Side } from "../documents";
 import { counted, signed } from "../format";
 import type { Item } from "../graph/tree";
 import type { Props } from "../store";
+import { togglePin } from "../tune/blocking";
 import { Breadcrumb } from "./Breadcrumb";
 import { centreOf, contains, viewOf, zoomed } from "./camera";
 import { Minimap } from "./Minimap";
@@ -114,7 +115,9 @@ export function Pane({ store, side }: PaneProps) {
     focused.value = null;
     if (event.detail < 2) clicked.current = item;
     if (drag.current.hasMoved) drag.current.hasMoved = false;
-    else if (event.detail >= 2) {
+    else if (item && target.closest("[data-pin]")) {
+      if (event.detail < 2) togglePin(store, side, item);
+    } else if (event.detail >= 2) {
       if (clicked.current?.children.length) viewports.toggle(side, clicked.current, true);
     } else if (item) activate(item, !!target.closest("[data-toggle]"));
     else if (store.selection.value) store.select(null);

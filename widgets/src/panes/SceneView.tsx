@@ -4,6 +4,7 @@ import type { Selection, Side } from "../documents";
 import type { Item } from "../graph/tree";
 import { visible } from "../layout/scene";
 import type { Props } from "../store";
+import { pins } from "../tune/blocking";
 import { viewOf } from "./camera";
 import { Backdrop, ItemView } from "./ItemView";
 import { overlay, tallies } from "./marks";
@@ -20,6 +21,7 @@ export function SceneView({ store, side, focused }: Props & { side: Side; focuse
     () => tree.value && tallies(tree.value, side, store.lineage.value),
   ).value;
   const marks = useComputed(() => tree.value && overlay(store, tree.value, side)).value;
+  const pinned = useComputed(() => tree.value && pins(store, tree.value)).value;
   const band = useComputed(() => {
     const { placed, tree } = pane.scene.value ?? {};
     const isLarge = (tree?.doc.nodes.length ?? 0) > LARGE_GRAPH;
@@ -99,6 +101,7 @@ export function SceneView({ store, side, focused }: Props & { side: Side; focuse
             state={item.node && store.lineage.value.stateOf(side, item.node.name)}
             tally={diff?.get(item)}
             mark={marks?.get(item)}
+            pin={store.needs.value && pinned?.get(item) === "off" ? undefined : pinned?.get(item)}
             roles={(roles.get(item) ?? "") + ahead}
           />
         );

@@ -119,6 +119,17 @@ export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
           },
     );
   }
+  if (tab === "Tune" && tree.doc.name === "exported") {
+    const effects = (store.docs.tune.value?.optimized?.layers ?? []).flatMap(({ nodes, effect }) =>
+      nodes.map((name): [string, number] => [name, typeof effect === "number" ? effect : Infinity]),
+    );
+    const totals = gather(tree, effects, Math.max);
+    return marks(totals, (effect) => ({
+      tone: "heat",
+      strength: effect === Infinity ? 1 : effect / (totals.get(tree.root) || 1),
+      text: figure(effect === Infinity ? "inf" : effect),
+    }));
+  }
   if (tab === "Recompute") return trainingMarks(tree);
   const lit = store.lit.value;
   if (tab !== "Memory" || lit?.side !== side) return partitionTimes(store, tree);

@@ -43,15 +43,17 @@ def blaming_the_model(title: str) -> Iterator[None]:
 
 
 @gc_paused()
-def normalize(model: ModelProto) -> None:
-    """Give every node a name of its own, and put the nodes in an order that can run."""
+def normalize(model: ModelProto) -> set[str]:
+    """Give every node a name of its own, and put the nodes in an order that can run. Returns the
+    names that were made up."""
     if not model.graph.output:
         raise ModelError("The model has no graph, or its graph has no outputs.")
     mend_text(model)
     _use_one_default_domain(model)
-    name_nodes(model)
+    made_up = name_nodes(model)
     check_nodes(model)
     _sort(model.graph, ChainMap({"": None}))
+    return made_up
 
 
 def _use_one_default_domain(model: ModelProto) -> None:

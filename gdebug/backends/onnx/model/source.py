@@ -74,6 +74,10 @@ class OnnxSource:
     file: ModelFile
     example: feeds.Feeds | None = None
     """The inputs that it brings, if any."""
+    path: Path | None = None
+    """The file that `onnx.load` reads it from."""
+    made_up: frozenset[str] = frozenset()
+    """The names that nodes have only here."""
 
     @cached_property
     def named(self) -> ModelProto:
@@ -85,6 +89,7 @@ def is_onnx(model: object) -> bool:
 
 
 def read_model(model: str | os.PathLike[str] | ModelProto, store: Store) -> OnnxSource:
+    path = None
     if isinstance(model, ModelProto):
         title = model.graph.name or "model"
         with blaming_the_model(title):
@@ -93,8 +98,9 @@ def read_model(model: str | os.PathLike[str] | ModelProto, store: Store) -> Onnx
         path = Path(os.path.expanduser(model))
         title, proto = path.name, _from_file(path, store)
     with blaming_the_model(title):
-        normalize(proto)
-    return OnnxSource(title, ModelFile(proto, store.workspace, store.weights))
+        made_up = frozenset(normalize(proto))
+    path = path.absolute() if path and path.suffix.lower() != ".ort" else None
+    return OnnxSource(title, ModelFile(proto, store.workspace, store.weights), None, path, made_up)
 
 
 def _from_file(path: Path, store: Store) -> ModelProto:

@@ -1,0 +1,38 @@
+"""Timing several models in turn, so that a change in the machine's load falls on all alike."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gdebug.backends.onnx.ort.worker.sessions import build, fresh_log, options_for, run_whole
+from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 6, 60
+_SECONDS_EACH = 0.3
+
+
+def race(
+    models: Sequence[str], settings: SessionSettings, inputs: Sequence[Mapping[str, Any]]
+) -> list[list[list[float]]]:
+    """Seconds by model, input and round."""
+
+    def session_of(model: str) -> Any:
+        options, providers = options_for(settings)
+        # Or the threads of one session would spin while the next is timed.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return build(model, settings, options, providers)
+
+    with fresh_log():
+        sessions = list(map(session_of, models))
+        seconds: list[list[list[float]]] = [[[] for _ in inputs] for _ in sessions]
+        deadline = time.perf_counter() + _SECONDS_EACH * len(sessions)
+        for count in range(1, _MOST_ROUNDS + 1):
+            for session, own in zip(sessions, seconds, strict=True):
+                run_whole(session, inputs[0])  # the other models have emptied the caches
+                for feeds, times in zip(inputs, own, strict=True):
+                    started = time.perf_counter()
+                    run_whole(session, feeds)
+                    times.append(time.perf_counter() - started)
+            if count >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+                break
+    return seconds

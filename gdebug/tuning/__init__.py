@@ -1,0 +1,1 @@
+"""`session.tune()`: the fastest model of a precision that stays within an error."""

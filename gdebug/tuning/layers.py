@@ -1,0 +1,65 @@
+"""Which nodes the search moves together, and which float16 cannot have at all."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from gdebug.backend.tuner import Lowered
+from gdebug.graph.model import Graph
+from gdebug.tuning.search import LayerGroup
+from gdebug.verdicts.ranges import LARGEST_HALF, ValueRange
+
+_MOST_GROUPS, _FEWEST_SCOPES = 96, 12
+_HEADROOM = 1.25
+"""Other inputs reach further than the samples did."""
+_MASK = -1e8
+_SIDE_GAIN = 0.03
+"""Of a smaller file and of fewer casts, beside quicker products."""
+
+
+def grouped(nodes: Sequence[Lowered], whole: Sequence[Lowered]) -> dict[LayerGroup, frozenset[str]]:
+    """With the names of each group's nodes. Gains are shares of `whole`."""
+    products = sum(node.products for node in whole) or 1
+    nbytes = sum(node.weight_bytes for node in whole) or 1
+    found = {}
+    for name, members in _pieces(nodes).items():
+        main = max(members, key=lambda node: (node.products, node.weight_bytes))
+        gain = sum(
+            node.products / products + _SIDE_GAIN * (node.weight_bytes / nbytes + 1 / len(whole))
+            for node in members
+        )
+        kind = main.op + " of activations" * (bool(main.products) and not main.weight_bytes)
+        found[LayerGroup(name, kind, gain, bool(main.products))] = frozenset(
+            n.name for n in members
+        )
+    return found
+
+
+def _pieces(nodes: Sequence[Lowered]) -> dict[str, list[Lowered]]:
+    """Single nodes if they are few. Else the deepest scopes that are few enough, or equal runs."""
+    if len(nodes) <= _MOST_GROUPS:
+        return {node.name: [node] for node in nodes}
+    for depth in range(max(len(node.scope) for node in nodes), 0, -1):
+        scopes: dict[str, list[Lowered]] = {}
+        for node in nodes:
+            scopes.setdefault(".".join(node.scope[:depth]) or "the top level", []).append(node)
+        is_even = max(Counter(n.scope[:depth] for n in nodes).values()) <= len(nodes) / 3
+        if _FEWEST_SCOPES <= len(scopes) <= _MOST_GROUPS and is_even:
+            return scopes
+    size = math.ceil(len(nodes) / _MOST_GROUPS)
+    runs = (list(nodes[at : at + size]) for at in range(0, len(nodes), size))
+    return {" … ".join(dict.fromkeys((run[0].name, run[-1].name))): run for run in runs}
+
+
+def out_of_reach(graph: Graph, found: Mapping[str, ValueRange]) -> list[frozenset[str]]:
+    """The exported nodes that write or read a value which float16 cannot hold. First without the
+    masks, which the converter clamps, mostly to no harm, and then with them."""
+
+    def touching(names: list[str]) -> frozenset[str]:
+        makers = [graph.producers[name] for name in names if name in graph.producers]
+        users = [user for name in names for user in graph.consumers.get(name, [])]
+        return frozenset(name for node in (*makers, *users) for name in node.origins)
+
+    unfit = [n for n, r in found.items() if not r.fits or r.largest * _HEADROOM > LARGEST_HALF]
+    plain = [n for n in unfit if found[n].low > _MASK or found[n].high * _HEADROOM > LARGEST_HALF]
+    return list(dict.fromkeys((touching(plain), touching(unfit))))

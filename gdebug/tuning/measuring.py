@@ -1,0 +1,127 @@
+"""What the search asks, answered with a backend's trials and the user's samples."""
+
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gdebug.backend.capabilities import Inputs
+from gdebug.backend.tuner import Candidate, Lowered, Tuner
+from gdebug.check.report import CheckReport
+from gdebug.errors import GdebugError
+from gdebug.progress import check_cancelled, report
+from gdebug.tensors.deviation import Tolerance
+from gdebug.tuning.layers import grouped
+from gdebug.tuning.search import Choice, LayerGroup, RelativeTime
+from gdebug.verdicts.criterion import Outputs
+from gdebug.verdicts.scoring import Scoring, deviations
+from gdebug.verdicts.trials import FAILURES, repeated
+
+_TIMED_SAMPLES = 3
+_LEAST_NOISE = 0.04  # two sessions of one model differ by that much
+_RACING_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Example:
+    inputs: Inputs
+    expected: Outputs
+
+
+class TunerMeasurements:
+    """The search's variants are `starts`: a tuner's variant, with the nodes that must stay."""
+
+    def __init__(
+        self,
+        tuner: Tuner,
+        starts: Sequence[Candidate],
+        examples: Sequence[Example],
+        scoring: Scoring,
+        check: Callable[[Candidate], CheckReport],
+    ) -> None:
+        self._tuner, self._starts, self._examples = tuner, starts, examples
+        self._scoring, self._check = scoring, check
+        self._whole: Sequence[Lowered] = ()
+        self._step, self._trials = "", 0
+        self.members: dict[int, Mapping[LayerGroup, frozenset[str]]] = {}
+        self.failures: list[GdebugError] = []
+        self.reports: dict[Choice, CheckReport] = {}
+        self.float_seconds = math.nan
+        """For a call, averaged over the timed samples."""
+
+    def announce(self, step: str) -> None:
+        self._step = step
+        report(f"Tuning: {step}")
+
+    def groups(self, variant: int) -> Sequence[LayerGroup]:
+        start = self._starts[variant]
+        try:
+            lowered = repeated(lambda: self._tuner.lowered(start.variant))
+        except FAILURES as error:
+            self.failures.append(error)
+            return ()
+        self._whole = self._whole or lowered
+        self.members[variant] = grouped(
+            [n for n in lowered if n.name not in start.kept], self._whole
+        )
+        groups = list(self.members[variant])
+        try:  # some settings give a model that the runtime has no kernel for
+            with self._tuner.runner(start) as run:
+                repeated(lambda: run(self._examples[0].inputs))
+        except FAILURES as error:
+            self.failures.append(error)
+            return ()
+        return groups
+
+    def candidate(self, choice: Choice) -> Candidate:
+        start, members = self._starts[choice.variant], self.members[choice.variant]
+        return Candidate(start.variant, start.kept.union(*(members[g] for g in choice.kept)))
+
+    def errors(
+        self, choice: Choice, samples: Sequence[int]
+    ) -> Generator[tuple[float, float], None, None]:
+        self._trials += 1
+        report(f"Tuning: {self._step} (trial {self._trials})")
+        left = len(samples)
+        try:
+            with repeated(lambda: self._tuner.runner(self.candidate(choice))) as run:
+                for example in (self._examples[at] for at in samples):
+                    check_cancelled()
+                    actual = repeated(lambda: run(example.inputs))  # noqa: B023
+                    left -= 1
+                    yield self._figures(example.expected, actual)
+        except FAILURES as error:
+            self.failures.append(error)
+            yield from [(math.inf, math.inf)] * left
+
+    def _figures(self, expected: Outputs, actual: Outputs) -> tuple[float, float]:
+        loose = dict.fromkeys(expected, Tolerance(any_float=True))
+        error, relative = self._scoring.figures(
+            expected, actual, deviations(expected, actual, loose)
+        )
+        return (math.inf, math.inf) if math.isnan(error + relative) else (error, relative)
+
+    def times(self, choices: Sequence[Choice]) -> Sequence[RelativeTime]:
+        count, found = len(self._examples), []
+        places = {(2 * at + 1) * count // (2 * _TIMED_SAMPLES) for at in range(_TIMED_SAMPLES)}
+        inputs = [self._examples[at].inputs for at in sorted(places)]
+        at_once = min(max(_RACING_BYTES // self._tuner.nbytes(None) - 1, 1), 24)
+        for at in range(0, len(choices), at_once):
+            racing = [None, *map(self.candidate, choices[at : at + at_once])]
+            wide, *others = map(_best, repeated(lambda: self._tuner.race(racing, inputs)))  # noqa: B023
+            self.float_seconds = wide[0] / len(inputs)
+            found += [
+                RelativeTime(seconds / wide[0], max(noise + wide[1], _LEAST_NOISE))
+                for seconds, noise in others
+            ]
+        return found
+
+    def confirm(self, choice: Choice) -> float:
+        self.reports[choice] = found = self._check(self.candidate(choice))
+        most = max(math.inf if math.isnan(row.error) else row.error for row in found.rows)
+        return most if found.ok or most > (found.limit or 0.0) else math.inf
+
+
+def _best(seconds: Sequence[Sequence[float]]) -> tuple[float, float]:
+    """The sum of each input's best time, and how far the odd and the even rounds differ in it."""
+    odd, even = (sum(min(rounds[first::2]) for rounds in seconds) for first in (0, 1))
+    return sum(map(min, seconds)), abs(odd - even) / max(odd, even)

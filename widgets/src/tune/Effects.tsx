@@ -1,0 +1,45 @@
+import { figure } from "../format";
+import type { TuneDoc } from "../protocol";
+import type { Props } from "../store";
+
+/** What each layer alone does to the outputs, with the switch that keeps it in float32. */
+export function Effects({ store, tuning }: Props & { tuning: TuneDoc }) {
+  const blocked = new Set(store.docs.state.value?.lowering?.blocked);
+  const sizes = tuning.layers.map(({ effect }) => (typeof effect === "number" ? effect : 0));
+  const largest = Math.max(...sizes) || 1;
+  return (
+    <figure>
+      <figcaption>
+        The outputs' error with one layer in {tuning.precision}. Ticked ones stay in float32
+      </figcaption>
+      <div class="gd-list gd-effects">
+        {tuning.layers.map(({ name, op, effect, nodes }) => {
+          const isKept = nodes.every((node) => blocked.has(node));
+          const share = typeof effect === "number" ? effect / largest : 1;
+          return (
+            <div key={name}>
+              <input
+                type="checkbox"
+                aria-label={`Keep ${name} in float32`}
+                checked={isKept}
+                disabled={!!store.needs.value || store.isWaiting.value}
+                onChange={() => store.ask("block", { entries: nodes, on: !isKept })}
+              />
+              <button
+                type="button"
+                class="gd-link"
+                title={`${op} ${name}`}
+                onClick={() => store.selectIn("exported", nodes[0] ?? null)}
+              >
+                <bdi>{name}</bdi>
+              </button>
+              <code style={{ "--gd-strength": `${Math.round(100 * share)}%` }}>
+                {figure(effect)}
+              </code>
+            </div>
+          );
+        })}
+      </div>
+    </figure>
+  );
+}
