@@ -46,6 +46,15 @@ Runner = Callable[[Inputs], Mapping[str, Any]]
 """Gives the outputs of one whole run as in production, by their names in the exported graph."""
 
 
+class DeviceOutputs(dict[str, Any]):
+    """Of the unoptimized model on a device whose own kernels may be wrong."""
+
+    def __init__(self, outputs: Mapping[str, Any], on_cpu: Mapping[str, Any] | str) -> None:
+        super().__init__(outputs)
+        self.on_cpu = on_cpu
+        """Those of the same run on the CPU, or why it has none."""
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """What a runner runs."""

@@ -10,7 +10,7 @@ from typing import Any
 from gdebug.backend.capabilities import Unavailable, require
 from gdebug.backend.measurements import Sample
 from gdebug.errors import CrashError, OptimizerError, RunError, SetupError, UsageError, suggestion
-from gdebug.graph.model import SCRATCH, Graph
+from gdebug.graph.model import SCRATCH, Graph, Trait
 from gdebug.memory.buffers import Buffer, arena_size, live_bytes
 from gdebug.memory.checked import CheckedRun, Place, check
 from gdebug.memory.clusters import first_fit
@@ -24,6 +24,7 @@ _SILENT = {
     False: "The runtime's allocator reported nothing here.",
     True: "This runtime has no reuse of its own to switch on.",
 }
+_PARTITIONS = "What a provider holds inside a partition is not counted: it does not tell."
 _BODIES = "Values inside the body of an If, Loop or Scan are measured, but not predicted."
 _LISTED = 5
 MEASURING_ERRORS = (OptimizerError, RunError, CrashError, SetupError)
@@ -107,7 +108,10 @@ class Memory(Result):
         """With no reuse at all."""
         self.weight_bytes = sum(sizes[n] or 0 for n, v in graph.values.items() if v.is_constant)
         self.input_bytes = sum(sizes[name] or 0 for name in graph.inputs)
-        self.notes = (_BODIES,) if any(node.subgraphs for node in graph.nodes) else ()
+        self.notes: tuple[str, ...] = (
+            (_BODIES,) if any(node.subgraphs for node in graph.nodes) else ()
+        )
+        self.notes += (_PARTITIONS,) * any(Trait.DELEGATED in node.traits for node in graph.nodes)
         """What the predicted figures leave out."""
         self._outputs = {self._base(name) for name in graph.outputs}
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gdebug.backend.capabilities import Unavailable
+from gdebug.backend.capabilities import Unavailable, require
 from gdebug.backend.optimized import PROVIDER, Optimized, StageInfo
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
@@ -23,7 +23,7 @@ from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.export_fault import locate
 from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, describe_inputs, headline_of
-from gdebug.verdicts.provider_fault import is_providers, locate_fault
+from gdebug.verdicts.providers.fault import hiding_passes, is_providers, locate_fault
 from gdebug.verdicts.ranges import describe_ranges
 from gdebug.verdicts.repro.reduce import Reduction, Repro
 from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials, repeated
@@ -226,23 +226,18 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
 def _wrong_provider(
     trials: Trials, outcome: Outcome, found: Blame, harm: str, fired: Collection[str] | None
 ) -> Blame:
-    subject, step = trials.subject, found.node
-    if step and found.node_graph == "exported":
-        step = next((n for n in trials.judge.optimized.graph.nodes if step.name in n.origins), None)
-    fault = locate_fault(trials, outcome, step)
-    where = f' in its partition "{fault.partition.name}"' if fault.partition else ""
-    where += f', at {fault.node.op} "{fault.node.name}"' if fault.node else ""
-    passes = [p for p in subject.passes if not p.required and p.name not in subject.config.disabled]
-    hiders, _ = CulpritSearch(passes, trials.without, fired).culprits() or ([], [])
-    avoid = subject.can.workaround
+    subject, avoid = trials.subject, trials.subject.can.workaround
+    fault, hiders = (
+        locate_fault(trials, outcome, found.value, found.node),
+        hiding_passes(trials, fired),
+    )
+    is_avoidable = hiders and not isinstance(avoid, Unavailable)
     return replace(
         found,
-        headline=f"The provider {subject.config.device} gives {harm}{where}.",
-        detail=" ".join(filter(None, (outcome.detail, "On the CPU it agrees.", fault.detail))),
+        headline=f"The provider {subject.config.device} gives {harm}{fault.place}.",
+        detail=" ".join(filter(None, (outcome.detail, fault.detail))),
         enablers=hiders if len(hiders) == 1 else [],
-        workaround=""
-        if not hiders or isinstance(avoid, Unavailable)
-        else avoid(subject.config, hiders),
+        workaround=require(avoid)(subject.config, hiders) if is_avoidable else "",
         value=fault.value or found.value,
         node=fault.node or found.node,
         node_graph="exported" if fault.node else found.node_graph,

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gdebug.backend.capabilities import Inputs, Unavailable, require
+from gdebug.backend.capabilities import DeviceOutputs, Inputs, Unavailable, require
 from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
@@ -27,6 +27,7 @@ from gdebug.verdicts.judgement import (
     describe_unchecked,
 )
 from gdebug.verdicts.overflow import Overflow, first_overflow, has_float16, stepped_outputs
+from gdebug.verdicts.providers.baseline import overruled
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.ranges import ValueRange, ranges
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
@@ -85,6 +86,9 @@ class Judge:
         self._random = random_values(self._graph)
         self._flips = criterion.is_default and not self.is_lossy
         self._flips &= quantizes_activations(self._graph)
+        # Inside a partition, no flipped rounding can be set right before it grows.
+        self._is_limited = self.is_lossy or (self._flips and self.is_delegated)
+        self._flips &= not self.is_delegated
         self._tolerances = OutputTolerances(self._graph, criterion, subject.exported.tf32())
         self._walked: tuple[Inputs, Walk] | None = None
         self._last_stepped: tuple[Graph, Inputs, Outputs] | None = None
@@ -113,11 +117,15 @@ class Judge:
     ) -> Judgement:
         """`unoptimized` and `actual` are the outputs of whole runs, without and with the stages."""
         record = reference if isinstance(reference, EagerRecord) else None
+        lack = unoptimized.on_cpu if isinstance(unoptimized, DeviceOutputs) else None
+        on_cpu = self._overruled(unoptimized)
+        unoptimized = on_cpu or unoptimized
         before = {name: data for name, data in unoptimized.items() if name not in self._random}
         eager = {**record.outputs, **record.writes} if record else {}
         eager = {name: data for name, data in eager.items() if name in before}
         whole, (actual, unfit) = actual, self._in_float16(inputs, before, actual)
-        staged, scoring = self._staged(inputs, unoptimized, before, actual), self.scoring
+        staged = self._staged(inputs, unoptimized, before, actual, bool(on_cpu))
+        scoring = self.scoring
         found, limit = staged.found, staged.limit
         export = self._export(record, eager, before, actual, staged.allowed) if record else None
         compared = {name: data for name, data in eager.items() if name in found}
@@ -141,7 +149,15 @@ class Judge:
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
         unoptimized_name = "the first model" if self.is_pair else "the unoptimized model"
-        unoptimized_name += " on the CPU" * self.is_delegated
+        device = self.subject.config.device
+        if self.is_delegated or on_cpu:
+            unoptimized_name += " on the CPU"
+        elif isinstance(lack, str):
+            staged.skipped.append(
+                f"{device} was not held to the CPU, where the model fails. {lack}"
+            )
+        elif lack is not None:
+            unoptimized_name += f" on {device} and on the CPU"
         if self.is_delegated and self._optimize and self._explained is None:
             with staged.trying("what the provider takes"):
                 partitions = self.optimized.partitions
@@ -150,7 +166,7 @@ class Judge:
             self.subject.exported.outside, reference, unoptimized, actual, found, self._random
         )
         return Judgement(
-            candidate=self.candidate,
+            candidate=self.candidate + f" on {device}" * bool(on_cpu),
             reference="eager PyTorch" if export else unoptimized_name,
             inputs=describe_inputs(inputs),
             standard=self._standard(staged),
@@ -168,20 +184,29 @@ class Judge:
             warnings=tuple(filter(None, warnings)),
             refusal="" if record else self.subject.exported.outside,
             skipped=(*unchecked, *staged.skipped),
+            is_device_wrong=bool(on_cpu),
         )
 
+    def _overruled(self, unoptimized: Outputs) -> Outputs | None:
+        if not isinstance(unoptimized, DeviceOutputs):
+            return None
+        fixed = {name: data for name, data in unoptimized.items() if name not in self._random}
+        allowed = self._tolerances.of(fixed, any_float=False)
+        return overruled(unoptimized, allowed, self.criterion.is_elementwise)
+
     def _staged(
-        self, inputs: Inputs, unoptimized: Outputs, before: Outputs, actual: Outputs
+        self, inputs: Inputs, unoptimized: Outputs, before: Outputs, actual: Outputs, is_cpus: bool
     ) -> _Staged:
+        """With `is_cpus`, a stepped run explains nothing: both its sides are on the device."""
         criterion, any_float = self.criterion, self.is_lossy or self.is_pair
-        limit = LOSSY_LIMIT if criterion.is_default and self.is_lossy else criterion.limit
+        limit = LOSSY_LIMIT if criterion.is_default and self._is_limited else criterion.limit
         allowed = self._tolerances.of(unoptimized, any_float, counts_steps=not self._flips)
         if self._explained and not self._flips:
             allowed |= self._explained
         staged = _Staged(deviations(before, actual, allowed), allowed, limit)
         for name in filter(is_written, actual.keys() - unoptimized.keys()):
             staged.found[name] = Deviation("dtype", "left alone", "written to")
-        if self._optimize is None:
+        if self._optimize is None or is_cpus:
             return staged
         is_open = criterion.is_default and limit is None
         is_open &= any(each.verdict == "values" for each in staged.found.values())

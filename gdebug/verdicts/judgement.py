@@ -47,6 +47,8 @@ class Judgement:
     refusal: str = ""
     """If the subject's own inputs are outside the export's constraints, and PyTorch gave no
     result for them. The graphs may agree then, but on nothing that the model stands for."""
+    is_device_wrong: bool = False
+    """The device gets the unoptimized model wrong, so the CPU's outputs took the place of its."""
 
     @property
     def ok(self) -> bool:

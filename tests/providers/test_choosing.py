@@ -1,10 +1,15 @@
 """Naming a provider and its options, with the installed build."""
 
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 
 import gdebug
 from gdebug.backend.options import pairs_from
 from gdebug.magic import debug_arguments
+from tests.backends.test_installs import stand_in
 from tests.models import chain, normal, parse
 
 
@@ -53,6 +58,30 @@ def test_a_fallback_has_the_runtimes_own_reason(debug, device):
     assert [(nodes, why.lower()) for nodes, why in fallen] == [(("det",), reason)] * (
         device != "cpu"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["webgpu"], indirect=True)
+def test_a_device_that_is_wrong_unoptimized_too_is_caught_by_the_cpu(debug, device, tmp_path):
+    """A shader's sine is good only for small angles."""
+    model = parse("g (float[4] x) => (float[4] y) { [a] n = Neg(x) [b] v = Sin(n) [c] y = Abs(v) }")
+    s, large = debug(model, normal(4), device=device), normal(4) * 1e7
+    assert [row.ok for row in s.check([normal(4), large]).rows] == [True, False]
+    s.configure(inputs=large)
+    assert np.abs(s.run("exported").resume().outputs["y"] - np.abs(np.sin(large))).max() > 0.01
+    blame = s.blame()
+    assert (blame.stage, blame.passes, blame.node.name) == ("provider", [], "b")
+    script = blame.save_repro(tmp_path).folder / "repro.py"
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+    assert (done.returncode, "v differs" in done.stdout) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_build_that_does_not_tell_what_is_taken_says_so(debug, tmp_path):
+    older = "del InferenceSession.__mro__[1].get_provider_graph_assignment_info"
+    s = debug(chain(3), device="azure", runtime=stand_in(tmp_path, older))
+    assert [part.nodes for part in s.partitions] == [("n0", "n1", "n2")]
+    assert "does not tell which nodes azure takes" in s.compare().skipped[0]
 
 
 @pytest.mark.parametrize(

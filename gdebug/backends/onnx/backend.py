@@ -188,6 +188,8 @@ class OnnxBackend:
         graph = self.export(asked.config).graph
         check_values(graph, self._origin.store.limits)
         program = fold_programs(self._stages, graph.program, asked)
+        if not asked.optimize and program.settings.device != "cpu":
+            return self._running.runner_beside_cpu(program, graph.outputs)
         return self._running.runner(program, graph.outputs)
 
     def _workaround(self, config: Config, guilty: Collection[str]) -> str:

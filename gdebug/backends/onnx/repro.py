@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto
 
+from gdebug.backend.optimized import PROVIDER
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.ort.installs import Runtime
 from gdebug.backends.onnx.ort.worker.settings import LEVELS, SessionSettings
@@ -149,17 +150,16 @@ def write_repro(
 
     feeds = ", ".join(f"{name!r}: {stored(name, data)}" for name, data in inputs.items())
     stage = script_code(script_off)
+    on_cpu = PROVIDER in guilty
     text = _SCRIPT.substitute(
         _provider_code(settings, build),
-        how=f"on the CPU and on {build.provider or settings.device}"
-        if settings.is_delegated
-        else "without and with optimization",
-        on_cpu=settings.is_delegated,
+        how=f"on the CPU and on {settings.device}" if on_cpu else "without and with optimization",
+        on_cpu=on_cpu,
         inputs=f"{{{feeds}}}",
         tolerances=dict(tolerances),
         libraries="".join(f"\n    options.register_custom_ops_library({p!r})" for p in libraries),
         onnxscript="\n".join([*stage, *(["", *later] if later else [])]),
-        guilty=", ".join(guilty) or "none",
+        guilty=", ".join(name for name in guilty if name != PROVIDER) or "none",
         level=LEVELS[settings.level],
         disabled=list(settings.disabled),
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from gdebug.backend.capabilities import require
 from gdebug.backend.config import NO_INPUTS
+from gdebug.backend.optimized import PROVIDER
 from gdebug.backend.subject import Subject
 from gdebug.execution.evaluation import Evaluation, ancestors
 from gdebug.files import SourceFiles, output_path
@@ -139,9 +140,10 @@ class Reduction:
             for name, tolerance in trials.tolerances.items()
         }
         write, config = require(trials.subject.can.reduce).write, trials.subject.config
+        guilty = [PROVIDER] if _is_against_cpu(trials) else []
         write_folder(
             output_path(folder),
-            lambda scratch: write(config, scratch, self.guilty, bounds),
+            lambda scratch: write(config, scratch, [*guilty, *self.guilty], bounds),
             self._report(repro, trials, findings),
             sources,
         )
@@ -161,7 +163,7 @@ class Reduction:
         ]
         device = trials.subject.config.device
         how = f"without and with optimization, on {device}"
-        how = f"on the CPU and on {device}" if trials.judge.is_delegated else how
+        how = f"on the CPU and on {device}" if _is_against_cpu(trials) else how
         parts = [
             f"# {as_text(findings[0])}",
             *map(as_text, (outcome.detail, *findings[1:])),
@@ -173,6 +175,10 @@ class Reduction:
             "\n".join(versions),
         ]
         return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _is_against_cpu(trials: Trials) -> bool:
+    return trials.judge.is_delegated or bool(trials.judgement and trials.judgement.is_device_wrong)
 
 
 def _is_small_weight(value: Value) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from gdebug.backend.capabilities import Inputs, Runner
+from gdebug.backend.capabilities import DeviceOutputs, Inputs, Runner
 from gdebug.backend.executor import Executor
 from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backends.onnx.model import protos
@@ -30,7 +30,7 @@ from gdebug.backends.onnx.providers.executor import PartitionExecutor
 from gdebug.backends.onnx.providers.folding import with_caveat
 from gdebug.backends.oversize import check_values
 from gdebug.cache import Cache, Caches
-from gdebug.errors import OptimizerError
+from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.matching import pair_ends
 from gdebug.graph.model import Graph, Trait
 from gdebug.graph.partitions import NO_REASON, Partitions, in_a_row
@@ -178,6 +178,22 @@ class OnnxRunning:
             yield run
         finally:
             worker.release(key)
+
+    @contextmanager
+    def runner_beside_cpu(self, program: OnnxProgram, outputs: Sequence[str]) -> Iterator[Runner]:
+        twin, refusal = replace(program, settings=program.settings.on_cpu()), ""
+
+        def run(inputs: Inputs) -> DeviceOutputs:
+            nonlocal refusal
+            own = on_device(inputs)
+            try:
+                return DeviceOutputs(own, refusal or on_cpu(inputs))
+            except (OptimizerError, RunError) as error:
+                refusal = str(error) if isinstance(error, OptimizerError) else ""
+                return DeviceOutputs(own, str(error))
+
+        with self.runner(program, outputs) as on_device, self.runner(twin, outputs) as on_cpu:
+            yield run
 
     def _measurable(self, graph: Graph) -> Graph:
         program: OnnxProgram = graph.program

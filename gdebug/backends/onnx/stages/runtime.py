@@ -72,11 +72,15 @@ class RuntimeStage:
         )
 
     def avoid(self, guilty: Collection[str], script: Script) -> None:
-        known = {info.name for info in self._runtime.passes}
+        assert script.config is not None
+        place = place_of(script.config)
+        known = {info.name for info in self._runtime.passes_for(place)}
         if own := [name for name in guilty if name in known]:
+            provider = place.is_delegated and self._runtime.source_of(place.device)[1]
+            on = f", providers={[(provider, dict(place.provider_options))]}" if provider else ""
             script.lines += [
                 "import onnxruntime as ort",
-                f"session = ort.InferenceSession({script.model}, disabled_optimizers={own})",
+                f"session = ort.InferenceSession({script.model}{on}, disabled_optimizers={own})",
             ]
 
 

@@ -1,14 +1,16 @@
 """Whether a provider is at fault, and if so in which partition and at which node."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.optimized import PROVIDER, Optimized
-from gdebug.graph.model import Node, Trait
+from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.partitions import Partition, is_folded, laid_open, members
 from gdebug.progress import report
 from gdebug.verdicts.compare import MOST_OF_IT, first_wrong
+from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.repro.reduce import Reduction
 from gdebug.verdicts.trials import FAILURES, Outcome, Trials, repeated
 from gdebug.verdicts.walk import Walk
@@ -25,6 +27,12 @@ class ProviderFault:
     value: str | None
     detail: str = ""
 
+    @property
+    def place(self) -> str:
+        """To follow what is wrong."""
+        inside = f' in its partition "{self.partition.name}"' if self.partition else ""
+        return inside + (f', at {self.node.op} "{self.node.name}"' if self.node else "")
+
 
 def _optimized(trials: Trials) -> Optimized | None:
     with suppress(*FAILURES):
@@ -35,7 +43,7 @@ def _optimized(trials: Trials) -> Optimized | None:
 def is_providers(trials: Trials, outcome: Outcome) -> bool:
     """Whether the CPU gets right what the provider was handed."""
     if not trials.judge.is_delegated:
-        return False
+        return bool(trials.judgement and trials.judgement.is_device_wrong)
     report("Running the same model on the CPU")
     on_cpu = trials.without([PROVIDER])
     # A provider that tips a lossy model over the limit is not the cause of its error.
@@ -53,11 +61,21 @@ def is_providers(trials: Trials, outcome: Outcome) -> bool:
     return not late or trials.without(late).symptom != "none"
 
 
-def locate_fault(trials: Trials, outcome: Outcome, step: Node | None) -> ProviderFault:
-    """`step` is the optimized node at which a stepped run goes wrong, if it does."""
+def hiding_passes(trials: Trials, fired: Collection[str] | None) -> list[str]:
+    """Those without which the provider is handed a graph that it gets right."""
+    passes, off = trials.subject.passes, trials.subject.config.disabled
+    on = [info for info in passes if not info.required and info.name not in off]
+    found = CulpritSearch(on, trials.without, fired).culprits()
+    return found[0] if found else []
+
+
+def locate_fault(
+    trials: Trials, outcome: Outcome, value: str | None, failing: Node | None
+) -> ProviderFault:
+    """A stepped run has its first wrong `value`, or else its `failing` node."""
     optimized = None if outcome.symptom == "crash" else _optimized(trials)
-    partitions = optimized and optimized.partitions
-    step = step if step and Trait.DELEGATED in step.traits else None
+    partitions = optimized.partitions if optimized else None
+    step = _step_of(optimized.graph, value, failing) if optimized else None
     partition = partitions.holding(step.name) if partitions and step else None
     if optimized and step and not outcome.is_error:
         report(f'Looking inside "{step.name}"')
@@ -65,7 +83,7 @@ def locate_fault(trials: Trials, outcome: Outcome, step: Node | None) -> Provide
             if value := _first_wrong_inside(trials, optimized, step):
                 return ProviderFault(partition, trials.exported.producers.get(value), value)
     if isinstance(trials.subject.can.reduce, Unavailable):
-        return ProviderFault(partition, None, None, "The node inside it could not be found.")
+        return ProviderFault(partition, None, None, "The node could not be found.")
     ends = (
         (optimized.graph.values[name].origin for name in step.writes) if optimized and step else ()
     )
@@ -79,6 +97,12 @@ def locate_fault(trials: Trials, outcome: Outcome, step: Node | None) -> Provide
     together = " and ".join(f'{node.op} "{node.name}"' for node in nodes)
     detail = f"It takes {together} together to show it." if nodes[1:] else ""
     return ProviderFault(partition, last, next(iter(last.writes), None), detail)
+
+
+def _step_of(graph: Graph, value: str | None, failing: Node | None) -> Node | None:
+    makers = (node for name, node in graph.producers.items() if graph.values[name].origin == value)
+    step = next(makers, None) if value else failing
+    return step if step and Trait.DELEGATED in step.traits else None
 
 
 def _first_wrong_inside(trials: Trials, optimized: Optimized, step: Node) -> str | None:

@@ -1,0 +1,1 @@
+"""Holding a provider to the CPU, and finding where it goes wrong."""

@@ -1,0 +1,24 @@
+"""Holding a device that runs the unoptimized model itself to the CPU."""
+
+from collections.abc import Mapping
+
+from gdebug.backend.capabilities import DeviceOutputs
+from gdebug.tensors.deviation import Tolerance, worst_of
+from gdebug.verdicts.criterion import Outputs
+from gdebug.verdicts.scoring import deviations
+
+_APPROXIMATE = 4e-3
+"""A GPU approximates functions such as sin and exp: WebGPU allows 2⁻¹¹ for each."""
+
+
+def overruled(outputs: Outputs, allowed: Mapping[str, Tolerance], is_exact: bool) -> Outputs | None:
+    """The CPU's outputs, if the device's differ from them. Only those in `allowed` count, and
+    with `is_exact` their tolerances are not widened."""
+    if not isinstance(outputs, DeviceOutputs) or isinstance(on_cpu := outputs.on_cpu, str):
+        return None
+    loose = Tolerance(rtol=_APPROXIMATE, of_typical=_APPROXIMATE, of_range=_APPROXIMATE)
+    bounds = {
+        n: own if is_exact or not own.rtol else own.wider(loose) for n, own in allowed.items()
+    }
+    found = deviations({name: on_cpu[name] for name in bounds}, outputs, bounds)
+    return on_cpu if found and worst_of(found)[1].verdict != "none" else None
