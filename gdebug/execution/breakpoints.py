@@ -6,6 +6,7 @@ from typing import Any
 
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import LIVE_ONLY, Graph, Node
+from gdebug.graph.partitions import hiding_hint
 
 
 @dataclass(frozen=True)
@@ -64,5 +65,7 @@ def find_scope(graph: Graph, scope: str | Sequence[str]) -> str:
 def find_op(graph: Graph, op: str) -> str:
     ops = sorted({node.op for node in graph.walk()})
     if op not in ops:
-        raise UsageError(f'This graph has no "{op}" node.' + suggestion(op, ops))
+        raise UsageError(
+            f'This graph has no "{op}" node.' + (hiding_hint(graph) or suggestion(op, ops))
+        )
     return op

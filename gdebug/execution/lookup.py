@@ -12,6 +12,7 @@ from gdebug.execution.machine import Moment, State
 from gdebug.execution.playhead import Playhead
 from gdebug.execution.replacement import why_fixed
 from gdebug.graph.model import Trait
+from gdebug.graph.partitions import hiding_hint
 
 
 class Sighting(NamedTuple):
@@ -95,4 +96,6 @@ def find_value(head: Playhead, name: str) -> Sighting:
     known = [name for node in graph.walk() for name in node.reads + node.writes]
     if name in known:
         raise UsageError(f'"{name}" belongs to a body that this run has not stepped into.')
-    raise UsageError(f'This graph has no value "{name}".' + suggestion(name, known))
+    raise UsageError(
+        f'This graph has no value "{name}".' + suggestion(name, known) + hiding_hint(graph)
+    )

@@ -139,10 +139,9 @@ def in_a_row(
     `handed` is the graph before it was folded."""
     owners = _owners(graph, handed or graph)
     parts, counts = [], {"cpu": 0, device: 0}
-    for (is_fallback, _), run in groupby(
-        graph.nodes, lambda n: (n.name in fallen, n.name if is_folded(n) else "")
-    ):
-        nodes, where = list(run), "cpu" if is_fallback else device
+    for nodes in runs_of(graph.nodes, lambda node: node.name in fallen):
+        is_fallback = nodes[0].name in fallen
+        where = "cpu" if is_fallback else device
         counts[where] += 1
         origins = [(name, node.name) for node in nodes for name in node.origins]
         own = [name for name, step in origins if owners[name] == step]
@@ -157,6 +156,19 @@ def in_a_row(
             )
         )
     return Partitions(device, tuple(parts))
+
+
+def runs_of(steps: Sequence[Node], has_fallen: Callable[[Node], bool]) -> list[list[Node]]:
+    """Steps in a row on one side are one partition, unless the provider compiles each apart."""
+    compiles = any(map(is_folded, steps))
+    runs = groupby(steps, lambda step: None if has_fallen(step) else step.name * compiles)
+    return [list(run) for _, run in runs]
+
+
+def hiding_hint(graph: Graph) -> str:
+    """For an error about something that the graph lacks."""
+    hint = ' A partition hides what is inside it; run("exported") steps all nodes, on the CPU.'
+    return hint * any(map(is_folded, graph.nodes))
 
 
 def _owners(graph: Graph, handed: Graph) -> dict[str, str]:

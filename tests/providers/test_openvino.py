@@ -67,6 +67,8 @@ def test_a_partition_is_one_step_with_the_providers_own_values(s, plain):
     np.testing.assert_allclose(run.outputs["y"], plain["outputs"][0], 1e-6)
     np.testing.assert_allclose(s.run().resume().outputs["y"], plain["outputs"][0], 1e-6)
     assert [run.placement(name).device for name in ("product", "det")] == ["openvino", "cpu"]
+    with pytest.raises(gdebug.UsageError, match="partition hides"):
+        run.value("h")
     on_cpu = s.run("exported").resume().outputs["y"]
     np.testing.assert_allclose(on_cpu, plain_run(hashed(), LARGE)["y"], 1e-5)
     assert np.abs(on_cpu - plain["outputs"][0]).max() > 0.1

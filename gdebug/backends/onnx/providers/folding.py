@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from gdebug.backends.onnx.ort.worker.settings import Assignment
 from gdebug.backends.onnx.providers.matching import ON_CPU
 from gdebug.graph.model import Graph, Node, Trait
-from gdebug.graph.partitions import Partitions, as_one, is_folded, with_steps
+from gdebug.graph.partitions import Partitions, as_one, is_folded, runs_of, with_steps
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,11 @@ def _in_run_order(steps: Sequence[Node]) -> list[Node]:
 
 
 def _numbered(handed: Graph, steps: Sequence[Node], device: str) -> dict[str, Node]:
-    """By their names so far. Single nodes in a row count as one partition."""
-    named, count, is_in_row = {}, 0, False
-    for step in steps:
-        is_single = Trait.DELEGATED in step.traits and not is_folded(step)
-        count += is_folded(step) or (is_single and not is_in_row)
-        name, is_in_row = f"{device} {count}", is_single
+    """By their names so far."""
+    named = {step.name: step for step in steps}
+    runs = runs_of(steps, lambda step: Trait.DELEGATED not in step.traits)
+    for count, (step, *_) in enumerate((r for r in runs if Trait.DELEGATED in r[0].traits), 1):
+        name = f"{device} {count}"
         while name in handed.by_name:
             name += "'"
         named[step.name] = replace(step, name=name) if is_folded(step) else step
