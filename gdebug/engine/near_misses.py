@@ -79,7 +79,7 @@ def why_not(now: Snapshot, name: str) -> WhyNot:
         return WhyNot(title, silent, exported)
     if any(miss.node for miss in watched[name]):
         is_close = watched[name][0].is_close
-        title += " It came close here:" if is_close else " Nothing came close. The nearest:"
+        title += " It came close here:" if is_close else " The nearest that it came:"
     elif not watched[name] and not has_fired:
         title += " Nothing in the graph resembles its pattern."
     return WhyNot(title, watched[name], exported)

@@ -99,6 +99,17 @@ def test_a_saved_session_keeps_the_stage_its_settings_and_its_near_misses(debug,
             assert again.settings["num_heads"] == 4
 
 
+@pytest.mark.slow
+def test_heads_that_a_reshape_leaves_open_are_read_off_the_shapes(debug, tmp_path):
+    model = attention_block()
+    [heads] = [tensor for tensor in model.graph.initializer if tensor.name == "heads"]
+    heads.CopyFrom(onnx.numpy_helper.from_array(np.array([2, 5, -1, 4]), "heads"))
+    assert "Attention" not in run_alone(_TOOL, tmp_path, model)
+    s = debug(model, INPUTS)
+    s.passes.enable("transformers")
+    assert "Attention" in ops(s.optimized) and s.check().ok
+
+
 def almost_gelu():
     """The transformer optimizer takes any constant near 1.4142 for the root of two."""
     return parse(
@@ -176,3 +187,15 @@ def test_settings_that_make_no_sense_are_refused(debug):
     s.passes.enable("transformers")
     with pytest.raises(gdebug.UsageError, match="not a multiple of num_heads=3"):
         _ = s.optimized
+
+
+def test_a_rule_that_renames_a_weight_leaves_the_model_that_it_was_given_whole(debug, plant):
+    plant(lambda op, x, w: op.Max(x, w), lambda _op, w, **_: w)
+    model = parse(
+        "g (float[2] x) => (float[2] y) { m = Max(x, w) y = Add(m, x) }", w=normal(2) + 99
+    )
+    s = debug(model)
+    s.passes.enable("onnxscript")
+    assert ops(s.optimized) == ["Add"]
+    s.passes.disable("Planted")
+    assert ops(s.optimized) == ["Max", "Add"]

@@ -34,6 +34,9 @@ export const TABS = [
 ] as const;
 export type Tab = (typeof TABS)[number];
 
+export const CHANGES_VIEWS = ["Rewrites", "Near misses", "Timings"] as const;
+type ChangesView = (typeof CHANGES_VIEWS)[number];
+
 /** A saved page opens on its most telling result. */
 function firstTab(docs: Source["documents"]): Tab {
   if (docs.state.value?.train) return "Recompute";
@@ -41,6 +44,7 @@ function firstTab(docs: Source["documents"]): Tab {
   if (docs.check.value) return "Check";
   if (docs.compare.value || docs.blame.value) return "Compare";
   if (docs.partitions.value) return "Partitions";
+  if (docs.faster.value) return "Changes";
   return docs.memory.value ? "Memory" : docs.profile.value ? "Profile" : "Run";
 }
 
@@ -171,6 +175,9 @@ export function createStore(source: Source, layOut: (level: Level) => Promise<Le
     tab: signal(firstTab(docs)),
     /** Nodes that a panel points at, such as those of a storage cluster. */
     lit: signal<{ side: Side; names: string[] } | null>(null),
+    changesView: signal<ChangesView>(docs.faster.value ? "Timings" : "Rewrites"),
+    /** The pass whose near misses are shown. */
+    askedPass: signal<string | null>(null),
     /** What was typed into these two forms, which outlives their tabs. */
     checkForm: signal({ samples: "", sweep: "", steps: "", metric: "", limit: "" }),
     reproFolder: signal("repro"),

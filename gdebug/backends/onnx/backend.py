@@ -100,7 +100,12 @@ class OnnxBackend:
         self._second = SecondModelStage(second, caches) if second else None
         self._session = RuntimeStage(running, only_on_request=second is not None)
         self._fusions = (
-            [] if second else [OrtFusionsStage(caches), TransformersStage(runtime, caches)]
+            []
+            if second
+            else [
+                OrtFusionsStage(caches),
+                TransformersStage(runtime, caches, lambda config: self.export(config).graph),
+            ]
         )
         earlier: list[Stage] = [self._second or self._script, *self._fusions]
         converter = Converter(runtime, origin.store.workspace, caches)

@@ -86,6 +86,7 @@ def _controls(engine: Engine, now: Snapshot) -> list[ControlDoc]:
 
 
 def _control(name: str, option: Option, value: Any, choices: Sequence[str]) -> ControlDoc:
+    is_number = type(option.default) is int and not choices
     if option.kind == "pairs":
         value = str(pairs_from(name, value))
     elif option.kind != "flag":
@@ -100,7 +101,7 @@ def _control(name: str, option: Option, value: Any, choices: Sequence[str]) -> C
         "name": name,
         "label": option.label,
         "help": option.help,
-        "kind": "names" if option.kind in ("pairs", "text") else option.kind,
+        "kind": "names" if option.kind in ("pairs", "text") or is_number else option.kind,
         "value": value,
         "choices": list(dict.fromkeys([*choices, value])) if option.kind == "choice" else [],
         "group": option.group or "",

@@ -1,9 +1,13 @@
+import { Choice } from "../controls/Choice";
 import { IconButton } from "../controls/IconButton";
 import { FIRST_PAIR } from "../documents";
 import { count, counted, signed } from "../format";
 import { familyOf } from "../graph/ops";
+import { notableMisses } from "../passes/misses";
+import { NearMisses } from "../passes/NearMisses";
+import { Timings } from "../passes/Timings";
 import type { ReplacementDoc, RewriteDoc } from "../protocol";
-import type { Props, Store } from "../store";
+import { CHANGES_VIEWS, type Props, type Store } from "../store";
 
 /** Which of a rewrite's occurrences holds the selection, or -1. */
 function selectedIn(store: Store, { occurrences }: RewriteDoc): number {
@@ -66,23 +70,19 @@ function Row({ store, rewrite, isSettled }: Props & { rewrite: RewriteDoc; isSet
 }
 
 /** What the optimizer did: a row for each kind of rewrite. */
-export function ChangesPanel({ store }: Props) {
+function Rewrites({ store }: Props) {
   const attribution = store.docs.attribution.value;
   const rewrites = attribution?.rewrites;
   if (!rewrites?.length) {
     const waiting = store.docs.status.value?.error
       ? "There is no optimized graph."
       : "Optimizing …";
-    return (
-      <div>
-        <p class="gd-muted">{rewrites ? "The two graphs are the same." : waiting}</p>
-      </div>
-    );
+    return <p class="gd-muted">{rewrites ? "The two graphs are the same." : waiting}</p>;
   }
   const sum = (of: (rewrite: RewriteDoc) => number) => rewrites.reduce((n, r) => n + of(r), 0);
   const changes = sum((rewrite) => rewrite.occurrences.length);
   return (
-    <div class="gd-changes">
+    <>
       <p>
         <span>
           <strong>{counted(changes, "change")}</strong> of {counted(rewrites.length, "kind")}.{" "}
@@ -100,6 +100,30 @@ export function ChangesPanel({ store }: Props) {
           />
         ))}
       </ul>
+    </>
+  );
+}
+
+const VIEWS = { Rewrites, "Near misses": NearMisses, Timings };
+
+/** What the passes did, what they almost did, and what it is worth. */
+export function ChangesPanel({ store }: Props) {
+  const View = VIEWS[store.changesView.value];
+  const near = notableMisses(store.docs.attribution.value).length;
+  return (
+    <div class="gd-changes">
+      {!!store.docs.state.value?.passes.length && (
+        <Choice
+          label="View"
+          options={CHANGES_VIEWS}
+          value={store.changesView.value}
+          text={(view) => (view === "Near misses" && near ? `${view} (${near})` : view)}
+          onChoose={(view) => {
+            store.changesView.value = view;
+          }}
+        />
+      )}
+      <View store={store} />
     </div>
   );
 }

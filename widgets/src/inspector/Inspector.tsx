@@ -5,6 +5,7 @@ import { Live } from "../controls/Live";
 import { entry, type Selection } from "../documents";
 import { bytes, typeText } from "../format";
 import { partitionAt } from "../partitions/lookup";
+import { StoppedPatterns } from "../passes/NearMisses";
 import type { FrameDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
 import { runOn } from "../run/runs";
 import type { Props } from "../store";
@@ -216,6 +217,7 @@ export function Inspector({ store }: Props) {
           {(node.scope || node.domain) && (
             <p class="gd-muted">{[node.scope, node.domain].filter(Boolean).join(" · ")}</p>
           )}
+          <StoppedPatterns store={store} selection={selection} />
           <Lineage store={store} selection={selection} />
           <Training store={store} selection={selection} />
           <Precision store={store} selection={selection} node={node} />

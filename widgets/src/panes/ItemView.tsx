@@ -127,7 +127,7 @@ const Pill = ({ placed: { item, width, height } }: ItemProps) => (
 
 const Tag = ({ x, y, text, tone }: { x: number; y: number; text: string; tone: string }) => (
   <g class={`gd-tag ${tone}`} transform={`translate(${x},${y})`}>
-    <rect y={-8} width={6.1 * text.length + 10} height={15} rx={5} />
+    <rect y={-8} width={6.3 * text.length + 10} height={15} rx={5} />
     <text x={5} y={3}>
       {text}
     </text>

@@ -5,6 +5,7 @@ import { bytes, figure, seconds } from "../format";
 import type { Lineage } from "../graph/lineage";
 import type { Item, Tree } from "../graph/tree";
 import { itemOf } from "../partitions/lookup";
+import { shownMisses, tagOf } from "../passes/misses";
 import type { Store } from "../store";
 
 export interface Mark {
@@ -84,6 +85,24 @@ function partitionTimes(store: Store, tree: Tree): Map<Item, Mark> {
   return marks;
 }
 
+/** The exported nodes that stopped a pattern. */
+function missMarks(store: Store, tree: Tree): Map<Item, Mark> {
+  const misses = tree.doc.name === "exported" ? shownMisses(store).reverse() : [];
+  const tags = new Map(misses.flatMap((miss) => miss.nodes.map((name) => [name, tagOf(miss)])));
+  const totals = gather(
+    tree,
+    [...tags.keys()].map((name) => [name, 1]),
+    (a, b) => a + b,
+  );
+  return new Map(
+    [...totals].map(([item, total]): [Item, Mark] => {
+      const own = item.node && tags.get(item.node.name);
+      const text = own ?? `${total} near ${total === 1 ? "miss" : "misses"}`;
+      return [item, { tone: "heat", strength: own ? 0.6 : 0.15, text }];
+    }),
+  );
+}
+
 export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
   const marks = (totals: Map<Item, number>, mark: (total: number, item: Item) => Mark) =>
     new Map([...totals].map(([item, total]) => [item, mark(total, item)]));
@@ -103,6 +122,8 @@ export function overlay(store: Store, tree: Tree, side: Side): Map<Item, Mark> {
       text: seconds(total) + (item.box?.kind === "partition" ? " on the CPU" : ""),
     }));
   }
+  if (tab === "Changes" || tab === "Run")
+    return new Map([...missMarks(store, tree), ...partitionTimes(store, tree)]);
   if (tab === "Compare") {
     const rows = store.bySide(store.docs.compare.value)[side]?.rows ?? [];
     const errors = rows.map((row): [string, number] => [

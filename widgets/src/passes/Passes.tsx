@@ -5,7 +5,9 @@ import { entry } from "../documents";
 import { signed } from "../format";
 import type { PassDoc } from "../protocol";
 import type { Props } from "../store";
-import { OptionGroups } from "./OptionGroups";
+import { askWhyNot, isNotable, notableMisses } from "./misses";
+import { OptionGroup, OptionGroups } from "./OptionGroups";
+import { FasterButton } from "./Timings";
 import { useHeldValue } from "./useHeldValue";
 
 /** Lets a long name wrap between its words. */
@@ -32,6 +34,7 @@ export function Passes({ store }: Props) {
 
   function row(pass: PassDoc) {
     const effect = entry(attribution?.effects, pass.name);
+    const isNear = entry(attribution?.nearMisses, pass.name)?.some(isNotable);
     const said = [
       pass.description,
       effect?.text,
@@ -51,6 +54,18 @@ export function Passes({ store }: Props) {
           onChange={(event) => toggle(pass.name, [pass], event.currentTarget.checked)}
         />
         <span>{breakable(pass.name)}</span>
+        {attribution && pass.enabled && (effect === undefined || isNear) && (
+          <button
+            type="button"
+            class={isNear ? "gd-why near" : "gd-why"}
+            aria-label="Why not"
+            aria-pressed={store.askedPass.value === pass.name}
+            title={isNear ? "It came close. Show where" : "Why did it not fire?"}
+            onClick={() => askWhyNot(store, pass.name)}
+          >
+            ?
+          </button>
+        )}
         <small class={effect?.nodes ? "" : "gd-muted"}>
           {effect
             ? `${effect.isBorrowed ? "≈" : ""}${signed(effect.nodes)}`
@@ -61,6 +76,8 @@ export function Passes({ store }: Props) {
       </label>
     );
   }
+
+  for (const miss of notableMisses(attribution)) listed.add(miss.pass);
 
   function stageOf(stage: string) {
     const members = passes.filter((pass) => pass.stage === stage);
@@ -87,6 +104,11 @@ export function Passes({ store }: Props) {
           />
           <span>{stage}</span>
         </label>
+        {on > 0 && (
+          <Live store={store}>
+            <OptionGroup store={store} group={stage} />
+          </Live>
+        )}
         {members.filter(isShown).map(row)}
         {rest.length > 0 && (
           <details>
@@ -131,6 +153,11 @@ export function Passes({ store }: Props) {
           <p class="gd-muted">Not all effects are known: {attribution.error}</p>
         )}
       </div>
+      {!store.needs.value && passes.length > 0 && (
+        <footer>
+          <FasterButton store={store} />
+        </footer>
+      )}
     </aside>
   );
 }

@@ -1,7 +1,7 @@
 """The stages "ort_fusions" and "transformers". Neither imports its tool until it runs."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
 from gdebug.backend.config import Config
@@ -13,6 +13,11 @@ from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.backends.onnx.stages.rewriting import RewritingStage, Rewritten
 from gdebug.backends.onnx.stages.stage import Script
 from gdebug.cache import Caches
+from gdebug.graph.model import Graph
+from gdebug.graph.sizes import evaluate
+
+_BEHIND_SOFTMAX = 4
+"""How many nodes on the MatMul with the values may be, behind casts and guards."""
 
 
 class FusionStage(RewritingStage):
@@ -52,9 +57,16 @@ class OrtFusionsStage(FusionStage):
 
 
 class TransformersStage(FusionStage):
-    def __init__(self, runtime: OnnxRuntime, caches: Caches) -> None:
+    def __init__(
+        self, runtime: OnnxRuntime, caches: Caches, exported: Callable[[Config], Graph]
+    ) -> None:
         super().__init__(caches)
-        self._runtime = runtime
+        self._runtime, self._exported = runtime, exported
+
+    def _model_kind(self, config: Config) -> tuple[str, int, int]:
+        options = config.options_as(InferenceOptions)
+        given = options.num_heads, options.hidden_size
+        return options.model_type, *(given if any(given) else heads_of(self._exported(config)))
 
     @property
     def passes(self) -> tuple[PassInfo, ...]:
@@ -64,13 +76,13 @@ class TransformersStage(FusionStage):
         return super().info(config) if self._runtime.is_installed else None
 
     def _settings(self, config: Config) -> Hashable:
-        return self._disabled(config), _model_kind(config), self._runtime.folder(config.device)
+        return self._disabled(config), self._model_kind(config), self._runtime.folder(config.device)
 
     def _run(self, file: ModelFile, config: Config) -> Rewritten:
         from gdebug.backends.onnx.fusions.transformer_run import TransformerTool
 
         tool = TransformerTool.of(self._runtime, file.workspace, config.device)
-        return tool.run(file, self._disabled(config), *_model_kind(config))
+        return tool.run(file, self._disabled(config), *self._model_kind(config))
 
     def _code(self, config: Config) -> list[str]:
         lines = ["from onnxruntime.transformers.optimizer import optimize_model"]
@@ -80,10 +92,24 @@ class TransformersStage(FusionStage):
                 f"skipped, apply = {skipped}, Fusion.apply",
                 "Fusion.apply = lambda it: None if type(it).__name__ in skipped else apply(it)",
             ]
-        kind = ", ".join(map(repr, _model_kind(config)))
+        kind = ", ".join(map(repr, self._model_kind(config)))
         return [*lines, f"model = optimize_model(model, {kind}, opt_level=0).model"]
 
 
-def _model_kind(config: Config) -> tuple[str, int, int]:
-    options = config.options_as(InferenceOptions)
-    return options.model_type, options.num_heads, options.hidden_size
+def heads_of(graph: Graph) -> tuple[int, int]:
+    """The heads and the hidden size, if all attention blocks agree; else 0 and 0.
+
+    The tool reads them off a Reshape, where newer exports have a -1.
+    """
+    found = set()
+    for node in (node for node in graph.nodes if node.op == "Softmax"):
+        users = [node]
+        for _ in range(_BEHIND_SOFTMAX):
+            users = [user for each in users for user in graph.consumers.get(each.outputs[0], [])]
+            for user in (user for user in users if user.op == "MatMul"):
+                shape = graph.values[user.outputs[0]].shape or ()
+                sizes = [evaluate(dim, graph.dims) for dim in shape]
+                if len(sizes) == 4 and sizes[1] and sizes[3]:
+                    found.add((sizes[1], sizes[1] * sizes[3]))
+            users = [user for user in users if user.op != "MatMul"]
+    return found.pop() if len(found) == 1 else (0, 0)

@@ -45,7 +45,7 @@ class TransformerTool:
         if (hidden_size % heads if heads else hidden_size) != 0:
             raise UsageError(
                 f"hidden_size={hidden_size} is not a multiple of num_heads={heads}. Give both, or "
-                "leave both 0 for the transformer optimizer to find them."
+                "leave both 0 to have them found."
             )
         report(f"Running {_TITLE}")
         arguments = file.path, tuple(disabled), kind, heads, hidden_size
@@ -58,6 +58,8 @@ class TransformerTool:
         _check(model, kind)
         return Rewritten(
             ModelFile(model, file.workspace, file.weights),
+            origins=changes.origins,
+            keeps_names=True,
             makers=changes.makers,
             removers=changes.removers,
             effects=changes.effects,

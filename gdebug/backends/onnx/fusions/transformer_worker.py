@@ -27,6 +27,8 @@ _CLOSE = 5
 """Ops matched and checks passed, from which on a miss is a close one."""
 _SHARE_OF_A_MATCH = 0.4
 """Where the fusion fires elsewhere, a close miss has this much of what a match has."""
+_TIDYING = ("FusionConstantFold", "FusionReshape", "FusionShape")
+"""Their patterns are a few common ops, which almost match all over any export."""
 
 
 def start(log: Path) -> Service:
@@ -157,7 +159,7 @@ class _FusionWatch:
         for node, stop in misses:
             # Checks in branches that were not taken count too, so alone they prove little.
             least = max(_SHARE_OF_A_MATCH * max(sizes), 3 if stop.is_on_a_path else 2)
-            is_close = stop.progress >= _CLOSE and stop.matched >= least
+            is_close = stop.progress >= _CLOSE and stop.matched >= least and name not in _TIDYING
             if stop.matched > 1 or stop.checks > 1:
                 found.append((stop.progress, NearMiss(node, stop.reason, stop.matched, is_close)))
         return None

@@ -1,5 +1,6 @@
 """What the stages share whose tool is Python, and can so be watched at work."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,8 @@ from gdebug.graph.model import Graph, Provenance
 
 _MOST_REASONS, _MOST_ALIKE = 3, 48
 _NEARLY_AS_FAR = 0.6
+_NAMES = re.compile(r'"[^"]*"|unk__\d+')
+"""What differs in one reason from layer to layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,8 @@ class Rewritten:
     """Of the passes that fired, in the order in which they first did."""
     near_misses: Mapping[str, tuple[NearMiss, ...]] = field(default_factory=dict)
     """By pass. Their nodes are of the model that the stage was given."""
+    keeps_names: bool = False
+    """A value's name stands for the same type as before."""
 
 
 def nearest(attempts: Iterable[tuple[float, NearMiss]], has_fired: bool) -> tuple[NearMiss, ...]:
@@ -41,7 +46,7 @@ def nearest(attempts: Iterable[tuple[float, NearMiss]], has_fired: bool) -> tupl
     for progress, miss in ranked:
         is_rival = progress >= min(ranked[0][0], _NEARLY_AS_FAR * ranked[0][0])
         if is_rival and (miss.is_close or not (has_fired or ranked[0][1].is_close)):
-            groups.setdefault(miss.reason, []).append(miss)
+            groups.setdefault(_NAMES.sub("", miss.reason), []).append(miss)
     found = []
     for first, *rest in list(groups.values())[:_MOST_REASONS]:
         others = dict.fromkeys(miss.node for miss in rest if miss.node and miss.node != first.node)
@@ -85,7 +90,7 @@ class RewritingStage(ABC):
 
         def make() -> Optimized:
             provenance = Provenance(done.makers.get)
-            hints = None if done.origins else types_of(before)
+            hints = types_of(before) if done.keeps_names else None
             graph = describe(done.file.model, before.dims, before.name, hints)
             graph = link(before, graph, Evidence(origins=done.origins), provenance)
             return Optimized(

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxscript import rewriter
 
 from gdebug.backend.optimized import Effect, NearMiss
+from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.ir_bridge import from_ir, to_ir
 from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.model.source import ModelFile
@@ -35,7 +36,8 @@ def run_watched(
     with holding(_LOCK), quiet():
         watch = None
         try:
-            model, views = to_ir(file.weights, file.model)
+            # Renaming a small weight writes to the proto that it was read from.
+            model, views = to_ir(file.weights, protos.copy_of(file.model))
             watch = RewriteWatch(model, disabled)
             work(watch)
             proto = from_ir(file.weights, model, views)
