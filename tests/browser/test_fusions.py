@@ -21,7 +21,7 @@ def test_a_near_miss_is_marked_and_the_search_reports_its_timings(notebook):
     expect(inspector(debugger)).to_contain_text("wanted Softmax, found Where")
 
     debugger.get_by_label("Filter passes").fill("AttentionFusion")
-    button(debugger, "Why not").click()
+    button(debugger, "Why not").first.click()
     expect(debugger.get_by_role("tabpanel")).to_contain_text("native pass, and gives no reason")
 
     button(debugger, "Choose faster").click()
