@@ -99,14 +99,8 @@ class OnnxBackend:
         self._script = ScriptStage(origin.from_torch or not runtime.is_installed, caches)
         self._second = SecondModelStage(second, caches) if second else None
         self._session = RuntimeStage(running, only_on_request=second is not None)
-        self._fusions = (
-            []
-            if second
-            else [
-                OrtFusionsStage(caches),
-                TransformersStage(runtime, caches, lambda config: self.export(config).graph),
-            ]
-        )
+        transformers = TransformersStage(runtime, caches, lambda c: self._plain_export(c).graph)
+        self._fusions = [] if second else [OrtFusionsStage(caches), transformers]
         earlier: list[Stage] = [self._second or self._script, *self._fusions]
         converter = Converter(runtime, origin.store.workspace, caches)
         self._precision = PrecisionStage(origin, self._plain_export, earlier, converter, caches)

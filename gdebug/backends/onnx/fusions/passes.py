@@ -9,6 +9,7 @@ from gdebug.backend.optimized import PassInfo
 
 ORT_FUSIONS, TRANSFORMERS = "ort_fusions", "transformers"
 OPTIMIZE = "onnxscript_optimize"
+CONTRIB = "com.microsoft"
 _ORT_FUSIONS = {
     "gemm_to_matmul_add": "Turns a Gemm between Reshapes back into MatMul and Add.",
     OPTIMIZE: "Runs onnxscript's ordinary optimizer before and after the fusions.",

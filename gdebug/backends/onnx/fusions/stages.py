@@ -93,7 +93,12 @@ class TransformersStage(FusionStage):
                 "Fusion.apply = lambda it: None if type(it).__name__ in skipped else apply(it)",
             ]
         kind = ", ".join(map(repr, self._model_kind(config)))
-        return [*lines, f"model = optimize_model(model, {kind}, opt_level=0).model"]
+        return [
+            *lines,
+            f"model = optimize_model(model, {kind}, opt_level=0).model",
+            f'if all(opset.domain != "{passes.CONTRIB}" for opset in model.opset_import):',
+            f'    model.opset_import.add(domain="{passes.CONTRIB}", version=1)',
+        ]
 
 
 def heads_of(graph: Graph) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from onnx import ModelProto
 
+from gdebug.backends.onnx.fusions.passes import CONTRIB
 from gdebug.backends.onnx.fusions.transformer_changes import Changes
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.normalize import normalize
@@ -55,6 +56,8 @@ class TransformerTool:
         for at, tensor in enumerate(protos.tensors(model)):
             if at in weights:
                 point_at(tensor, file.weights.store(weights[at], share=True))
+        if all(opset.domain != CONTRIB for opset in model.opset_import):
+            model.opset_import.add(domain=CONTRIB, version=1)  # the tool does that as it saves
         _check(model, kind)
         return Rewritten(
             ModelFile(model, file.workspace, file.weights),
