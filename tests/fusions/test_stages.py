@@ -203,10 +203,12 @@ def test_a_rule_that_renames_a_weight_leaves_the_model_that_it_was_given_whole(d
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.slow
-def test_a_fused_model_can_be_quantized(debug, stage):
+def test_a_fused_model_can_be_quantized_and_halved(debug, stage):
     model = attention_block()
     del model.opset_import[1:]  # as an export has it
     s = debug(model, INPUTS, precision="int8")
     s.passes.enable(stage)
     assert any("Attention" in op for op in ops(s.graphs["precision"]))
     assert "MatMulInteger" in ops(s.graphs["precision"]) and s.check().ok
+    s.configure(precision="fp16")
+    assert "Attention" in ops(s.graphs["precision"]) and s.check().ok

@@ -36,6 +36,10 @@ def prepare(model: ModelProto) -> None:
             graph.initializer.append(value)
             graph.initializer[-1].name = node.output[0]
             graph.node.remove(node)
+    read = outputs | {name for each in graphs(graph) for node in each.node for name in node.input}
+    for node in (node for node in graph.node if node.op_type.endswith("LayerNormalization")):
+        for at, name in enumerate(node.output[1:3], 1):  # these statistics are always float32
+            node.output[at] = name if name in read else ""
     stored = {tensor.name for tensor in graph.initializer}
     model.ir_version = max(model.ir_version, 4)
     for values in (graph.input, graph.value_info):
