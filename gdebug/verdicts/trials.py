@@ -91,6 +91,11 @@ class Trials:
         """What happens with these passes off as well."""
         return self._outcome(Pipeline(self.subject.without(off).config, last=frozenset(last)))
 
+    def as_run(self) -> Outcome:
+        """The subject's own setting, judged by its whole run alone, as every other trial is."""
+        stages = tuple(stage.name for stage in self.judge.stages)
+        return self._outcome(Pipeline(self.subject.config, stages=stages))
+
     def bare(self, stages: Sequence[str]) -> Outcome:
         """What happens if only these stages run, and none of their passes."""
         config = self.subject.without(

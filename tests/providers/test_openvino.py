@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import astuple
 
 import numpy as np
 import onnx
@@ -66,7 +67,10 @@ def test_a_partition_is_one_step_with_the_providers_own_values(s, plain):
     assert steps == [step for part in s.partitions for step in part.steps]
     np.testing.assert_allclose(run.outputs["y"], plain["outputs"][0], 1e-6)
     np.testing.assert_allclose(s.run().resume().outputs["y"], plain["outputs"][0], 1e-6)
-    assert [run.placement(name).device for name in ("product", "det")] == ["openvino", "cpu"]
+    assert [astuple(run.placement(name)) for name in ("product", "det")] == [
+        ("openvino", ""),
+        ("cpu", "the runtime gives no reason"),
+    ]
     with pytest.raises(gdebug.UsageError, match="partition hides"):
         run.value("h")
     on_cpu = s.run("exported").resume().outputs["y"]
@@ -150,6 +154,12 @@ def test_a_pass_that_is_wrong_on_the_cpu_too_is_not_the_providers_fault(on_openv
     session.passes.enable("onnxscript")
     blame = session.blame()
     assert (blame.stage, blame.passes) == ("onnxscript", ["Planted"])
+
+
+def test_an_overflow_of_float16_is_not_the_providers_fault(on_openvino):
+    text = "g (float[4] x) => (float[4] y) { [square] a = Mul(x, x) [root] y = Sqrt(a) }"
+    blame = on_openvino(parse(text), normal(4) * 3000, precision="fp16").blame()
+    assert (blame.stage, blame.node.name) == ("precision", "square")
 
 
 def test_a_model_that_the_provider_cannot_load_is_cut_down_to_the_node(on_openvino):

@@ -44,6 +44,11 @@ def is_providers(trials: Trials, outcome: Outcome) -> bool:
     """Whether the CPU gets right what the provider was handed."""
     if not trials.judge.is_delegated:
         return bool(trials.judgement and trials.judgement.is_device_wrong)
+    overflow = trials.judgement and trials.judgement.overflow
+    if (overflow and overflow.is_fault) or (
+        trials.judge.is_lossy and trials.as_run().symptom == "none"
+    ):
+        return False  # true float16 is at fault, on any provider
     report("Running the same model on the CPU")
     on_cpu = trials.without([PROVIDER])
     # A provider that tips a lossy model over the limit is not the cause of its error.

@@ -26,7 +26,7 @@ from gdebug.backends.onnx.ort.executor import OnnxExecutor
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.backends.onnx.ort.worker.settings import Assignment, NewWeights, SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram
-from gdebug.backends.onnx.providers.executor import PartitionExecutor
+from gdebug.backends.onnx.providers.executor import Cuts, PartitionExecutor
 from gdebug.backends.onnx.providers.folding import with_caveat
 from gdebug.backends.oversize import check_values
 from gdebug.cache import Cache, Caches
@@ -59,6 +59,7 @@ class OnnxRunning:
         self.runtime, self.limits = runtime, limits
         self._placed: Cache[OnnxProgram, Assignment] = caches.new(4)
         self._built: Cache[Hashable, BuiltModel] = caches.new(1)
+        self._cuts: Cache[Hashable, Cuts] = caches.new(1)
         self._lock = threading.Lock()
 
     def rewrite(
@@ -157,7 +158,9 @@ class OnnxRunning:
         workers = partial(self.runtime.worker, program.settings.build)
         workers(True).start()
         if program.delegation:
-            return PartitionExecutor(graph, self._named(program), inputs, workers)
+            file = self._named(program)
+            cuts = self._cuts.get((program, file), dict)
+            return PartitionExecutor(graph, file, inputs, workers, cuts)
         return OnnxExecutor(
             graph, self._named(program), inputs, workers(True), self.fallbacks(graph)
         )

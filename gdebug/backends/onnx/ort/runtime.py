@@ -155,6 +155,8 @@ class OnnxRuntime:
                     "The CPU takes no provider_options. Name their provider with device=: "
                     f"{self._choice_of('cpu')}"
                 )
+            if settings.device.startswith("cuda") and "device_id" in dict(options):
+                raise UsageError('Name the card as device="cuda:N", and not with device_id.')
             arguments = _trivial_model(_PROBE_NODES), settings
             self.worker(settings.device).call(f"starting {device}", "check_device", *arguments)
             self._checked.add(settings)

@@ -16,9 +16,12 @@ from gdebug.backends.onnx.program import OnnxProgram
 from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.partitions import NO_REASON, members
+from gdebug.tables import counted
 from gdebug.workers.process import Worker
 
 _keys = itertools.count()
+Cuts = dict[Hashable, tuple[str, ModelFile]]
+"""Each partition's model, and the key of its session in the worker."""
 
 
 class PartitionExecutor(OnnxExecutor):
@@ -26,10 +29,15 @@ class PartitionExecutor(OnnxExecutor):
     crashes then takes no stepped value with it. The other nodes run on the CPU."""
 
     def __init__(
-        self, graph: Graph, file: ModelFile, inputs: Inputs, workers: Callable[[bool], Worker]
+        self,
+        graph: Graph,
+        file: ModelFile,
+        inputs: Inputs,
+        workers: Callable[[bool], Worker],
+        cuts: Cuts,
     ) -> None:
         """`file` has the model that the provider was handed. `workers` gives the one that steps,
-        or the other."""
+        or the other. `cuts` outlast the run, since compiling takes long."""
         program: OnnxProgram = graph.program
         assert program.delegation is not None
         self._folded, self._handed = graph, program.delegation.handed
@@ -37,7 +45,7 @@ class PartitionExecutor(OnnxExecutor):
         self._settings, self._reasons = program.settings.plain(), program.delegation.reasons
         self._native = program.delegation.native
         self._runner, self._weights = workers(False), dict[str, Handle]()
-        self._cuts: dict[Hashable, tuple[str, ModelFile]] = {}
+        self._cuts, self._strays = cuts, dict[str, int]()
 
     def given(self, graph: Graph, name: str) -> Handle:
         if graph is not self._folded:
@@ -51,7 +59,9 @@ class PartitionExecutor(OnnxExecutor):
 
     def placement(self, node: Node) -> Placement:
         if Trait.DELEGATED in node.traits:
-            return Placement(self._settings.device)
+            strays = self._strays.get(node.name, 0) * (not node.subgraphs)
+            apart = f"stepped by itself, it has {counted(strays, 'node')} on the CPU"
+            return Placement(self._settings.device, apart if strays else "")
         return Placement("cpu", self._reasons.get(node.name, NO_REASON))
 
     def next_body(
@@ -72,18 +82,19 @@ class PartitionExecutor(OnnxExecutor):
         fed = {
             n: h for n, h in values.items() if h is not self._weights.get(n) or n in self._inputs
         }
-        if (known := (node.name, tuple(fed))) not in self._cuts:
+        if (known := (node.outputs, tuple(fed), tuple(self._inputs))) not in self._cuts:
             key, cut = f"partition {next(_keys)}", self._cut(node, fed)
             self._cuts[known] = key, replace(self._file, model=cut)
-            weakref.finalize(self, _release, self._runner, key)
+            weakref.finalize(self._cuts[known][1], _release, self._runner, key)
         key, file = self._cuts[known]
         ports = (port.name for port in file.model.graph.input)
         feeds = {n: self._inputs[n] if n not in fed else self.fetch(fed[n]) for n in ports}
         arguments = key, file.path, self._settings, feeds
         try:
-            results = self._runner.call(f'running "{node.name}"', "run_model", *arguments)
+            results, strays = self._runner.call(f'running "{node.name}"', "run_part", *arguments)
         except OptimizerError as error:
             raise RunError(str(error)) from None
+        self._strays[node.name] = strays
         made = [self.put(results[name]) for name in node.writes]
         if Trait.RANDOM in node.traits:
             self._worker.pinned.update(made)

@@ -1,6 +1,7 @@
 """Whether a provider starts, and which nodes it takes."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,15 +9,18 @@ from gdebug.backends.onnx.ort.worker import providers
 from gdebug.backends.onnx.ort.worker.errors import readable
 from gdebug.backends.onnx.ort.worker.optimizing import passes_in
 from gdebug.backends.onnx.ort.worker.sessions import (
+    KEPT,
     advice_for,
     build,
     fresh_log,
     options_for,
     read_log,
+    run_whole,
 )
 from gdebug.backends.onnx.ort.worker.settings import Assignment, Group, SessionSettings
 from gdebug.errors import OptimizerError, SetupError
 
+_RECORD = "session.record_ep_graph_assignment_info"
 _REASONS = (
     r"\] (?P<reason>\w+ kernel not found in registries for Op type: \S+) node name: (?P<node>.+)",
     r"[Ff]allback to CPU execution for node: (?P<node>.+?) because (?P<reason>.+)",
@@ -27,7 +31,7 @@ def assignment(model: str | bytes, settings: SessionSettings) -> Assignment:
     """As a whole session makes it."""
     options, chosen = options_for(settings)
     options.log_severity_level = 1
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.add_session_config_entry(_RECORD, "1")
     options.add_session_config_entry("session.disable_prepacking", "1")
     with fresh_log():
         session = build(model, settings, options, chosen)
@@ -52,6 +56,20 @@ def _groups(session: Any, device: str) -> tuple[Group, ...] | None:
         )
         for part in session.get_provider_graph_assignment_info()
     )
+
+
+def run_part(
+    key: str, model: str, settings: SessionSettings, inputs: Mapping[str, Any]
+) -> tuple[dict[str, Any], int]:
+    """A partition's results, and how many of its nodes the provider left to the CPU this time."""
+    with fresh_log():
+        if key not in KEPT:
+            options, chosen = options_for(settings)
+            options.add_session_config_entry(_RECORD, "1")
+            KEPT[key] = build(model, settings, options, chosen)
+        groups = _groups(KEPT[key], settings.device) or ()
+        strays = sum(len(group.nodes) for group in groups if group.device != settings.device)
+        return run_whole(KEPT[key], inputs), strays
 
 
 def check_device(model: bytes, settings: SessionSettings) -> None:

@@ -38,7 +38,7 @@ def start(log: Path, *libraries: str) -> Service:
 
     functions = (
         *(sessions.about, placing.check_device, sessions.check_libraries),
-        *(sessions.run_model, placing.assignment, racing.race),
+        *(sessions.run_model, placing.assignment, placing.run_part, racing.race),
         *(optimizing.list_passes, optimizing.optimize, optimizing.save, measuring.profile),
         *(training.differentiate, training.optimize_step, training.memory_clusters),
         *(training.run_step, training.time_step),
