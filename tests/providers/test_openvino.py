@@ -156,6 +156,24 @@ def test_a_pass_that_is_wrong_on_the_cpu_too_is_not_the_providers_fault(on_openv
     assert (blame.stage, blame.passes) == ("onnxscript", ["Planted"])
 
 
+def test_a_float16_model_is_handed_over_without_the_cpus_casts(on_openvino, build, tmp_path):
+    model = parse(
+        """g (float16[8,64] x) => (float16[8,64] y) {
+            [first] a = MatMul(x, w) [relu] r = Relu(a) [hardmax] h = Hardmax(r)
+            [add] s = Add(h, r) [second] y = MatMul(s, w)
+        }""",
+        w=normal(64, 64, dtype=np.float16),
+    )
+    inputs = {"x": normal(8, 64, dtype=np.float16)}
+    session, plain = on_openvino(model, inputs), plain_openvino(build, model, inputs, tmp_path)
+    assert session.graphs["onnxruntime"].values["a"].dtype == "float16"
+    assert [set(part.nodes) for part in session.partitions if not part.is_fallback] == [
+        set(names) for provider, names in plain["groups"] if provider == OPENVINO
+    ]
+    np.testing.assert_array_equal(session.run().resume().outputs["y"], plain["outputs"][0])
+    assert (session.compare().ok, session.compare().skipped) == (True, [])
+
+
 def test_an_overflow_of_float16_is_not_the_providers_fault(on_openvino):
     text = "g (float[4] x) => (float[4] y) { [square] a = Mul(x, x) [root] y = Sqrt(a) }"
     blame = on_openvino(parse(text), normal(4) * 3000, precision="fp16").blame()

@@ -11,12 +11,11 @@ from dataclasses import dataclass, field
 from onnx import ModelProto, NodeProto
 
 from gdebug.backends.onnx.graph.convert import Type
+from gdebug.backends.onnx.ort.worker.settings import WIDENED
 from gdebug.graph.model import Graph, Node
 from gdebug.graph.sizes import Dim
 
 NCHWC, NHWC = "com.microsoft.nchwc", "com.ms.internal.nhwc"
-WIDENED = "InsertedPrecisionFreeCast_"
-"""Begins the name of a float16 value that the CPU holds as float32."""
 
 
 @dataclass

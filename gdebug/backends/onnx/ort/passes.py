@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from gdebug.backend.optimized import PassInfo
-from gdebug.backends.onnx.graph.layouts import WIDENED
+from gdebug.backends.onnx.ort.worker.settings import WIDENED
 
 STAGE = "onnxruntime"
 _RULES = {

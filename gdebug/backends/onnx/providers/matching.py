@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto
 
+from gdebug.backends.onnx.ort.passes import required_maker
 from gdebug.backends.onnx.ort.worker.settings import Group
 from gdebug.graph.model import Graph, Node
 
@@ -27,7 +28,7 @@ class Matched:
 
 
 def match(handed: Graph, given: GraphProto, groups: Sequence[Group], device: str) -> Matched | None:
-    """None if some node has no place."""
+    """None if they do not fit together."""
     originals = {node.name: node for node in given.node}
     values = {name for node in given.node for name in node.output}
     found: dict[str, int] = {}
@@ -66,22 +67,24 @@ def _place_by_op(
     handed: Graph, found: dict[str, int], free: Counter[tuple[str, int]]
 ) -> bool | None:
     """Give each other node a group that has such an op to spare: a neighbour's if there are
-    several. Returns whether there never were, or None if there is none."""
+    several. Returns whether there never were, or None if the ops do not add up."""
     numbers = sorted({number for _, number in free}, key=lambda number: number == ON_CPU)
     left: dict[str, frozenset[int]] = {}  # the groups that a path has left, and so cannot reenter
-    is_certain = True
+    is_certain, has_spare = True, False
     for node in handed.nodes:
         makers = [handed.producers[name].name for name in node.reads if name in handed.producers]
         behind = frozenset[int]().union(*(left[maker] for maker in makers))
         before = {found[maker] for maker in makers}
-        if node.name not in found:
-            users = (user for name in node.writes for user in handed.consumers.get(name, ()))
-            near = before | {found[user.name] for user in users if user.name in found}
+        users = (user.name for name in node.writes for user in handed.consumers.get(name, ()))
+        near = [found[name] for name in (*makers, *users) if name in found]
+        if node.name not in found and required_maker(node.op, node.inputs + node.outputs):
+            found[node.name] = next(iter(near), ON_CPU)  # the session has no such node
+        elif node.name not in found:
             open_ = [number for number in numbers if free[node.op, number] and number not in behind]
-            if not open_:
-                return None
-            is_certain &= len(open_) == 1
-            found[node.name] = min(open_, key=lambda number: number not in near)
+            is_certain, has_spare = is_certain and len(open_) <= 1, has_spare or not open_
+            found[node.name] = min(open_, key=lambda number: number not in near, default=ON_CPU)
             free[node.op, found[node.name]] -= 1
         left[node.name] = behind | (before - {found[node.name], ON_CPU})
-    return is_certain
+    # A float16 node that nothing takes is not listed: it gets casts, and runs on the CPU.
+    is_missing = any(count > 0 for (_, number), count in free.items() if number != ON_CPU)
+    return None if has_spare and is_missing else is_certain

@@ -11,13 +11,20 @@ from typing import IO, Any
 import onnxruntime as ort
 
 from gdebug.backends.onnx.ort.worker.sessions import build, fresh_log, options_for, read_log
-from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES, NewWeights, SessionSettings
+from gdebug.backends.onnx.ort.worker.settings import (
+    INLINE_BYTES,
+    WIDENED,
+    NewWeights,
+    SessionSettings,
+)
 from gdebug.backends.onnx.ort.worker.values import raw_bytes
 from gdebug.tensors.arrays import Array
 
 _SCRATCH = "unbuilt.bin"
 _PIECE_BYTES = 128 << 10
-_COMPILER_RUNS_ALL = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) >= (1, 30)
+_VERSION = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2]))
+_COMPILER_STOPS_AT_PARTITIONING = (1, 23) <= _VERSION <= (1, 28)
+_COMPILER_RUNS_ALL = _VERSION >= (1, 30)
 """Before 1.30, ModelCompiler writes the model ahead of the extended and layout passes, which
 still run and log that they fired."""
 
@@ -76,6 +83,18 @@ def optimize(
             if weights and os.path.getsize(weights.file):
                 _give_memory_back()
             return compiled, _passes_logged()
+    saved = _saved(model, settings, weights)
+    # A provider is handed float16 nodes as they are. The CPU's casts around them come later.
+    if settings.beside and _COMPILER_STOPS_AT_PARTITIONING and WIDENED.encode() in saved[0]:
+        with contextlib.suppress(Exception):
+            return _compile(model, settings, weights), _passes_logged()
+        return _saved(model, settings, weights)  # its weights were overwritten
+    return saved
+
+
+def _saved(
+    model: str, settings: SessionSettings, weights: NewWeights | None
+) -> tuple[bytes, list[tuple[str, bool]]]:
     target = Path("optimized.onnx")
     try:
         save(model, settings, str(target.resolve()), weights.file if weights else _SCRATCH)

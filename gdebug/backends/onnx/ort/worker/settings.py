@@ -17,6 +17,8 @@ ORDERS = {
     "memory_efficient": "MEMORY_EFFICIENT",
 }
 _WITH_OWN_KERNELS = ("cpu", "cuda", "webgpu")
+WIDENED = "InsertedPrecisionFreeCast_"
+"""Begins the name of a float16 value that the CPU holds as float32."""
 INLINE_BYTES = 1024
 """Smaller tensors stay in the model, where shape inference can read them."""
 
