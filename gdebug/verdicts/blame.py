@@ -37,6 +37,7 @@ _HARM = {
     "run": "a model that fails to run",
     "crash": "a crash",
 }
+_FAILINGS = {"load": "cannot compile the model", "run": "fails", "crash": "crashes"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -231,10 +232,11 @@ def _wrong_provider(
         locate_fault(trials, outcome, found.value, found.node),
         hiding_passes(trials, fired),
     )
+    does = _FAILINGS.get(outcome.symptom, f"gives {harm}")
     is_avoidable = hiders and not isinstance(avoid, Unavailable)
     return replace(
         found,
-        headline=f"The provider {subject.config.device} gives {harm}{fault.place}.",
+        headline=f"The provider {subject.config.device} {does}{fault.place}.",
         detail=" ".join(filter(None, (outcome.detail, fault.detail))),
         enablers=hiders if len(hiders) == 1 else [],
         workaround=require(avoid)(subject.config, hiders) if is_avoidable else "",
