@@ -44,9 +44,10 @@ def without_reason(info: PassInfo, known: Iterable[PassInfo]) -> str:
     if not info.is_native:
         return "It gives no reason: no attempts of it to match a pattern were recorded."
     sentence = "It is a native pass, and gives no reason: the runtime tells only whether it fired."
-    for other in (other for other in known if other.name == info.similar) if info.similar else ():
-        sentence += f' Its like in the stage "{other.stage}", {other.name}, does give one.'
-    return sentence
+    similar = info.similar and next((p for p in known if p.name == info.similar), None)
+    if not similar:
+        return sentence
+    return f'{sentence} For a reason, enable "{similar.stage}" and ask its {similar.name}.'
 
 
 def why_not(now: Snapshot, name: str) -> WhyNot:

@@ -16,7 +16,7 @@ from gdebug.progress import report
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.trials import FAILURES
 
-_LEAST_NOISE = 0.02
+_LEAST_NOISE, _BUSY = 0.02, 0.1
 _LEAST_ROUNDS = 8
 _BUILDS = 3
 """A setting that is no faster wins one race in about twenty, and three hardly ever."""
@@ -77,6 +77,8 @@ class FasterSearch:
         )
 
     def _notes(self, at_first: CheckReport, ratio: TimeRatio | None) -> Iterator[str]:
+        if self._noise > _BUSY:
+            yield "The noise is large, and hides small gains. Try again on a quiet machine."
         if ratio and ratio.median >= 1 - self._noise:
             yield "The last timing does not bear the gain out. Try again on a quiet machine."
         if ratio and not at_first.ok:

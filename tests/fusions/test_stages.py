@@ -100,6 +100,14 @@ def test_a_saved_session_keeps_the_stage_its_settings_and_its_near_misses(debug,
 
 
 @pytest.mark.slow
+def test_the_transformer_optimizer_is_that_of_the_sessions_build(debug, old_runtime):
+    s = debug(attention_block(GUARD), INPUTS, runtime=old_runtime)
+    s.passes.enable("transformers")
+    assert s.passes["FusionAttention"].why_not[0].node == "guard" and s.check().ok
+    assert "does not try it" in str(s.passes["FusionConstantFold"].why_not)  # it came later
+
+
+@pytest.mark.slow
 def test_heads_that_a_reshape_leaves_open_are_read_off_the_shapes(debug, tmp_path):
     model = attention_block()
     [heads] = [tensor for tensor in model.graph.initializer if tensor.name == "heads"]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -34,6 +34,7 @@ _TIDYING = ("FusionConstantFold", "FusionReshape", "FusionShape")
 def start(log: Path) -> Service:
     modules: dict[str, Any] = sys.modules
     modules["onnxruntime.training"] = None  # the training build's needs an old PyTorch
+    modules["coloredlogs"] = ModuleType("coloredlogs")  # older builds import it for their command
     importlib.import_module("onnxruntime.transformers.optimizer")
     logging.disable()
     return Service({"optimize": optimize})
