@@ -97,9 +97,8 @@ def _found(value: ir.Value | None) -> str:
     if value is None:
         return "no input"
     if (tensor := value.const_value) is not None:
-        if tensor.size == 1 and tensor.dtype != ir.DataType.STRING:
-            number = f"{float(tensor.numpy().item()):g}"
-            return f"the constant {f'[{number}]' if len(tensor.shape) else number}"
+        if not len(tensor.shape) and tensor.dtype != ir.DataType.STRING:
+            return f"the constant {float(tensor.numpy().item()):g}"
         return f"a constant of shape {list(tensor.shape.numpy())}"
     maker = value.producer()
     return maker.op_type if maker else "an input of the graph"
