@@ -7,6 +7,7 @@ import numpy as np
 from gdebug.backend.executor import Handle
 from gdebug.errors import UsageError
 from gdebug.execution.playhead import Playhead
+from gdebug.graph.partitions import hiding_hint
 from gdebug.tensors.arrays import Array, dtype_name, is_integral, numpy_dtype
 
 
@@ -17,7 +18,9 @@ def why_fixed(head: Playhead, name: str) -> str | None:
         if (maker := frame.graph.producers.get(name)) in frame.graph.nodes[frame.index :]:
             return f'"{name}" is not computed yet: goto("{maker.name}") runs its node.'
     if not any(head.history.machine.readers(frames, name)):
-        return f'No later node reads "{name}". Go back to before its last use.'
+        graph = frames[-1].graph
+        hint = hiding_hint(graph) * (name not in graph.consumers and name in graph.constants)
+        return f'No later node reads "{name}".{hint or " Go back to before its last use."}'
     return None
 
 

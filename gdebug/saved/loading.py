@@ -23,6 +23,9 @@ from gdebug.saved.backend import SavedBackend
 from gdebug.saved.contents import CONTENTS, Contents
 from gdebug.saved.rerecorded import Rerecorded, is_of_version_1
 
+_NAMES_A_FILE = re.compile(
+    r"[/\\]|\.(so|dll|dylib|json)\b|(?<![a-z])(path|dir|folder|file|lib)", re.IGNORECASE
+)
 _PLACE = ("device", "provider_options")
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits")
 
@@ -65,8 +68,7 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
 def _refuse_paths(config: Config) -> None:
     """A provider loads the libraries and writes to the folders that its options name."""
     options = config.options.to_dict().get("provider_options", {})
-    is_path = re.compile(r"[/\\]|\.(so|dll|dylib)\b|path|dir|file|lib|config", re.IGNORECASE).search
-    if any(is_path(f"{key} {value}") for key, value in options.items()):
+    if any(_NAMES_A_FILE.search(f"{key} {value}") for key, value in options.items()):
         raise UsageError(
             "The file's provider options name files, which are not taken from a file. If you "
             f"trust them, give them again: provider_options={options!r}."

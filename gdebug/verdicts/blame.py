@@ -37,7 +37,12 @@ _HARM = {
     "run": "a model that fails to run",
     "crash": "a crash",
 }
-_FAILINGS = {"load": "cannot compile the model", "run": "fails", "crash": "crashes"}
+_FAILINGS = {
+    "nonfinite": "differs from the CPU in NaN or Inf",
+    "load": "cannot compile the model",
+    "run": "fails",
+    "crash": "crashes",
+}
 
 
 @dataclass(frozen=True, repr=False)

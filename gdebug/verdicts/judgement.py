@@ -123,7 +123,8 @@ def describe_fault(name: str, found: Deviation) -> str:
     if found.verdict == "none":
         return ""
     details = {
-        "values": f"{found.wrong:,} elements are off, by up to {found.absolute or 0:.3g}",
+        "values": f"{counted(found.wrong, 'element is', 'elements are')} off, "
+        f"by up to {found.absolute or 0:.3g}",
         "nonfinite": f"it has {found.nan[1]:,} NaN and {found.inf[1]:,} Inf where "
         f"{found.nan[0]:,} and {found.inf[0]:,} are expected",
     }

@@ -174,6 +174,22 @@ def test_a_float16_model_is_handed_over_without_the_cpus_casts(on_openvino, buil
     assert (session.compare().ok, session.compare().skipped) == (True, [])
 
 
+def test_a_node_that_only_magnifies_a_fault_is_not_named_alone(on_openvino):
+    """OpenVINO drops a pair of casts through float16."""
+    text = """g (float[4] x) => (float[4] y) {
+        [square] a = Mul(x, x) [down] b = Cast<to=10>(a) [up] c = Cast<to=1>(b) [rest] y = Sub(c, a)
+    }"""
+    blame = on_openvino(parse(text), normal(4) * 10).blame()
+    assert 'Cast "down" and Cast "up" and Sub "rest" together' in blame.detail
+
+
+def test_an_option_may_name_the_models_own_inputs(debug, build):
+    model = parse("g (float[N,4] x) => (float[N,4] y) { a = Relu(x) y = Sin(a) }")
+    options = OPTIONS | {"reshape_input": "x[2,4]"}
+    session = debug(model, normal(2, 4), device="openvino", provider_options=options, runtime=build)
+    assert (session.compare().ok, session.compare().skipped) == (True, [])
+
+
 def test_an_overflow_of_float16_is_not_the_providers_fault(on_openvino):
     text = "g (float[4] x) => (float[4] y) { [square] a = Mul(x, x) [root] y = Sqrt(a) }"
     blame = on_openvino(parse(text), normal(4) * 3000, precision="fp16").blame()

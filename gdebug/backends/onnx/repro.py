@@ -74,7 +74,7 @@ for output, want, got in zip(model.graph.output, expected, actual):
         failed = True
         print(f"{output.name} differs.\\nexpected {want.dtype}{list(want.shape)}\\n{want}")
         print(f"got {got.dtype}{list(got.shape)}\\n{got}")
-print("The optimized model is wrong." if failed else "The optimized model agrees.")
+print("The $candidate is wrong." if failed else "The $candidate agrees.")
 sys.exit(int(failed))
 ''')
 _BUILD = Template("""\
@@ -155,6 +155,7 @@ def write_repro(
         _provider_code(settings, build),
         how=f"on the CPU and on {settings.device}" if on_cpu else "without and with optimization",
         on_cpu=on_cpu,
+        candidate=f"model on {settings.device}" if on_cpu else "optimized model",
         inputs=f"{{{feeds}}}",
         tolerances=dict(tolerances),
         libraries="".join(f"\n    options.register_custom_ops_library({p!r})" for p in libraries),

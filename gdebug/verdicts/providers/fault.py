@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.optimized import PROVIDER, Optimized
@@ -82,21 +82,24 @@ def locate_fault(
     partitions = optimized.partitions if optimized else None
     step = _step_of(optimized.graph, value, failing) if optimized else None
     partition = partitions.holding(step.name) if partitions and step else None
+    inner = None
     if optimized and step and not outcome.is_error:
         report(f'Looking inside "{step.name}"')
         with suppress(*FAILURES):
-            if value := _first_wrong_inside(trials, optimized, step):
-                return ProviderFault(partition, trials.exported.producers.get(value), value)
+            inner = _first_wrong_inside(trials, optimized, step)
+    seen = ProviderFault(partition, trials.exported.producers.get(inner or ""), inner)
     if isinstance(trials.subject.can.reduce, Unavailable):
-        return ProviderFault(partition, None, None, "The node could not be found.")
-    ends = (
-        (optimized.graph.values[name].origin for name in step.writes) if optimized and step else ()
-    )
-    wrong = trials.judgement.worst_output if trials.judgement else None
-    start = next(filter(None, ends), wrong)
-    nodes = Reduction(trials, outcome, []).smallest(start)
+        return seen if seen.node else replace(seen, detail="The node could not be found.")
+    # The first value out of tolerance may only magnify what the provider did before it.
+    reduction = Reduction(trials, outcome, [])
+    if seen.node and reduction.fails([seen.node]):
+        return seen
+    start = inner or value or (trials.judgement.worst_output if trials.judgement else None)
+    if start is None and optimized and step:
+        start = optimized.graph.values[step.writes[0]].origin
+    nodes = reduction.smallest(start)
     if len(nodes) > _MOST_NAMED:
-        return ProviderFault(partition, None, start, f"No fewer than {len(nodes):,} nodes show it.")
+        return replace(seen, detail=f"No fewer than {len(nodes):,} nodes show it.")
     last = nodes[-1]
     partition = next((p for p in partitions or () if last.name in p.nodes), partition)
     together = " and ".join(f'{node.op} "{node.name}"' for node in nodes)

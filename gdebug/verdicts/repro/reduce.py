@@ -90,7 +90,7 @@ class Reduction:
             Subject(part, replace(config, dims=(), inputs=NO_INPUTS)), self.whole.criterion
         )
 
-    def _fails(self, nodes: list[Node]) -> bool:
+    def fails(self, nodes: list[Node]) -> bool:
         report(f"Reducing: trying {counted(len(nodes), 'node')}")
         try:
             trials = self._cut(nodes)
@@ -114,8 +114,8 @@ class Reduction:
         ]
         for start in starts:
             nodes = sorted(start, key=lambda node: self._order[node.name])
-            if nodes and self._fails(nodes):
-                return minimize(nodes, self._fails)
+            if nodes and self.fails(nodes):
+                return minimize(nodes, self.fails)
         return list(self.graph.nodes)
 
     def save(

@@ -127,14 +127,15 @@ class OnnxRuntime:
 
     @property
     def passes(self) -> Sequence[PassInfo]:
-        return self.passes_for(SessionSettings(self._first_device).handed())
+        return self.passes_for(SessionSettings(self._first_device))
 
     def passes_for(self, settings: SessionSettings) -> Sequence[PassInfo]:
         if not self.is_installed:
             return []
         worker = self.worker(settings.build)
         if worker not in self._passes:
-            found = worker.call("starting", "list_passes", _trivial_model(), settings.plain())
+            place = settings.plain().handed()  # a provider's options may fit only the user's model
+            found = worker.call("starting", "list_passes", _trivial_model(), place)
             self._passes[worker] = runtime_passes.listed(*found)
         return self._passes[worker]
 

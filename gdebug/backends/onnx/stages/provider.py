@@ -14,6 +14,7 @@ from gdebug.backends.onnx.program import Delegation, OnnxProgram
 from gdebug.backends.onnx.providers.folding import fold, fold_whole, with_caveat
 from gdebug.backends.onnx.providers.matching import match
 from gdebug.backends.onnx.stages.stage import Script
+from gdebug.errors import OptimizerError
 from gdebug.graph.model import Graph, Provenance, Trait
 from gdebug.graph.partitions import in_a_row, is_folded
 from gdebug.progress import report
@@ -47,7 +48,13 @@ class ProviderStage:
     def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
         report(f"Handing the model to {config.device}")
         program, device = self.apply(before.program, config), config.device
-        found = self._running.assignment(program.file, program.settings)
+        try:
+            found = self._running.assignment(program.file, program.settings)
+        except OptimizerError as error:
+            options = " with these provider_options" * bool(program.settings.provider_options)
+            raise OptimizerError(
+                f"{device} cannot compile the model{options}; blame() looks for the node. {error}"
+            ) from None
         given = program.file.model.graph
         matched = None if found.groups is None else match(before, given, found.groups, device)
         names = [node.name for node in given.node]

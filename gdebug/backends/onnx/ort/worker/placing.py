@@ -85,6 +85,9 @@ def check_device(model: bytes, settings: SessionSettings) -> None:
         if is_taken(settings) or not settings.provider_options:
             return
     except (OptimizerError, RuntimeError) as error:
+        # It has started, and its options may be about the user's model, such as its inputs' names.
+        if settings.provider_options and "during initialization" in str(error):
+            return
         problem = f'"{device}" does not start; check {check}. {readable(error)}'
         raise SetupError(problem + advice_for(device)) from None
     try:
