@@ -120,3 +120,18 @@ def measured_peak(work: Callable[[], object], device: str = "cpu") -> int:
         if event.name() == "[memory]" and event.device_type().name.lower() == device
     )
     return int(max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))))
+
+
+def measured_total(task: Task, make_optimizer: Callable[..., Any], accumulate: int = 1) -> int:
+    """The most that two iterations of a real loop hold, with the weights and the inputs."""
+
+    def loop() -> None:
+        optimizer = make_optimizer([p for p in task.model.parameters() if p.requires_grad])
+        for _ in range(2):
+            for _ in range(accumulate):
+                task.step()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    held = (*task.model.parameters(), *task.model.buffers(), *task.inputs.values())
+    return sum(tensor.nbytes for tensor in held) + measured_peak(loop, task.device)

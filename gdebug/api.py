@@ -9,7 +9,7 @@ from gdebug.backend.capabilities import require
 from gdebug.backend.request import OpenRequest
 from gdebug.engine.engine import Engine, first_config
 from gdebug.engine.settings import with_changes
-from gdebug.errors import InputError
+from gdebug.errors import InputError, UsageError
 from gdebug.limits import Limits, limits_from
 from gdebug.session import Session
 
@@ -29,6 +29,7 @@ def debug(
     against: Any = None,
     custom_ops: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     limits: Limits | Mapping[str, int] | None = None,
+    parallelize: Callable[[Any, Any], Any] | None = None,
     **options: Any,
 ) -> Session:
     """Open a model in the debugger. The model is never changed.
@@ -55,9 +56,15 @@ def debug(
         against: A second ONNX model to stand on the right, in place of the optimizer's result.
         custom_ops: The path of an ONNX Runtime custom-op library, or a list of them.
         limits: Other bounds than the default `Limits` on the size of a model.
+        parallelize: With `train=True` and `world_size=`: a function of a model and a `DeviceMesh`,
+            which shards a copy of the model in place. The default is FSDP2 on each layer.
         options: Any other setting that `Session.configure` takes, such as `level`.
     """
-    request = OpenRequest(model, loss, runtime, against, custom_ops, limits_from(limits))
+    request = OpenRequest(
+        model, loss, runtime, against, custom_ops, limits_from(limits), parallelize
+    )
+    if parallelize is not None and "world_size" not in options:
+        raise UsageError("parallelize= needs train=True and world_size=, the number of ranks.")
     config = first_config(request, target, bool(train), inputs)
     changes = {"device": device, "dims": dims, "precision": precision, **options}
     changes["provider_options"] = provider_options

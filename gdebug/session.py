@@ -347,7 +347,7 @@ class Session:
     @property
     def recompute(self) -> Recompute:
         """What a training step computes again instead of keeping. It needs `train=True`."""
-        return self._engine.recompute()
+        return self._engine.recompute(with_progress)
 
     def to_dot(self, graph: str = "optimized", *, scope: str | None = None) -> str:
         """A graph, or one scope of it, in Graphviz's language, with the diff marked."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gdebug.backend.config import Config
 from gdebug.backend.executor import Executor
 from gdebug.backend.measurements import Measurement, PlacedRun, Sample
-from gdebug.backend.planner import CodeTrial, KeyedPlan, Plan, Planner
+from gdebug.backend.planner import CodeTrial, KeyedPlan, OptimizerStep, Plan, Planner
 from gdebug.backend.tuner import Tuner
 from gdebug.errors import GdebugError, UsageError
 from gdebug.graph.model import Graph, Node
@@ -94,6 +94,12 @@ class Recomputing:
         skipped="this session has no model."
     )
     """Runs a step after code that changes `model`, and compares its gradients with eager's."""
+    optimizer_step: Callable[[Graph, Any], OptimizerStep | None] = lambda *_: None
+    """For the graph's gradients, given `Loop.optimizer`. None if it cannot be run."""
+    size_of: Callable[[Config, str], int] | Unavailable = Unavailable(
+        'A search for the largest size needs the model, and target="torch".'
+    )
+    """The present size of a named axis, which `dims` can then change."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gdebug.backend.options import Options
+from gdebug.backend.planner import Loop
 
 OwnOptions = TypeVar("OwnOptions", bound=Options)
 Mode = tuple[str, bool]
@@ -44,6 +45,8 @@ class Config:
     """What a training step computes again instead of keeping, in its planner's own names."""
     recompute_level: int = field(default=0, compare=False)
     """The last one that was asked for. Two levels can come to the same plan."""
+    loop: Loop = field(default=Loop(), compare=False)
+    """The last one that a plan was fitted for, or that the page chose."""
     context: Hashable = None
     """What `Backend.resolve` read from the caller's state, such as which weights are frozen.
 

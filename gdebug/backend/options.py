@@ -54,6 +54,8 @@ class Option:
     """The other mode of the same target begins with its value."""
     advice: str = ""
     """For a user who gives it to a backend that lacks it."""
+    drops_plan: bool = False
+    """Another value gives a training step other ops, which the recompute plan does not name."""
     is_for_device: bool = False
     """Another device begins with its default again."""
 

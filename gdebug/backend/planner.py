@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 Plan = frozenset[str]
 
@@ -95,6 +95,23 @@ class CodeTrial:
     """Those that end up different."""
 
 
+@dataclass(frozen=True)
+class Loop:
+    """What a training loop does around its steps."""
+
+    optimizer: Any = "adam"
+    """A name, or a function from the trained parameters to an optimizer."""
+    accumulate: int = 1
+
+
+@dataclass(frozen=True)
+class OptimizerStep:
+    name: str
+    state_bytes: int
+    temporary: tuple[int, ...] = ()
+    """What it holds beyond its state, over the time of one step. Empty if that is not known."""
+
+
 class Planner(Protocol):
     @property
     def strategies(self) -> Sequence[int]:
@@ -136,6 +153,10 @@ class Planner(Protocol):
 
     def fit(self, budget: int) -> Point:
         """The cheapest plan that was found to fit or, if none does, the lowest peak."""
+
+    def accumulating(self) -> "Planner | None":
+        """For a step that frees each gradient as soon as it has been added to an earlier one.
+        None where they are all handed over at the end."""
 
     def checkpointing(self, peak: int = 0) -> Checkpointing | None:
         """Of the fewest first layers that reach `peak`, else of all. None without layers."""

@@ -21,11 +21,16 @@ class OpenRequest:
     against: Any = None
     custom_ops: Any = None
     limits: Limits = field(default_factory=Limits)
+    parallelize: Any = None
     caches: Caches = field(default_factory=Caches)
     """Where the backend keeps what `clear_cache` should forget."""
     sources: SourceFiles = field(default_factory=SourceFiles)
 
     def __post_init__(self) -> None:
+        if not (self.parallelize is None or callable(self.parallelize)):
+            raise UsageError(
+                f"parallelize= takes a function of a model and a mesh, not {self.parallelize!r}."
+            )
         is_name = isinstance(self.loss, str) and not callable(self.model)
         if not (self.loss is None or callable(self.loss) or is_name):
             raise UsageError(

@@ -24,7 +24,7 @@ from gdebug.engine.settings import with_changes
 from gdebug.engine.snapshot import OpenBackend, Snapshot
 from gdebug.errors import CLOSED, UsageError, printable
 from gdebug.progress import holding
-from gdebug.recompute.api import Recompute
+from gdebug.recompute.api import Followed, Recompute
 
 
 def first_config(request: OpenRequest, target: str | None, train: bool, inputs: Any) -> Config:
@@ -158,17 +158,19 @@ class Engine:
         snapshot.opened.optimizer.clear()
         self._change(lambda now: now)
 
-    def set_plan(self, mode: Mode, plan: Plan, level: int) -> None:
+    def set_plan(self, mode: Mode, plan: Plan, level: int, **more: Any) -> None:
         """For the mode that it was worked out in, which the user may have left since."""
         with holding(self._configuring):
-            changes: dict[str, Any] = {"recompute": plan, "recompute_level": level}
+            changes: dict[str, Any] = {"recompute": plan, "recompute_level": level, **more}
             if mode == self._now.base.mode:
                 self._change(lambda now: replace(now, base=replace(now.base, **changes)))
             else:
                 self._left[mode] = replace(self._left[mode], **changes)
 
-    def recompute(self) -> Recompute:
-        return Recompute(lambda: self.snapshot().step, self.set_plan, self.request.sources)
+    def recompute(self, followed: Followed = nullcontext) -> Recompute:
+        return Recompute(
+            lambda: self.snapshot().step, self.set_plan, self.request.sources, followed
+        )
 
     def question(self, name: str, snapshot: Snapshot, graph: str) -> Question:
         return Question(

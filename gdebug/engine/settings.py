@@ -48,6 +48,8 @@ def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
             config = replace(config, dims=tuple(sorted(dims.items())))
         elif name in own:
             options[name] = own[name].read(name, given)
+            if own[name].drops_plan and options[name] != getattr(config.options, name):
+                config = replace(config, recompute=frozenset())
         else:
             _refuse_unless_idle(name, given)
     return replace(config, options=config.options.updated(options))

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gdebug.backend.capabilities import Capabilities, require
 from gdebug.backend.config import Config
+from gdebug.backend.executor import KERNEL_STATE
 from gdebug.backend.optimized import PassInfo
 from gdebug.backend.planner import Plan, Planner
 from gdebug.backend.protocol import Backend, Exported
@@ -15,6 +16,7 @@ from gdebug.engine.optimizer import Optimization, Optimizer
 from gdebug.engine.results import Results
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph
+from gdebug.progress import holding
 from gdebug.recompute.step import PlannedStep
 
 
@@ -119,4 +121,9 @@ class Snapshot:
             return optimizer.get(replace(config, recompute=plan)).result.graph
 
         planner = self.opened.planners.get(under(Plan()), lambda: can.planner(config, under))
-        return PlannedStep(config, can, planner, under)
+        return PlannedStep(config, can, planner, under, self._step_at)
+
+    def _step_at(self, axis: str, size: int) -> PlannedStep:
+        dims = tuple(sorted({**dict(self.base.dims), axis: size}.items()))
+        with holding(KERNEL_STATE):
+            return replace(self, base=replace(self.base, dims=dims)).step

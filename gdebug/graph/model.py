@@ -190,6 +190,10 @@ class Training:
     """forward value → the module that makes it, and its key there, such as `mul:2/3`"""
     world_size: int = 1
     """If it is more, this is the step of one rank, with that rank's sizes."""
+    gathered: frozenset[str] = frozenset()
+    """The values that hold whole weights, which are otherwise sharded."""
+    planned_for: str | None = None
+    """The device whose kernels it has, if that is not the one that it was recorded on."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -4,25 +4,30 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 from gdebug.backend.capabilities import require
-from gdebug.backend.config import Mode
-from gdebug.backend.planner import Occurrence, Pattern, Plan, Planner, Point
+from gdebug.backend.planner import Loop, Occurrence, Pattern, Plan, Planner, Point
 from gdebug.errors import BudgetError, SetupError, UsageError
 from gdebug.files import SourceFiles, write_whole
 from gdebug.progress import current_task
 from gdebug.recompute.checkpoint_code import checkpoint_code
-from gdebug.recompute.footprint import Footprint, footprint
+from gdebug.recompute.footprint import Footprint
+from gdebug.recompute.iteration import Iteration
+from gdebug.recompute.largest import Largest, largest
 from gdebug.recompute.ortmodule import Environment, environment
 from gdebug.recompute.parse import parse_size
 from gdebug.recompute.plan_code import plan_code
 from gdebug.recompute.plans import switched
 from gdebug.recompute.step import PlannedStep
 from gdebug.tables import Result, Row, Table, format_bytes, format_flops
+
+Followed = Callable[[], AbstractContextManager[None]]
+"""A context that shows the progress of slow work."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,17 +78,21 @@ class Recompute(Result):
     def __init__(
         self,
         step: Callable[[], PlannedStep],
-        set_plan: Callable[[Mode, Plan, int], None],
+        set_plan: Callable[..., None],
         sources: SourceFiles | None = None,
+        followed: Followed = nullcontext,
     ) -> None:
         self._step, self._set_plan, self._sources = step, set_plan, sources
+        self._followed = followed
 
     def _planner(self) -> Planner:
         return self._step().planner
 
-    def _adopt(self, step: PlannedStep, plan: Plan, level: int | None = None) -> "Recompute":
+    def _adopt(
+        self, step: PlannedStep, plan: Plan, level: int | None = None, **more: Any
+    ) -> "Recompute":
         level = step.config.recompute_level if level is None else level
-        self._set_plan(step.config.mode, step.planner.settled(plan), level)
+        self._set_plan(step.config.mode, step.planner.settled(plan), level, **more)
         return self
 
     def __iter__(self) -> Iterator[RecomputeOption]:
@@ -197,9 +206,14 @@ class Recompute(Result):
         """What the repeats add to one step."""
         return self._planner().price(self.plan).extra_flops
 
-    def footprint(self, optimizer: str = "adam") -> Footprint:
-        """All that a card must hold. `optimizer` is sgd, momentum or adam."""
-        return footprint(self._step().under(Plan()), self.peak_bytes, optimizer)
+    def footprint(self, optimizer: Any = "adam", accumulate: int = 1) -> Footprint:
+        """All that a card holds over one iteration: `accumulate` steps, and the optimizer's.
+
+        `optimizer` is sgd, momentum, adam, adamw, adamw_fused or adafactor, or a function from the
+        trained parameters to any torch optimizer.
+        """
+        step = self._step()
+        return Iteration(step, Loop(optimizer, accumulate)).footprint(step.plan)
 
     def frontier(self) -> Sequence[Point]:
         """The best plans that were found, from the cheapest to the one with the lowest peak."""
@@ -210,30 +224,55 @@ class Recompute(Result):
         budget: int | str | None = None,
         *,
         total: int | str | None = None,
-        optimizer: str = "adam",
+        optimizer: Any = "adam",
+        accumulate: int = 1,
+        margin: int | str | None = None,
     ) -> "Recompute":
         """Take the cheapest plan that can be found whose peak is at most `budget`.
 
-        `total` is a whole card instead, which also holds the weights, the inputs and the
-        optimizer's state. If nothing fits, `BudgetError` gives the lowest peak, and the plan stays.
+        `total` is a whole card instead, and bounds the `footprint` and its margin, or `margin` if
+        that is given. If nothing fits, `BudgetError` gives the lowest peak, and the plan stays.
         """
         if (budget is None) == (total is None):
             raise UsageError('fit takes a budget for the peak, or total="24 GiB" for a whole card.')
-        step, held = self._step(), self.footprint(optimizer)
-        planner = step.planner
-        asked = parse_size(budget if total is None else total)
-        apart = 0 if total is None else held.total_bytes - held.peak_bytes
-        point = planner.price(Plan())
-        point = point if point.peak_bytes + apart <= asked else planner.fit(asked - apart)
-        if (lowest := point.peak_bytes) + apart > asked:
-            whole = f", or {format_bytes(lowest + apart)} with weights and optimizer state"
+        step = self._step()
+        iteration = Iteration(step, Loop(optimizer, accumulate))
+        if total is not None:
+            plan = iteration.fit(room := iteration.room(total, margin))
+            if iteration.total(plan) > room:
+                raise iteration.refusal(plan, total, margin)
+            return self._adopt(step, plan, loop=iteration.loop)
+        asked, point = parse_size(budget), step.planner.price(Plan())
+        point = point if point.peak_bytes <= asked else step.planner.fit(asked)
+        if (lowest := point.peak_bytes) > asked:
             raise BudgetError(
                 f"No plan fits in {format_bytes(asked)}. The lowest reachable peak is "
-                f"{format_bytes(lowest)} ({lowest} bytes){whole if apart else ''}. "
+                f"{format_bytes(lowest)} ({lowest} bytes). "
                 "Try a smaller batch with gradient accumulation, or mixed precision.",
                 lowest,
             )
         return self._adopt(step, point.plan)
+
+    def largest(
+        self,
+        axis: str = "batch",
+        *,
+        total: int | str,
+        optimizer: Any = "adam",
+        accumulate: int = 1,
+        margin: int | str | None = None,
+    ) -> Largest:
+        """The largest size along a named axis that fits a card. The other arguments are `fit`'s.
+
+        The session takes that size, and the cheapest plan for it. The result is an int that also
+        has `.without_recompute` and `.footprint`. If not even 1 fits, `BudgetError` says why.
+        """
+        with self._followed():
+            found, iteration, plan = largest(
+                self._step(), axis, Loop(optimizer, accumulate), total, margin
+            )
+        self._adopt(iteration.step, plan, loop=iteration.loop, dims=iteration.step.config.dims)
+        return found
 
     def install(self) -> Any:
         """Put this plan on the model itself, in place of any earlier one.
@@ -313,7 +352,9 @@ class Recompute(Result):
             ("option", "on", "saves", "costs", "peak", "bytes saved"),
             rows,
             {"saves": format_bytes, "peak": format_bytes, "costs": format_flops},
-            [str(self.footprint())],
+            str(
+                Iteration(step := self._step(), step.config.loop).footprint(step.plan)
+            ).splitlines(),
         )
 
     def __repr__(self) -> str:
@@ -326,7 +367,7 @@ class Recompute(Result):
 def view_of(step: PlannedStep) -> Recompute:
     """For reading one step alone."""
 
-    def refuse(*_arguments: Any) -> None:
+    def refuse(*_arguments: Any, **_more: Any) -> None:
         raise AssertionError("A view changes no plan.")
 
     return Recompute(lambda: step, refuse)
@@ -357,5 +398,5 @@ def figures(step: PlannedStep, with_peaks: bool) -> dict[str, Any]:
         "unplanned_peak_bytes": step.planner.price(Plan()).peak_bytes,
         "extra_flops": view.extra_flops,
         "step_flops": sum(node.flops for node in step.under(Plan()).nodes),
-        "footprint": asdict(view.footprint()),
+        "footprint": Iteration(step, step.config.loop).footprint(plan).to_dict(),
     }

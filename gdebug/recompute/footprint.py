@@ -1,42 +1,69 @@
 """All that a device holds while it trains."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from gdebug.errors import UsageError
-from gdebug.graph.model import Graph
 from gdebug.tables import format_bytes
 
-STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
-"""optimizer → the tensors that it keeps for each trained parameter"""
+PARTS = ("weights", "optimizer state", "gradients", "activations", "temporaries")
 
 
 @dataclass(frozen=True)
+class IterationCurve:
+    """The bytes held over the last micro-batch of an iteration, and then the optimizer's step."""
+
+    parts: Mapping[str, Sequence[int]]
+    """By `PARTS`. The weights include the inputs, and on a rank those that are gathered."""
+    nodes: Sequence[str]
+    """Of the steps before the optimizer's."""
+    backward_from: int
+
+
+@dataclass(frozen=True, repr=False)
 class Footprint:
+    """One iteration on one card. With `world_size`, all sizes are those of one rank."""
+
     optimizer: str
     weight_bytes: int
     input_bytes: int
     gradient_bytes: int
-    """They appear during the backward pass, so the peak has those that exist by then."""
+    """Of all of them. They appear during the backward pass, so the peak may have fewer."""
     optimizer_bytes: int
     peak_bytes: int
+    """Of a step alone, as in `session.memory()`."""
     total_bytes: int
+    """The most that is allocated at once."""
+    accumulate: int
+    at_peak: Mapping[str, int]
+    """What makes up `total_bytes`."""
+    peak_at: str
+    reserve_bytes: int
+    """With `plan_for`: what the allocator is taken to hold beyond the total."""
+    context_bytes: int
+    notes: Sequence[str]
+    """What it assumes, and what recompute cannot help with."""
+    curve: IterationCurve = field(compare=False)
 
-    def __str__(self) -> str:
-        return (
-            f"In all {format_bytes(self.total_bytes)}: weights {format_bytes(self.weight_bytes)}, "
-            f"{self.optimizer} state {format_bytes(self.optimizer_bytes)}, inputs "
-            f"{format_bytes(self.input_bytes)}, and the peak. Gradients come to "
-            f"{format_bytes(self.gradient_bytes)}, within the peak."
+    @property
+    def margin_bytes(self) -> int:
+        """What a card needs beyond `total_bytes`."""
+        return self.reserve_bytes + self.context_bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data, without the curve."""
+        own = {name: item for name, item in vars(self).items() if name != "curve"}
+        return own | {"at_peak": dict(self.at_peak), "notes": list(self.notes)}
+
+    def __repr__(self) -> str:
+        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in self.at_peak.items())
+        steps = f" and {self.accumulate} micro-batches" * (self.accumulate > 1)
+        margin = (
+            f"Margin {format_bytes(self.margin_bytes)}: the allocator's reserve "
+            f"{format_bytes(self.reserve_bytes)} and the context "
+            f"{format_bytes(self.context_bytes)}. So the card needs "
+            f"{format_bytes(self.total_bytes + self.margin_bytes)}."
         )
-
-
-def footprint(graph: Graph, peak_bytes: int, optimizer: str) -> Footprint:
-    if str(optimizer).lower() not in STATES:
-        raise UsageError(f"optimizer is one of {', '.join(STATES)}, not {optimizer!r}.")
-    training, optimizer = graph.training, optimizer.lower()
-    assert training is not None
-    gradients = sum(graph.values[name].nbytes or 0 for name in training.gradients.values())
-    inputs = sum(graph.values[name].nbytes or 0 for name in graph.inputs)
-    state = STATES[optimizer] * gradients
-    total = training.weight_bytes + inputs + state + peak_bytes
-    return Footprint(optimizer, training.weight_bytes, inputs, gradients, state, peak_bytes, total)
+        total = f"In all {format_bytes(self.total_bytes)} with {self.optimizer}{steps}"
+        lines = [f"{total}, in {self.peak_at}: {parts}.", *[margin] * bool(self.margin_bytes)]
+        return "\n".join([*lines, *self.notes])

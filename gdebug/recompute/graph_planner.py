@@ -12,7 +12,7 @@ from gdebug.graph.model import Graph, Node
 from gdebug.progress import holding, report
 from gdebug.recompute.layers import Layers, find_layers, interior
 from gdebug.recompute.plans import switched, undominated
-from gdebug.recompute.problem import NEVER, problem_of
+from gdebug.recompute.problem import NEVER, adding_gradients, problem_of
 from gdebug.recompute.search import Found, PlanSearch
 from gdebug.recompute.timeline import Timeline
 
@@ -162,6 +162,13 @@ class GraphPlanner:
 
     def clusters(self, within_layers: bool) -> None:
         return None
+
+    @cached_property
+    def _accumulating(self) -> "GraphPlanner":
+        return GraphPlanner(adding_gradients(self._graph), dict)
+
+    def accumulating(self) -> "GraphPlanner":
+        return self._accumulating
 
     def built_plans(self) -> Sequence[Plan]:
         return [Plan()]

@@ -1,6 +1,6 @@
 """A training step reduced to numbers: steps, and the buffers that its forward pass makes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gdebug.graph.model import Graph, Node
 from gdebug.memory.liveness import liveness
@@ -29,6 +29,18 @@ class Problem:
     """In the backward pass; NEVER if there is none."""
     last_use: list[int]
     droppable: list[bool]
+
+
+def adding_gradients(graph: Graph) -> Graph:
+    """The step in which each gradient is added to an earlier one, and then freed."""
+    added = {graph.bases.get(name, name) for name in graph.outputs[1:]}
+    nodes = (
+        node
+        if added.isdisjoint(node.holds)
+        else replace(node, holds=tuple(name for name in node.holds if name not in added))
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes), outputs=graph.outputs[:1])
 
 
 def problem_of(graph: Graph) -> Problem:

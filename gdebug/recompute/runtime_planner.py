@@ -119,6 +119,9 @@ class RuntimePlanner:
             self.price(self.level(level))
         return undominated([point for point, _ in self._known.values()])
 
+    def accumulating(self) -> None:
+        return None
+
     def built_plans(self) -> Sequence[Plan]:
         return list(self._known)
 

@@ -21,6 +21,8 @@ class PlannedStep:
     planner: Planner
     under: Callable[[Plan], Graph]
     """The optimized graph under any plan."""
+    resized: Callable[[str, int], "PlannedStep"]
+    """The same step, with another size along a named axis."""
 
     @property
     def plan(self) -> Plan:

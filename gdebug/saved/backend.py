@@ -31,7 +31,10 @@ class SavedBackend:
         self._recompute = recompute = contents.recompute or SavedRecompute()
         self.info = BackendInfo(contents.title, lambda: contents.versions)
         planning = Recomputing(
-            self._planner, _NO_MODEL, checkpoint_caveats=lambda: recompute.caveats
+            self._planner,
+            _NO_MODEL,
+            checkpoint_caveats=lambda: recompute.caveats,
+            optimizer_step=lambda _graph, name: recompute.optimizer_steps.get(str(name)),
         )
         self.can = replace(
             Capabilities(**{field.name: _NO_MODEL for field in fields(Capabilities)}),

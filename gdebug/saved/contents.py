@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gdebug.backend.optimized import StageInfo
-from gdebug.backend.planner import Cluster
+from gdebug.backend.planner import Cluster, OptimizerStep
 from gdebug.engine.cursor import Selection
 from gdebug.execution.breakpoints import Breakpoint
 
@@ -55,6 +55,10 @@ class SavedRecompute:
     clusters: tuple[Cluster, ...] | None = None
     """A runtime's offers. None where gdebug plans by itself."""
     clusters_within_layers: tuple[Cluster, ...] | None = None
+    optimizer: str = "adam"
+    accumulate: int = 1
+    optimizer_steps: Mapping[str, OptimizerStep] = field(default_factory=dict)
+    """Of `optimizer`, and of the default one."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gdebug.backend.config import Config, GivenInputs
-from gdebug.backend.planner import Plan
+from gdebug.backend.planner import Loop, Plan
 from gdebug.backend.request import OpenRequest
 from gdebug.backends import registry
 from gdebug.engine.analyses import ANALYSES
@@ -17,6 +17,7 @@ from gdebug.engine.inputs import given_inputs
 from gdebug.engine.settings import with_changes
 from gdebug.errors import Cancelled, GdebugError, ModelError, UsageError
 from gdebug.limits import limits_from
+from gdebug.recompute.iteration import OPTIMIZERS
 from gdebug.saved import inputs as stored_inputs
 from gdebug.saved.archive import Archive
 from gdebug.saved.backend import SavedBackend
@@ -27,7 +28,7 @@ _NAMES_A_FILE = re.compile(
     r"[/\\]|\.(so|dll|dylib|json)\b|(?<![a-z])(path|dir|folder|file|lib)", re.IGNORECASE
 )
 _PLACE = ("device", "provider_options")
-_OPENING = ("loss", "runtime", "against", "custom_ops", "limits")
+_OPENING = ("loss", "runtime", "against", "custom_ops", "limits", "parallelize")
 
 
 def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> Engine:
@@ -45,11 +46,11 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
     if model is None:
         if given is None and contents.inputs_digest:
             given = stored_inputs.Withheld(contents.inputs_digest)
-        config = _config(archive, contents, GivenInputs(given))
+        config = _config(archive, contents, GivenInputs(given), False)
         engine = Engine(request, config, SavedBackend(archive, contents, config), has_plan=True)
     else:
         with request.sources.recording():
-            config = _config(archive, contents, given_inputs(request, given))
+            config = _config(archive, contents, given_inputs(request, given), True)
         config = with_changes(config, {name: options[name] for name in _PLACE if name in options})
         if "provider_options" not in options:
             _refuse_paths(config)
@@ -80,7 +81,7 @@ def _saved_inputs(archive: Archive, contents: Contents) -> Any:
         return contents.inputs and stored_inputs.restore(contents.inputs, archive.raw)
 
 
-def _config(archive: Archive, contents: Contents, inputs: GivenInputs) -> Config:
+def _config(archive: Archive, contents: Contents, inputs: GivenInputs, is_live: bool) -> Config:
     saved = contents.config
     try:
         options = registry.options_of((saved.target, saved.train))()
@@ -88,6 +89,8 @@ def _config(archive: Archive, contents: Contents, inputs: GivenInputs) -> Config
         config = with_changes(config, {**saved.options, "device": saved.device, "dims": saved.dims})
     except GdebugError as error:
         raise archive.damaged(f"its settings are not valid ({error})") from None
+    if (planning := contents.recompute) and (not is_live or planning.optimizer in OPTIMIZERS):
+        config = replace(config, loop=Loop(planning.optimizer, planning.accumulate))
     return replace(config, recompute=saved.recompute, recompute_level=saved.recompute_level)
 
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gdebug.backend.optimized import Optimized
-from gdebug.backend.planner import Plan
+from gdebug.backend.planner import Loop, Plan
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.engine import Engine
 from gdebug.engine.optimizer import Optimization
@@ -125,8 +125,16 @@ def _recompute(now: Snapshot, attempts: _Attempts) -> SavedRecompute:
     for key in (key for key in wanted if key not in attempts):
         attempts[key] = (own := now.under(*key)), attempt(own)
     clusters = map(step.planner.clusters, (False, True))
+    loop, graph = step.config.loop, step.under(Plan())
+    run = (step.can.optimizer_step(graph, it) for it in (Loop().optimizer, loop.optimizer))
+    updates = [update for update in run if update]
+    offers = [None if found is None else tuple(found) for found in clusters]
     return SavedRecompute(
         step.planner.formulas,
         tuple(step.can.checkpoint_caveats()),
-        *(None if found is None else tuple(found) for found in clusters),
+        offers[0],
+        offers[1],
+        optimizer=loop.optimizer if isinstance(loop.optimizer, str) else updates[-1].name,
+        accumulate=loop.accumulate,
+        optimizer_steps={update.name: update for update in updates},
     )

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 import msgspec
 
 from gdebug.backend.capabilities import require
+from gdebug.backend.planner import Loop
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.switches import PassList, choose_faster
 from gdebug.engine.tuning import set_blocked, tune_and_apply
@@ -18,6 +19,8 @@ from gdebug.execution.stepper import Run
 from gdebug.files import output_path, replacing
 from gdebug.flags import parse_sweep, unquoted
 from gdebug.progress import check_cancelled, report
+from gdebug.recompute.iteration import Iteration
+from gdebug.recompute.largest import Largest
 from gdebug.saved.saving import archive_of
 from gdebug.tables import plain
 from gdebug.ui.cells import between_cells, watch_cells
@@ -339,10 +342,9 @@ class Commands:
         level: int = 0,
         budget: str | None = None,
         total: str | None = None,
-        optimizer: str = "adam",
         peak: int = 0,
     ) -> None:
-        recompute = self._engine.recompute()
+        recompute, loop = self._engine.recompute(), vars(self._engine.snapshot().base.loop)
 
         def take() -> None:  # by its peak, since a fit may have added points since the drawing
             recompute.plan = next(p for p in recompute.frontier() if p.peak_bytes <= peak)
@@ -352,12 +354,34 @@ class Commands:
             "disable": lambda: recompute.disable(id),
             "reset": recompute.reset,
             "configure": lambda: recompute.configure(level=level),
-            "fit": lambda: recompute.fit(budget, total=total, optimizer=optimizer),
+            "fit": lambda: recompute.fit(budget, total=total, **loop),
             "take": take,
         }
         self._change(changes[how])
         # Before the reply, or the checkbox would show its old state until the redraw.
         self._page.show_plan(self._engine.snapshot())
+
+    @command("Running the optimizer", changes_config=True, touches_model=False)
+    def loop(self, optimizer: str | None = None, accumulate: int | None = None) -> None:
+        """What is left out stays as it is."""
+
+        def change() -> None:
+            step = self._engine.snapshot().step
+            old, count = step.config.loop, accumulate
+            asked = Loop(optimizer or old.optimizer, old.accumulate if count is None else count)
+            level, loop = step.config.recompute_level, Iteration(step, asked).loop
+            self._engine.set_plan(step.config.mode, step.plan, level, loop=loop)
+
+        self._change(change)
+        self._page.show_plan(self._engine.snapshot())
+
+    @command("Looking for the largest size", changes_config=True)
+    def largest(self, axis: str, total: str) -> str:
+        loop, found = vars(self._engine.snapshot().base.loop), list[Largest]()
+        search = self._engine.recompute().largest
+        self._change(lambda: found.append(search(axis, total=total, **loop)))
+        self._page.show_plan(self._engine.snapshot())
+        return found[0].headline
 
     @command()
     def trace(self, graph: str) -> dict[str, Any]:

@@ -211,3 +211,17 @@ def test_jobs_run_in_order_and_a_change_cancels_only_those_that_allow_it():
     gate.set()
     jobs.wait()
     assert done == ["b cancelled", "c", "d"]
+
+
+@pytest.mark.slow
+def test_the_page_chooses_the_loop_and_finds_the_largest_batch(debug):
+    session = training(debug)
+    page = Page(session)
+    page.ask("loop", optimizer="sgd")
+    page.ask("loop", accumulate=2)
+    assert "accumulate" in page.ask("loop", accumulate=0)["error"]
+    said = page.ask("largest", axis="batch", total="200 KiB")["result"]
+    shown, size = page["recompute"], session.settings["dims"]["batch"]
+    assert f"is {size};" in said and shown["sizes"] == {"batch": size}
+    tops = map(sum, zip(*shown["iteration"]["parts"].values(), strict=True))
+    assert max(tops) == session.recompute.footprint("sgd", 2).total_bytes <= 200 << 10

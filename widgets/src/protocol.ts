@@ -282,9 +282,16 @@ export interface FollowArguments {
 }
 
 export interface FootprintDoc {
-  gradient_bytes: number;
-  input_bytes: number;
-  weight_bytes: number;
+  accumulate: number;
+  at_peak: {
+    [k: string]: number;
+  };
+  context_bytes: number;
+  notes: string[];
+  optimizer: string;
+  peak_at: string;
+  reserve_bytes: number;
+  total_bytes: number;
 }
 
 export interface FrameDoc {
@@ -330,6 +337,19 @@ export interface InspectedDoc {
   window: WindowDoc;
 }
 
+export interface IterationDoc {
+  backward_from: number;
+  nodes: string[];
+  parts: {
+    [k: string]: number[];
+  };
+}
+
+export interface LargestArguments {
+  axis: string;
+  total: string;
+}
+
 export interface LayerDoc {
   added: number;
   effect: number | string | null;
@@ -341,6 +361,11 @@ export interface LayerEffectDoc {
   name: string;
   nodes: string[];
   op: string;
+}
+
+export interface LoopArguments {
+  optimizer?: string | null;
+  accumulate?: number | null;
 }
 
 export interface LoweringDoc {
@@ -485,7 +510,6 @@ export interface PlanArguments {
   level?: number;
   budget?: string | null;
   total?: string | null;
-  optimizer?: string;
   peak?: number;
 }
 
@@ -528,13 +552,14 @@ export interface RecomputeDoc {
   curve: CurveDoc;
   extra_flops: number;
   footprint: FootprintDoc;
-  gradientsAtPeak: number;
   isPlanned: boolean;
+  iteration: IterationDoc;
   level: number;
   levels: number[];
+  optimizers: string[];
   options: OptionDoc[];
   peak_bytes: number;
-  states: {
+  sizes: {
     [k: string]: number;
   };
   step_flops: number;
@@ -619,6 +644,14 @@ export interface Requests {
   inspect: {
     arguments: InspectArguments;
     result: InspectedDoc | null;
+  };
+  largest: {
+    arguments: LargestArguments;
+    result: string;
+  };
+  loop: {
+    arguments: LoopArguments;
+    result: null;
   };
   move: {
     arguments: MoveArguments;

@@ -20,11 +20,16 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import GivenInputs
 from gdebug.backends.arrays import in_order_if_unnamed, read_file
 from gdebug.backends.pytorch.arrays import from_array
-from gdebug.backends.pytorch.private import has_elements, pytree, version_of
+from gdebug.backends.pytorch.private import has_elements, is_sharded, pytree, version_of
 from gdebug.backends.pytorch.state import ModuleState, is_same_content
-from gdebug.errors import InputError, suggestion
+from gdebug.errors import InputError, ModelError, suggestion
 
 WEIGHTS_CHANGED = Unavailable("The model's weights have changed since it was exported.")
+_SHARDED = (
+    "This model is sharded already. Open it before you shard it, or a copy built under "
+    'torch.device("meta"). For the step of one rank, pass train=True, world_size=, and as '
+    "parallelize= the function that shards it. The plan then works on the sharded model."
+)
 
 
 @dataclass(frozen=True)
@@ -291,6 +296,8 @@ def trains_already(module: torch.nn.Module) -> bool:
 def borrowed(module: torch.nn.Module, train: bool = False) -> Iterator[ModuleState]:
     """The module in eval or training mode. Attributes, buffers, hooks and the random state are
     put back. One that trains already keeps its parts as they are, a frozen batch norm too."""
+    if is_sharded(module):  # putting its attributes back would undo what FSDP sets up in a step
+        raise ModelError(_SHARDED)
     state = ModuleState(module, with_parameters=not train)
     trains = trains_already(module)
     cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}

@@ -1,6 +1,7 @@
 """The one file that touches PyTorch's private names."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -63,6 +64,53 @@ def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
     """All their elements in one, without a Python call for each."""
     flat: torch.Tensor = torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-untyped-call]
     return flat
+
+
+def is_fsdp_unit(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def is_distributed_type(kind: type) -> bool:
+    """By name, since importing torch.distributed.tensor takes a second."""
+    return kind.__name__ in ("DTensor", "AsyncCollectiveTensor")
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """By FSDP, old or new, or by tensor parallel."""
+    return any(
+        is_fsdp_unit(part)
+        or "_is_fsdp_managed_module" in vars(part)
+        or any(is_distributed_type(type(p)) for p in part._parameters.values())
+        for part in module.modules()
+    )
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    """This rank's part of a DTensor; any other tensor itself."""
+    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return local
+
+
+def wrapper_like(tensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The reverse of `local_of`. It does not keep `tensor` alive."""
+    kind, spec = type(tensor), getattr(tensor, "_spec", None)
+    return lambda local: local if spec is None else kind(local, spec, requires_grad=False)
+
+
+def join_fake_group(world_size: int) -> None:
+    """As rank 0 of a process group whose collectives do nothing, on fake tensors too."""
+    importlib.import_module("torch.distributed._tools.fake_collectives")
+    store = importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+    torch.distributed.init_process_group("fake", store=store, rank=0, world_size=world_size)
+
+
+def around_sharding_rules(wrap: Callable[[Any], Any]) -> Any:
+    """A context. DTensor finds a result's sharding by running the op on whole, fake tensors."""
+    owner = importlib.import_module("torch.distributed.tensor._sharding_prop").ShardingPropagator
+    names = ("_propagate_tensor_meta_non_cached", "propagate_op_sharding_non_cached")
+    _check_hook(all(hasattr(owner, name) for name in names), "record a sharded step")
+    wrapped: dict[str, Any] = {name: wrap(getattr(owner, name)) for name in names}
+    return mock.patch.multiple(owner, **wrapped)
 
 
 def autograd_count() -> int:

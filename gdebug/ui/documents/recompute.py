@@ -7,9 +7,8 @@ import msgspec
 
 from gdebug.backend.planner import Plan
 from gdebug.errors import UsageError
-from gdebug.graph.model import Graph
 from gdebug.recompute.api import Recompute, figures, view_of
-from gdebug.recompute.footprint import STATES
+from gdebug.recompute.iteration import OPTIMIZERS, Iteration
 from gdebug.recompute.step import PlannedStep
 from gdebug.tables import plain
 from gdebug.ui.protocol.recompute import RecomputeDoc
@@ -28,22 +27,16 @@ def recompute_document(step: PlannedStep) -> RecomputeDoc:
     document |= {
         "levels": list(planner.strategies),
         "canPick": planner.can_pick,
-        "states": {name: count for name, count in STATES.items() if name != "adamw"},
+        "optimizers": [
+            n for n, states in OPTIMIZERS.items() if states is not None or planner.can_pick
+        ],
+        "iteration": vars(Iteration(step, step.config.loop).footprint(step.plan).curve),
+        "sizes": dict(step.config.dims),
         "curve": vars(curve),
-        "gradientsAtPeak": _gradient_bytes(graph, curve.nodes[curve.held.index(max(curve.held))]),
         "baseline": vars(planner.curve(Plan())),
         "code": _code(step, recompute),
     }
     return msgspec.convert(plain(document), RecomputeDoc)
-
-
-def _gradient_bytes(graph: Graph, until: str) -> int:
-    """Of the gradients that exist once that node has run."""
-    assert graph.training is not None
-    names = [node.name for node in graph.nodes]
-    made = {name for node in graph.nodes[: names.index(until) + 1] for name in node.writes}
-    bases = {graph.bases.get(name, name) for name in graph.training.gradients.values()}
-    return sum(graph.values[name].nbytes or 0 for name in bases & made)
 
 
 def _code(step: PlannedStep, recompute: Recompute) -> dict[str, str]:

@@ -36,10 +36,22 @@ class CurveDoc(TypedDict):
     backward_from: int
 
 
+class IterationDoc(TypedDict):
+    parts: dict[Name, list[int]]
+    """The bytes of each kind at each step: first those of `nodes`, then the optimizer's."""
+    nodes: list[Name]
+    backward_from: int
+
+
 class FootprintDoc(TypedDict):
-    weight_bytes: int
-    input_bytes: int
-    gradient_bytes: int
+    optimizer: Name
+    accumulate: int
+    total_bytes: int
+    at_peak: dict[Name, int]
+    peak_at: str
+    reserve_bytes: int
+    context_bytes: int
+    notes: list[str]
 
 
 class RecomputeDoc(TypedDict):
@@ -54,10 +66,10 @@ class RecomputeDoc(TypedDict):
     extra_flops: int
     step_flops: int
     footprint: FootprintDoc
-    gradientsAtPeak: int
-    """The bytes of the gradients that exist by the time of the peak."""
-    states: dict[Name, int]
-    """By optimizer: the tensors that it keeps for each trained parameter."""
+    iteration: IterationDoc
+    optimizers: list[Name]
+    sizes: dict[Name, int]
+    """Of the axes that have been named."""
     curve: CurveDoc
     baseline: CurveDoc
     """With nothing recomputed."""

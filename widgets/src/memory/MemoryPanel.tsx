@@ -8,6 +8,8 @@ import { bytes, count, counted } from "../format";
 import type { Tree } from "../graph/tree";
 import type { Point, Size } from "../panes/camera";
 import type { BufferDoc, MemoryDoc } from "../protocol";
+import { Footprint } from "../recompute/Footprint";
+import { Iteration } from "../recompute/Iteration";
 import type { Props } from "../store";
 import { barAt, barsOf, byHue, paintBars, paintCurve, type View } from "./charts";
 import { LiveBuffers } from "./LiveBuffers";
@@ -141,7 +143,8 @@ function Timeline({
 
 export function MemoryPanel({ store }: Props) {
   const looks = useSignal<Looks>({ view: "buffers", colour: "cluster" });
-  const side = store.side.value;
+  const showsIteration = useSignal(false);
+  const [side, plan] = [store.side.value, store.docs.recompute.value];
   const plans = store.bySide(store.docs.memory.value);
   const [memory, tree, status] = [plans[side], store.trees[side].value, store.docs.status.value];
   const isMissing =
@@ -156,9 +159,28 @@ export function MemoryPanel({ store }: Props) {
   const set = (change: Partial<Looks>) => {
     looks.value = { ...looks.value, ...change };
   };
+  const span = plan && (
+    <Choice
+      label="Span"
+      options={["one step", "whole iteration"]}
+      value={showsIteration.value ? "whole iteration" : "one step"}
+      onChoose={(chosen) => {
+        showsIteration.value = chosen === "whole iteration";
+      }}
+    />
+  );
+  if (plan && showsIteration.value)
+    return (
+      <div class="gd-memory">
+        <div class="gd-row">{span}</div>
+        <Iteration store={store} plan={plan} />
+        <Footprint store={store} plan={plan} />
+      </div>
+    );
   return (
     <div class="gd-memory">
       <div class="gd-row">
+        {span}
         <SideChoice store={store} label="Graph" />
         <Choice
           label="View"

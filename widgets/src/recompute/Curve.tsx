@@ -3,6 +3,8 @@ import { Canvas, inks } from "../controls/Canvas";
 import { bytes } from "../format";
 import type { Point, Size } from "../panes/camera";
 import type { CurveDoc } from "../protocol";
+import { choicesOf } from "./choices";
+import { Iteration } from "./Iteration";
 import type { PlanProps } from "./RecomputePanel";
 
 const FOOT = 15;
@@ -13,7 +15,7 @@ const placeOf = (curve: CurveDoc, step: number): number =>
     ? (0.4 * step) / curve.backward_from
     : 0.4 + (0.6 * (step - curve.backward_from)) / (curve.held.length - curve.backward_from);
 
-export function Curve({ store, plan }: PlanProps) {
+function Step({ store, plan }: PlanProps) {
   const isDark = store.isDark.value;
   const paint = useCallback(
     (context: CanvasRenderingContext2D, { width, height }: Size) => {
@@ -60,23 +62,47 @@ export function Curve({ store, plan }: PlanProps) {
   const stepAt = ({ x }: Point) =>
     plan.curve.held.findIndex((_, step) => placeOf(plan.curve, step + 1) >= x);
   return (
+    <div class="gd-plot">
+      <Canvas
+        label="Memory over one step"
+        paint={paint}
+        describe={(at) =>
+          `${plan.curve.nodes[stepAt(at)]}: ${bytes(plan.curve.held[stepAt(at)] ?? 0)}`
+        }
+        onPick={(at) => {
+          const name = plan.curve.nodes[stepAt(at)];
+          if (name) store.selectIn("optimized", name);
+        }}
+      />
+    </div>
+  );
+}
+
+/** The whole iteration by kind, or one step with and without the plan. */
+export function Curve({ store, plan }: PlanProps) {
+  const { showsIteration } = choicesOf(store);
+  const Chart = showsIteration.value ? Iteration : Step;
+  return (
     <figure>
       <figcaption>
-        <i class="gd-key area" /> this plan <i class="gd-key baseline" /> without
-      </figcaption>
-      <div class="gd-plot">
-        <Canvas
-          label="Memory over one step"
-          paint={paint}
-          describe={(at) =>
-            `${plan.curve.nodes[stepAt(at)]}: ${bytes(plan.curve.held[stepAt(at)] ?? 0)}`
-          }
-          onPick={(at) => {
-            const name = plan.curve.nodes[stepAt(at)];
-            if (name) store.selectIn("optimized", name);
+        {showsIteration.value ? (
+          "One iteration"
+        ) : (
+          <>
+            <i class="gd-key area" /> this plan <i class="gd-key baseline" /> without
+          </>
+        )}
+        <button
+          type="button"
+          class="gd-link"
+          onClick={() => {
+            showsIteration.value = !showsIteration.value;
           }}
-        />
-      </div>
+        >
+          {showsIteration.value ? "one step" : "iteration"}
+        </button>
+      </figcaption>
+      <Chart store={store} plan={plan} />
     </figure>
   );
 }

@@ -1,52 +1,72 @@
-import type { Signal } from "@preact/signals";
+import { Live } from "../controls/Live";
 import { bytes } from "../format";
-import type { RecomputeDoc } from "../protocol";
+import { colourOf } from "./Iteration";
+import type { PlanProps } from "./RecomputePanel";
 
-/** All that a card holds at the peak, as one bar. */
-export function Footprint({ plan, optimizer }: { plan: RecomputeDoc; optimizer: Signal<string> }) {
-  const { weight_bytes, input_bytes, gradient_bytes } = plan.footprint;
-  const gradients = plan.gradientsAtPeak;
-  const parts = Object.entries({
-    weights: weight_bytes + input_bytes,
-    state: (plan.states[optimizer.value] ?? 0) * gradient_bytes,
-    gradients,
-    activations: plan.peak_bytes - gradients,
-  });
-  const titles: Record<string, string> = {
-    weights: "Parameters, buffers and inputs",
-    state: "What the optimizer keeps between steps",
-    gradients: "Those that exist at the peak. The others come later, as activations are freed",
-    activations: "The rest of the peak",
-  };
+function LoopChoice({ store, plan }: PlanProps) {
+  const { optimizer, accumulate } = plan.footprint;
   return (
-    <div class="gd-row gd-footprint" role="group" aria-label="Whole card">
-      <span>
-        Whole card <strong>{bytes(parts.reduce((sum, [, size]) => sum + size, 0))}</strong>
-      </span>
-      <div class="gd-stack">
-        {parts.map(([name, size]) => (
-          <i key={name} class={`gd-key ${name}`} style={{ flexGrow: size }} title={name} />
+    <Live store={store} withoutModel>
+      <select
+        aria-label="Optimizer"
+        value={optimizer}
+        onChange={async ({ currentTarget }) => {
+          await store.ask("loop", { optimizer: currentTarget.value });
+          if (store.problem.peek()) currentTarget.value = optimizer;
+        }}
+      >
+        {[...new Set([...plan.optimizers, optimizer])].map((name) => (
+          <option key={name}>{name}</option>
+        ))}
+      </select>
+      <label title="Micro-batches whose gradients are added up for each step of the optimizer">
+        accumulate{" "}
+        <input
+          type="number"
+          min={1}
+          value={accumulate}
+          onChange={({ currentTarget }) => {
+            if (currentTarget.value && currentTarget.reportValidity())
+              store.ask("loop", { accumulate: currentTarget.valueAsNumber });
+          }}
+        />
+      </label>
+    </Live>
+  );
+}
+
+/** All that a card holds over an iteration, and what makes up the most. */
+export function Footprint({ store, plan }: PlanProps) {
+  const { total_bytes, at_peak, peak_at, reserve_bytes, context_bytes, notes } = plan.footprint;
+  const sizes = Object.entries(plan.sizes).map(([name, size]) => `${name} ${size}`);
+  return (
+    <div class="gd-footprint" role="group" aria-label="Whole card">
+      <div class="gd-row">
+        <span>
+          Whole card <strong>{bytes(total_bytes)}</strong>
+          {context_bytes > 0 && (
+            <span
+              title={`The allocator's reserve ${bytes(reserve_bytes)}, the context ${bytes(context_bytes)}`}
+            >
+              {` + ${bytes(reserve_bytes + context_bytes)} margin`}
+            </span>
+          )}
+          <span class="gd-muted">{[` in ${peak_at}`, ...sizes].join(", ")}</span>
+        </span>
+        <LoopChoice store={store} plan={plan} />
+      </div>
+      <div class="gd-row gd-parts gd-muted" title="At the peak">
+        {Object.entries(at_peak).map(([part, size]) => (
+          <span key={part}>
+            <i class="gd-key" style={{ background: colourOf(part, store.isDark.value) }} /> {part}{" "}
+            {bytes(size)}
+          </span>
         ))}
       </div>
-      {parts.map(([name, size]) => (
-        <span key={name} class="gd-muted" title={titles[name]}>
-          <i class={`gd-key ${name}`} />{" "}
-          {name === "state" && (
-            <select
-              aria-label="Optimizer"
-              value={optimizer.value}
-              onChange={({ currentTarget }) => {
-                optimizer.value = currentTarget.value;
-              }}
-            >
-              {Object.keys(plan.states).map((known) => (
-                <option key={known}>{known}</option>
-              ))}
-            </select>
-          )}{" "}
-          {name} {bytes(size)}
-          {name === "gradients" && size < gradient_bytes && ` of ${bytes(gradient_bytes)}`}
-        </span>
+      {notes.map((note) => (
+        <p key={note} class="gd-muted">
+          {note}
+        </p>
       ))}
     </div>
   );

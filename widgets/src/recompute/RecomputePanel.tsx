@@ -35,12 +35,20 @@ function Levels({ store, plan }: PlanProps) {
   );
 }
 
-function Fit({ store }: Props) {
-  const { optimizer, what, size } = choicesOf(store);
+function Fit({ store, plan }: PlanProps) {
+  const { what, size, axis, largest } = choicesOf(store);
+  const axes = [...new Set(["batch", "seq", ...Object.keys(plan.sizes)])];
   function fit(event: SubmitEvent) {
     event.preventDefault();
     store.viewports.touch();
-    store.ask("plan", { how: "fit", [what.value]: size.value, optimizer: optimizer.value });
+    store.ask("plan", { how: "fit", [what.value]: size.value });
+  }
+  async function search({ currentTarget }: Event) {
+    if (!(currentTarget as HTMLButtonElement).form?.reportValidity()) return;
+    store.viewports.touch();
+    const text = await store.ask("largest", { axis: axis.value, total: size.value });
+    const total = store.docs.recompute.peek()?.footprint.total_bytes;
+    largest.value = text ? { text, total } : null;
   }
   return (
     <form class="gd-row gd-fit" onSubmit={fit}>
@@ -67,12 +75,30 @@ function Fit({ store }: Props) {
       <button type="submit" class="primary">
         Fit
       </button>
+      {plan.canPick && what.value === "total" && (
+        <Live store={store}>
+          <button type="button" title="The largest size that fits this card" onClick={search}>
+            Find the largest
+          </button>
+          <select
+            aria-label="Axis"
+            value={axis.value}
+            onChange={({ currentTarget }) => {
+              axis.value = currentTarget.value;
+            }}
+          >
+            {axes.map((name) => (
+              <option key={name}>{name}</option>
+            ))}
+          </select>
+        </Live>
+      )}
     </form>
   );
 }
 
 function Planning({ store, plan }: PlanProps) {
-  const { optimizer, showsCode } = choicesOf(store);
+  const { largest, showsCode } = choicesOf(store);
   const status = store.docs.status.value;
   const isMissing =
     plan.canPick &&
@@ -88,7 +114,7 @@ function Planning({ store, plan }: PlanProps) {
     <div class="gd-recompute">
       <div class="gd-row">
         <Live store={store} withoutModel>
-          <Fit store={store} />
+          <Fit store={store} plan={plan} />
           <Levels store={store} plan={plan} />
           <button
             type="button"
@@ -109,22 +135,27 @@ function Planning({ store, plan }: PlanProps) {
           Take it to training
         </button>
       </div>
-      <output class="gd-outcome" aria-label="Predicted peak">
-        <span class="gd-muted">Predicted peak</span> <strong>{bytes(plan.peak_bytes)}</strong>
-        {plan.isPlanned && (
-          <span class="gd-muted">
-            {` from ${bytes(plan.unplanned_peak_bytes)}, for `}
-            {percent(plan.extra_flops / plan.step_flops)} more FLOPs
-          </span>
+      <div class="gd-row">
+        <output class="gd-outcome" aria-label="Predicted peak">
+          <span class="gd-muted">Predicted peak</span> <strong>{bytes(plan.peak_bytes)}</strong>
+          {plan.isPlanned && (
+            <span class="gd-muted">
+              {` from ${bytes(plan.unplanned_peak_bytes)}, for `}
+              {percent(plan.extra_flops / plan.step_flops)} more FLOPs
+            </span>
+          )}
+        </output>
+        {largest.value?.total === plan.footprint.total_bytes && (
+          <output aria-label="Largest size">{largest.value.text}</output>
         )}
-      </output>
+      </div>
       {showsCode.value && <Code pieces={plan.code} />}
       <div class="gd-columns">
         <Options store={store} plan={plan} />
         <Curve store={store} plan={plan} />
         <Frontier store={store} plan={plan} />
       </div>
-      <Footprint plan={plan} optimizer={optimizer} />
+      <Footprint store={store} plan={plan} />
     </div>
   );
 }

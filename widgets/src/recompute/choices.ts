@@ -2,9 +2,12 @@ import { signal } from "@preact/signals";
 import type { Store } from "../store";
 
 const fresh = () => ({
-  optimizer: signal("adam"),
   what: signal("budget"),
   size: signal(""),
+  axis: signal("batch"),
+  /** What the last search for a largest size found, and the total that it left. */
+  largest: signal<{ text: string; total?: number } | null>(null),
+  showsIteration: signal(true),
   showsCode: signal(false),
   /** The option whose occurrences are listed. */
   opened: signal<string | null>(null),

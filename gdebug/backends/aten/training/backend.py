@@ -4,41 +4,46 @@ import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 
-from gdebug.backend.capabilities import NO_REDUCTION, Recomputing, Unavailable
-from gdebug.backend.config import Config
-from gdebug.backend.optimized import Optimized, with_repeats
+from gdebug.backend.capabilities import NO_REDUCTION, Inputs, Recomputing, Unavailable
+from gdebug.backend.config import Config, GivenInputs
+from gdebug.backend.optimized import Optimized, StageInfo, with_repeats
 from gdebug.backend.planner import CodeTrial, KeyedPlan, Plan, Planner
 from gdebug.backend.protocol import Backend, Exported
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.request import OpenRequest
 from gdebug.backends.aten import pipeline
 from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
-from gdebug.backends.aten.options import AtenOptions
 from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram
 from gdebug.backends.aten.source import find_device
 from gdebug.backends.aten.training.costs import Costs
+from gdebug.backends.aten.training.forecast.card import CardCosts
+from gdebug.backends.aten.training.forecast.optimizers import OptimizerSteps
+from gdebug.backends.aten.training.forecast.ranks import RankJob, Ranks
+from gdebug.backends.aten.training.forecast.refusals import refusing, why_not_run
+from gdebug.backends.aten.training.forecast.sizes import Resizable
 from gdebug.backends.aten.training.formulas import formulas
 from gdebug.backends.aten.training.joint import Joint, Setup, record_step
+from gdebug.backends.aten.training.options import AtenTrainingOptions
 from gdebug.backends.aten.training.runtime.applied import applied
 from gdebug.backends.aten.training.runtime.installed import InstalledPlan
 from gdebug.backends.aten.training.step import step_graph, with_plan
 from gdebug.backends.aten.training.trial import caching_configs, try_on_model
+from gdebug.backends.digest import model_digest, wiring
 from gdebug.backends.oversize import check_values
 from gdebug.backends.pytorch import modules
-from gdebug.backends.pytorch.axes import resized
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.moment import MicroBatch
-from gdebug.backends.pytorch.outputs import Loss
 from gdebug.backends.pytorch.private import outside_stand_in_modes
 from gdebug.backends.pytorch.reference import autograd_step
-from gdebug.cache import Cache, Caches
-from gdebug.errors import ModelError
-from gdebug.graph.model import Graph, Training
-from gdebug.limits import Limits
+from gdebug.cache import Cache
+from gdebug.errors import ModelError, UsageError
+from gdebug.graph.model import Graph, Provenance, Training
+from gdebug.graph.recompute import recomputed
 from gdebug.recompute.graph_planner import GraphPlanner
 
 _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
@@ -59,33 +64,32 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
             f"{type(model).__name__}. An ExportedProgram has one as .module()."
         )
     title = getattr(model, "__name__", type(model).__name__)
-    return TorchTrainingBackend(
-        title, modules.as_module(model), request.loss, request.caches, request.limits
-    )
+    return TorchTrainingBackend(title, modules.as_module(model), request)
 
 
 @dataclass(eq=False)
 class _Recorded:
     call: Call
     setup: Setup
-    joint: Joint
+    joint: Joint | None
+    """None for the step of a rank."""
     graph: Graph
+    notices: Sequence[str]
     unplanned: Cache[Hashable, Optimized] = field(default_factory=lambda: Cache(4))
 
 
 class TorchTrainingBackend(AtenBackend):
-    def __init__(
-        self, title: str, module: torch.nn.Module, loss: Loss | None, caches: Caches, limits: Limits
-    ) -> None:
-        super().__init__(title, [], caches, limits)
-        self._module, self._loss = module, loss
+    def __init__(self, title: str, module: torch.nn.Module, request: OpenRequest) -> None:
+        super().__init__(title, [], request.caches, request.limits)
+        self._module, self._loss, self._parallelize = module, request.loss, request.parallelize
         self._calls = modules.BoundCalls(module)
-        self._costs = Costs()
+        self._examples: WeakKeyDictionary[GivenInputs, Resizable] = WeakKeyDictionary()
+        self._costs, self._ranks = {False: Costs(), True: CardCosts()}, Ranks()
         self._steps: Cache[Hashable, _Recorded] = Cache(4)
         self._exports: Cache[Hashable, tuple[_Recorded, Exported]] = Cache(4)
         self._trainable: tuple[bool, ...] = ()
         self.can = replace(
-            self.can,
+            refusing(self.can, lambda config: self.export(config).graph),
             reduce=NO_REDUCTION,
             save_model=Unavailable(
                 "A training step is no model to save. Use session.recompute.install()."
@@ -96,14 +100,23 @@ class TorchTrainingBackend(AtenBackend):
                 checkpoint_caveats=self._caveats,
                 install=_NO_MODULE if modules.is_wrapper(module) else self._install,
                 try_code=self._try_code,
+                optimizer_step=OptimizerSteps().of,
+                size_of=lambda config, axis: self._example(config).size_of(axis, dict(config.dims)),
             ),
         )
 
     def resolve(self, config: Config) -> Config:
         """A config that is set inside `torch.autocast` takes its dtype, unless it has its own."""
-        options, is_new = config.options_as(AtenOptions), config.context is None
+        options, is_new = config.options_as(AtenTrainingOptions), config.context is None
         if is_new and options.precision is None:
             options = replace(options, precision=autocast_precision(config.device))
+        if (options.plan_for or options.world_size > 1) and config.device != "cpu":
+            raise UsageError(
+                "plan_for= and world_size= record without a device. Leave device= out, and pass "
+                'plan_for="cuda" for the kernels of a card.'
+            )
+        if options.world_size > 1 and modules.is_wrapper(self._module):
+            raise UsageError("world_size= needs the nn.Module itself, with loss=.")
         if is_new:
             self._calls.get(config.inputs)  # a function's modules are found by calling it
         # On another thread, a cell may be freezing and thawing parameters right now.
@@ -123,38 +136,52 @@ class TorchTrainingBackend(AtenBackend):
             f'values. Pass device="{home}" to plan for the device that you train on.'
         ]
 
+    def _example(self, config: Config) -> Resizable:
+        return self._examples.setdefault(config.inputs, Resizable(self._calls.get(config.inputs)))
+
     def _bound(self, config: Config) -> tuple[_Recorded, Exported]:
         self._check_open()
-        precision = config.options_as(AtenOptions).precision
-        key = config.inputs, config.device, config.dims, precision, config.context
-        return self._exports.get(key, lambda: self._bind(config, precision))
+        key = config.inputs, config.device, config.dims, config.options, config.context
+        return self._exports.get(key, lambda: self._bind(config))
 
     @outside_stand_in_modes()
-    def _bind(self, config: Config, precision: str | None) -> tuple[_Recorded, Exported]:
-        given = config.inputs.data
+    def _bind(self, config: Config) -> tuple[_Recorded, Exported]:
+        given, options = config.inputs.data, config.options_as(AtenTrainingOptions)
         moment = given.moment if isinstance(given, MicroBatch) else None
-        setup = Setup(find_device(config.device), LOW.get(precision or ""), self._loss, moment)
-        call = resized(self._calls.get(config.inputs), dict(config.dims), limits=self._limits)
+        setup = Setup(
+            find_device(config.device), LOW.get(options.precision or ""), self._loss, moment
+        )
+        setup, example = replace(setup, for_card=bool(options.plan_for)), self._example(config)
+        call = example.at(dict(config.dims), self._limits)
+        if options.world_size > 1:
+            job = RankJob(self.info.title, self._module, call, setup, self._parallelize)
+            graph, notices = self._ranks.record(job, options.world_size)
+            exported = Exported(graph, Inputs({}), lambda: model_digest(wiring(graph), ()), notices)
+            return _Recorded(call, setup, None, graph, notices), exported
         weights = modules.weights_signature(self._module, setup.device)
-        key = call.signature(), weights, setup.device, precision, config.context, moment
+        key = call.signature(), weights, setup.device, options, config.context, moment
+        record = partial(self._record, example, call, setup)
         recorded = self._steps.peek(key)
-        if recorded is not None and recorded.joint.is_trace:  # it holds for its own data alone
-            recorded = self._record(call, setup)
-        recorded = recorded or self._steps.get(key, lambda: self._record(call, setup))
+        if recorded and recorded.joint and recorded.joint.is_trace:  # it holds for its own data
+            recorded = record()
+        recorded = recorded or self._steps.get(key, record)
         graph = recorded.graph
         values = (
             graph.program.inputs if recorded.call is call else inputs_from(call.sorted(), graph)
         )
-        notices = [*recorded.joint.notices, *self._elsewhere(setup.device)]
+        notices = [*recorded.notices, *([] if setup.for_card else self._elsewhere(setup.device))]
         reference = partial(self._autograd, call, setup, graph)
         return recorded, exported_for(graph, values, notices, reference)
 
-    def _record(self, call: Call, setup: Setup) -> _Recorded:
-        joint = record_step(self._module, call, setup)
+    def _record(self, example: Resizable, call: Call, setup: Setup) -> _Recorded:
+        joint = record_step(self._module, call, setup, example.way_for(call, setup))
         program = AtenProgram(joint.captured.module, joint.captured.inputs, setup.device)
         program.pinned_states = setup.moment.random.devices if setup.moment else {}
-        graph = step_graph(program, self.info.title, self._facts(joint), self._costs)
-        return _Recorded(call, setup, joint, graph)
+        graph = step_graph(
+            program, self.info.title, self._facts(joint), self._costs[setup.for_card]
+        )
+        example.note(call, setup, joint.way, graph)
+        return _Recorded(call, setup, joint, graph, joint.notices)
 
     def _recorded(self, config: Config) -> _Recorded:
         return self._bound(config)[0]
@@ -167,7 +194,11 @@ class TorchTrainingBackend(AtenBackend):
         }
         held = (*self._module.parameters(), *self._module.buffers())
         weight_bytes = sum(tensor.numel() * tensor.element_size() for tensor in held)
-        return Training("", dict.fromkeys(joint.gradients, ""), without, weight_bytes=weight_bytes)
+        gradients, card = (
+            dict.fromkeys(joint.gradients, ""),
+            "cuda" if joint.setup.for_card else None,
+        )
+        return Training("", gradients, without, weight_bytes=weight_bytes, planned_for=card)
 
     def export(self, config: Config) -> Exported:
         return self._bound(config)[1]
@@ -184,15 +215,27 @@ class TorchTrainingBackend(AtenBackend):
         facts, program.pinned_states = exported.training, exported.program.pinned_states
         assert facts is not None
         # This may run beside a cell, where the profiler and the generators are not ours to use.
-        return step_graph(program, self.info.title, facts, self._costs, try_kernels=False)
+        costs = self._costs[bool(facts.planned_for)]
+        return step_graph(program, self.info.title, facts, costs, try_kernels=False)
+
+    def stages(self, config: Config) -> Sequence[StageInfo]:
+        is_rank = config.options_as(AtenTrainingOptions).world_size > 1
+        return [StageInfo(pipeline.STAGE)] if is_rank else super().stages(config)
 
     def optimize(self, config: Config, last: Collection[str] = ()) -> Optimized:
+        if (recorded := self._recorded(config)).joint is None:
+            plain = recorded.unplanned.get(
+                (), lambda: Optimized(recorded.graph, Provenance(), None)
+            )
+            planned = recomputed(plain.graph, config.recompute)[0] if config.recompute else None
+            return with_repeats(plain, planned) if planned else plain
+
         def make() -> Optimized:
             result = AtenBackend.optimize(self, config, last)
             return replace(result, graph=_relinked(result.graph))
 
         key = config.disabled, frozenset(last), tuple(self._users)
-        unplanned = self._recorded(config).unplanned.get(key, make)
+        unplanned = recorded.unplanned.get(key, make)
         if not config.recompute:
             return unplanned
         return with_repeats(unplanned, with_plan(unplanned.graph, config.recompute))
@@ -214,7 +257,9 @@ class TorchTrainingBackend(AtenBackend):
 
     def _formulas(self, config: Config) -> Mapping[str, str]:
         recorded, graph = self._recorded(config), self._unplanned(config)
-        setup, way = recorded.setup, recorded.joint.way
+        if recorded.joint is None:
+            return {}
+        setup, way = recorded.joint.setup, recorded.joint.way
         return formulas(self._module, recorded.call, setup, way, dict(config.dims), graph)
 
     def _unplanned(self, config: Config) -> Graph:
@@ -228,6 +273,8 @@ class TorchTrainingBackend(AtenBackend):
 
     def _try_code(self, config: Config, code: str) -> CodeTrial:
         recorded = self._recorded(config)
+        if why_not_run(recorded.graph):
+            return CodeTrial(skipped="this step is a forecast for other devices.")
         peak = GraphPlanner(self._unplanned(config), dict).price(Plan()).peak_bytes
         return try_on_model(self._module, recorded.call, recorded.setup, peak, code)
 
@@ -246,6 +293,7 @@ class TorchTrainingBackend(AtenBackend):
 
     def close(self) -> None:
         super().close()
+        self._ranks.close()
         self._steps.clear()
         self._exports.clear()
 

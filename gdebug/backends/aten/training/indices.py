@@ -13,6 +13,7 @@ from gdebug.backends.pytorch import ops, private
 from gdebug.backends.pytorch.modules import tensors_in
 
 _MOST_BYTES = 64 << 20
+_HIGH_DRAW = 0.9999
 _READS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -24,8 +25,11 @@ def is_index(tensor: torch.Tensor) -> bool:
 class RealIndices(private.TorchDispatchMode):
     """Inside a fake mode, runs for real each op that makes integers or flags from real tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, stands_alone: bool) -> None:
+        """`stands_alone`: no real step can follow. A layer that a draw might skip is then run, and
+        an index beyond its table is an error."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._stands_alone = stands_alone
         self._stale: weakref.WeakSet[Any] = weakref.WeakSet()
         """Real storages that something fake was written to."""
         self._own: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -44,12 +48,22 @@ class RealIndices(private.TorchDispatchMode):
     def _is_known(self, tensor: torch.Tensor) -> bool:
         return self._is_own(tensor) and not self.is_stale(tensor)
 
+    def _check_rows(self, count: int, rows: torch.Tensor) -> None:
+        with private.plain_dispatch():
+            if self._is_known(rows) and rows.numel() and (last := int(rows.max())) >= count:
+                raise IndexError(f"index {last} is beyond an embedding of {count} rows")
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if func.namespace != "aten":
             return func(*args, **kwargs)
+        if self._stands_alone and func is torch.ops.aten.rand.default and not args[0]:
+            with private.plain_dispatch():
+                return self.copy_of(torch.tensor(_HIGH_DRAW), torch.device("cpu"))
+        if self._stands_alone and func is torch.ops.aten.embedding.default:
+            self._check_rows(len(args[0]), args[1])
         given, written = tensors_in((args, kwargs)), ops.written(func, args, kwargs)
         is_literal = func is torch.ops.aten.lift_fresh_copy.default and is_index(given[0])
         is_known = all(map(self._is_known, given)) and not ops.is_random(func, args, kwargs)

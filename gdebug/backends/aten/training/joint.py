@@ -18,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from gdebug.backends.aten.capture import Captured
 from gdebug.backends.aten.training import markers
 from gdebug.backends.aten.training.calls import Calls
+from gdebug.backends.aten.training.forecast.card import CardKernels
 from gdebug.backends.aten.training.indices import RealIndices, is_index
 from gdebug.backends.aten.training.recorder import StepRecorder, place_of
 from gdebug.backends.pytorch import private
@@ -33,7 +34,7 @@ _MOST_BYTES_TO_RUN = 2 << 30
 _NO_HOOKS = (
     "Nothing can be recomputed: the model uses torch.func, which allows no saved-tensor hooks."
 )
-_OWN_CHECKPOINTS = (
+OWN_CHECKPOINTS = (
     "The model's own checkpoint calls are left out: the plan replaces them. "
     "Switch them off before you train with it."
 )
@@ -49,6 +50,10 @@ class Setup:
     moment: Moment | None = None
     has_hooks: bool = True
     """Saved-tensor hooks show what autograd holds, and a plan needs them."""
+    for_card: bool = False
+    """It takes a CUDA card's kernels, on CPU tensors."""
+    may_run: bool = True
+    """Whether a real step can stand in for one that cannot be recorded without data."""
 
 
 class Way(Enum):
@@ -72,6 +77,7 @@ class Joint:
     gradients: list[str]
     """The parameters whose gradients follow the loss among the outputs."""
     way: Way
+    setup: Setup
     notices: list[str] = field(default_factory=list)
 
     @property
@@ -81,10 +87,14 @@ class Joint:
         return self.way is Way.REAL or bool(guards)
 
 
-def record_step(module: torch.nn.Module, call: Call, setup: Setup) -> Joint:
+def record_step(
+    module: torch.nn.Module, call: Call, setup: Setup, only: Way | None = None
+) -> Joint:
     tensors = (*module.parameters(), *module.buffers(), *call.tensors())
     ways = [Way.FAKE, Way.AS_WHEN_COMPILING]
-    if all(map(private.has_elements, tensors)):
+    if only or setup.for_card or not all(map(private.has_elements, tensors)):
+        ways, setup = [only] if only else ways, replace(setup, may_run=False)
+    else:
         is_small = sum(t.numel() * t.element_size() for t in tensors) <= _MOST_BYTES_TO_RUN
         ways.insert(1 if is_small else 2, Way.REAL)
     reasons: dict[Way, str] = {}
@@ -96,7 +106,7 @@ def record_step(module: torch.nn.Module, call: Call, setup: Setup) -> Joint:
         except Exception as error:
             reasons[way] = cause_of(error)
             if setup.has_hooks and "saved tensor hooks" in reasons[way]:
-                joint = record_step(module, call, replace(setup, has_hooks=False))
+                joint = record_step(module, call, replace(setup, has_hooks=False), only)
                 return replace(joint, notices=[*joint.notices, _NO_HOOKS])
             if way is Way.REAL:
                 break
@@ -105,7 +115,7 @@ def record_step(module: torch.nn.Module, call: Call, setup: Setup) -> Joint:
                 why = f"Recording without data failed with {reasons[Way.FAKE]}"
                 joint.notices.append(f"{_NOTICES[way]} {why}")
             return joint
-    reason = reasons.get(Way.REAL, reasons[Way.FAKE])
+    reason = reasons.get(Way.REAL) or reasons[ways[0]]
     raise ModelError(f"A training step fails on these inputs. {reason}")
 
 
@@ -115,7 +125,7 @@ def record(
     call, device = call.sorted(), setup.device
     recorder = StepRecorder(module, sys._getframe())
     mode = None if way is Way.REAL else private.FakeTensorMode(allow_non_fake_inputs=True)
-    indices = RealIndices() if way is Way.FAKE else None
+    indices = RealIndices(not setup.may_run) if way is Way.FAKE else None
     checkpoints: list[bool] = []
     with contextlib.ExitStack() as stack:
         for guard in (borrowed(module, train=True), quiet("torch"), torch.inference_mode(False)):
@@ -129,6 +139,7 @@ def record(
         for context in (
             mode,
             indices,
+            CardKernels() if setup.for_card else None,
             Calls(recorder, indices),
             private.as_when_compiling() if way is Way.AS_WHEN_COMPILING else None,
             private.without_checkpoints(lambda: checkpoints.append(True)),
@@ -149,7 +160,7 @@ def record(
         recorder.end()
     recorder.graph.output(tuple(outputs.values()))
     captured = Captured(private.uncompiled(recorder.root, recorder.graph), inputs)
-    return Joint(captured, list(outputs)[1:], way, [_OWN_CHECKPOINTS] * bool(checkpoints))
+    return Joint(captured, list(outputs)[1:], way, setup, [OWN_CHECKPOINTS] * bool(checkpoints))
 
 
 def _feed(
@@ -161,7 +172,7 @@ def _feed(
     indices: RealIndices | None,
 ) -> tuple[Call, dict[str, torch.Tensor]]:
     """The call with stand-ins, and by their names the tensors that runs are to use."""
-    names, inputs = iter(_input_names(module, call)), {}
+    names, inputs = iter(input_names(module, call)), {}
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         name = next(names)
@@ -246,7 +257,7 @@ def _write_back(buffers: list[_Entry]) -> None:
                 old.copy_(new)
 
 
-def _input_names(module: torch.nn.Module, call: Call) -> list[str]:
+def input_names(module: torch.nn.Module, call: Call) -> list[str]:
     try:
         named = inspect.signature(module.forward).bind_partial(*call.args).arguments
     except (TypeError, ValueError):

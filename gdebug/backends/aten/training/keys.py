@@ -23,7 +23,7 @@ class KeyCounter:
     def __init__(self) -> None:
         self._modules: list[str] = []
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._keyed: list[tuple[fx.Node, str, str, int]] = []
+        self._keyed: list[tuple[Any, str, str, int]] = []
         self._is_counting = True
 
     def follow(self, model: torch.nn.Module) -> None:
@@ -53,7 +53,8 @@ class KeyCounter:
         finally:
             self._is_counting = before
 
-    def count(self, op: Any, node: fx.Node, can_repeat: bool) -> None:
+    def count(self, op: Any, node: Any, can_repeat: bool) -> None:
+        """The key goes into `node.meta` at the end."""
         if self.is_inside:
             place = self._modules[-1], _describe(op)[0]
             self._counts[place] += 1
@@ -69,6 +70,11 @@ class KeyCounter:
 def _key(meta: Mapping[str, Any], result: int) -> tuple[str, str]:
     module, op, place = meta[_KEY]
     return module, f"{op}.{result}{place}" if result else f"{op}{place}"
+
+
+def key_of(meta: Mapping[str, Any], result: int) -> tuple[str, str] | None:
+    """None if a plan cannot name that op."""
+    return _key(meta, result) if _KEY in meta else None
 
 
 def keys_of(graph: Graph) -> dict[str, tuple[str, str]]:

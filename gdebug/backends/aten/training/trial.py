@@ -29,7 +29,7 @@ def try_on_model(
         return CodeTrial(skipped="the model or its inputs have no data.")
     if any(parameter.device != setup.device for parameter in module.parameters()):
         return CodeTrial(skipped=f"the model is not on {setup.device}.")
-    if setup.device.type == "cpu" and 2 * peak_bytes > _host_bytes():
+    if setup.device.type == "cpu" and 2 * peak_bytes > host_bytes():
         return CodeTrial(skipped="a plain step needs too much of this machine's memory.")
     try:
         expected, buffers = _step(module, call, setup, "")
@@ -85,7 +85,7 @@ def _largest(tensor: torch.Tensor) -> float:
     return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
 
 
-def _host_bytes() -> float:
+def host_bytes() -> float:
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError):
