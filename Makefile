@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 BUNDLE := gdebug/ui/static/widget.js
 
-.PHONY: demo test check lint frontend protocol browser bench matrix screenshot
+.PHONY: demo test check lint frontend protocol browser bench matrix gpu screenshot
 
 demo: .venv/demo.installed $(BUNDLE)
 	$(BIN)/gdebug
@@ -36,6 +36,9 @@ bench: .venv/bench.installed $(BUNDLE) browser
 
 matrix: .venv/matrix.installed $(BUNDLE) browser
 	$(BIN)/python -m scripts.matrix
+
+gpu:
+	$(PYTHON) -m scripts.gpu $(PART) --device $(or $(DEVICE),cuda)
 
 screenshot: $(BUNDLE) browser
 	$(BIN)/python -m scripts.screenshot

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnxruntime as ort
 import psutil
 
 
@@ -29,6 +28,8 @@ def show(what: str, ours: float, baseline: float, goal: float | None, unit: str 
 
 
 def plain_session(model: Path | bytes) -> Any:
+    import onnxruntime as ort  # a benchmark may first choose the build
+
     ort.set_default_logger_severity(3)
     return ort.InferenceSession(model)
 

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import gdebug
 from gdebug.backends import registry
+from gdebug.backends.onnx.ort import installs
 
 settings.register_profile(
     "seeded",
@@ -39,6 +40,9 @@ _use_software_adapter()
 @pytest.fixture(scope="session", autouse=True)
 def gdebug_home(tmp_path_factory):
     os.environ["GDEBUG_HOME"] = str(tmp_path_factory.mktemp("home"))
+    if build := os.environ.get("GDEBUG_TEST_CUDA_BUILD"):  # the user's, from `make gpu`
+        installs.home().mkdir(parents=True)
+        (installs.home() / Path(build).name).symlink_to(build)
 
 
 @pytest.fixture

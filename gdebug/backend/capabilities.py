@@ -130,10 +130,10 @@ class Capabilities:
     step: Callable[[Graph, Inputs], Executor] | Unavailable = Unavailable(
         "This target cannot run single nodes."
     )
-    before_stepping: Callable[[], AbstractContextManager[None]] | Unavailable = Unavailable(
+    before_stepping: Callable[[str], AbstractContextManager[None]] | Unavailable = Unavailable(
         "This target builds nothing for a run."
     )
-    """A graph that is optimized inside it will be stepped, so the two may share their work."""
+    """Inside it, the graph of that name is made and gets the executor of a user's run."""
     fallbacks: Callable[[Graph], Mapping[str, str]] | Unavailable = Unavailable(
         "This target cannot tell where nodes run."
     )

@@ -141,8 +141,9 @@ class Cursor:
         if not isinstance(history_bytes, Integral) or history_bytes < 0:
             raise UsageError(f"history_bytes must be a number of bytes, not {history_bytes!r}.")
         sharing = snapshot.can.before_stepping
-        with sharing() if graph == "optimized" and callable(sharing) else nullcontext():
+        with sharing(graph) if callable(sharing) else nullcontext():
             name, chosen = snapshot.graph_name(graph), snapshot.graph(graph)
+            executor = snapshot.subject.executor(chosen)
         last: tuple[Node | None, int] = None, 0
 
         def on_move(run: Run) -> None:
@@ -156,7 +157,7 @@ class Cursor:
             last = node, run.position
             self._events.emit(RunChanged())
 
-        run = Run(chosen, snapshot.subject.executor(chosen), history_bytes, on_move)
+        run = Run(chosen, executor, history_bytes, on_move)
         carried = self._carry(breakpoints, chosen)
         for each in carried:
             if each.placed and each.placed not in run.breakpoints:

@@ -152,6 +152,10 @@ def _waited_runs(subject: Subject, graph: Graph, repeats: int) -> tuple[tuple[Sa
         state, samples, clock = machine.start, [], 0.0
         machine.draws.clear()
         for node in graph.nodes:
+            if subject.config.device.startswith("cuda"):  # its kernel may have to be built anew
+                machine.advance(state, enter=False)
+                machine.draws.clear()
+                executor.wait()
             marks = [time.perf_counter()]
             state = machine.advance(state, enter=False)
             for _ in range(2):  # the second shows what waiting itself costs

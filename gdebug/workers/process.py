@@ -135,12 +135,18 @@ class Worker:
         excess = len(live) + 1 - MOST_WORKERS
         for worker in sorted(live, key=lambda w: (used[w._workspace], bool(w._spec.keys_in))):
             is_idle = worker._workspace is not self._workspace and used[worker._workspace] < inf
-            if excess > 0 and is_idle and not worker.pinned and worker._lock.acquire(False):
-                try:
-                    worker.stop()
-                finally:
-                    worker._lock.release()
+            if excess > 0 and is_idle and worker.rest():
                 excess -= 1
+
+    def rest(self) -> bool:
+        """Stop until the next call, unless it is busy or holds what cannot be made again."""
+        if self.pinned or not self._lock.acquire(False):
+            return False
+        try:
+            self.stop()
+        finally:
+            self._lock.release()
+        return True
 
     def stop(self) -> None:
         with self._lock:

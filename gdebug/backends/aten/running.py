@@ -109,5 +109,7 @@ def watch_allocator(graph: Graph, inputs: Inputs) -> Sequence[Sample]:
             return invoke(step, values)
 
     kind = graph.program.device.type
+    if kind != "cpu":  # a first run makes cuBLAS's workspace, and may try all of cuDNN's plans
+        run_whole(graph, inputs.values)
     held = bytes_held(lambda: run_whole(graph, inputs.values, marked), kind)
     return [Sample(node.name, node.op, 0.0, 0.0, kind, held[node.name][1]) for node in graph.nodes]

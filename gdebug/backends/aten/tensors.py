@@ -57,6 +57,14 @@ def count_nonfinite(data: Any) -> Nonfinite:
     )
 
 
+def _histogram(finite: torch.Tensor, low: float, high: float, bins: int) -> tuple[int, ...]:
+    """On CUDA, `histc` raises where the user has asked for deterministic algorithms."""
+    if low == high:
+        return (finite.numel(),)
+    places = (finite - low).mul_(bins / (high - low)).clamp_(0, bins - 1)
+    return tuple(places.to(torch.uint8).bincount(minlength=bins).tolist())
+
+
 def summary_of(data: Any) -> Summary:
     if not isinstance(data, torch.Tensor) or data.numel() <= 64 or data.dtype in _HOST_ONLY:
         return summarize(to_python(data), device_of(data))
@@ -70,8 +78,8 @@ def summary_of(data: Any) -> Summary:
         scaled = finite / unit
         std, mean = (figure.item() * unit for figure in torch.std_mean(scaled, correction=0))
         bins = BINS if data.is_floating_point() else int(min(BINS, high - low + 1))
-        counts = scaled.histc(bins if low < high else 1).long().tolist()
-        figures = {"min": low, "max": high, "mean": mean, "std": std, "histogram": tuple(counts)}
+        counts = _histogram(scaled, low / unit, high / unit, bins)
+        figures = {"min": low, "max": high, "mean": mean, "std": std, "histogram": counts}
         if not (data.is_floating_point() or data.is_complex()):  # exact beyond 2**53
             figures |= {"min": int(data.min()), "max": int(data.max())}
     return Summary(

@@ -1,9 +1,11 @@
 """Finding a kernel's scratch space by running it once on zeros, under the allocator's eye."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
+from gdebug.backends.aten import gpu_trials
 from gdebug.backends.aten.program import AtenProgram, bound
 from gdebug.backends.aten.shapes import Form
 from gdebug.backends.pytorch import ops
@@ -17,19 +19,19 @@ MOST_TRIED_BYTES = 384 << 20
 
 
 class TriedScratch:
-    """For inference on the CPU. There, one op such as `einsum` or `lstm` runs many kernels, whose
-    intermediate results no rule foretells. Equal calls are tried once."""
+    """For inference. One op such as `einsum` or `lstm` runs many kernels, and cuDNN takes a
+    workspace, which no rule foretells. Equal calls are tried once."""
 
     def __init__(self) -> None:
         self._found: dict[Hashable, int | None] = {}
 
     def of(self, graph: Graph) -> dict[str, int]:
         program: AtenProgram = graph.program
-        keys = {node: _key(program, node) for node in graph.nodes if _can_try(program, node)}
+        keys = {node: _key(program, node) for node in graph.nodes if _can_try(graph, node)}
         untried = {key: node for node, key in keys.items() if key not in self._found}
         if untried and not is_profiling():
             report("Trying each kind of kernel once")
-            found = try_kernels(program, list(untried.values()))
+            found = try_kernels(graph, list(untried.values()))
             self._found |= {key: found.get(node.name) for key, node in untried.items()}
         return {n.name: size for n, k in keys.items() if (size := self._found.get(k)) is not None}
 
@@ -39,11 +41,11 @@ def _key(program: AtenProgram, node: Node) -> Hashable:
     return program.steps[node.name].target, node.signature, torch.get_num_threads(), *forms
 
 
-def _can_try(program: AtenProgram, node: Node) -> bool:
-    """A custom op may do anything, a kernel may trust its integers to be lengths or offsets, and
-    on a GPU one that refuses zeros ends the context."""
+def _can_try(graph: Graph, node: Node) -> bool:
+    """A custom op may do anything, and a kernel may trust its integers to be lengths or offsets."""
+    program: AtenProgram = graph.program
     forms = [program.forms.get(name) for name in (*node.inputs, *node.writes)]
-    dense = [f for f in forms if f and f.device.type == "cpu" and len(f.stride) == len(f.shape)]
+    dense = [form for form in forms if form and len(form.stride) == len(form.shape)]
     takes_integers = any(f.dtype in (torch.int32, torch.int64) for f in dense[: len(node.inputs)])
     return (
         node.domain in ("aten", "gdebug")
@@ -51,8 +53,20 @@ def _can_try(program: AtenProgram, node: Node) -> bool:
         and bool(node.inputs and node.writes)
         and len(dense) == len(forms)
         and (not takes_integers or ops.is_pointwise(program.steps[node.name].target))
-        and sum(form.nbytes for form in dense) <= MOST_TRIED_BYTES
+        and is_safe_to_try(graph, node, dense)
     )
+
+
+def is_safe_to_try(graph: Graph, node: Node, forms: Sequence[Form]) -> bool:
+    """On the devices of `forms`, which are those of its inputs and results."""
+    size = sum(form.nbytes for form in forms)
+    if (gpu := _gpu_of(forms)) is None:
+        return size <= MOST_TRIED_BYTES
+    return gpu_trials.forerunners(graph, node) is not None and size < gpu_trials.room_on(gpu)
+
+
+def _gpu_of(forms: Iterable[Form]) -> torch.device | None:
+    return next((form.device for form in forms if form.device.type != "cpu"), None)
 
 
 def blank(
@@ -68,18 +82,32 @@ def blank(
     return {name: zeros(program.forms[name]) for name in names if name in program.forms}
 
 
-def try_kernels(program: AtenProgram, nodes: Sequence[Node]) -> dict[str, int]:
+def try_kernels(graph: Graph, nodes: Sequence[Node]) -> dict[str, int]:
     """node → what its kernel holds at most, beyond its results"""
+    program: AtenProgram = graph.program
     failed = set()
+
+    def call(node: Node, values: Mapping[str, Any]) -> Any:
+        step = program.steps[node.name]
+        args, kwargs = bound(step, values)
+        result = step.target(*args, **kwargs)
+        return result if step.is_tuple else [result]
+
+    def attempt(node: Node) -> None:
+        values, results = dict(blank(program, node.inputs)), []
+        if _gpu_of(program.forms[n] for n in (*node.inputs, *node.writes) if n in program.forms):
+            for name, (maker, made) in (gpu_trials.forerunners(graph, node) or {}).items():
+                at = program.steps[maker.name].results.index(made)
+                values[name] = call(maker, blank(program, maker.inputs))[at]
+            call(node, values)  # the first call makes cuBLAS's workspace, and may try every plan
+        with torch.profiler.record_function(f"node {node.name}"):
+            results.append(call(node, values))
 
     def work() -> None:
         for node in nodes:
             check_cancelled()
-            step, results = program.steps[node.name], []
             try:
-                args, kwargs = bound(step, blank(program, node.inputs))
-                with torch.profiler.record_function(f"node {node.name}"):
-                    results.append(step.target(*args, **kwargs))
+                attempt(node)
             except (RuntimeError, IndexError, ValueError):  # zeros are no valid input for it
                 failed.add(node.name)
 

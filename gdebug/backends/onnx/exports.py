@@ -15,15 +15,20 @@ from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.options import OnnxOptions
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram, describe
-from gdebug.backends.tf32 import in_tf32
+from gdebug.backends.tf32 import has_tf32, in_tf32
 from gdebug.cache import Cache
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Trait
 
 
 def place_of(config: Config) -> SessionSettings:
     """For a model to run as it is, on the config's device."""
     options = tuple(config.options_as(OnnxOptions).provider_options)
     return SessionSettings(config.device, provider_options=options)
+
+
+def _tf32_at(place: SessionSettings) -> Trait:
+    is_off = dict(place.provider_options).get("use_tf32", "1").lower() in ("0", "false")
+    return Trait.NONE if is_off or not has_tf32(place.device) else in_tf32(place.device)
 
 
 class Exports:
@@ -42,14 +47,14 @@ class Exports:
             Inputs(bound.inputs, bound.is_synthetic),
             lambda: digest_of(graph),
             reference=bound.reference,
-            tf32=lambda: in_tf32(config.device),
+            tf32=lambda: _tf32_at(place_of(config)),
             outside=bound.outside,
         )
 
     def graph(self, file: ModelFile, sizes: Mapping[str, int], place: SessionSettings) -> Graph:
         def make() -> Graph:
             with blaming_the_model(self._origin.title):
-                graph = describe(file.model, sizes, self._origin.title)
+                graph = describe(file.model, sizes, self._origin.title, device=place.device)
             return replace(graph, program=OnnxProgram(file, place))
 
         return self._graphs.get((file, frozenset(sizes.items()), place), make)

@@ -60,13 +60,17 @@ class OnnxProgram:
 
 @gc_paused()
 def describe(
-    model: ModelProto, dims: Mapping[str, int], title: str, hints: Mapping[str, Type] | None = None
+    model: ModelProto,
+    dims: Mapping[str, int],
+    title: str,
+    hints: Mapping[str, Type] | None = None,
+    device: str = "cpu",
 ) -> Graph:
     named = name_open_axes(model)
     as_stated = inferred_once(model)
     types = infer_types(named, dims, hints, as_stated if named is model else None)
     return with_aliases(
-        to_graph(named, dims, types, title), unsized_for_the_runtime(model, as_stated)
+        to_graph(named, dims, types, title), unsized_for_the_runtime(model, as_stated), device
     )
 
 
@@ -78,7 +82,8 @@ def types_of(graph: Graph) -> dict[str, Type]:
 def describe_rewritten(before: Graph, model: ModelProto, provenance: Provenance) -> Graph:
     """ONNX Runtime's result, which has lost all metadata, linked to the graph that it was given."""
     found = follow_layouts(before, model)
-    graph = describe(model, before.dims, before.name, types_of(before) | found.types)
+    hints, device = types_of(before) | found.types, before.program.settings.device
+    graph = describe(model, before.dims, before.name, hints, device)
     laid_out = {n: replace(graph.values[n], layout=layout) for n, layout in found.layouts.items()}
     graph = replace(graph, values={**graph.values, **laid_out})
     return link(before, graph, Evidence(found.counterparts, found.pairs), provenance)

@@ -1,23 +1,19 @@
 """What each node of a step costs: its FLOPs, and the scratch space of its kernel."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch.utils import flop_counter
 
+from gdebug.backends.aten import trying
 from gdebug.backends.aten.program import AtenProgram, bound
 from gdebug.backends.aten.shapes import Form
 from gdebug.backends.pytorch import ops
-from gdebug.backends.pytorch.allocator import bytes_held
 from gdebug.backends.pytorch.private import is_profiling
-from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.graph.model import Graph, Node
-from gdebug.progress import check_cancelled
 
-_MOST_TRIED_BYTES = 384 << 20
 _MOST_TRIED_FLOPS = 2e9
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _PER_ELEMENT = {"_norm": 8, "max_pool": 64, "softmax": 5}
@@ -48,10 +44,10 @@ class Costs:
         untried = {
             key: node
             for node, key in keys.items()
-            if key not in self._scratch and _is_worth_trying(program, node)
+            if try_kernels and key not in self._scratch and _is_worth_trying(graph, node)
         }
-        if untried and try_kernels and not is_profiling():
-            found = _try(program, list(untried.values()))
+        if untried and not is_profiling():
+            found = trying.try_kernels(graph, list(untried.values()))
             self._scratch |= {key: found[n.name] for key, n in untried.items() if n.name in found}
         return {
             node.name: (self._flops[key], self._scratch.get(key, _ruled(program, node)))
@@ -88,8 +84,8 @@ def _flops(program: AtenProgram, node: Node) -> int:
         return int(counter.sdpa_backward_flop_count(*shapes[:4]))
     if formula := counter.flop_registry.get(step.target.overloadpacket):
         with suppress(KeyError):  # a size depends on data
-            args, kwargs = bound(step, _blank(program, node.inputs, "meta"))
-            results = [_blank(program, (n,), "meta").get(n) for n in step.results]
+            args, kwargs = bound(step, trying.blank(program, node.inputs, "meta"))
+            results = [trying.blank(program, (n,), "meta").get(n) for n in step.results]
             return int(formula(*args, **kwargs, out_val=results if step.is_tuple else results[0]))
     made = _forms(program, step.results)
     is_lookup = node.op in ("embedding", "index", "index_select", "gather")
@@ -97,28 +93,14 @@ def _flops(program: AtenProgram, node: Node) -> int:
     return elements * next((n for kind, n in _PER_ELEMENT.items() if kind in node.op), 1)
 
 
-def _blank(
-    program: AtenProgram, names: tuple[str, ...], device: str | None = None
-) -> Mapping[str, Any]:
-    def zeros(form: Form) -> torch.Tensor:
-        if len(form.stride) < len(form.shape):  # it is sparse
-            return torch.zeros(form.shape, dtype=form.dtype, device=device or form.device)
-        reach = sum((size - 1) * step for size, step in zip(form.shape, form.stride, strict=True))
-        storage = torch.zeros(max(reach + 1, 0), dtype=form.dtype, device=device or form.device)
-        return storage.as_strided(form.shape, form.stride)
-
-    return {name: zeros(program.forms[name]) for name in names if name in program.forms}
-
-
-def _is_worth_trying(program: AtenProgram, node: Node) -> bool:
+def _is_worth_trying(graph: Graph, node: Node) -> bool:
+    program: AtenProgram = graph.program
     given = _forms(program, node.inputs)
     forms = given + _forms(program, node.writes)
     if node.domain != "aten" or len(given) < len(node.inputs) or not given:
         return False
     if any(len(form.stride) < len(form.shape) for form in forms):
         return False
-    if "attention" in node.op and "cudnn" not in node.op and given[0].device.type != "cpu":
-        return False  # its fake seed is on the card, but the kernel reads it from the host
     if node.op in _PRODUCTS:  # BLAS takes both orders of a matrix as they are
         is_dense = all(0 not in form.stride[-2:] and 1 in form.stride[-2:] for form in given[-2:])
         # In 16 bits the CPU packs them first, which is small beside a large product.
@@ -128,32 +110,15 @@ def _is_worth_trying(program: AtenProgram, node: Node) -> bool:
     is_plain = (
         ops.is_pointwise(program.steps[node.name].target) and len({f.dtype for f in forms}) == 1
     )
-    return not is_plain and sum(form.nbytes for form in forms) <= _MOST_TRIED_BYTES
+    return not is_plain and trying.is_safe_to_try(graph, node, forms)
 
 
 def _ruled(program: AtenProgram, node: Node) -> int:
     first = next(iter(_forms(program, node.inputs)), None)
+    if first and first.device.type == "cuda" and node.op.startswith("convolution"):
+        # cuDNN's tensor cores work channels-last, on copies of all that it reads and writes.
+        forms = _forms(program, node.inputs + node.writes)
+        return sum(form.nbytes for form in forms) if first.is_contiguous() else 0
     if first is None or first.device.type != "cpu" or node.op not in _CPU_SCRATCH:
         return node.scratch_bytes
     return _CPU_SCRATCH[node.op] * first.nbytes
-
-
-def _try(program: AtenProgram, nodes: list[Node]) -> dict[str, int]:
-    """Run each kernel once on zeros. What it holds at most, beyond its results, is scratch."""
-    failed = set()
-
-    def work() -> None:
-        for node in nodes:
-            check_cancelled()
-            step, results = program.steps[node.name], []
-            try:
-                args, kwargs = bound(step, _blank(program, node.inputs))
-                with torch.profiler.record_function(f"node {node.name}"):
-                    results.append(step.target(*args, **kwargs))
-            except (RuntimeError, IndexError, ValueError):  # zeros are no valid input for it
-                failed.add(node.name)
-
-    plain = torch.autocast(program.device.type, enabled=False)
-    with torch.no_grad(), plain, own_randomness(program.device):
-        held = bytes_held(work, program.device.type)
-    return {name: most - after for name, (_, most, after) in held.items() if name not in failed}

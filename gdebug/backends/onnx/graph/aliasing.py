@@ -9,18 +9,22 @@ from gdebug.graph.model import Graph, Node, Value
 from gdebug.graph.sizes import UNKNOWN, bits_of
 
 _ACTIVATIONS = (
-    "Relu LeakyRelu Elu Celu Selu Sigmoid HardSigmoid Tanh Softplus Softsign ThresholdedRelu "
-    "Shrink ScaledTanh ParametricSoftplus Softmax LogSoftmax Clip"
+    "Relu LeakyRelu Elu Selu Sigmoid HardSigmoid Tanh Softplus Softsign ThresholdedRelu Shrink "
+    "ScaledTanh ParametricSoftplus TensorScatter Trilu"
 )
+_ON_CPU = "Celu Softmax LogSoftmax Clip Cast CastLike BitCast Scatter ScatterElements"
 _IN_PLACE = {
-    "": f"{_ACTIVATIONS} Cast CastLike BitCast Scatter ScatterElements TensorScatter Trilu".split(),
-    "ai.onnx.ml": ["Scaler", "Normalizer", "TreeEnsemble"],
-    "com.microsoft": ["Trilu"],
+    ("cpu", ""): f"{_ACTIVATIONS} {_ON_CPU}".split(),
+    ("cpu", "ai.onnx.ml"): ["Scaler", "Normalizer", "TreeEnsemble"],
+    ("cpu", "com.microsoft"): ["Trilu"],
+    ("cuda", ""): f"{_ACTIVATIONS} Affine Gelu HardSwish ScatterND".split(),
+    ("cuda", "com.microsoft"): ["Gelu", "QuickGelu", "Trilu"],
 }
-"""By domain, for the CPU's kernels. benchmarks/in_place.py holds it against the allocator."""
+"""By device and domain. benchmarks/in_place.py holds the CPU's against the allocator; CUDA's are
+the kernels that declare `MayInplace`."""
 
 
-def with_aliases(graph: Graph, unsized: Collection[str] = ()) -> Graph:
+def with_aliases(graph: Graph, unsized: Collection[str] = (), device: str = "cpu") -> Graph:
     """The graph with `alias_of` set, for its present order of nodes.
 
     The planner works in place only where it knows the shapes to match. It does not for `unsized`.
@@ -35,7 +39,7 @@ def with_aliases(graph: Graph, unsized: Collection[str] = ()) -> Graph:
         return is_known and a.shape == b.shape and bits_of(a.dtype) == bits_of(b.dtype)
 
     for node in graph.nodes:
-        for source, name, always in _offers(node, values):
+        for source, name, always in _offers(node, values, device.partition(":")[0]):
             result = values.get(name)
             if source not in values or result is None or result.kind != "activation":
                 continue
@@ -52,16 +56,18 @@ def with_aliases(graph: Graph, unsized: Collection[str] = ()) -> Graph:
     return replace(graph, values=values)
 
 
-def _offers(node: Node, values: Mapping[str, Value]) -> list[tuple[str, str, bool]]:
+def _offers(node: Node, values: Mapping[str, Value], device: str) -> list[tuple[str, str, bool]]:
     """An input, the result that may use its storage, and whether it always does."""
     op, inputs, outputs = node.op, node.inputs, node.outputs
     if node.subgraphs or not outputs or not inputs or inputs[0] not in values:
         return []
     if op in VIEWS or op == "OptionalGetElement":
         return [(inputs[0], outputs[0], True)]
-    if op in _IN_PLACE.get(node.domain, ()):
+    if op in _IN_PLACE.get((device, node.domain), ()):
         is_wide_softmax = op.endswith("Softmax") and values[inputs[0]].dtype == "float64"
         return [] if is_wide_softmax else [(inputs[0], outputs[0], False)]
+    if device != "cpu":
+        return []
     if op == "BatchNormalization" and node.attributes.get("training_mode"):
         return [(*pair, True) for pair in zip(inputs[3:], outputs[1:], strict=False)]
     adds_residual = op in ("Conv", "FusedConv") and len(inputs) > 3

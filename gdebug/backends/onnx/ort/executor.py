@@ -15,7 +15,7 @@ from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.ort import control_flow
 from gdebug.backends.onnx.ort.node_models import NodeModels, Packed
 from gdebug.backends.onnx.ort.remote import Family, Kernel, Remote, load, put
-from gdebug.backends.onnx.ort.worker.settings import BatchedNode, Kinds, NodeModel
+from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES, BatchedNode, Kinds, NodeModel
 from gdebug.errors import CrashError, OptimizerError, RunError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.tensors.deviation import Deviation, Tolerance
@@ -56,7 +56,7 @@ class OnnxExecutor:
         self._random: dict[Hashable, Family] = {}
         """Each holds a generator, which a new run must not go on with."""
         self._packed: dict[Node, Packed] = {}
-        self._has_crashed = False
+        self._has_crashed = self._keeps_on_card = False
         self._bytes = [0]
 
     @property
@@ -85,11 +85,15 @@ class OnnxExecutor:
     def given(self, graph: Graph, name: str) -> Handle:
         if graph is self._root and name in self._inputs:
             return load(self._worker, self._inputs[name])
-        return self._models.weight(graph, name)
+        weight = self._models.weight(graph, name)
+        if self._keeps_on_card and weight.nbytes >= INLINE_BYTES:
+            self._worker.defer("keep_on_card", self._key(weight))
+        return weight
 
     def expect_repeats(self) -> None:
         if self._device == "cpu":  # now, while the last run still holds the sessions to share
             self._packed = self._models.packed
+        self._keeps_on_card = self._device.startswith("cuda")
 
     def placement(self, node: Node) -> Placement:
         return self._placements.get(node.name) or Placement(self._device)

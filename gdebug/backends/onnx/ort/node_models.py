@@ -25,6 +25,7 @@ _LEAST_PACKED_BYTES = 64 << 10
 """A session of its own takes a millisecond to build, which a smaller weight does not repay."""
 _MOST_PACKED_BYTES, _MOST_PACKED_NODES = 2 << 30, 1024
 """Packing copies a weight out of its file. A larger model is stepped from the file."""
+_PRODUCTS = Trait.MULTIPLIES | Trait.CONVOLVES
 _PACK_NOTHING = ("Conv", "FusedConv", "Einsum")
 _shared: WeakValueDictionary[Hashable, "NodeModels"] = WeakValueDictionary()
 
@@ -117,7 +118,7 @@ class NodeModels:
         """The nodes whose kernels are quicker with their weights as constants."""
         stored, values, found, total = self._stored[self._root], self._root.values, {}, 0
         for node in self._root.nodes:
-            is_product = node.traits & (Trait.MULTIPLIES | Trait.CONVOLVES)
+            is_product = node.traits & _PRODUCTS
             if is_product and not node.subgraphs and node.op not in _PACK_NOTHING:
                 own = {n: stored[n] for n in node.reads if isinstance(stored.get(n), TensorProto)}
                 size = sum(map(protos.size_of, own.values()))
@@ -185,6 +186,7 @@ class NodeModels:
             SessionSettings() if device == "cpu" else self._on_device,
             is_strict=not node.subgraphs,  # a body may hold nodes of both kinds
             is_view=node.op in VIEWS and not (node.domain or node.subgraphs or constants),
+            multiplies=bool(node.subgraphs or node.traits & _PRODUCTS),
             has_weights=bool(constants) and not is_exact,
         )
 

@@ -43,7 +43,7 @@ _MANY_WEIGHTS = 2000
 """A session takes quadratic time to set its weights up, and ModelCompiler skips that."""
 _CPU = "CPUExecutionProvider"
 _session_keys = itertools.count()
-_will_step = ContextVar("will_step", default=False)
+_will_step: ContextVar[str | None] = ContextVar("will_step", default=None)
 
 
 @contextmanager
@@ -78,8 +78,8 @@ class OnnxRunning:
         return model, log
 
     @contextmanager
-    def before_stepping(self) -> Iterator[None]:
-        token = _will_step.set(True)
+    def before_stepping(self, graph: str) -> Iterator[None]:
+        token = _will_step.set(graph)
         try:
             yield
         finally:
@@ -88,7 +88,7 @@ class OnnxRunning:
     def optimized(self, program: OnnxProgram) -> tuple[ModelProto, list[tuple[str, bool]]]:
         """Like `rewrite`. If a run follows, the same optimization builds its weights."""
         key = program.file, program.settings
-        if not _will_step.get() or self._built.peek(key):
+        if _will_step.get() != "optimized" or self._built.peek(key):
             return self.rewrite(*key)
         self.runtime.worker(program.settings.build, stepping=True).start()
         built = self._build(program)
@@ -161,9 +161,10 @@ class OnnxRunning:
             file = self._named(program)
             cuts = self._cuts.get((program, file), dict)
             return PartitionExecutor(graph, file, inputs, workers, cuts)
-        return OnnxExecutor(
-            graph, self._named(program), inputs, workers(True), self.fallbacks(graph)
-        )
+        file, fallbacks = self._named(program), self.fallbacks(graph)
+        if _will_step.get() and program.settings.device.startswith("cuda"):
+            workers(False).rest()  # its CUDA context alone takes hundreds of MiB of the card
+        return OnnxExecutor(graph, file, inputs, workers(True), fallbacks)
 
     @contextmanager
     def runner(self, program: OnnxProgram, outputs: Sequence[str]) -> Iterator[Runner]:

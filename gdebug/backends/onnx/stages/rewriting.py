@@ -91,7 +91,8 @@ class RewritingStage(ABC):
         def make() -> Optimized:
             provenance = Provenance(done.makers.get)
             hints = types_of(before) if done.keeps_names else None
-            graph = describe(done.file.model, before.dims, before.name, hints)
+            device = before.program.settings.device
+            graph = describe(done.file.model, before.dims, before.name, hints, device)
             graph = link(before, graph, Evidence(origins=done.origins), provenance)
             return Optimized(
                 replace(graph, program=self.apply(before.program, config)),

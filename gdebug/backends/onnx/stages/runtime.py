@@ -60,7 +60,7 @@ class RuntimeStage:
                 graph = measuring.in_run_order(worker, graph, inputs, limits)
             except RunError as error:
                 raise RunError(f"The {order} order shows only in a run, and: {error}") from None
-            graph = with_aliases(graph, unsized_for_the_runtime(model))
+            graph = with_aliases(graph, unsized_for_the_runtime(model), program.settings.device)
         makers, rewritten = _makers(before, graph)
         return Optimized(
             graph,

@@ -85,7 +85,10 @@ class SecondModelStage:
             program, source = self.apply(before.program, config), self.source
             sizes = feeds.sizes_of(source.named, program.feeds(inputs.values))
             with blaming_the_model(source.title):
-                graph = replace(describe(source.file.model, sizes, source.title), program=program)
+                graph = describe(
+                    source.file.model, sizes, source.title, None, program.settings.device
+                )
+            graph = replace(graph, program=program)
             evidence = match(before, graph, self.output_keys)
             return Optimized(
                 link(before, graph, evidence), Provenance(), None, pairs=evidence.pairs

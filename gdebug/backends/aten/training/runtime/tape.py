@@ -28,7 +28,9 @@ _fake_mode = functools.partial(torch._C._get_dispatch_mode, torch._C._TorchDispa
 
 
 def _kernel_flags() -> _Any:
-    tf32 = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    cudnn = torch.backends.cudnn
+    libraries: _Any = torch.backends.cuda.matmul, getattr(cudnn, "conv", cudnn)
+    tf32 = [getattr(it, "fp32_precision", None) or it.allow_tf32 for it in libraries]
     return tf32, torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
 
 

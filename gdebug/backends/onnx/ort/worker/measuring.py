@@ -68,13 +68,17 @@ def kernel_runs(
     """Per run: name, op, start, seconds, device, bytes in use and output shapes of each kernel."""
     runs: list[list[tuple[Any, ...]]] = [[]]
     standing = None  # the session's own memory, such as packed weights
+    has_own_allocator = not SessionSettings(device).is_delegated
     for event in events:
         details = event.get("args", {})
         if event["name"] == end:
             runs.append([])
         elif event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
-            in_use = details.get("mem_bytes_requested_in_use")
-            if in_use is not None and standing is None and not runs[-1]:
+            where = device_of(details["provider"], device)
+            # A kernel reports its own device's allocator, and the host's is not the one asked for.
+            is_counted = where == device or not has_own_allocator
+            in_use = details.get("mem_bytes_requested_in_use") if is_counted else None
+            if in_use is not None and standing is None:
                 standing = int(in_use) - int(details.get("mem_requested_in_use_delta", 0))
             shapes = details.get("output_type_shape", [])
             runs[-1].append(
@@ -83,7 +87,7 @@ def kernel_runs(
                     details["op_name"],
                     event["ts"] / 1e6,
                     event["dur"] / 1e6,
-                    device_of(details["provider"], device),
+                    where,
                     None if in_use is None else int(in_use) - (standing or 0),
                     tuple(tuple(shape) for output in shapes for shape in output.values()),
                 )

@@ -18,7 +18,6 @@ def start(log: Path, *libraries: str) -> Service:
     import onnxruntime
 
     from gdebug.backends.onnx.ort.worker import (
-        kernels,
         measuring,
         optimizing,
         placing,
@@ -28,6 +27,8 @@ def start(log: Path, *libraries: str) -> Service:
     )
 
     onnxruntime.disable_telemetry_events()
+    from gdebug.backends.onnx.ort.worker.stepping import kernels
+
     sessions.LOG, sessions.LIBRARIES = log, libraries
     store = kernels.Kernels()
 
@@ -43,7 +44,7 @@ def start(log: Path, *libraries: str) -> Service:
         *(training.differentiate, training.optimize_step, training.memory_clusters),
         *(training.run_step, training.time_step),
         *(store.load, store.load_array, store.put, store.fetch, store.move, free),
-        *(store.run, store.pack, store.run_batch),
+        *(store.run, store.pack, store.keep_on_card, store.run_batch),
         *(store.summary, store.nonfinite, store.window, store.deviation),
     )
     return Service({function.__name__: function for function in functions}, readable, store.hurry)

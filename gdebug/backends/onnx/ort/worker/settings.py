@@ -102,6 +102,8 @@ class NodeModel:
     is_view: bool = False
     """Its result is its first input in another shape."""
     has_weights: bool = False
+    multiplies: bool = False
+    """It may call on cuBLAS."""
 
 
 Described = tuple[int, str, tuple[int, ...] | None, str, int, int | None]

@@ -1,5 +1,6 @@
 """Between numpy and OrtValue, for the dtypes that numpy lacks too."""
 
+import contextlib
 import ctypes
 import math
 from functools import lru_cache
@@ -8,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from gdebug.backends import cuda_driver
 from gdebug.errors import RunError
 from gdebug.tensors.arrays import Array, dtype_name, numpy_dtype
-from gdebug.tensors.summary import count_nonfinite
 
 # numpy's name → ONNX Runtime's name, ONNX's type number, bits
 _FOREIGN = {
@@ -79,7 +80,14 @@ def is_foreign(value: Any) -> bool:
 def foreign_to_host(value: Any) -> Any:
     kind = _FOREIGN[dtype_of(value)][1]
     host = ort.OrtValue.ortvalue_from_shape_and_type(list(value.shape()), kind)
-    host.update_inplace(value)
+    try:
+        host.update_inplace(value)
+    except TypeError:  # older builds copy only from numpy
+        if not cuda_driver.copy_to_host(host.data_ptr(), value.data_ptr(), raw_bytes(host).size):
+            raise RunError(
+                f"ONNX Runtime {ort.__version__} cannot read {dtype_of(value)} from the card. "
+                "`gdebug runtimes add cuda` brings a newer build."
+            ) from None
     return host
 
 
@@ -118,13 +126,23 @@ _DTYPE_NAMES: dict[Any, str] = {}
 class Stored:
     """A value as a session takes it: an array, or an OrtValue on a device or of a foreign type."""
 
-    __slots__ = ("_binding", "_index", "device", "dtype", "kind", "nbytes", "shape", "value")
+    __slots__ = (
+        "_binding",
+        "_index",
+        "copies",
+        "device",
+        "dtype",
+        "kind",
+        "nbytes",
+        "shape",
+        "value",
+    )
     shape: tuple[int, ...] | None
 
     def __init__(
         self, value: Any, device: str = "cpu", binding: Any = None, index: int = 0
     ) -> None:
-        """A device value comes back to the host through the `binding` that made it."""
+        """A WebGPU value comes back to the host only through the `binding` that made it."""
         if isinstance(value, np.ndarray):
             if value.dtype not in _DTYPE_NAMES:
                 _DTYPE_NAMES[value.dtype] = dtype_name(value)
@@ -143,6 +161,17 @@ class Stored:
         self.value, self.dtype, self.device = value, dtype, device
         self.kind = dtype, self.shape and len(self.shape)
         self._binding, self._index = binding, index
+        self.copies: dict[str, Any] | None = None
+        """By card, for a weight that is to stay on those that read it."""
+
+    def bindable(self, device: str) -> Any:
+        kind, _, index = device.partition(":")
+        if self.copies is not None and device not in self.copies and kind == "cuda":
+            with contextlib.suppress(Exception):  # the card is full: it is copied at each use
+                self.copies[device] = ort.OrtValue.ortvalue_from_numpy(
+                    self.value, kind, int(index or 0)
+                )
+        return (self.copies or {}).get(device) or to_feed(self.value, as_ort=True)
 
     def on_host(self) -> Any:
         return self.value if self.device == "cpu" else to_feed(self.fetch())
@@ -150,9 +179,6 @@ class Stored:
     def fetch(self) -> Any:
         if self.device == "cpu":
             return to_python(self.value)
-        if self.device.startswith("cuda") and is_foreign(self.value):
-            return to_python(foreign_to_host(self.value))
-        return self._binding.copy_outputs_to_cpu()[self._index]
-
-    def is_finite(self) -> bool:
-        return not any(count_nonfinite(self.fetch()))
+        if self._binding is not None:
+            return self._binding.copy_outputs_to_cpu()[self._index]
+        return to_python(foreign_to_host(self.value) if is_foreign(self.value) else self.value)

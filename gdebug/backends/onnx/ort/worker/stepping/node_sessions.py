@@ -15,7 +15,8 @@ import onnxruntime as ort
 
 from gdebug.backends.onnx.ort.worker import values
 from gdebug.backends.onnx.ort.worker.sessions import build, options_for
-from gdebug.backends.onnx.ort.worker.settings import NodeModel
+from gdebug.backends.onnx.ort.worker.settings import NodeModel, SessionSettings
+from gdebug.backends.onnx.ort.worker.stepping import cuda
 from gdebug.backends.onnx.ort.worker.values import Stored
 from gdebug.errors import GdebugError
 
@@ -66,7 +67,7 @@ class NodeSession:
     def _on_device(self, feeds: Sequence[Stored], options: Any) -> list[Stored]:
         kind, _, index = self._device.partition(":")
         binding = self._session.io_binding()
-        bound = [values.to_feed(feed.value, as_ort=True) for feed in feeds]
+        bound = [feed.bindable(self._device) for feed in feeds]
         for name, value in zip(self._inputs, bound, strict=True):
             binding.bind_ortvalue_input(name, value)
         for name in self._outputs:
@@ -75,9 +76,13 @@ class NodeSession:
         self._session.run_with_iobinding(binding, options)
         binding.synchronize_outputs()
         binding.clear_binding_inputs()
+        if kind == "cuda":
+            results, binding = cuda.detached_outputs(binding), None
+        else:
+            results = binding.get_outputs()
         return [
             Stored(value, "cpu" if value.device_name() == "cpu" else self._device, binding, at)
-            for at, value in enumerate(binding.get_outputs())
+            for at, value in enumerate(results)
         ]
 
 
@@ -94,18 +99,27 @@ class NodeSessions:
         self._recent: OrderedDict[str, NodeSession] = OrderedDict()
         self._packed: dict[str, NodeSession] = {}
         """Those that hold weights. Each stays until it is freed."""
+        self._on_card: cuda.CardSessions[NodeSession] = cuda.CardSessions()
+        self.settings: dict[str, SessionSettings] = {}
+        """By device, the last that were used there."""
 
     def get(self, name: str) -> NodeSession | None:
         if name in self._recent:
             self._recent.move_to_end(name)
             return self._recent[name]
-        return self._packed.get(name)
+        return self._packed.get(name) or self._on_card.get(name)
 
     def free(self, name: Any) -> None:
         self._packed.pop(name, None)
 
     def add(self, name: str, model: NodeModel) -> NodeSession:
-        session = NodeSession(self._build(model), model)
+        def make() -> NodeSession:
+            return NodeSession(self._build(model), model)
+
+        self.settings[model.settings.device] = model.settings
+        if model.settings.device.startswith("cuda"):
+            return self._on_card.add(name, make, model.multiplies)
+        session = make()
         (self._packed if model.has_weights else self._recent)[name] = session
         if len(self._recent) > _MOST_SESSIONS:
             self._recent.popitem(last=False)
@@ -124,8 +138,11 @@ class NodeSessions:
     def _build(self, model: NodeModel) -> Any:
         has_shared_threads = _has_shared_threads()
         ort.set_seed(secrets.randbits(31))  # else every random node would draw the same numbers
-        settings = model.settings
+        is_cuda = model.settings.device.startswith("cuda")
+        settings = cuda.for_one_node(model.settings) if is_cuda else model.settings
         options, providers = options_for(settings)
+        if is_cuda:
+            cuda.share_arena(options, settings.device)
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         if has_shared_threads:

@@ -1,5 +1,7 @@
 """The tensors of stepped runs, and running nodes on them."""
 
+import contextlib
+import hashlib
 import itertools
 import os
 import time
@@ -11,8 +13,9 @@ import numpy as np
 import onnxruntime as ort
 
 from gdebug.backends.onnx.ort.worker import values
-from gdebug.backends.onnx.ort.worker.node_sessions import NodeSessions
 from gdebug.backends.onnx.ort.worker.settings import COUNTS, BatchedNode, Described, NodeModel
+from gdebug.backends.onnx.ort.worker.stepping.figures import DeviceFigures
+from gdebug.backends.onnx.ort.worker.stepping.node_sessions import NodeSessions
 from gdebug.backends.onnx.ort.worker.values import Stored
 from gdebug.tensors.arrays import Array
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
@@ -48,6 +51,7 @@ class Kernels:
         self._keys = itertools.count(1)
         self._sessions = NodeSessions()
         self._running = ort.RunOptions()
+        self._figures = DeviceFigures(self._run_on)
 
     def hurry(self) -> None:
         """End the Loop or the batch that is running."""
@@ -70,6 +74,11 @@ class Kernels:
 
     def load_array(self, data: Array, key: int) -> None:
         self._held.unloaded[key] = partial(values.to_feed, data)
+
+    def keep_on_card(self, key: int, _unused_key: int) -> None:
+        with contextlib.suppress(Exception):  # a weight's faults show where it is used
+            if isinstance((weight := self._held[key]).value, np.ndarray):
+                weight.copies = weight.copies or {}
 
     def fetch(self, key: int) -> Any:
         return self._held[key].fetch()
@@ -129,7 +138,7 @@ class Kernels:
                     room -= sum([result.nbytes for result in results])
             else:  # a Constant, whose value is among the feeds
                 results = [held[feeds[writes[0]]]] if only_finite else []
-            if only_finite and not all(result.is_finite() for result in results):
+            if only_finite and any(any(self._nonfinite(result)) for result in results):
                 for name in writes:
                     made.pop(name, None)
                 break
@@ -142,14 +151,28 @@ class Kernels:
         left = {name: self._hold(stored) for name, stored in made.items()}
         return count, is_stuck and count < len(nodes), left
 
+    def _run_on(self, device: str, model: bytes, feeds: Sequence[Stored]) -> Stored:
+        name = device + hashlib.sha1(model, usedforsecurity=False).hexdigest()
+        session = self._sessions.get(name) or self._sessions.add(
+            name, NodeModel(model, self._sessions.settings[device], is_strict=True)
+        )
+        return session.run(feeds, ort.RunOptions())[0]
+
     def summary(self, key: int) -> Summary:
-        return summarize(self.fetch(key), self._held[key].device)
+        value = self._held[key]
+        return self._figures.summary(value) or summarize(value.fetch(), value.device)
 
     def nonfinite(self, key: int) -> Nonfinite:
-        return count_nonfinite(self.fetch(key))
+        return self._nonfinite(self._held[key])
+
+    def _nonfinite(self, value: Stored) -> Nonfinite:
+        if value.dtype.startswith(("int", "uint", "bool")):
+            return Nonfinite()
+        return self._figures.nonfinite(value) or count_nonfinite(value.fetch())
 
     def window(self, key: int, request: Mapping[str, Any]) -> Window:
-        return cut_window(self.fetch(key), **request)
+        value = self._held[key]
+        return self._figures.window(value, request) or cut_window(value.fetch(), **request)
 
     def deviation(self, expected: int, actual: int, tolerance: Tolerance) -> Deviation:
         return deviation(self.fetch(expected), self.fetch(actual), tolerance)

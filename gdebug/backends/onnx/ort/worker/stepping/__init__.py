@@ -1,0 +1,1 @@
+"""The stepping worker: the tensors of stepped runs, and the one-node sessions."""
