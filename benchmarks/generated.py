@@ -86,6 +86,21 @@ def looping(length: int) -> onnx.ModelProto:
     return _model([loop], [turns], "x", [4])
 
 
+def with_fault(model: onnx.ModelProto) -> onnx.ModelProto:
+    """It ends in a guard against dividing by zero, which onnxscript takes for adding zero."""
+    graph = model.graph
+    graph.initializer.append(numpy_helper.from_array(np.array(1e-12, np.float32), "epsilon"))
+    for op, inputs, output in (
+        ("Sub", [graph.output[0].name] * 2, "zero"),
+        ("Add", ["zero", "epsilon"], "guarded"),
+        ("Div", ["zero", "guarded"], "ratio"),
+        ("Add", ["ratio", graph.output[0].name], "result"),
+    ):
+        graph.node.append(helper.make_node(op, inputs, [output]))
+    graph.output[0].name = "result"
+    return model
+
+
 LARGE: dict[str, Callable[[int], onnx.ModelProto]] = {
     "scoped": partial(transformer, scopes=True),
     "unscoped": partial(transformer, scopes=False),

@@ -2,131 +2,137 @@
 
     python -m benchmarks.growth [SIZE] [KIND ...]
 
-SIZE (2,000) counts nodes, or the nodes that a loop runs. Time is the processor's, of the kernel's
-process and its workers together. Memory is the most that they hold beyond what they held before
-the session. Each size is measured in a new process.
+SIZE (2,000) counts nodes, or the nodes that a loop runs; a module gets a tenth as many. Time is the
+processor's, of the kernel's process and its workers together. Memory is the most that they hold
+during the operation, beyond what they hold for 20 nodes. Each size is measured in a new process.
 """
 
 import random
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import onnx
 import psutil
 
 import gdebug
-from benchmarks.generated import looping, transformer, wide
-from benchmarks.scale import alone, family, peak_added
+from benchmarks.generated import looping, tangle, transformer, wide, with_fault
+from benchmarks.operations import Operations, on_onnx, on_torch
+from benchmarks.scale import alone
 
 GOAL = 13
-_LEAST_SECONDS, _LEAST_MEGABYTES = 0.02, 5  # the clock ticks at 0.01 s; less than this is noise
-KINDS: dict[str, Callable[[int], onnx.ModelProto]] = {
-    "deep": lambda size: transformer(size, scopes=True),
-    "wide": wide,
-    "looping": looping,
+_LEAST_SECONDS, _LEAST_MEGABYTES = 0.02, 5  # a worker's clock ticks at 0.01 s; less is noise
+
+
+class Cost(NamedTuple):
+    seconds: float
+    in_workers: float
+    """Of those seconds, which are mostly ONNX Runtime's."""
+    megabytes: float
+
+
+def _of_file(build: Callable[[int], onnx.ModelProto], size: int, folder: Path) -> Operations:
+    onnx.save(with_fault(build(size)), folder / "model.onnx")
+    return on_onnx(folder / "model.onnx")
+
+
+def _of_module(is_wide: bool, size: int, folder: Path) -> Operations:
+    from benchmarks.training_models import blocks
+
+    return on_torch(*blocks(max(size // 10, 20), is_wide), folder)
+
+
+def _of_buffers(size: int, _folder: Path) -> Operations:
+    chance = random.Random(0)
+    for name, life, sizes in (("deep", 20, 1), ("wide", size / 4, 1), ("of six sizes", 20, 6)):
+        ends = (at + 2 + int(chance.expovariate(1 / life)) for at in range(size))
+        buffers = [
+            gdebug.Buffer(str(at), at, end, 64 << chance.randrange(sizes))
+            for at, end in enumerate(ends)
+        ]
+        yield name, partial(_pack, buffers, 20 if sizes == 1 else 1)
+
+
+def _pack(buffers: list[gdebug.Buffer], times: int) -> None:
+    for _ in range(times):
+        gdebug.pack(buffers)
+
+
+KINDS: dict[str, Callable[[int, Path], Operations]] = {
+    "deep": partial(_of_file, partial(transformer, scopes=True)),
+    "tangle": partial(_of_file, tangle),
+    "wide": partial(_of_file, wide),
+    "looping": partial(_of_file, looping),
+    "deep-module": partial(_of_module, False),
+    "wide-module": partial(_of_module, True),
+    "pack": _of_buffers,
 }
 
 
-def _operations(path: Path) -> Iterator[tuple[str, Callable[[], object]]]:
-    sessions: list[gdebug.Session] = []
-    yield "debug", lambda: sessions.append(gdebug.debug(path))
-    (s,) = sessions
-    folder = path.parent
-
-    def step_through() -> None:
-        run = s.run("exported")
-        while not run.done:
-            run.step_into()
-        run.back(10)
-
-    def switch() -> object:
-        s.passes.disable("ConstantFolding")
-        return s.diff()
-
-    def plan() -> object:
-        memory = s.memory()
-        return memory.clusters, memory.arena_bytes
-
-    with s:
-        yield "print a graph", lambda: (str(s.exported), s.exported.to_dict())
-        yield "diff", s.diff
-        yield "fired passes", lambda: [p.fired for p in s.passes]
-        yield "print the diff", lambda: str(s.diff())
-        yield "widget", lambda: s.widget.left
-        yield "resume", lambda: s.run().break_on(nonfinite=True).resume().outputs
-        yield "step_into, back", step_through
-        yield "compare", lambda: str(s.compare())
-        yield "blame", lambda: s.blame(progress=lambda _: None)
-        yield "check", lambda: s.check(progress=lambda _: None)
-        yield "memory", plan
-        yield "measured memory", lambda: str(s.memory())
-        yield "profile", lambda: str(s.profile())
-        yield "to_dot", s.to_dot
-        yield "save_model", lambda: s.save_model(folder / "optimized.onnx")
-        yield "to_html", lambda: s.to_html(folder / "page.html")
-        yield "save", lambda: s.save(folder / "session.gdebug")
-        yield "load", lambda: gdebug.load(folder / "session.gdebug").diff()
-        yield "a pass switch", switch
-
-
-def _seconds() -> float:
-    total = 0.0
-    for process in family():
+def _worker_seconds() -> float:
+    own = psutil.Process()
+    total = sum(own.cpu_times()[2:4])  # those that have ended
+    for child in own.children():
         with suppress(psutil.Error):
-            total += sum(process.cpu_times()[:4])  # with its children that have ended
-    return total
+            total += sum(child.cpu_times()[:2])
+    return float(total)
 
 
-def _costs(kind: str, size: int) -> dict[str, tuple[float, float]]:
-    """operation → its seconds, and the most megabytes by its end"""
-    costs = {}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        onnx.save(KINDS[kind](20), path)
-        for _, operation in _operations(path):  # imports are not counted
+def _take_peak(process: psutil.Process) -> float:
+    """Its most resident megabytes since the last call, as Linux counts them."""
+    with suppress(OSError, IndexError):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+        return int(status.split("VmHWM:")[1].split()[0]) / 1000
+    return 0
+
+
+def _measured(kind: str, size: int) -> Iterator[tuple[str, Cost, float]]:
+    """Each operation, its cost without the workers' megabytes, and those."""
+    own = psutil.Process()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        _take_peak(own)
+        before = _take_peak(own)
+        for name, operation in KINDS[kind](size, Path(folder)):
+            workers, started = _worker_seconds(), time.process_time()
             operation()
-        onnx.save(KINDS[kind](size), path)
-        with peak_added(0.1) as peak:
-            for name, operation in _operations(path):
-                started = _seconds()
-                operation()
-                costs[name] = _seconds() - started, peak[0]
+            seconds, workers = time.process_time() - started, _worker_seconds() - workers
+            cost = Cost(seconds + workers, workers, _take_peak(own) - before)
+            yield name, cost, sum(map(_take_peak, own.children()))
+
+
+def _costs(kind: str, size: int, smaller: Mapping[str, Cost]) -> dict[str, Cost]:
+    """Each is shown against the smaller size's, if that is known."""
+    at_rest = {name: workers for name, _, workers in _measured(kind, 20)}  # and it does the imports
+    costs = {}
+    for name, cost, workers in _measured(kind, size):
+        costs[name] = cost._replace(megabytes=cost.megabytes + max(workers - at_rest[name], 0))
+        if smaller:
+            print(f"{kind}: {name}: {_growth(smaller[name], costs[name])}", flush=True)
     return costs
 
 
-def _packing(kind: str, size: int) -> dict[str, tuple[float, float]]:
-    chance = random.Random(0)
-    length = {"deep": 20, "wide": size / 4}[kind]
-    buffers = [
-        gdebug.Buffer(str(at), at, at + 2 + int(chance.expovariate(1 / length)), 256)
-        for at in range(size)
-    ]
-    with peak_added(0.1) as peak:
-        started = _seconds()
-        for _ in range(5):
-            gdebug.pack(buffers)
-        return {"pack": (_seconds() - started, peak[0])}
+def _growth(small: Cost, large: Cost) -> str:
+    slower = large.seconds / max(small.seconds, _LEAST_SECONDS)
+    larger = large.megabytes / max(small.megabytes, _LEAST_MEGABYTES)
+    own = (large.seconds - large.in_workers) / max(small.seconds - small.in_workers, _LEAST_SECONDS)
+    verdict = "met" if max(slower, larger) <= GOAL else "MISSED"
+    return (
+        f"{large.seconds:.2f} s, {slower:.1f}× ({own:.1f}× without the workers); "
+        f"{large.megabytes:.0f} MB, {larger:.1f}× (goal {GOAL}×: {verdict})"
+    )
 
 
 def main() -> None:
     size = int(sys.argv[1]) if sys.argv[1:] else 2_000
     for kind in sys.argv[2:] or KINDS:
-        parts: list[Any] = [_costs] if kind == "looping" else [_costs, _packing]
-        for part in parts:
-            small, large = (alone(part, kind, times * size) for times in (1, 10))
-            for name, (seconds, megabytes) in large.items():
-                slower = seconds / max(small[name][0], _LEAST_SECONDS)
-                larger = megabytes / max(small[name][1], _LEAST_MEGABYTES)
-                verdict = "met" if max(slower, larger) <= GOAL else "MISSED"
-                print(
-                    f"{kind}: {name}: {seconds:.2f} s, {slower:.1f}×; "
-                    f"{megabytes:.0f} MB, {larger:.1f}× (goal {GOAL}×: {verdict})",
-                    flush=True,
-                )
+        alone(_costs, kind, 10 * size, alone(_costs, kind, size, {}))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""How time and memory grow with a model's nodes and weights, and whether anything leaks.
+"""How memory grows with a model's weights, and whether anything leaks.
 
-    python -m benchmarks.scale [growth] [weights] [leaks]
+    python -m benchmarks.scale [weights] [leaks]
 
 Each figure is taken in a new process.
 """
@@ -18,13 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import psutil
 
 import gdebug
-from benchmarks.generated import LARGE, heavy, transformer
+from benchmarks.generated import heavy, transformer
 from benchmarks.measure import plain_session, show
-from gdebug.graph.outline import inherit_outline, outline
+from gdebug.graph.outline import outline
 from gdebug.ui.documents.graph import graph_document
 
 
@@ -68,50 +67,6 @@ def warm_up() -> None:
     with gdebug.debug(transformer(20, True)) as session:
         session.memory()
         assert session.widget
-
-
-def own_work(path: Path) -> dict[str, float]:
-    """Processor seconds of this process, which leave ONNX Runtime's out, and its megabytes."""
-    warm_up()
-    before, figures = megabytes([psutil.Process()]), {}
-
-    @contextmanager
-    def timed(what: str) -> Iterator[None]:
-        started = time.process_time()
-        yield
-        figures[what] = time.process_time() - started
-
-    with timed("opening and the exported graph's document"):
-        session = gdebug.debug(path)
-        paths = outline(session.exported)
-        documents = [graph_document("exported", session.exported, paths)]
-    with timed("optimizing, the diff and its document"):
-        session.diff()
-        inherited = inherit_outline(session.optimized, session.exported, paths)
-        documents.append(graph_document("exported", session.optimized, inherited))
-    with timed("liveness, clusters and arena"):
-        memory = session.memory()
-        assert memory.clusters and memory.arena_bytes
-    with timed("stepping"):
-        session.run().resume()
-    with timed("comparing"):
-        session.compare()
-    figures["all of these"] = sum(figures.values())
-    figures["memory"] = megabytes([psutil.Process()]) - before
-    session.close()
-    return figures
-
-
-def growth(folder: Path) -> None:
-    for kind, build in LARGE.items():
-        least = []
-        for length in (20_000, 2_000):
-            onnx.save(build(length), folder / "long.onnx")
-            runs = [alone(own_work, folder / "long.onnx") for _ in range(2)]
-            least.append({what: min(run[what] for run in runs) for what in runs[0]})
-        for what in least[0]:
-            unit = "MB" if what == "memory" else "s"
-            show(f"{kind}: {what}", least[0][what], least[1][what], 13, unit)
 
 
 def _plain(path: Path, x: Any) -> tuple[float, Any]:
@@ -198,7 +153,7 @@ def leaks(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, weights, leaks)}
+    parts = {part.__name__: part for part in (weights, leaks)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))

@@ -135,3 +135,26 @@ def measured_total(task: Task, make_optimizer: Callable[..., Any], accumulate: i
 
     held = (*task.model.parameters(), *task.model.buffers(), *task.inputs.values())
     return sum(tensor.nbytes for tensor in held) + measured_peak(loop, task.device)
+
+
+class _Blocks(torch.nn.Module):
+    def __init__(self, count: int, is_wide: bool) -> None:
+        super().__init__()
+        nn, self.is_wide = torch.nn, is_wide
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16))
+            for _ in range(count)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.is_wide:
+            return torch.stack([block(x).sin() for block in self.blocks]).square().mean()
+        for block in self.blocks:
+            x = x + block(x)
+        return x.square().mean()
+
+
+def blocks(nodes: int, is_wide: bool) -> tuple[torch.nn.Module, torch.Tensor]:
+    """A module of about so many ops, in a row or side by side, and its input."""
+    torch.manual_seed(0)
+    return _Blocks(nodes // 5, is_wide), torch.randn(256, 16)
