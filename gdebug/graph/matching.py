@@ -12,6 +12,8 @@ from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.sizes import is_float
 
 _SUFFIXES = ("_quantized", "_fp16", "_cast", "_DequantizeLinear_Output")
+_MANY_USERS = 256
+"""A value comes up again with each user that is paired. With more, they are looked at once."""
 
 
 def pair_ends(
@@ -23,7 +25,8 @@ def pair_ends(
     """
     known = {name: name for name in left} | dict(zip(keys, left, strict=False))
     pairs = {name: known[name] for name in right if name in known}
-    rest = [n for n in right if n not in pairs], [n for n in left if n not in pairs.values()]
+    taken = set(pairs.values())
+    rest = [n for n in right if n not in pairs], [n for n in left if n not in taken]
     return pairs | dict(zip(*rest, strict=False))
 
 
@@ -109,6 +112,7 @@ class _Matcher:
         self.counterparts: dict[str, str] = {}
         self.open: deque[tuple[str, str]] = deque()
         self.seen: list[tuple[str, str]] = []
+        self.scanned: set[tuple[str, str, bool]] = set()
 
     def run(self, output_keys: Sequence[str]) -> Evidence:
         left, right = self.left.graph, self.right.graph
@@ -170,8 +174,13 @@ class _Matcher:
             old, new = self.left.graph.producers.get(was), self.right.graph.producers.get(now)
             if old and new and self._sizes(self.left, old) == self._sizes(self.right, new):
                 self._pair(old, new)
+            olds, news = self.left.users.get(was, []), self.right.users.get(now, [])
+            if len(olds) + len(news) > _MANY_USERS:
+                if (was, now, guess) in self.scanned:
+                    continue
+                self.scanned.add((was, now, guess))
             if was not in self.left.graph.constants or guess:
-                self._pair_among(self.left.users.get(was, []), self.right.users.get(now, []), guess)
+                self._pair_among(olds, news, guess)
 
     def _pair_among(self, olds: Iterable[Node], news: Iterable[Node], guess: bool) -> None:
         for exact in (False, True, *([None] if guess else [])):
