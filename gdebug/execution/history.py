@@ -1,10 +1,10 @@
 """The states that a run went through: kept while they fit a budget, replayed when they do not."""
 
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 from gdebug.execution.batches import Batches
+from gdebug.execution.live_values import table_bytes
 from gdebug.execution.machine import Machine, Moment, State, moment_of
 from gdebug.graph.model import Node
 from gdebug.progress import check_cancelled
@@ -114,11 +114,11 @@ class History:
         if position in self._kept:
             self._thin([position])
         self._kept[position] = state
-        self._table_bytes += sys.getsizeof(state.frames[-1].values)
+        self._table_bytes += table_bytes(state.frames[-1].values)
 
     def _thin(self, positions: list[int]) -> None:
         for at in positions:
-            self._table_bytes -= sys.getsizeof(self._kept.pop(at).frames[-1].values)
+            self._table_bytes -= table_bytes(self._kept.pop(at).frames[-1].values)
 
 
 def is_other_iteration(then: Moment, now: Moment) -> bool:

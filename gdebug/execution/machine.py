@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from gdebug.backend.executor import Batching, BodyCall, Executor, Handle
 from gdebug.errors import RunError
+from gdebug.execution.live_values import updated
 from gdebug.execution.schedule import Schedule, schedule_of
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.progress import check_cancelled
@@ -102,6 +103,7 @@ class Machine:
         self.marks: WeakKeyDictionary[Handle, frozenset[str]] = WeakKeyDictionary()
         """value → the replaced values that it was computed from"""
         self._given: dict[tuple[Graph, str], Handle] = {}
+        self._given_as: dict[int, tuple[Graph, str]] = {}
         self.ahead: dict[Node, tuple[Mapping[str, Handle], Sequence[Handle]]] = {}
         """What nodes that ran ahead of their step read and gave."""
         self.schedule: Callable[[Graph], Schedule] = cache(schedule_of)
@@ -114,13 +116,14 @@ class Machine:
 
     def given_as(self, handle: Handle) -> tuple[Graph, str] | None:
         """The input or weight that this is."""
-        return next((key for key, given in self._given.items() if given is handle), None)
+        return self._given_as.get(id(handle))
 
     def read(self, frame: Frame, name: str) -> Handle:
         if name in frame.values:
             return frame.values[name]
         if (frame.graph, name) not in self._given:
-            self._given[frame.graph, name] = self.executor.given(frame.graph, name)
+            handle = self._given[frame.graph, name] = self.executor.given(frame.graph, name)
+            self._given_as.setdefault(id(handle), (frame.graph, name))
         return self._given[frame.graph, name]
 
     def is_needed(self, frame: Frame, name: str) -> bool:
@@ -139,7 +142,7 @@ class Machine:
     def with_replacements(self, state: State) -> State:
         for name, new in self.replacements.get(moment_of(state.frames), {}).items():
             frames = tuple(
-                replace(frame, values={**frame.values, name: new}) if reads else frame
+                replace(frame, values=updated(frame.values, {name: new})) if reads else frame
                 for frame, reads in zip(state.frames, self.readers(state.frames, name), strict=True)
             )
             state = State(frames, state.node, {**state.touched, name: new})
@@ -223,7 +226,5 @@ class Machine:
 
 
 def _after(frame: Frame, made: Mapping[str, Handle], schedule: Schedule) -> Frame:
-    values = {**frame.values, **made}
-    for name in schedule.drops[frame.index]:
-        values.pop(name, None)
+    values = updated(frame.values, made, schedule.drops[frame.index])
     return Frame(frame.graph, frame.index + 1, values, frame.call)

@@ -92,7 +92,7 @@ def _counterparts(before: Graph, after: Graph, evidence: Evidence) -> dict[str, 
             # A rewrite may give a new value the name of one that it removed elsewhere.
             new, old = after.producers.get(name), before.producers.get(name)
             recorded = evidence.origins.get(new.name) if new else None
-            if not recorded or old is None or old.name in recorded or name in after.outputs:
+            if not recorded or old is None or old.name in recorded or name in after.output_set:
                 counterparts[name] = name
     return counterparts
 

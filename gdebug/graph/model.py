@@ -230,6 +230,10 @@ class Graph(Result):
         return {node.name: node for node in self.walk()}
 
     @cached_property
+    def output_set(self) -> frozenset[str]:
+        return frozenset(self.outputs)
+
+    @cached_property
     def producers(self) -> Mapping[str, Node]:
         """value → the node that makes it"""
         return {name: node for node in self.nodes for name in node.outputs if name}

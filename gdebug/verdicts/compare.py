@@ -66,7 +66,7 @@ def explain(judge: Judge, judgement: Judgement, unoptimized: Outputs) -> Compari
         if cause:
             behind = _descendants(left, first_bad)
             differing = (n for n, row in rows.items() if row.verdict != "none")
-            wrong = {n for n in differing if rows[n].name in behind or n in right.outputs}
+            wrong = {n for n in differing if rows[n].name in behind or n in right.output_set}
         wrong |= {name for name, row in rows.items() if row.name == first_bad}
         rows = {n: replace(row, status="wrong") if n in wrong else row for n, row in rows.items()}
     tolerances = {name: walk.allowed[name] for name in walk.output_rows()}
@@ -138,7 +138,7 @@ def _leading_to_wrong_outputs(graph: Graph, rows: Mapping[str, ComparedValue]) -
             continue
         seen.add(name)
         relaid = row is not None and row.node is None and row.verdict in ("shape", "dtype")
-        if row is not None and (name in graph.outputs or not relaid):
+        if row is not None and (name in graph.output_set or not relaid):
             wrong.add(name)
         stack += graph.producers[name].reads if name in graph.producers else ()
     return wrong

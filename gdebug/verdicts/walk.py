@@ -89,7 +89,7 @@ class Walk:
     def output_rows(self) -> dict[str, ComparedValue]:
         """By the left graph's names."""
         rows = (self.rows[name] for name in self.right.graph.outputs if name in self.rows)
-        return {row.name: row for row in rows if row.name in self.left.graph.outputs}
+        return {row.name: row for row in rows if row.name in self.left.graph.output_set}
 
     def is_unaligned(self, output: str) -> bool:
         """Whether it depends on a draw that only one graph makes."""
@@ -171,7 +171,7 @@ class Walk:
         is_close = status == "agrees" or (
             self.is_local and found.verdict in ("values", "nonfinite")
         )
-        if self.left.graph.training and origin in self.left.graph.outputs:
+        if self.left.graph.training and origin in self.left.graph.output_set:
             self.gradients[origin] = executor.fetch(expected)
         if self.resynchronizes and is_close and not layout:
             self.right.replace(name, converted(executor, expected, actual.dtype))
@@ -201,9 +201,9 @@ def _counterparts(left: Graph, right: Graph, nodes: list[Node], is_rebuilt: bool
         name: origin
         for name in used
         if (origin := right.values[name].origin) is not None
-        and (origin in left.outputs or _is_computed(left, origin))
+        and (origin in left.output_set or _is_computed(left, origin))
         # A shape that was folded to a constant may now be spelled with 0 and -1.
-        and (name in right.producers or origin in left.constants or origin in left.outputs)
+        and (name in right.producers or origin in left.constants or origin in left.output_set)
     }
     # The rounding of a result belongs to the op that gave it, and not to the next one.
     for name, origin in list(found.items()) if is_rebuilt else ():

@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import gdebug
 from benchmarks import conformance
+from benchmarks.generated import wide
 from gdebug.examples import hidden_nan, small_cnn
 from gdebug.execution.stepper import Run
 from gdebug.graph.model import Graph, Node
@@ -295,3 +296,15 @@ def test_the_history_of_a_wide_graph_does_not_grow_with_the_square_of_its_width(
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 48 << 20  # a table for each state would take 120 MiB
+
+
+def test_a_wide_graph_goes_back_and_takes_a_replaced_value(debug):
+    x = np.linspace(0, 1, 64, dtype=np.float32).reshape(4, 16)
+    branches = np.sin(x * np.arange(2, 302, dtype=np.float32)[:, None, None])
+    run = debug(wide(600), x).run("exported")
+    while not run.done:
+        run.step()
+    np.testing.assert_allclose(run.outputs["y"], branches.max(0), atol=1e-4)
+    run.back(10).replace("b7", 2.0)
+    np.testing.assert_allclose(run.value("b280"), branches[280], atol=1e-4)
+    assert (run.resume().outputs["y"] == 2).all()
