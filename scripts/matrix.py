@@ -73,8 +73,8 @@ def _try(row: str) -> tuple[bool, str]:
         return passed, f"{row}: {_versions(python)}"
     added = installs.add(f"cpu=={row}")
     assert added.folder
-    tests = "tests/matrix/test_onnx_runtime.py"
-    return _passes(Path(sys.executable), added.folder, tests), f"onnxruntime {added.version}"
+    tests = "tests/matrix/test_onnx_runtime.py", "tests/matrix/test_stages.py"
+    return _passes(Path(sys.executable), added.folder, *tests), f"onnxruntime {added.version}"
 
 
 def main() -> None:

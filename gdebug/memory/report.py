@@ -209,13 +209,13 @@ class Memory(Result):
 
     def formula(self, name: str) -> str:
         """A value's size in terms of the symbolic dimensions: `batch × seq × 3072 × 4`."""
-        if name.removesuffix(SCRATCH) in self.graph.by_name and name.endswith(SCRATCH):
-            return "the kernel's scratch space"
         self._check(name)
-        return formula(self.graph.values[name])
+        values = self.graph.values
+        return formula(values[name]) if name in values else "the kernel's scratch space"
 
     def _check(self, name: str) -> None:
-        if name not in self.graph.values:
+        is_scratch = str(name).endswith(SCRATCH) and any(b.name == name for b in self.buffers)
+        if name not in self.graph.values and not is_scratch:
             raise UsageError(
                 f'This graph has no value "{name}".' + suggestion(name, self.graph.values)
             )

@@ -98,6 +98,8 @@ def test_the_work_inside_an_op_is_predicted_and_saved(debug, tmp_path, name):
     memory = s.memory()
     assert memory.peak_bytes > sum(b.nbytes for b in memory.buffers if "scratch" not in b.name)
     assert memory.peak_bytes == pytest.approx(memory.measured().peak_bytes, rel=0.02)
+    first, second = memory.live_at()[:2]
+    assert not memory.can_share(first.name, second.name)
     s.save(tmp_path / "a.gdebug")
     assert gdebug.load(tmp_path / "a.gdebug").memory().buffers == memory.buffers
 
