@@ -2,9 +2,9 @@
 
     python -m benchmarks.growth [SIZE] [KIND ...]
 
-SIZE (2,000) counts nodes, or the nodes that a loop runs; a module gets a tenth as many. Time is the
-processor's, of the kernel's process and its workers together. Memory is the most that they hold
-during the operation, beyond what they hold for 20 nodes. Each size is measured in a new process.
+SIZE (2,000) counts nodes, or the nodes that a loop runs; modules and stages get a tenth as many.
+Time is the processor's, of the kernel's process and its workers together. Memory is the most that
+they hold during the operation, beyond what they hold for 20 nodes. Each size has a new process.
 """
 
 import random
@@ -23,7 +23,7 @@ import psutil
 
 import gdebug
 from benchmarks.generated import looping, tangle, transformer, wide, with_fault
-from benchmarks.operations import Operations, on_onnx, on_torch
+from benchmarks.operations import Operations, on_onnx, on_stages, on_torch
 from benchmarks.scale import alone
 
 GOAL = 13
@@ -40,6 +40,11 @@ class Cost(NamedTuple):
 def _of_file(build: Callable[[int], onnx.ModelProto], size: int, folder: Path) -> Operations:
     onnx.save(with_fault(build(size)), folder / "model.onnx")
     return on_onnx(folder / "model.onnx")
+
+
+def _of_stages(size: int, folder: Path) -> Operations:
+    onnx.save(transformer(max(size // 10, 20), scopes=True), folder / "model.onnx")
+    return on_stages(folder / "model.onnx")
 
 
 def _of_module(is_wide: bool, size: int, folder: Path) -> Operations:
@@ -69,6 +74,7 @@ KINDS: dict[str, Callable[[int, Path], Operations]] = {
     "tangle": partial(_of_file, tangle),
     "wide": partial(_of_file, wide),
     "looping": partial(_of_file, looping),
+    "stages": _of_stages,
     "deep-module": partial(_of_module, False),
     "wide-module": partial(_of_module, True),
     "pack": _of_buffers,
@@ -125,7 +131,7 @@ def _growth(small: Cost, large: Cost) -> str:
     verdict = "met" if max(slower, larger) <= GOAL else "MISSED"
     return (
         f"{large.seconds:.2f} s, {slower:.1f}× ({own:.1f}× without the workers); "
-        f"{large.megabytes:.0f} MB, {larger:.1f}× (goal {GOAL}×: {verdict})"
+        f"{large.megabytes:z.0f} MB, {larger:.1f}× (goal {GOAL}×: {verdict})"
     )
 
 

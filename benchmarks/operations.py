@@ -32,7 +32,7 @@ def _graphs(s: gdebug.Session, folder: Path) -> Operations:
     yield "print the diff", lambda: _shown(s.diff())
     yield "lineage", lambda: [(n.origins, n.created_by, n.scope) for n in s.optimized.walk()]
     yield "selection, settings", select
-    yield "to_dot, draw", lambda: (s.to_dot(), s.draw(folder / "graph.dot"))
+    yield "to_dot, draw", lambda: s.draw(folder / "graph.dot")
 
 
 def _stepping(s: gdebug.Session) -> Operations:
@@ -97,11 +97,17 @@ def _sharing(s: gdebug.Session, folder: Path, model: Any, **options: Any) -> Ope
 
 def _ending(s: gdebug.Session) -> Operations:
     yield "widget", lambda: s.widget.left
-    yield "clear_cache, close", lambda: (s.clear_cache(), s.close())
+    yield "clear_cache", s.clear_cache
+    yield "close", s.close
 
 
 def _switched(s: gdebug.Session, switch: Callable[[str], None], name: str) -> object:
     switch(name)
+    return s.diff()
+
+
+def _configured(s: gdebug.Session, **settings: Any) -> object:
+    s.configure(**settings)
     return s.diff()
 
 
@@ -110,11 +116,7 @@ def on_onnx(path: Path) -> Operations:
     sessions: list[gdebug.Session] = []
     yield "debug", lambda: sessions.append(gdebug.debug(path))
     (s,), folder = sessions, path.parent
-
-    def reconfigure() -> object:
-        (name,) = s.exported.inputs
-        s.configure(inputs=np.ones(s.exported.values[name].sizes or (), np.float32), level="basic")
-        return s.diff()
+    ones = np.ones(s.exported.values[s.exported.inputs[0]].sizes or (), np.float32)
 
     def against() -> object:
         with gdebug.debug(path, against=folder / "optimized.onnx") as pair:
@@ -126,7 +128,7 @@ def on_onnx(path: Path) -> Operations:
     yield "save_model", lambda: s.save_model(folder / "optimized.onnx")
     yield from _sharing(s, folder, path)
     yield "against", against
-    yield "configure", reconfigure
+    yield "configure", partial(_configured, s, inputs=ones, level="basic")
     yield "a pass switch", partial(_switched, s, s.passes.disable, "ConstantFolding")
     yield "why_not", lambda: str(s.passes["GeluFusionL1"].why_not)
     yield "choose_faster", lambda: s.choose_faster("ConstantFolding", repeats=2)
@@ -135,6 +137,17 @@ def on_onnx(path: Path) -> Operations:
     yield "blame a fault", lambda: found.append(s.blame(progress=_quiet))
     yield "save_repro", lambda: found[0].save_repro(folder / "repro")
     yield from _ending(s)
+
+
+def on_stages(path: Path) -> Operations:
+    """Those that call a tool of onnxscript or ONNX Runtime on the whole model."""
+    with gdebug.debug(path) as s:
+        for stage in ("ort_fusions", "transformers"):
+            yield stage, partial(_switched, s, s.passes.enable, stage)
+            s.passes.reset()
+        for precision in ("fp16", "int4", "int8-static", "int8"):
+            yield precision, partial(_configured, s, precision=precision)
+        yield "tune", lambda: s.tune(progress=_quiet)
 
 
 def on_torch(module: Any, x: Any, folder: Path) -> Operations:
@@ -153,7 +166,7 @@ def on_torch(module: Any, x: Any, folder: Path) -> Operations:
     yield "a checked run", lambda: s.memory().check()
     yield "save_model", lambda: s.save_model(folder / "optimized.pt2")
     yield "a pass switch", partial(_switched, s, s.passes.disable, "Reinplace")
-    yield "train=True", lambda: (s.configure(train=True), s.diff())
+    yield "train=True", partial(_configured, s, train=True)
     yield "print the options", lambda: _shown(s.recompute)
     yield "frontier", s.recompute.frontier
     yield "fit", lambda: s.recompute.fit(s.recompute.peak_bytes * 9 // 10)
