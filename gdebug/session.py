@@ -29,6 +29,7 @@ from gdebug.gc_pause import collect_soon
 from gdebug.graph.diff import Diff
 from gdebug.graph.model import Graph, Node
 from gdebug.graph.partitions import Partitions
+from gdebug.graph.tracing import Breaks, Guards, tracing_of, why_not_fused
 from gdebug.memory.report import Memory
 from gdebug.progress import current_task
 from gdebug.recompute.api import Recompute
@@ -87,6 +88,21 @@ class Session:
         now = self._engine.snapshot()
         measure = partial(self._engine.analyze, "profile", now, warmup=1, repeats=5)
         return timed_partitions(now, measure)
+
+    @property
+    def breaks(self) -> Breaks:
+        """For `target="compile"`: where Dynamo ends a graph, each with its reason and line."""
+        return Breaks(tracing_of(self.exported).breaks)
+
+    @property
+    def guards(self) -> Guards:
+        """For `target="compile"`: what must stay as it is, or the model is compiled again."""
+        return Guards(tracing_of(self.exported).guards)
+
+    def why_not_fused(self, first: Node | str, second: Node | str) -> str:
+        """For `target="compile"`: why two neighbouring kernels or extern calls are apart."""
+        tracing_of(self.exported)
+        return why_not_fused(self.optimized, first, second)
 
     def diff(self) -> Diff:
         """Which nodes the optimizer kept, changed, added and removed."""

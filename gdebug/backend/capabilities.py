@@ -12,7 +12,7 @@ from gdebug.backend.measurements import Measurement, PlacedRun, Sample
 from gdebug.backend.planner import CodeTrial, KeyedPlan, OptimizerStep, Plan, Planner
 from gdebug.backend.tuner import Tuner
 from gdebug.errors import GdebugError, UsageError
-from gdebug.graph.model import Graph, Node
+from gdebug.graph.model import Graph, Node, Source
 from gdebug.graph.partitions import Partitions
 
 if TYPE_CHECKING:
@@ -115,6 +115,40 @@ class Lowering:
 
 
 @dataclass(frozen=True)
+class Rung:
+    """One place in which blame looks for a compiler's fault."""
+
+    stage: str
+    suspects: tuple[str, ...]
+    """Passes, in the order in which they run."""
+    stages: tuple[str, ...] | None = None
+    """Where the pipeline is cut short for it, which needs no generated code."""
+    graph: str = "optimized"
+    narrowing: tuple[str, ...] = ()
+    """Passes that are not to blame, but tell the op at which a suspect goes wrong."""
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """What verdicts ask of a compiler that traces Python and generates its own kernels."""
+
+    exact: Callable[[Config, Inputs], Mapping[str, Any] | None]
+    """The model's outputs in float64. None if it does not run so."""
+    rounded_anew: Callable[[Config, Inputs, int], Mapping[str, Any] | None]
+    """Its outputs in its own types, with each rounding falling as a seed decides."""
+    rungs: Callable[[Config], Sequence[Rung]]
+    places: Callable[[Config], Mapping[str, Sequence[Sequence[str]]]]
+    """pass → the exported nodes of each change that it made, even if the compiler then failed"""
+    misread: Callable[[Config], tuple[Source, str] | None]
+    """The first line whose number the tracer got wrong, with a sentence on it."""
+    reproduce: Callable[
+        [Config, str | None, tuple[float, float] | None, Path], tuple[Sequence[str], Sequence[str]]
+    ]
+    """Writes a script for the fault around an exported node, given atol and rtol. It returns the
+    nodes and the weights that it took."""
+
+
+@dataclass(frozen=True)
 class Capabilities:
     new_inputs: Callable[[Config, Any], Mapping[str, int]] | Unavailable = Unavailable(
         "This target cannot take inputs."
@@ -172,6 +206,7 @@ class Capabilities:
     recompute: Recomputing | Unavailable = Unavailable(
         "Recompute is for a training step: pass train=True to debug() or configure()."
     )
+    compiler: Compiling | Unavailable = Unavailable('That needs target="compile".')
 
     def missing(self) -> dict[str, str]:
         """capability → why it is not there"""

@@ -37,6 +37,8 @@ class BoundSample:
     other: OtherExport | None = None
     outside: str = ""
     """A sentence, if its sizes are outside the export's constraints."""
+    recompiled: str | None = None
+    """Why the model was compiled again for it."""
 
 
 Binder = Callable[[GivenInputs, Mapping[str, int]], BoundSample]

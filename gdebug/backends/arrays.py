@@ -1,8 +1,10 @@
 """The user's data as numpy arrays."""
 
+import copy
 import math
 import os
 import zipfile
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -118,3 +120,35 @@ def to_array(data: Any) -> Array:
         data = data.numpy()
     note_files_behind(data)
     return np.array(data, order="C")
+
+
+def copied(item: Any, memo: dict[Any, Any] | None = None) -> Any:
+    """Inputs with arrays and tensors of their own."""
+    memo = {} if memo is None else memo
+    if isinstance(item, np.ndarray):
+        return item.copy(order="K")
+    if hasattr(item, "detach") and hasattr(item, "clone"):
+        return memo[id(item)] if id(item) in memo else memo.setdefault(id(item), _own(item, memo))
+    if type(item) in (list, tuple):
+        return type(item)(copied(inner, memo) for inner in item)
+    if isinstance(item, tuple) and hasattr(item, "_make"):
+        return item._make(copied(inner, memo) for inner in item)
+    if isinstance(item, dict | UserDict):
+        own = copy.copy(item)
+        for key in item:
+            own[key] = copied(item[key], memo)
+        return own
+    return item
+
+
+def _own(tensor: Any, memo: dict[Any, Any]) -> Any:
+    """With what a compiler specializes on: strides, shared storage, `requires_grad` and the marks
+    of `mark_dynamic`. A small part of a large tensor leaves that storage behind."""
+    plain = tensor.detach()
+    is_whole = type(plain).__name__ == "Tensor" and str(plain.layout) == "torch.strided"
+    is_whole = is_whole and not (plain.is_nested or plain.is_meta or plain.is_quantized)
+    is_whole = is_whole and plain.untyped_storage().nbytes() <= max(4 * plain.nbytes, 1 << 20)
+    own = copy.deepcopy(plain, memo) if is_whole else plain.clone()
+    marks = {name: mark for name, mark in vars(tensor).items() if name.startswith("_dynamo")}
+    vars(own).update(copy.deepcopy(marks))
+    return own.requires_grad_() if tensor.requires_grad else own

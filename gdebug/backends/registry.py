@@ -16,6 +16,8 @@ BACKENDS: dict[Mode, str] = {  # a model's default target is the first that acce
     ("torch", False): "gdebug.backends.aten",
     ("torch", True): "gdebug.backends.aten.training",
     ("onnx", True): "gdebug.backends.onnx.training",
+    ("compile", False): "gdebug.backends.compile",
+    ("compile", True): "gdebug.backends.compile",
 }
 
 

@@ -206,6 +206,9 @@ class _Check:
             if bound and bound.other:
                 note = f"Checked on another export than the session's, {bound.other.words}."
                 row = replace(row, notes=(*row.notes, note))
+            if bound and bound.recompiled:
+                note = f"Recompiled: {bound.recompiled}."
+                row = replace(row, notes=(*row.notes, note), recompiled=bound.recompiled)
             if bound and bound.outside and bound.outside not in row.cause:
                 row = replace(row, notes=(bound.outside, *row.notes))
             is_changed = bound is not None and bool(sizes or step)

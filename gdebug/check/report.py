@@ -30,6 +30,8 @@ class CheckRow:
     _inputs: Callable[[], Any] | None = field(
         default=None, repr=False, compare=False, metadata=LIVE_ONLY
     )
+    recompiled: str | None = None
+    """Why `torch.compile` compiles again for it, after the session's inputs and the rows before."""
 
     @property
     def inputs(self) -> Any:
@@ -57,7 +59,7 @@ class CheckRow:
 
     def to_dict(self) -> dict[str, Any]:
         """As plain data, fit for `json.dumps`."""
-        names = ("name", "ok", "error", "cause", "notes", "checked")
+        names = ("name", "ok", "error", "cause", "notes", "checked", "recompiled")
         return dict(plain({name: getattr(self, name) for name in names}))
 
 

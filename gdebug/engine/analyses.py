@@ -28,6 +28,7 @@ from gdebug.tuning.tune import tune
 from gdebug.verdicts.blame import Blame, blame
 from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import Comparison
+from gdebug.verdicts.compiler.ladder import blame_compiler
 from gdebug.verdicts.criterion import Criterion
 
 V1_MARKER = "output_gradient"
@@ -90,7 +91,8 @@ def _compare(asked: Question, **bounds: Any) -> Comparison:
 
 def _blame(asked: Question, **bounds: Any) -> Blame:
     snapshot = asked.snapshot
-    found = blame(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
+    find = blame if isinstance(snapshot.can.compiler, Unavailable) else blame_compiler
+    found = find(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
     return replace(found, _sources=asked.sources)
 
 

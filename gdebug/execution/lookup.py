@@ -96,6 +96,11 @@ def find_value(head: Playhead, name: str) -> Sighting:
     known = [name for node in graph.walk() for name in node.reads + node.writes]
     if name in known:
         raise UsageError(f'"{name}" belongs to a body that this run has not stepped into.')
+    if kernel := next((node for node in graph.nodes if node.code and name in node.origins), None):
+        raise UsageError(
+            f'"{name}" is never stored: the kernel {kernel.name} computes it on the way to '
+            f'{", ".join(kernel.writes[-3:])}. run("exported") has its value in eager mode.'
+        )
     raise UsageError(
         f'This graph has no value "{name}".' + suggestion(name, known) + hiding_hint(graph)
     )

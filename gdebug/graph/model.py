@@ -141,6 +141,8 @@ class Node:
     """In a training graph: two for each multiply-add of a product, else one for each element."""
     holds: tuple[str, ...] = ()
     """In a training graph: values that Python or autograd keeps alive while it runs, unread."""
+    code: str | None = None
+    """The source that a compiler generated for it."""
 
     @property
     def created_by(self) -> str | None:
@@ -164,7 +166,7 @@ class Node:
     def to_dict(self) -> dict[str, Any]:
         """As plain data, fit for `json.dumps`."""
         names = ["name", "op", "domain", "inputs", "outputs", "attributes", "scope", "origins"]
-        names += ["phase", "forward"]
+        names += ["phase", "forward", *(["code"] if self.code else [])]
         return {name: plain(getattr(self, name)) for name in names} | {
             "source": self.source and self.source.to_dict(),
             "subgraphs": {key: body.to_dict() for key, body in self.subgraphs.items()},
@@ -196,6 +198,37 @@ class Training:
     """The device whose kernels it has, if that is not the one that it was recorded on."""
 
 
+@dataclass(frozen=True)
+class Break:
+    """A place at which the compiler ends a graph, and lets Python run."""
+
+    reason: str
+    source: Source | None
+    hints: tuple[str, ...] = ()
+    skips_frame: bool = False
+    """The whole function runs uncompiled, as when the break is in a loop."""
+
+
+@dataclass(frozen=True)
+class GuardGroup:
+    """Conditions of one kind. When one fails, the model is compiled again."""
+
+    kind: str
+    text: str
+    source: Source | None
+    """The line that brought the first of them."""
+    count: int = 1
+    details: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """What a compiler that traces Python met on its way."""
+
+    breaks: tuple[Break, ...]
+    guards: tuple[GuardGroup, ...]
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Graph(Result):
     """Nodes in execution order. Node names are unique, in subgraphs too."""
@@ -210,6 +243,7 @@ class Graph(Result):
     program: Any = field(default=None, metadata=LIVE_ONLY)
     """What the backend needs to run this graph. Opaque to all other code."""
     training: Training | None = None
+    tracing: Tracing | None = None
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs too."""

@@ -15,6 +15,7 @@ from gdebug.backend.planner import Loop, Occurrence, Pattern, Plan, Planner, Poi
 from gdebug.errors import BudgetError, SetupError, UsageError
 from gdebug.files import SourceFiles, write_whole
 from gdebug.progress import current_task
+from gdebug.recompute.budget_planner import BudgetPlanner, budget_code
 from gdebug.recompute.checkpoint_code import checkpoint_code
 from gdebug.recompute.footprint import Footprint
 from gdebug.recompute.iteration import Iteration
@@ -184,7 +185,7 @@ class Recompute(Result):
 
         It is a dict. Its `.caveats`, also given as a warning, say where ORTModule would differ.
         """
-        if self._planner().can_pick:
+        if self._planner().can_pick or isinstance(self._planner(), BudgetPlanner):
             raise UsageError('These variables are ORTModule\'s, and need target="onnx".')
         found = environment(self._step(), self.level, os.fspath(path))
         if found.caveats and current_task() is None:  # the page shows them itself
@@ -298,6 +299,8 @@ class Recompute(Result):
         `compiled` adds the part for `torch.compile`. Without it the model runs eagerly, and warns.
         """
         step = self._step()
+        if isinstance(step.planner, BudgetPlanner):
+            return budget_code(step.plan)
         if not step.planner.can_pick:
             raise UsageError('Code for a plan needs target="torch".')
         if step.can.install is not None:

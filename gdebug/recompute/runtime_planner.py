@@ -20,7 +20,7 @@ def _entry(cluster: Cluster) -> str:
 
 
 class RuntimePlanner:
-    strategies = (0, 1, 2)
+    strategies: Sequence[int] = (0, 1, 2)
     can_pick = False
     formulas: Mapping[str, str] = MappingProxyType({})
 
@@ -58,7 +58,8 @@ class RuntimePlanner:
             sizes = {name: value.nbytes for name, value in graph.values.items()}
             held = live_bytes(liveness(graph, sizes).buffers, len(graph.nodes))
             flops = sum(node.flops for node in graph.nodes if node.phase == "recompute")
-            turn = next(at for at, node in enumerate(graph.nodes) if node.phase == "backward")
+            later = (at for at, node in enumerate(graph.nodes) if node.phase != "forward")
+            turn = next(later, len(graph.nodes) - 1)
             curve = Curve(held, [node.name for node in graph.nodes], turn)
             self._known[plan] = Point(max(held), flops, plan), curve
         return self._known[plan]

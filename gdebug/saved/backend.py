@@ -11,6 +11,7 @@ from gdebug.backend.protocol import BackendInfo, Exported
 from gdebug.errors import OptimizerError, SetupError
 from gdebug.graph.model import Graph, Provenance
 from gdebug.graph.recompute import recomputed
+from gdebug.recompute.budget_planner import BUDGET, BudgetPlanner
 from gdebug.recompute.graph_planner import GraphPlanner
 from gdebug.recompute.runtime_planner import RuntimePlanner
 from gdebug.saved.archive import Archive
@@ -80,6 +81,8 @@ class SavedBackend:
         saved = self._recompute
         if saved.clusters is None:
             return GraphPlanner(under(Plan()), lambda: saved.formulas)
+        if any(cluster.id.startswith(BUDGET) for cluster in saved.clusters):
+            return BudgetPlanner(under)
         offers = {False: saved.clusters, True: saved.clusters_within_layers or ()}
         return RuntimePlanner(offers.__getitem__, under)
 

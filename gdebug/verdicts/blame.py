@@ -25,10 +25,10 @@ from gdebug.verdicts.export_fault import locate
 from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, describe_inputs, headline_of
 from gdebug.verdicts.providers.fault import hiding_passes, is_providers, locate_fault
 from gdebug.verdicts.ranges import describe_ranges
-from gdebug.verdicts.repro.reduce import Reduction, Repro
+from gdebug.verdicts.repro.reduce import Reduction, Repro, Reproducible
 from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials, repeated
 
-_HARM = {
+HARM = {
     "values": "wrong values",
     "shape": "a wrong shape",
     "dtype": "a wrong dtype",
@@ -65,7 +65,7 @@ class Blame(Result):
     unoptimized: bool = False
     """The fault is there with no optimization at all."""
     trials: int = 0
-    _reduction: Callable[[], Reduction] | None = field(default=None, metadata=LIVE_ONLY)
+    _reduction: Callable[[], Reproducible] | None = field(default=None, metadata=LIVE_ONLY)
     _sources: SourceFiles | None = field(default=None, metadata=LIVE_ONLY, compare=False)
     stage: str | None = None
     """Where the fault arose: "model", "export", or a stage's name. None if there is no fault."""
@@ -142,7 +142,14 @@ class Blame(Result):
         }
 
 
-def blame(subject: Subject, criterion: Criterion, optimize: Callable[[], Optimized]) -> Blame:
+def blame(
+    subject: Subject,
+    criterion: Criterion,
+    optimize: Callable[[], Optimized],
+    search: Callable[[Trials, Outcome], Blame] | None = None,
+) -> Blame:
+    """`search` takes the place of the search of the passes."""
+    search = search or _staged_fault
     reference = subject.exported.reference()
     trials = Trials(subject, criterion, optimize, reference)
     if trials.unoptimized.is_error:
@@ -150,10 +157,10 @@ def blame(subject: Subject, criterion: Criterion, optimize: Callable[[], Optimiz
     report("Running the optimized model")
     outcome, judgement = trials.without(), trials.judgement
     if judgement is None:
-        return _without_outputs(subject, _staged_fault(trials, outcome))
+        return _without_outputs(subject, search(trials, outcome))
     export = repeated(lambda: locate(subject, criterion, reference, judgement.export))
     if outcome.symptom != "none":
-        found = _staged_fault(trials, outcome)
+        found = search(trials, outcome)
         if export and not export.ok:
             found = replace(found, detail=f"{found.detail} Also: {export}")
     elif export and not export.ok:
@@ -185,7 +192,7 @@ def _without_outputs(subject: Subject, found: Blame) -> Blame:
 
 def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
     subject, overflow = trials.subject, trials.judgement and trials.judgement.overflow
-    harm = _HARM[outcome.symptom]
+    harm = HARM[outcome.symptom]
     if overflow and overflow.is_fault and not outcome.detail:
         harm = "wrong values on a real float16 device"
     found, fired = Blame(outcome.symptom, "", outcome.detail), None

@@ -30,7 +30,7 @@ class CulpritSearch:
         )
         for units in (rules, [info for info in self.passes if info.inside is None]):
             if not self._fails([info.name for info in units]):
-                guilty = self._guilty(units)
+                guilty = self.guilty(units)
                 return self._roles(guilty, self._enablers(units, guilty))
         return None
 
@@ -41,7 +41,7 @@ class CulpritSearch:
         """Only some of the rules inside a pass that fired did so themselves."""
         return _UNLIKELY if not self._is_likely(info) else 0.15 if info.inside else 1.0
 
-    def _guilty(self, units: Sequence[PassInfo]) -> list[str]:
+    def guilty(self, units: Sequence[PassInfo]) -> list[str]:
         """Take out the last pass of the shortest failing prefix, until the fault is gone: a
         second pass may repeat the first one's mistake."""
         guilty: list[str] = []

@@ -17,6 +17,7 @@ from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.model import Graph
 from gdebug.progress import report
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
+from gdebug.verdicts.compiler.rounding import Rounding
 from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs
 from gdebug.verdicts.eager import ExportCheck, check_gradients
 from gdebug.verdicts.judgement import (
@@ -49,6 +50,8 @@ class _Staged:
     limit: float | None
     is_node_by_node: bool = False
     skipped: list[str] = field(default_factory=list)
+    rounding: str = ""
+    """What was excused as rounding."""
 
     @contextmanager
     def trying(self, what: str) -> Iterator[None]:
@@ -144,7 +147,7 @@ class Judge:
             overflow = self._hidden_overflow(inputs, before, whole, limit)
         if overflow and overflow.is_fault and fault in ("none", "values"):
             fault = "nonfinite" if overflow.value else "values"
-        warnings = [describe_nonfinite(overall), str(overflow or "")]
+        warnings = [describe_nonfinite(overall), staged.rounding, str(overflow or "")]
         warnings += [stage.caveat for stage in self.stages]
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
@@ -206,9 +209,14 @@ class Judge:
         staged = _Staged(deviations(before, actual, allowed), allowed, limit)
         for name in filter(is_written, actual.keys() - unoptimized.keys()):
             staged.found[name] = Deviation("dtype", "left alone", "written to")
+        can_rerun = not isinstance(self.subject.can.compiler, Unavailable)
+        if can_rerun and criterion.is_default:
+            staged.rounding = Rounding(self.subject, inputs, before, actual).excuse(
+                staged.found, allowed
+            )
         if self._optimize is None or is_cpus:
             return staged
-        is_open = criterion.is_default and limit is None
+        is_open = criterion.is_default and limit is None and not can_rerun
         is_open &= any(each.verdict == "values" for each in staged.found.values())
         if is_open and rounds_anew(self._graph, lambda: self.optimized.graph):
             staged.limit, is_open = LOSSY_LIMIT, False

@@ -96,6 +96,10 @@ class Trials:
         stages = tuple(stage.name for stage in self.judge.stages)
         return self._outcome(Pipeline(self.subject.config, stages=stages))
 
+    def cut_short(self, off: Collection[str], stages: tuple[str, ...] | None) -> Outcome:
+        """What happens with these passes off as well, if only these stages run."""
+        return self._outcome(Pipeline(self.subject.without(off).config, stages=stages))
+
     def bare(self, stages: Sequence[str]) -> Outcome:
         """What happens if only these stages run, and none of their passes."""
         config = self.subject.without(

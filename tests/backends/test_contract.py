@@ -44,9 +44,13 @@ CASES = {
     "onnx-training": (onnx_model, {"train": True}, loss),
     "torch": (Net, {"target": "torch"}, loss),
     "torch-training": (Net, {"train": True}, loss),
+    "compile": (Net, {"target": "compile"}, loss),
+    "compile-training": (Net, {"target": "compile", "train": True}, loss),
     "fake": (lambda: ("sin", "negative", "negative", "exp"), {}, lambda x: np.exp(np.sin(x))),
 }
-_NAMES = [pytest.param(n, marks=[pytest.mark.slow] * (n == "onnx-training")) for n in CASES]
+_NAMES = [
+    pytest.param(n, marks=[pytest.mark.slow] * (n.startswith(("onnx-", "compile")))) for n in CASES
+]
 
 
 @pytest.fixture(scope="module", params=_NAMES)
@@ -86,11 +90,10 @@ def test_resolving_twice_changes_nothing_and_the_export_is_cached(session):
 def test_each_graph_is_whole_and_leads_back_to_the_export(session):
     names, graphs = list(session.graphs), session.graphs.values()
     stages = engine_of(session).snapshot().subject.stages
-    assert names == [
-        "exported",
-        *(stage.name for stage in stages if stage.is_on(session.passes.disabled)),
-        "optimized",
-    ]
+    between = [stage.name for stage in stages if stage.is_on(session.passes.disabled)]
+    if session.settings["target"] == "compile":  # its last three stages make one graph together
+        between = ["aten", "post_grad", between[-1]]
+    assert names == ["exported", *between, "optimized"]
     assert all(info.stage == stage.name for stage in stages for info in stage.passes)
     for graph in graphs:
         known = graph.values.keys() - graph.producers.keys()

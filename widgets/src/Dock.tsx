@@ -4,6 +4,7 @@ import { CheckPanel } from "./check/CheckPanel";
 import { ComparePanel } from "./compare/ComparePanel";
 import { asPercent, Divider } from "./controls/Divider";
 import { IconButton } from "./controls/IconButton";
+import { DynamoPanel } from "./dynamo/DynamoPanel";
 import { MemoryPanel } from "./memory/MemoryPanel";
 import { PartitionsPanel } from "./partitions/PartitionsPanel";
 import { ProfilePanel } from "./profile/ProfilePanel";
@@ -15,6 +16,7 @@ import { TunePanel } from "./tune/TunePanel";
 const PANELS = {
   Changes: ChangesPanel,
   Partitions: PartitionsPanel,
+  Dynamo: DynamoPanel,
   Run: RunPanel,
   Compare: ComparePanel,
   Check: CheckPanel,
@@ -54,7 +56,10 @@ export function Dock({ store }: Props) {
   const open = store.tab.value;
   const Panel = PANELS[open];
   const hasPartitions = !!store.docs.partitions.value || open === "Partitions";
-  const tabs = TABS.filter((tab) => tab !== "Partitions" || hasPartitions);
+  const isTraced = !!store.docs.state.value?.tracing || open === "Dynamo";
+  const tabs = TABS.filter(
+    (tab) => (tab !== "Partitions" || hasPartitions) && (tab !== "Dynamo" || isTraced),
+  );
   const isFolded = useSignal(false);
   const [shortShare, tallShare] = [useSignal<number | null>(null), useSignal<number | null>(null)];
   const share = open === "Run" ? shortShare : tallShare;

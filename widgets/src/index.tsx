@@ -20,6 +20,7 @@ import "./inspector/inspector.css";
 import "./panels.css";
 import "./memory/memory.css";
 import "./partitions/partitions.css";
+import "./dynamo/dynamo.css";
 import "./compare/compare.css";
 import "./check/check.css";
 import "./recompute/recompute.css";

@@ -88,6 +88,14 @@ export interface BoxDoc {
   repeats?: number;
 }
 
+export interface BreakDoc {
+  hints: string[];
+  node: string | null;
+  reason: string;
+  skipsFrame: boolean;
+  source: FrameDoc | null;
+}
+
 export interface BreakpointArguments {
   graph: string;
   remove?: string | null;
@@ -311,6 +319,7 @@ export interface FrontierDoc {
 
 export interface GraphDoc {
   boxes: BoxDoc[];
+  codes?: string[];
   count: number;
   inputs: number[];
   name: string;
@@ -322,6 +331,14 @@ export interface GraphDoc {
   sources: FrameDoc[][];
   training?: TrainingDoc;
   values: ValueDoc[];
+}
+
+export interface GuardDoc {
+  count: number;
+  details: string[];
+  kind: string;
+  source: FrameDoc | null;
+  text: string;
 }
 
 export interface InspectArguments {
@@ -418,6 +435,7 @@ export interface NodeDoc {
     [k: string]: string;
   };
   box?: number;
+  code?: number;
   constant?: boolean;
   domain?: string;
   inputs: number[];
@@ -797,6 +815,7 @@ export interface StateDoc {
   notices: string[];
   passes: PassDoc[];
   title: string;
+  tracing: TracingDoc | null;
   train: boolean;
   unavailable: {
     [k: string]: string;
@@ -864,6 +883,11 @@ export interface TimingDoc {
 
 export interface TraceArguments {
   graph: string;
+}
+
+export interface TracingDoc {
+  breaks: BreakDoc[];
+  guards: GuardDoc[];
 }
 
 export interface TrainingDoc {

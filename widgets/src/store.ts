@@ -24,6 +24,7 @@ import type { Source } from "./source";
 export const TABS = [
   "Changes",
   "Partitions",
+  "Dynamo",
   "Run",
   "Compare",
   "Check",

@@ -19,8 +19,9 @@ from gdebug.backends.aten import pipeline, repro, running
 from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
 from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.program import AtenProgram, to_graph
-from gdebug.backends.aten.source import AtenSource, CapturedSource, find_device, source_of
+from gdebug.backends.aten.source import AtenSource, CapturedSource, source_of
 from gdebug.backends.aten.trying import TriedScratch
+from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.axes import resized_along, swept_axes
 from gdebug.backends.pytorch.bounds import within
 from gdebug.backends.pytorch.eager import EagerRun

@@ -16,7 +16,7 @@ from gdebug.backends.pytorch.eager import EagerRun, run_eagerly
 from gdebug.backends.pytorch.export import export_program
 from gdebug.backends.pytorch.modules import Call, cause_of
 from gdebug.backends.pytorch.programs import Constraints, ProgramReference
-from gdebug.errors import InputError, ModelError, SetupError, UsageError
+from gdebug.errors import InputError, ModelError
 from gdebug.limits import Limits
 
 _MOST_OPEN = 8
@@ -42,22 +42,6 @@ class AtenSource(Protocol):
     def capture_openly(self, call: Call, device: torch.device) -> Captured | None:
         """From an export with open axes, which later shapes share. None if there is no such."""
         return None
-
-
-def find_device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise UsageError(f'PyTorch has no device "{name}". Try cpu, cuda or mps.') from None
-    try:
-        found = torch.zeros(1, device=device)
-        found.item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise SetupError(
-            f'PyTorch cannot run on "{name}": {str(error).splitlines()[0]}. '
-            "Install a build of torch for that device, and its driver."
-        ) from None
-    return found.device
 
 
 def source_of(model: Any, limits: Limits) -> AtenSource:

@@ -207,6 +207,11 @@ def as_module(model: Callable[..., Any]) -> torch.nn.Module:
 
 def as_call(inputs: Any) -> Call:
     """A tensor, a tuple (positional), a mapping (by name) or a file, with tensors of its own."""
+    return inputs if isinstance(inputs, Call) else call_of(inputs).copy()
+
+
+def call_of(inputs: Any) -> Call:
+    """With the very tensors that were given."""
     if isinstance(inputs, Call):
         return inputs
     if isinstance(inputs, str | os.PathLike):
@@ -219,7 +224,7 @@ def as_call(inputs: Any) -> Call:
         call = Call((), {n: _batch(n, data) if is_encoding else data for n, data in inputs.items()})
     else:
         call = Call(inputs if isinstance(inputs, tuple) else (inputs,), {})
-    return Call(*pytree.tree_map_only(np.ndarray, from_array, (call.args, call.kwargs))).copy()
+    return Call(*pytree.tree_map_only(np.ndarray, from_array, (call.args, call.kwargs)))
 
 
 def _batch(name: str, data: Any) -> Any:

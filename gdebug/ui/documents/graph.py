@@ -17,19 +17,20 @@ _LONGEST_ATTRIBUTE = 240
 def graph_document(name: str, graph: Graph, paths: Paths) -> GraphDoc:
     writer = _Writer()
     inputs, outputs = writer.graph(graph, paths, {}, None)
-    return {
+    document: GraphDoc = {
         "name": name,
         "count": len(graph.nodes),
         "nodes": writer.nodes,
         "values": writer.values,
         "boxes": writer.boxes,
-        "sources": [_source(source) for source in writer.sources],
+        "sources": [frames_of(source) for source in writer.sources],
         "inputs": inputs,
         "outputs": outputs,
     }
+    return document | {"codes": list(writer.codes)} if writer.codes else document
 
 
-def _source(source: Source) -> list[FrameDoc]:
+def frames_of(source: Source) -> list[FrameDoc]:
     """Frames, innermost first."""
 
     def short(file: str) -> str:
@@ -78,6 +79,7 @@ class _Writer:
         self.values: list[ValueDoc] = []
         self.boxes: list[BoxDoc] = []
         self.sources: dict[Source, int] = {}
+        self.codes: dict[str, int] = {}
         self._boxes: dict[str, int] = {}
 
     def graph(
@@ -132,6 +134,8 @@ class _Writer:
             fields["source"] = self.sources.setdefault(node.source, len(self.sources))
         if node.attributes:
             fields["attributes"] = {k: _shown(item) for k, item in node.attributes.items()}
+        if node.code:
+            fields["code"] = self.codes.setdefault(node.code, len(self.codes))
         if node.origins:
             fields["origins"] = list(node.origins)
         if Trait.CONSTANT in node.traits:

@@ -8,6 +8,7 @@ import msgspec
 from gdebug.backend.planner import Plan
 from gdebug.errors import UsageError
 from gdebug.recompute.api import Recompute, figures, view_of
+from gdebug.recompute.budget_planner import BudgetPlanner
 from gdebug.recompute.iteration import OPTIMIZERS, Iteration
 from gdebug.recompute.step import PlannedStep
 from gdebug.tables import plain
@@ -40,7 +41,7 @@ def recompute_document(step: PlannedStep) -> RecomputeDoc:
 
 
 def _code(step: PlannedStep, recompute: Recompute) -> dict[str, str]:
-    if not step.planner.can_pick:
+    if not (step.planner.can_pick or isinstance(step.planner, BudgetPlanner)):
         variables = recompute.environment()
         exports = (f"export {name}={text}" for name, text in variables.items())
         return {

@@ -12,6 +12,7 @@ from gdebug.engine.engine import Engine
 from gdebug.engine.near_misses import without_reason
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.snapshot import Snapshot
+from gdebug.ui.documents.tracing import tracing_document
 from gdebug.ui.documents.tuning import lowering_document
 from gdebug.ui.protocol.state import (
     AttributionDoc,
@@ -39,6 +40,7 @@ def early_state(engine: Engine, now: Snapshot) -> StateDoc:
         "graphs": ["exported", "optimized"],
         "notices": list(now.exported.notices),
         "passes": [],
+        "tracing": tracing_document(now.exported.graph),
         "unavailable": now.can.missing(),
         "needs": None if engine.is_live else "model",
     }

@@ -16,6 +16,7 @@ from msgspec import inspect
 from gdebug.graph.model import Graph
 from gdebug.ui.protocol.graphs import FrameDoc, GraphDoc, NodeDoc, ValueDoc
 from gdebug.ui.protocol.names import SourceDoc
+from gdebug.ui.protocol.tracing import GuardDoc
 
 Document = TypeVar("Document")
 _PATH = re.compile(
@@ -46,6 +47,7 @@ class Scrubber:
             FrameDoc: self._source,
             GraphDoc: self._graph,
             NodeDoc: self._node,
+            GuardDoc: self._guard,
             ValueDoc: _value,
         }
 
@@ -98,7 +100,13 @@ class Scrubber:
         )
 
     def _graph(self, graph: GraphDoc) -> GraphDoc:
-        return graph if self._with_source else graph | {"sources": []}
+        if self._with_source:
+            return graph
+        return graph | {"sources": [], "codes": []} if "codes" in graph else graph | {"sources": []}
+
+    def _guard(self, guard: GuardDoc) -> GuardDoc:
+        """A condition quotes the user's code, and the values of its variables."""
+        return guard if self._with_source else guard | {"text": "", "details": []}
 
     def _node(self, node: NodeDoc) -> NodeDoc:
         node = node.copy()

@@ -38,6 +38,7 @@ class NodeDoc(TypedDict):
     attributes: NotRequired[dict[Name, str]]
     origins: NotRequired[list[Name]]
     constant: NotRequired[bool]
+    code: NotRequired[int]
 
 
 class BoxDoc(TypedDict):
@@ -81,6 +82,8 @@ class GraphDoc(TypedDict):
     outputs: list[int]
     offDevice: NotRequired[dict[Name, str]]
     training: NotRequired[TrainingDoc]
+    codes: NotRequired[list[str]]
+    """The generated source of kernels. Equal ones share an entry."""
 
 
 class DiffDoc(TypedDict):

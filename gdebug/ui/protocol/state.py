@@ -3,6 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from gdebug.ui.protocol.names import Name
+from gdebug.ui.protocol.tracing import TracingDoc
 
 
 class PassDoc(TypedDict):
@@ -52,6 +53,7 @@ class StateDoc(TypedDict):
     """Those that a pane can show."""
     notices: list[str]
     passes: list[PassDoc]
+    tracing: TracingDoc | None
     unavailable: dict[Name, str]
     """capability → why the backend lacks it"""
     lowering: NotRequired[LoweringDoc | None]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gdebug.backend.capabilities import require
 from gdebug.backend.config import NO_INPUTS
@@ -48,6 +48,12 @@ class Repro(Result):
     def to_dict(self) -> dict[str, Any]:
         nodes = [node.name for node in self.nodes]
         return {"folder": str(self.folder), "nodes": nodes, "weights": list(self.weights)}
+
+
+class Reproducible(Protocol):
+    def save(
+        self, folder: Any, value: str | None, findings: Sequence[str], sources: SourceFiles | None
+    ) -> Repro: ...
 
 
 def minimize(items: list[Node], fails: Callable[[list[Node]], bool]) -> list[Node]:

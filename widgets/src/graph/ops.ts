@@ -4,6 +4,10 @@ import type { NodeDoc } from "../protocol";
 
 const FAMILIES: [string, RegExp][] = [
   ["partition", /^Partition$/],
+  ["break", /^graph break$/],
+  ["control", /^Python$/],
+  ["kernel", /^(cpp|triton)_/],
+  ["layer", /^extern_kernels\./],
   ["control", /^(if|loop|scan|cond|while_loop|wrap_with.*)$/i],
   ["quantize", /^(dynamic)?(de)?quantizeLinear$|^cast|^memcpy|^_?to(_copy)?$|^type_as/i],
   ["attention", /attention|rotary/i],

@@ -7,6 +7,7 @@ import { bytes, typeText } from "../format";
 import { partitionAt } from "../partitions/lookup";
 import { StoppedPatterns } from "../passes/NearMisses";
 import type { FrameDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
+import { Code } from "../recompute/Code";
 import { runOn } from "../run/runs";
 import type { Props } from "../store";
 import { Lineage } from "./Lineage";
@@ -199,6 +200,7 @@ export function Inspector({ store }: Props) {
     );
   }
   const props = { store, selection, node, graph };
+  const code = graph.codes?.[node.code ?? -1];
   const isRunning = !!runOn(store, selection.side)?.position;
   return (
     <aside class="gd-inspector" aria-label="Inspector">
@@ -226,6 +228,11 @@ export function Inspector({ store }: Props) {
           {!isRunning && <Actions {...props} />}
         </div>
         <Values {...props} />
+        {code && (
+          <section class="gd-kernel">
+            <Code pieces={{ "Generated code": code }} />
+          </section>
+        )}
       </div>
     </aside>
   );

@@ -19,7 +19,6 @@ from gdebug.backends.aten import pipeline
 from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
 from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram
-from gdebug.backends.aten.source import find_device
 from gdebug.backends.aten.training.costs import Costs
 from gdebug.backends.aten.training.forecast.card import CardCosts
 from gdebug.backends.aten.training.forecast.optimizers import OptimizerSteps
@@ -36,6 +35,7 @@ from gdebug.backends.aten.training.trial import caching_configs, try_on_model
 from gdebug.backends.digest import model_digest, wiring
 from gdebug.backends.oversize import check_values
 from gdebug.backends.pytorch import modules
+from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.moment import MicroBatch
 from gdebug.backends.pytorch.private import outside_stand_in_modes

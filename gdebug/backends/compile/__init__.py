@@ -1,0 +1,1 @@
+"""The compile target: the real Dynamo and Inductor, watched in a worker process."""

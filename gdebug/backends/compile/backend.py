@@ -1,0 +1,323 @@
+"""The compile backend, as the kernel sees it. All that runs or compiles is in the worker."""
+
+import platform
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from gdebug.backend.capabilities import (
+    Capabilities,
+    Compiling,
+    Inputs,
+    Pipeline,
+    Recomputing,
+    Rung,
+    Runner,
+    Unavailable,
+)
+from gdebug.backend.config import Config, GivenInputs
+from gdebug.backend.optimized import Optimized, StageInfo
+from gdebug.backend.protocol import Backend, BackendInfo, Exported
+from gdebug.backend.reference import EagerRecord, is_written
+from gdebug.backend.request import OpenRequest
+from gdebug.backend.samples import Binder, BoundSample
+from gdebug.backends.compile import switches
+from gdebug.backends.compile.connection import Connection
+from gdebug.backends.compile.executor import CompileExecutor
+from gdebug.backends.compile.inputs import SentCall, SentInputs, bound_call
+from gdebug.backends.compile.messages import Asked, Captured, Compiled, Level, Ran, Switch
+from gdebug.backends.compile.options import CompileOptions
+from gdebug.backends.compile.parcels import pack
+from gdebug.backends.compile.private import state
+from gdebug.backends.compile.results import Address, optimized_from
+from gdebug.backends.pytorch.arrays import find_device
+from gdebug.backends.pytorch.axes import resized, resized_along, swept_axes
+from gdebug.backends.pytorch.modules import Call
+from gdebug.backends.pytorch.tf32 import tf32_on
+from gdebug.cache import Cache
+from gdebug.errors import ModelError, RunError, UsageError
+from gdebug.graph.model import Graph
+from gdebug.progress import report
+from gdebug.recompute.budget_planner import BudgetPlanner, budget_of
+from gdebug.workers.workspace import Workspace
+
+_LEVELS: Mapping[tuple[str, ...] | None, Level] = {
+    switches.STAGES[:1]: "aten",
+    switches.STAGES[:2]: "post_grad",
+}
+_UNCOMPILED = "No compiled graph took part in this call, so eager mode was compared with itself."
+_NO_STEPS = Unavailable('target="compile" checks one call at a time: steps= needs target="torch".')
+_BY_BUDGET = Recomputing(
+    lambda _config, under: BudgetPlanner(under),
+    Unavailable("The budget is a setting of torch.compile: recompute.code() gives its line."),
+)
+
+
+def open_backend(request: OpenRequest, config: Config) -> Backend:
+    if not CompileOptions.accepts(request):
+        raise UsageError(
+            'target="compile" takes a torch.nn.Module or a function, and no against=. For an '
+            "ExportedProgram, pass its .module()."
+        )
+    state.check_version()
+    return CompileBackend(request, config.train)
+
+
+@dataclass(frozen=True, eq=False)
+class _Capture:
+    """It serves all inputs that give the same graphs."""
+
+    found: Captured
+    asked: Asked
+    sent: SentCall
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Export(Exported):
+    capture: _Capture
+
+
+class CompileBackend:
+    def __init__(self, request: OpenRequest, train: bool) -> None:
+        self._request, self._workspace = request, Workspace()
+        self._connection: Connection | None = Connection.join()
+        self._worker, self._model = self._connection.worker, self._workspace.new_path(".model")
+        try:
+            content = (
+                state.users_custom_ops(),
+                request.model,
+                request.loss,
+                state.Surroundings.now(),
+            )
+            pack(content, self._model, "The model")
+        except BaseException:
+            self.close()
+            raise
+        self._arguments: dict[Hashable, Any] = {}
+        self._exports: Cache[Hashable, _Export] = Cache(4)
+        self._captures: Cache[Hashable, _Capture] = Cache(8)
+        self._switches: Cache[Hashable, Mapping[str, Switch]] = Cache(32)
+        self._reruns: Cache[Hashable, Any] = request.caches.new(12)
+        model = state.uncompiled(request.model)
+        title = getattr(model, "__name__", type(model).__name__)
+        self.info = BackendInfo(title, _versions, _choices, optimizes_by_running=True)
+        self.can = Capabilities(
+            new_inputs=lambda _config, _inputs: {},
+            samples=self._binder,
+            run=self._runner,
+            step=lambda graph, inputs: CompileExecutor(
+                self._worker, *self._at(graph, inputs), inputs
+            ),
+            profile=partial(self._measure, "timing", "profile"),
+            measure_memory=partial(self._measure, "measuring memory", "memory"),
+            arena=Unavailable(
+                'Inductor places its own buffers; a checked run needs target="torch".'
+            ),
+            save_model=Unavailable("torch.compile makes no model file. node.code has each kernel."),
+            custom_passes=Unavailable(
+                'Give a pass of your own as compile_options={"post_grad_custom_post_pass": f}.'
+            ),
+            workaround=self._workaround,
+            recompute=_BY_BUDGET if train else Capabilities.recompute,
+            compiler=Compiling(
+                partial(self._rerun, "exact"),
+                partial(self._rerun, "rounded_anew"),
+                self._rungs,
+                lambda config: {n: it.places for n, it in self._switches_under(config).items()},
+                lambda config: self._call("running eagerly", "misread", self._asked(config)),
+                self._reproduce,
+            ),
+        )
+
+    def _call(self, doing: str, method: str, *arguments: Any) -> Any:
+        self._workspace.check_open()
+        return self._worker.call(doing, method, *arguments)
+
+    def resolve(self, config: Config) -> Config:
+        return config
+
+    def _plain(self, config: Config, sent: SentCall) -> Asked:
+        arguments = config.options_as(CompileOptions).compile_options
+        if arguments not in self._arguments:
+            pack(arguments, path := self._workspace.new_path(".options"), "compile_options")
+            self._arguments[arguments] = path
+        device = str(find_device(config.device))
+        return Asked(self._model, self._arguments[arguments], sent.path, device, config.train)
+
+    def _capture(self, config: Config) -> _Capture:
+        return self.export(config).capture
+
+    def _asked(self, config: Config, inputs: Inputs | None = None) -> Asked:
+        """Without `inputs`, on the config's own."""
+        known = self._listed(self._capture(config)) if config.disabled else {}
+        asked = replace(
+            self._capture(config).asked,
+            disabled=config.disabled,
+            early=switches.early(config.disabled, known),
+            budget=budget_of(config.recompute),
+        )
+        return _on(asked, inputs or self.export(config).inputs)
+
+    def _at(self, graph: Graph, inputs: Inputs) -> tuple[Asked, Level]:
+        self._workspace.check_open()
+        address: Address = graph.program
+        if isinstance(inputs, SentInputs) and inputs.after:
+            raise RunError("Only the session's own inputs can be stepped.")
+        return _on(address.asked, inputs), address.level
+
+    def export(self, config: Config) -> _Export:
+        self._workspace.check_open()
+        key = config.inputs, config.device, config.dims, config.options
+        return self._exports.get(key, lambda: self._export(config))
+
+    def _bound(self, config: Config, given: GivenInputs) -> Call:
+        call = bound_call(self._request.model, given.data)
+        is_resized = config.dims and given is config.inputs
+        return resized(call, dict(config.dims), limits=self._request.limits) if is_resized else call
+
+    def _export(self, config: Config) -> _Export:
+        sent = SentCall(self._workspace, self._request.model, self._bound(config, config.inputs))
+        report("Compiling")
+        asked = self._plain(config, sent)
+        found: Captured = self._call("compiling", "capture", asked)
+
+        found = replace(found, graph=replace(found.graph, program=Address(asked, "dynamo")))
+        key = found.fingerprint, asked.arguments, asked.device
+        capture = self._captures.get(key, lambda: _Capture(found, asked, sent))
+        inputs = SentInputs(sent.tensors, sent=sent)
+        return _Export(
+            capture.found.graph,
+            inputs,
+            cache(lambda: str(self._call("hashing the weights", "digest", asked))),
+            found.notices,
+            lambda: self._reference(asked, found, not found.has_graphs),
+            lambda: tf32_on([torch.device(asked.device)]),
+            capture=capture,
+        )
+
+    def _reference(self, asked: Asked, found: Captured, is_uncompiled: bool) -> EagerRecord:
+        results = self._call("running eagerly", "eager", asked)
+        outputs = [data for role, data in results.items() if role.startswith("output")]
+        return EagerRecord(
+            {
+                found.names.get(role, role): it
+                for role, it in results.items()
+                if not is_written(role)
+            },
+            (),
+            writes={role: data for role, data in results.items() if is_written(role)},
+            skipped=[_UNCOMPILED] * is_uncompiled,
+            calls=lambda: self._call("running eagerly", "calls", asked, outputs),
+        )
+
+    def _listed(self, capture: _Capture) -> Mapping[str, Switch]:
+        return self._switches.get(
+            capture, lambda: self._call("compiling", "switches", capture.asked)
+        )
+
+    def _switches_under(self, config: Config) -> Mapping[str, Switch]:
+        asked = self._asked(config, None)
+        return self._switches.get(asked, lambda: self._call("compiling", "switches", asked))
+
+    def stages(self, config: Config) -> Sequence[StageInfo]:
+        return switches.stages_of(self._listed(self._capture(config)))
+
+    def optimize(self, config: Config) -> Optimized:
+        report("Compiling")
+        asked, capture = self._asked(config), self._capture(config)
+        compiled: Compiled = self._call("compiling", "compile", asked)
+        return optimized_from(compiled, Address(asked, "kernels"), self._listed(capture))
+
+    @contextmanager
+    def _runner(self, pipeline: Pipeline) -> Iterator[Runner]:
+        config, names = pipeline.config, self._capture(pipeline.config).found.names
+        level = _LEVELS.get(pipeline.stages, "kernels") if pipeline.optimize else "dynamo"
+
+        def run(inputs: Inputs) -> Mapping[str, Any]:
+            ran: Ran = self._call("running the model", "run", self._asked(config, inputs), level)
+            return {names.get(role, role): data for role, data in ran.results.items()}
+
+        yield run
+
+    def _measure(self, doing: str, method: str, graph: Graph, inputs: Inputs, *more: Any) -> Any:
+        return self._call(doing, method, *self._at(graph, inputs), *more)
+
+    def _rerun(self, method: str, config: Config, inputs: Inputs, *more: Any) -> Any:
+        """None if the model does not run in that way."""
+        asked, names = _on(self._capture(config).asked, inputs), self._capture(config).found.names
+
+        def run() -> list[Any]:
+            try:
+                results = self._call("running eagerly", method, asked, *more)
+            except (ModelError, RunError):
+                return [None]
+            return [{names.get(role, role): data for role, data in results.items()}]
+
+        return self._reruns.get((method, asked, more), run)[0]
+
+    def _binder(self, config: Config, is_followed: bool) -> Binder:
+        """One compiled function takes the session's inputs and then each sample, as the user's
+        would, so a sample runs on the very kernels that it causes to be compiled."""
+        if is_followed:
+            raise UsageError(_NO_STEPS.reason)
+        own, found = self.export(config).inputs, self._capture(config).found
+        assert isinstance(own, SentInputs) and own.sent
+        example, history = own.sent, [own.sent]
+
+        def bind(given: GivenInputs, dims: Mapping[str, int]) -> BoundSample:
+            call = self._bound(config, given)
+            if dims:
+                axes = swept_axes(example.call, dims, dict(config.dims))
+                if example.call.signature(with_sizes=False) != call.signature(with_sizes=False):
+                    axes = swept_axes(call, dims, {})
+                call = resized_along(call, axes, dims, self._request.limits)
+            sent = SentCall(self._workspace, self._request.model, call)
+            inputs = SentInputs(sent.tensors, sent=sent, after=tuple(history))
+            asked = self._asked(config, inputs)
+            reference = self._reference(asked, found, is_uncompiled=False)
+            ran: Ran = self._call("compiling for a sample", "run", asked, "dynamo")
+            history.extend([sent] if ran.recompiled else [])
+            recompiled = ran.recompiled
+            if ran.is_uncompiled:
+                reference = replace(reference, skipped=[_UNCOMPILED])
+                if found.has_graphs:
+                    recompiled = "Dynamo's limit of recompiles is reached, so it runs eagerly"
+                    recompiled += f": {ran.recompiled}" if ran.recompiled else ""
+            return BoundSample(inputs, call.as_given(), reference, _NO_STEPS, recompiled=recompiled)
+
+        return bind
+
+    def _rungs(self, config: Config) -> Sequence[Rung]:
+        is_joint = self.export(config).graph.training is not None
+        return switches.rungs(self._listed(self._capture(config)), is_joint)
+
+    def _workaround(self, config: Config, names: Collection[str]) -> str:
+        arguments = config.options_as(CompileOptions).compile_options
+        listed = self._listed(self._capture(config))
+        return switches.workaround(names, listed, arguments.given if arguments else {})
+
+    def _reproduce(self, config: Config, *arguments: Any) -> Any:
+        return self._call("writing a reproduction", "reproduce", self._asked(config), *arguments)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.leave(self._model)
+        self._connection = None
+        self._workspace.close()
+
+
+def _on(asked: Asked, inputs: Inputs) -> Asked:
+    assert isinstance(inputs, SentInputs)
+    return replace(asked, inputs=inputs.path, after=tuple(sent.path for sent in inputs.after))
+
+
+def _choices() -> Mapping[str, Sequence[str]]:
+    return {"device": ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]}
+
+
+def _versions() -> Mapping[str, str]:
+    return {"torch": str(torch.__version__), "python": platform.python_version()}

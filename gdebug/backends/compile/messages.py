@@ -1,0 +1,68 @@
+"""The plain data that the kernel and the worker exchange."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from gdebug.backend.optimized import Effect
+from gdebug.graph.model import Graph
+
+Level = Literal["dynamo", "autograd", "aten", "post_grad", "kernels"]
+"""How far the compiler's work is used. "autograd" is AOTAutograd alone, with no decomposition."""
+Kind = Literal["decomposition", "early pass", "pass", "pattern", "lowering", "fusion", "option"]
+
+
+@dataclass(frozen=True)
+class Asked:
+    """All that a call of the worker is about. It names files, so a new worker can answer it too."""
+
+    model: Path
+    arguments: Path
+    inputs: Path
+    device: str
+    train: bool
+    disabled: frozenset[str] = frozenset()
+    early: frozenset[str] = frozenset()
+    """Those of `disabled` that act before there is an ATen graph."""
+    budget: float | None = None
+    after: tuple[Path, ...] = ()
+    """The inputs that the same compiled function was compiled for before these."""
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Something that the compiler did or could have done, and that can be switched off."""
+
+    kind: Kind
+    effect: Effect | None = None
+    places: tuple[tuple[str, ...], ...] = ()
+    """For each change, the exported nodes that it touched."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    graph: Graph
+    fingerprint: str
+    names: Mapping[str, str]
+    """the role of a result, such as "output 0" → its value in the graph"""
+    has_graphs: bool
+    notices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    graphs: Mapping[Level, Graph]
+    switches: Mapping[str, Switch]
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Ran:
+    """One call of the model."""
+
+    results: Mapping[str, Any] = field(default_factory=dict)
+    """Arrays, by role."""
+    recompiled: str | None = None
+    is_uncompiled: bool = False
+    """No compiled graph took part."""

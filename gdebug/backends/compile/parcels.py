@@ -1,0 +1,220 @@
+"""Sending a model or its inputs to the worker, through a file.
+
+The user's own code goes by value, as it is in this process: a notebook's classes cannot be
+imported, and importing a script would run it again. Installed libraries go by name.
+"""
+
+import importlib.util
+import io
+import linecache
+import marshal
+import pickle
+import site
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from gdebug.backends.compile.private import state
+from gdebug.backends.pytorch.private import has_elements
+from gdebug.errors import ModelError
+from gdebug.files import writing
+
+_REGISTRY = threading.Lock()
+"""cloudpickle's list of the modules that go by value is the whole process's."""
+
+
+@cache
+def _library_folders() -> tuple[Path, ...]:
+    named = (sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+    folders = *named, *site.getsitepackages(), site.getusersitepackages()
+    return (*(Path(folder).resolve() for folder in folders), Path(__file__).resolve().parents[2])
+
+
+@cache
+def _is_users_file(file: str) -> bool:
+    path = Path(file).resolve()
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_installed |= any(path.is_relative_to(folder) for folder in _library_folders())
+    return path.suffix == ".py" and not is_installed
+
+
+def _is_users(name: Any) -> bool:
+    if not isinstance(name, str) or name.partition(".")[0] in ("torch", "numpy"):
+        return False
+    if (module := sys.modules.get(name)) is None or name == "__main__":
+        return True
+    file = vars(module).get("__file__")
+    if file is None:  # a builtin module has a spec, and one that was made by hand has none
+        return type(module) is types.ModuleType and module.__spec__ is None and "." not in name
+    return _is_users_file(file)
+
+
+def stand_in(name: str, file: str | None, folders: list[str] | None) -> types.ModuleType:
+    """In the worker: the module that holds what was sent of one of the user's. Dynamo finds a
+    function's globals through `sys.modules`."""
+    if name == "__main__" or "__gdebug_sent__" in vars(sys.modules.get(name, sys)):
+        return sys.modules[name]
+    module = sys.modules[name] = types.ModuleType(name)
+    package = name if folders else name.rpartition(".")[0]
+    vars(module).update(__gdebug_sent__=True, __package__=package)
+    if folders:
+        vars(module)["__path__"] = folders
+    if file and package:
+        vars(module).update(__file__=file, __getattr__=_from_file(name, file))
+    return module
+
+
+def _from_file(name: str, file: str) -> Callable[[str], Any]:
+    """For an import inside a function, which asks for a name that was not sent."""
+    whole: list[types.ModuleType] = []
+
+    def attribute(wanted: str) -> Any:
+        if not whole and not wanted.startswith("_"):
+            spec = importlib.util.spec_from_file_location(name, file)
+            assert spec and spec.loader
+            whole.append(importlib.util.module_from_spec(spec))
+            spec.loader.exec_module(whole[0])
+        if not whole or wanted.startswith("__"):
+            raise AttributeError(wanted)
+        return getattr(whole[0], wanted)
+
+    return attribute
+
+
+def _fill(module: types.ModuleType, names: dict[str, Any]) -> None:
+    vars(module).update(names)
+
+
+def _itself(item: Any) -> Any:
+    return item
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.tensors: dict[int, tuple[int, torch.Tensor]] = {}
+        self.modules: list[torch.nn.Module] = []
+        self.namespaces: dict[int, str] = {}
+        """The id of a function's globals → its module's name."""
+        self.files: set[str] = set()
+        self.registered: list[types.ModuleType] = []
+        self.last: Any = None
+
+    def persistent_id(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            if not has_elements(item):
+                raise ModelError("torch.compile runs the model, and its tensors hold no data.")
+            return self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
+        if type(item) is dict and "__name__" in item:
+            for key, name in self.namespaces.items():
+                if self.globals_ref.get(key) is item:
+                    return _address(name)
+        return None
+
+    def reducer_override(self, item: Any) -> Any:
+        self.last = item
+        if isinstance(item, types.CodeType):  # cloudpickle would drop its file name
+            self.files.add(item.co_filename)
+            return marshal.loads, (marshal.dumps(item),)
+        if (plain := state.uncompiled(item)) is not item:
+            return _itself, (plain,)
+        if reduced := state.reduced(item):
+            return reduced
+        if isinstance(item, types.ModuleType):
+            if not _is_users(item.__name__):
+                return import_module, (item.__name__,)
+            names = {n: it for n, it in vars(item).items() if not n.startswith("__")}
+            return stand_in, _address(item.__name__), names, None, None, _fill
+        if isinstance(item, torch.nn.Module):
+            self.modules.append(item)
+        if isinstance(item, type | types.FunctionType) and _is_users(item.__module__):
+            self._send_by_value(item.__module__)
+        if isinstance(item, types.FunctionType):
+            name = item.__globals__.get("__name__")
+            if isinstance(name, str) and _is_users(name):
+                self.namespaces[id(item.__globals__)] = name
+        return super().reducer_override(item)
+
+    def _send_by_value(self, name: str) -> None:
+        if name in sys.modules and name not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            self.registered.append(sys.modules[name])
+
+
+def _address(name: str) -> tuple[str, str | None, list[str] | None]:
+    known = vars(sys.modules[name]) if name in sys.modules else {}
+    return name, known.get("__file__"), list(known.get("__path__") or ()) or None
+
+
+def pack(content: Any, path: Path, what: str) -> None:
+    """`what` completes "… cannot be sent"."""
+    data = io.BytesIO()
+    packer = _Packer(data)
+    try:
+        with _REGISTRY:
+            try:
+                packer.dump(content)
+                packer.dump(list(packer.modules))
+            finally:
+                for module in packer.registered:
+                    cloudpickle.unregister_pickle_by_value(module)
+        parcel = {
+            "pickle": data.getvalue(),
+            "tensors": [tensor for _, tensor in packer.tensors.values()],
+            "lines": {name: linecache.getlines(name) for name in packer.files},
+            "path": [str(Path(folder).absolute()) for folder in sys.path],
+        }
+        with writing(path), path.open("wb") as file:
+            torch.save(parcel, file, pickle_protocol=5)
+    except (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        raise ModelError(
+            f"{what} cannot be sent to the process that compiles: {error}."
+            f"{_holder_of(packer.last, packer.modules)} Remove what cannot be pickled, or use "
+            'target="torch", which works in this process.'
+        ) from None
+
+
+def _holder_of(item: Any, modules: list[torch.nn.Module]) -> str:
+    found = ((part, n) for part in modules for n, it in vars(part).items() if it is item)
+    return next((f' It is the attribute "{n}" of {type(part).__name__}.' for part, n in found), "")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    content: Any
+    tensors: list[torch.Tensor]
+    modules: list[torch.nn.Module]
+    """All that it holds, however a function reaches them."""
+    namespaces: list[dict[str, Any]]
+
+
+def read_tensors(path: Path, device: str, is_large: bool) -> dict[str, Any]:
+    read: dict[str, Any] = torch.load(path, device, weights_only=False, mmap=is_large)
+    return read
+
+
+def unpack(path: Path, device: str, is_large: bool = False) -> Parcel:
+    """Each time with tensors of its own, which share storage as the user's did."""
+    parcel, namespaces = read_tensors(path, device, is_large), dict[str, dict[str, Any]]()
+    sys.path += [folder for folder in parcel["path"] if folder not in sys.path]
+    for name, lines in parcel["lines"].items():
+        linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            if isinstance(key, int):
+                return parcel["tensors"][key]
+            return namespaces.setdefault(key[0], vars(stand_in(*key)))
+
+    reader = Unpacker(io.BytesIO(parcel["pickle"]))
+    return Parcel(reader.load(), parcel["tensors"], reader.load(), list(namespaces.values()))

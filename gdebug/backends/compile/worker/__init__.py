@@ -1,0 +1,1 @@
+"""What runs in the worker. Nothing here is imported by the kernel."""

@@ -1,0 +1,180 @@
+"""The user's model in the worker. Each call begins from the state in which it was sent."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gdebug.backend.reference import written
+from gdebug.backends.arrays import to_array
+from gdebug.backends.compile.parcels import read_tensors, unpack
+from gdebug.backends.compile.private.state import Surroundings
+from gdebug.backends.pytorch.modules import Call, as_module, borrowed
+from gdebug.backends.pytorch.outputs import loss_of, tensors_of
+from gdebug.backends.pytorch.private import pytree, set_version, version_of
+from gdebug.backends.pytorch.state import is_same_content
+from gdebug.errors import ModelError, UsageError
+
+LOSS, GRADIENT = "loss", "gradient of "
+Results = dict[str, Any]
+"""By role: "output 0", "loss", "gradient of w"."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """One copy of some inputs."""
+
+    call: Call
+    tensors: dict[str, torch.Tensor]
+
+
+class SentModel:
+    def __init__(self, path: Path, device: str) -> None:
+        self._path, self.device = path, torch.device(device)
+        parcel = unpack(path, device, is_large=True)
+        _custom_ops, self.function, self._loss, surroundings = parcel.content
+        self.surroundings: Surroundings = surroundings
+        self.module = as_module(self.function)
+        if self.module is not self.function:
+            held = set(self.module.modules())
+            for part in (part for part in parcel.modules if part not in held):
+                held.update(part.modules())
+                self.module.add_module(f"{type(part).__name__.lower()}_{len(held)}", part)
+        named = (*self.module.named_parameters(), *self.module.named_buffers())
+        names = {id(tensor): name for name, tensor in named}
+        self.weights = {names.get(id(t), f"tensor_{at}"): t for at, t in enumerate(parcel.tensors)}
+        self.paths = {id(part): name for name, part in self.module.named_modules()}
+        self._globals = [(space, dict(space), _containers(space)) for space in parcel.namespaces]
+        self._written: dict[Path, dict[str, None]] = {}
+        """By inputs: the inputs and weights that any call on them has written to."""
+
+    def example(self, inputs: Path) -> Example:
+        parcel = unpack(inputs, str(self.device))
+        args, kwargs, named = parcel.content
+        known = set(map(id, named.values()))
+        others = {f"input_{at}": t for at, t in enumerate(parcel.tensors) if id(t) not in known}
+        return Example(Call(args, kwargs), named | others)
+
+    @contextlib.contextmanager
+    def calling(self, train: bool) -> Iterator[None]:
+        for space, names, containers in self._globals:  # another session may share the module
+            space.update(names)
+            for container, items in containers:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(items)
+        versions = {name: version_of(tensor) for name, tensor in self.weights.items()}
+        try:
+            with borrowed(self.module, train):
+                torch.manual_seed(0)
+                random.seed(0)
+                np.random.seed(0)
+                yield
+        finally:
+            self._restore(versions)
+
+    def _restore(self, versions: dict[str, int]) -> None:
+        if any(version_of(t) != versions[name] for name, t in self.weights.items()):
+            sent = read_tensors(self._path, str(self.device), is_large=True)["tensors"]
+            for (name, tensor), content in zip(self.weights.items(), sent, strict=True):
+                if version_of(tensor) != versions[name]:
+                    tensor.data.copy_(content)
+                    set_version(tensor, versions[name])
+
+    def differentiates(self, example: Example, train: bool) -> bool:
+        return train or any(tensor.requires_grad for tensor in example.tensors.values())
+
+    def step(
+        self,
+        function: Callable[..., Any],
+        example: Example,
+        train: bool,
+        on_forward: Callable[[Results], None] = lambda _: None,
+    ) -> Results:
+        """One call and, where there are gradients to take, its backward pass."""
+        call, autocast = example.call, self.surroundings.autocast.get(self.device.type)
+        differentiates = self.differentiates(example, train)
+        with torch.set_grad_enabled(differentiates):
+            with torch.autocast(self.device.type, autocast, autocast is not None):
+                output = function(*call.args, **call.kwargs)
+                results = {f"output {at}": leaf for at, leaf in enumerate(_leaves(output))}
+                if not differentiates:
+                    return results
+                loss = self._loss_of(output, example, train)
+            results = {LOSS: loss} if train else results | {LOSS: loss}
+            del output
+            on_forward(results)
+            leaves = {n: t for n, t in (self.weights | example.tensors).items() if t.requires_grad}
+            if train and not (loss.requires_grad and leaves):
+                raise ModelError("The loss depends on nothing that requires a gradient.")
+            if not loss.requires_grad:
+                return results
+            found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        pairs = zip(leaves, found, strict=True)
+        return results | {GRADIENT + name: data for name, data in pairs if data is not None}
+
+    def _loss_of(self, output: Any, example: Example, train: bool) -> torch.Tensor:
+        try:
+            return loss_of(output, self._loss)
+        except UsageError:
+            if self._loss or not self.differentiates(example, train=False):
+                raise
+        # The gradient of a plain sum is zero behind a softmax or a norm.
+        generator, total = torch.Generator().manual_seed(0), torch.zeros((), device=self.device)
+        for tensor in (tensor for tensor in tensors_of(output) if tensor.requires_grad):
+            weights = torch.rand(tensor.shape, generator=generator, dtype=torch.float32) + 0.5
+            total = total + (tensor * weights.to(tensor.device)).real.sum()
+        return total
+
+    def arrays(
+        self, work: Callable[[Example], Results], inputs: Path, example: Example | None = None
+    ) -> Results:
+        """The results of `work`, with what it left in inputs and buffers, and a zero for each
+        gradient that it did not give. It is called inside `calling`."""
+        example = example or self.example(inputs)
+        watched = dict(self.module.named_buffers()) | example.tensors
+        before = {name: tensor.detach().clone() for name, tensor in watched.items()}
+        versions = {name: version_of(tensor) for name, tensor in self.weights.items()}
+        results, changed = work(example), self._written.setdefault(inputs, {})
+        now = self.weights | dict(self.module.named_buffers()) | example.tensors
+        for name, tensor in now.items():
+            if tensor.layout != torch.strided:
+                continue
+            if name in before:
+                has_changed = not is_same_content(tensor, before[name])
+            else:
+                has_changed = version_of(tensor) != versions.get(name)
+            changed.update({name: None} if has_changed else {})
+            if LOSS in results and tensor.requires_grad and GRADIENT + name not in results:
+                results[GRADIENT + name] = torch.zeros_like(tensor)
+        results |= {written(name): now[name] for name in changed if name in now}
+        return {role: as_array(data) for role, data in results.items()}
+
+
+def as_array(data: Any) -> Any:
+    if isinstance(data, list | tuple):
+        return [as_array(item) for item in data]
+    if isinstance(data, torch.Tensor) and data.layout != torch.strided:
+        data = data.to_dense()
+    return to_array(data) if isinstance(data, torch.Tensor | int | float | complex) else None
+
+
+def _leaves(output: Any) -> Iterator[Any]:
+    """Its tensors and its numbers."""
+    for leaf in pytree.tree_leaves(output):
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
+            yield torch.tensor(leaf)
+        elif isinstance(leaf, int | float | complex):
+            yield leaf
+        else:
+            yield from tensors_of(leaf)
+
+
+def _containers(space: dict[str, Any]) -> list[tuple[Any, Any]]:
+    own = (item for name, item in space.items() if not name.startswith("__"))
+    return [(item, copy.copy(item)) for item in own if type(item) in (list, dict, set)]

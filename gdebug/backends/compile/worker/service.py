@@ -1,0 +1,190 @@
+"""What the worker answers. One worker serves all the open sessions of a kernel."""
+
+import ast
+import linecache
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gdebug.backend.reference import CallResult
+from gdebug.backends.compile.messages import Asked, Captured, Level, Ran
+from gdebug.backends.compile.private import hooks, inductor
+from gdebug.backends.compile.worker import measuring, reproduction, stepping
+from gdebug.backends.compile.worker.calling import Program, reset_dynamo
+from gdebug.backends.compile.worker.eager import Assignments, RoundingAnew, run_eagerly
+from gdebug.backends.compile.worker.graphs.assembly import Assembled
+from gdebug.backends.compile.worker.model import SentModel
+from gdebug.backends.compile.worker.trace import Trace
+from gdebug.backends.digest import model_digest, wiring
+from gdebug.backends.frames import is_framework
+from gdebug.backends.pytorch.calls import trace_calls
+from gdebug.backends.pytorch.modules import cause_of
+from gdebug.cache import Cache
+from gdebug.errors import GdebugError, ModelError
+from gdebug.graph.model import Source
+from gdebug.tensors.deviation import deviation
+from gdebug.tensors.summary import count_nonfinite, summarize
+from gdebug.tensors.window import cut_window
+from gdebug.workers.serve import Service
+
+Address = tuple[Asked, Level]
+Reference = int | tuple[Address, str]
+"""A value: the key of one that is held, or an input or a weight of a graph."""
+
+
+class _Opened:
+    """What the worker holds for one session."""
+
+    def __init__(self) -> None:
+        self.models: Cache[str, SentModel] = Cache(2)
+        self.programs: Cache[Hashable, Program] = Cache(4)
+        self.traces: Cache[Hashable, Trace] = Cache(4)
+
+
+class _Methods:
+    def __init__(self) -> None:
+        self._opened: dict[Path, _Opened] = {}
+        self._held = stepping.Held()
+
+    def _model(self, asked: Asked) -> SentModel:
+        def load() -> SentModel:
+            try:
+                return SentModel(asked.model, asked.device)
+            except GdebugError:
+                raise
+            except Exception as error:
+                raise ModelError(
+                    f"The model cannot be rebuilt in the process that compiles. {cause_of(error)}"
+                ) from None
+
+        return self._opened.setdefault(asked.model, _Opened()).models.get(asked.device, load)
+
+    def _program(self, asked: Asked) -> Program:
+        model, key = self._model(asked), (asked.arguments, asked.device, asked.train)
+        return self._opened[asked.model].programs.get(key, lambda: Program(model, asked))
+
+    def _trace(self, asked: Asked) -> Trace:
+        program = self._program(asked)
+        traces = self._opened[asked.model].traces
+        return traces.get((program, asked.inputs), lambda: Trace(program, asked))
+
+    def _graph(self, asked: Asked, level: Level) -> Assembled:
+        trace = self._trace(asked)
+        return trace.assembled(asked, trace.level if level == "dynamo" else level)
+
+    def _value(self, reference: Reference) -> Any:
+        if isinstance(reference, int):
+            return self._held.get(reference)
+        return self._graph(*reference[0]).given[reference[1]]
+
+    def capture(self, asked: Asked) -> Captured:
+        self._program(asked)
+        run_eagerly(self._model(asked), asked.inputs, asked.train)  # its error is the clearest
+        return self._trace(asked).captured()
+
+    def switches(self, asked: Asked) -> Any:
+        return self._trace(asked).switches(asked)
+
+    def compile(self, asked: Asked) -> Any:
+        return self._trace(asked).compiled(asked)
+
+    def digest(self, asked: Asked) -> str:
+        weights = map(stepping.fetched, self._model(asked).weights.values())
+        return model_digest(
+            wiring(self._trace(asked).exported.graph), ([w.tobytes()] for w in weights)
+        )
+
+    def run(self, asked: Asked, level: Level) -> Ran:
+        results, heard = self._program(asked).call(asked, level)
+        reason = "; ".join(dict.fromkeys(heard.reasons)) or None
+        if reason is None and heard.compilations and asked.after:
+            reason = "Python reached code that had not been compiled"
+        return Ran(results, reason, not heard.graphs_run)
+
+    def eager(self, asked: Asked) -> Any:
+        return run_eagerly(self._model(asked), asked.inputs, asked.train)
+
+    def exact(self, asked: Asked) -> Any:
+        return run_eagerly(self._model(asked), asked.inputs, asked.train, is_exact=True)
+
+    def rounded_anew(self, asked: Asked, seed: int) -> Any:
+        return run_eagerly(self._model(asked), asked.inputs, asked.train, RoundingAnew(seed))
+
+    def calls(self, asked: Asked, outputs: Sequence[Any]) -> Sequence[CallResult]:
+        model = self._model(asked)
+        with model.surroundings.applied(), model.calling(train=False):
+            return trace_calls(model.module, model.example(asked.inputs).call, outputs)
+
+    def misread(self, asked: Asked) -> tuple[Source, str] | None:
+        """The first assignment whose number Dynamo takes for another than Python's."""
+        assumed = self._trace(asked).heard.numbers
+        run_eagerly(self._model(asked), asked.inputs, asked.train, seen := Assignments(assumed))
+        for (file, line, name), number in seen.numbers.items():
+            other = assumed[file, line, name]
+            is_number = isinstance(number, int | float) and not math.isnan(number)
+            if is_number and not math.isclose(number, other) and not is_framework(file):
+                source = Source(file, line, linecache.getline(file, line).strip())
+                return source, f"Dynamo takes {name} to be {other!r}, where Python has {number!r}."
+        return None
+
+    def reproduce(self, asked: Asked, *arguments: Any) -> Any:
+        return reproduction.write(self._trace(asked), asked, *arguments)
+
+    def profile(self, asked: Asked, level: Level, warmup: int, repeats: int) -> Any:
+        trace = self._trace(asked)
+        level = trace.level if level == "dynamo" else level
+        return measuring.time_calls(trace, asked, level, warmup, repeats)
+
+    def memory(self, asked: Asked, level: Level, reuse: bool) -> Any:
+        trace = self._trace(asked)
+        level = trace.level if level == "dynamo" else level
+        return measuring.watch_allocator(trace, asked, level, reuse)
+
+    def run_node(self, asked: Asked, level: Level, node: str, fed: Mapping[str, int]) -> Any:
+        graph = self._graph(asked, level)
+        self._trace(asked).load(asked, level)
+        return self._held.run(graph, node, fed)
+
+    def put(self, data: Any, device: str) -> Any:
+        return self._held.put(data, device)
+
+    def reshape(self, value: Reference, layout: str) -> Any:
+        shape = ast.literal_eval(layout[layout.index("[") :])
+        return self._held.keep(self._value(value).reshape(shape), is_new=False)
+
+    def free(self, keys: Sequence[int | str]) -> None:
+        """A text is the model of a session that was closed."""
+        self._held.free(key for key in keys if isinstance(key, int))
+        for key in (key for key in keys if isinstance(key, str)):
+            if self._opened.pop(Path(key), None):
+                reset_dynamo()
+
+    def fetch(self, value: Reference) -> Any:
+        return stepping.fetched(self._value(value))
+
+    def summary(self, value: Reference, device: str) -> Any:
+        return summarize(self.fetch(value), device)
+
+    def nonfinite(self, value: Reference) -> Any:
+        return count_nonfinite(self.fetch(value))
+
+    def window(self, value: Reference, request: Mapping[str, Any]) -> Any:
+        return cut_window(self.fetch(value), **request)
+
+    def deviation(self, expected: Reference, actual: Reference, tolerance: Any) -> Any:
+        return deviation(self.fetch(expected), self.fetch(actual), tolerance)
+
+    def hook_calls(self) -> dict[str, int]:
+        return hooks.CALLS
+
+
+def service(cache: Path) -> Service:
+    inductor.use_cache_folder(cache)
+    methods = _Methods()
+    named: dict[str, Callable[..., Any]] = {
+        name: hooks.cancellable(getattr(methods, name))
+        for name in vars(_Methods)
+        if not name.startswith("_")
+    }
+    return Service(named, cause_of, hooks.hurry)

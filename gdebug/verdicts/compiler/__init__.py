@@ -1,0 +1,1 @@
+"""Verdicts on a compiler that traces Python and generates its own kernels."""

@@ -1,0 +1,202 @@
+"""Blame for a compiler: first the stage, on the framework's own kernels, and then the culprit.
+
+Many switches cure a fault by changing what later stages are given. So a stage's passes are
+suspected only if the graph that it hands on is wrong, and then the first that makes it so.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gdebug.backend.capabilities import Rung, require
+from gdebug.backend.optimized import Optimized
+from gdebug.backend.subject import Subject
+from gdebug.execution.evaluation import ancestors
+from gdebug.graph.model import Node
+from gdebug.progress import report
+from gdebug.verdicts.blame import HARM, Blame, blame
+from gdebug.verdicts.compare import first_wrong
+from gdebug.verdicts.compiler.reproduction import CompiledRepro
+from gdebug.verdicts.compiler.rounding import Rounding
+from gdebug.verdicts.criterion import Criterion, Outputs
+from gdebug.verdicts.culprits import CulpritSearch
+from gdebug.verdicts.trials import FAILURES, Outcome, Trials
+from gdebug.verdicts.walk import Walk
+
+
+def blame_compiler(
+    subject: Subject, criterion: Criterion, optimize: Callable[[], Optimized]
+) -> Blame:
+    found = blame(subject, criterion, optimize, lambda *known: _Ladder(*known).climb())
+    if found.stage == "export":
+        return _in_tracer(subject, found)
+    if found.symptom == "none" and found.error and not any("float64" in w for w in found.warnings):
+        with suppress(*FAILURES):
+            rounding = _rounding(subject, subject.outputs(optimize=False))
+            figures = rounding.figures(rounding.furthest())
+            detail = f"What differs is within the tolerance for rounding. {figures} {found.detail}"
+            return replace(found, detail=detail.strip())
+    return found
+
+
+def _rounding(subject: Subject, expected: Outputs) -> Rounding:
+    return Rounding(subject, subject.exported.inputs, expected, subject.outputs())
+
+
+def _in_tracer(subject: Subject, found: Blame) -> Blame:
+    finding = f"Dynamo's graph already gives {HARM.get(found.symptom, 'another result')}."
+    headline = found.headline.replace(found.finding, f"{finding} Inductor is not at fault.", 1)
+    found = replace(found, stage="dynamo", headline=headline, _reduction=None)
+    if misread := require(subject.can.compiler).misread(subject.config):
+        node = Node(f"line {misread[0].line}", "assignment", (), (), source=misread[0])
+        found = replace(found, node=node, detail=f"{misread[1]} {found.detail}")
+    return replace(
+        found, workaround="# Move that line out of the compiled function, or try dynamic=False."
+    )
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    name: str
+    rung: Rung
+
+
+class _Ladder:
+    def __init__(self, trials: Trials, outcome: Outcome) -> None:
+        self._trials, self._outcome, self._subject = trials, outcome, trials.subject
+        self._can = require(self._subject.can.compiler)
+        self._places = self._can.places(self._subject.config)
+        off = self._subject.config.disabled
+        self._passes = {info.name: info for info in self._subject.passes if info.name not in off}
+
+    def _at(self, rung: Rung | None, off: Collection[str]) -> Outcome:
+        report(
+            f"Searching {rung.stage if rung else 'the switches'}: trial {self._trials.count + 1}"
+        )
+        return self._trials.cut_short(off, rung.stages if rung else None)
+
+    def _fails(self, rung: Rung | None, off: Collection[str]) -> bool:
+        return self._at(rung, off).symptom != "none"
+
+    def _search(self, rung: Rung, names: Sequence[str], off: Sequence[str]) -> list[str]:
+        """Empty if switching them all off does not cure the rung."""
+        units = [self._passes[name] for name in names if name in self._passes and name not in off]
+        if not units or self._fails(rung, [*off, *(info.name for info in units)]):
+            return []
+        acting = [name for name, places in self._places.items() if places]
+        units = [replace(info, inside=None) for info in units]
+        search = CulpritSearch(units, lambda more, _last: self._at(rung, [*off, *more]), acting)
+        return search.guilty(units)
+
+    def climb(self) -> Blame:
+        if rounded := self._only_rounding():
+            return rounded
+        found: list[_Suspect] = []
+        for rung in self._can.rungs(self._subject.config):
+            off = [suspect.name for suspect in found]
+            if (outcome := self._at(rung, off)).symptom == "none":
+                continue
+            guilty = self._search(rung, rung.suspects, off)
+            is_real = not outcome.is_error or outcome.symptom == self._outcome.symptom == "load"
+            if guilty and not self._fails(None, [*off, *guilty]):
+                return self._verdict([*found, *(_Suspect(name, rung) for name in guilty)])
+            if is_real and rung.stages and not guilty:
+                return self._stage_alone(rung)
+            found += [_Suspect(name, rung) for name in guilty if is_real]  # another lies behind
+        return self._stage_alone(None)
+
+    def _only_rounding(self) -> Blame | None:
+        """The judge excuses rounding by itself, but not from bounds that the user gave."""
+        trials, judgement = self._trials, self._trials.judgement
+        if judgement is None or trials.criterion.is_default:
+            return None
+        rounding = _rounding(self._subject, trials.expected)
+        wrong = [name for name, each in judgement.outputs.items() if each.verdict != "none"]
+        if self._outcome.symptom not in ("values", "nonfinite") or not all(
+            rounding.explains(name, judgement.tolerances[name]) for name in wrong
+        ):
+            return None
+        detail = f"{self._outcome.detail} {rounding.figures(judgement.worst_output)}"
+        headline = "The outputs are outside your bounds, but the difference is rounding."
+        return Blame(self._outcome.symptom, headline, detail, trials=trials.count)
+
+    def _blame(self, headline: str, stage: str, node: Node | None, value: str | None) -> Blame:
+        trials, details = self._trials, [self._outcome.detail]
+        if trials.judgement and self._outcome.symptom == "values":
+            with suppress(*FAILURES):
+                rounding = _rounding(self._subject, trials.expected)
+                details.append(rounding.figures(trials.judgement.worst_output))
+        return Blame(
+            self._outcome.symptom,
+            headline,
+            " ".join(details),
+            value=value,
+            node=node,
+            trials=trials.count,
+            _reduction=partial(CompiledRepro, trials, self._outcome, node),
+            stage=stage,
+            node_graph="exported",
+        )
+
+    def _stage_alone(self, rung: Rung | None) -> Blame:
+        stage = rung.stage if rung else "lowering" if self._outcome.symptom == "load" else "codegen"
+        value = self._first_wrong(rung.graph if rung else "optimized")
+        headline = (
+            f'The stage "{stage}" gives {HARM[self._outcome.symptom]}, and no switch cures it.'
+        )
+        if rung is None:
+            headline = (
+                f"Inductor gives {HARM[self._outcome.symptom]} from a graph that is right on "
+                "ATen's kernels, and no switch cures it."
+            )
+        return self._blame(headline, stage, self._trials.exported.producers.get(value or ""), value)
+
+    def _verdict(self, suspects: list[_Suspect]) -> Blame:
+        for suspect in suspects[:-1]:
+            if not self._fails(None, [other.name for other in suspects if other is not suspect]):
+                suspects = [other for other in suspects if other is not suspect]
+        names, first = [suspect.name for suspect in suspects], suspects[0]
+        places, value = list(self._places.get(first.name, ())), None
+        if len(self._lines([name for place in places for name in place])) > 1:
+            for op in self._search(first.rung, first.rung.narrowing, names[1:])[:1]:
+                places = list(self._places.get(op) or places)
+            value = self._first_wrong(first.rung.graph)
+        verb = "cause" if len(names) > 1 else "causes"
+        stage = self._passes[first.name].stage
+        headline = (
+            f'{" and ".join(names)} {verb} {HARM[self._outcome.symptom]}, in the stage "{stage}".'
+        )
+        found = self._blame(headline, stage, self._nearest(places, value), value)
+        with suppress(*FAILURES):
+            if effect := self._trials.judge.optimized.effects.get(first.name):
+                did = "; ".join(filter(None, dict.fromkeys([effect.note, str(effect)])))
+                found = replace(found, detail=f"{found.detail} {first.name}: {did}.")
+        workaround = require(self._subject.can.workaround)(self._subject.config, names)
+        return replace(found, passes=names, workaround=workaround)
+
+    def _lines(self, names: Sequence[str]) -> Counter[object]:
+        nodes = self._trials.exported.by_name
+        return Counter(str(source) for name in names if (source := nodes[name].source))
+
+    def _first_wrong(self, graph: str) -> str | None:
+        """The earliest exported value that a graph has, and has wrong."""
+        with suppress(*FAILURES):
+            optimized, subject = self._trials.judge.optimized, self._subject
+            right = optimized.earlier.get(graph, optimized.graph)
+            walk = Walk(
+                subject, right, subject.exported.inputs, self._trials.criterion, False
+            ).run()
+            differing = (row.name for row in walk.rows.values() if row.verdict != "none")
+            return first_wrong(walk, right) or next(differing, None)
+        return None
+
+    def _nearest(self, places: Sequence[Sequence[str]], value: str | None) -> Node | None:
+        """In the place just before the wrong value, a node of the line that it has most of."""
+        graph = self._trials.exported
+        distances = {node.name: at for at, node in enumerate(ancestors(graph, [value or ""]))}
+        far = len(distances)
+        place = min(places, key=lambda it: min(distances.get(n, far) for n in it), default=())
+        line = next((line for line, _ in self._lines(place).most_common(1)), "None")
+        return next((n for n in map(graph.node, place) if str(n.source) == line), None)
