@@ -68,6 +68,8 @@ class _Ladder:
         self._trials, self._outcome, self._subject = trials, outcome, trials.subject
         self._can = require(self._subject.can.compiler)
         self._places = self._can.places(self._subject.config)
+        self._right: set[str] = set()
+        """The exported values that were seen to agree."""
         off = self._subject.config.disabled
         self._passes = {info.name: info for info in self._subject.passes if info.name not in off}
 
@@ -188,15 +190,25 @@ class _Ladder:
             walk = Walk(
                 subject, right, subject.exported.inputs, self._trials.criterion, False
             ).run()
+            self._right = {row.name for row in walk.rows.values() if row.status == "agrees"}
             differing = (row.name for row in walk.rows.values() if row.verdict != "none")
             return first_wrong(walk, right) or next(differing, None)
         return None
 
     def _nearest(self, places: Sequence[Sequence[str]], value: str | None) -> Node | None:
-        """In the place just before the wrong value, a node of the line that it has most of."""
-        graph = self._trials.exported
-        distances = {node.name: at for at, node in enumerate(ancestors(graph, [value or ""]))}
-        far = len(distances)
-        place = min(places, key=lambda it: min(distances.get(n, far) for n in it), default=())
+        """In the first place between the values that agree and the wrong one, a node of the line
+        that it has most of."""
+        graph, suspects = self._trials.exported, set[str]()
+        queue = [value or ""]
+        for name in queue:
+            if (node := graph.producers.get(name)) and node.name not in suspects:
+                suspects.add(node.name)
+                queue += [read for read in node.reads if read not in self._right]
+        order = {node.name: at for at, node in enumerate(graph.nodes)}
+        inside = [place for place in places if not suspects.isdisjoint(place)]
+        behind = (node.name for node in ancestors(graph, [value or ""]))
+        nearest = (place for name in behind for place in places if name in place)
+        first = min(inside, key=lambda place: min(map(order.__getitem__, place)), default=None)
+        place = first or next(nearest, None) or next(iter(places), ())
         line = next((line for line, _ in self._lines(place).most_common(1)), "None")
         return next((n for n in map(graph.node, place) if str(n.source) == line), None)
