@@ -11,7 +11,7 @@ from gdebug.backend.capabilities import Inputs
 from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound
 from gdebug.backends.aten.tensors import device_name
-from gdebug.backends.pytorch.allocator import bytes_held
+from gdebug.backends.pytorch.private import bytes_held
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.errors import RunError
 from gdebug.graph.model import Graph, Node

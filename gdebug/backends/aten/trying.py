@@ -9,8 +9,7 @@ from gdebug.backends.aten import gpu_trials
 from gdebug.backends.aten.program import AtenProgram, bound
 from gdebug.backends.aten.shapes import Form
 from gdebug.backends.pytorch import ops
-from gdebug.backends.pytorch.allocator import bytes_held
-from gdebug.backends.pytorch.private import is_profiling
+from gdebug.backends.pytorch.private import bytes_held, is_profiling
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled, report

@@ -29,7 +29,7 @@ from gdebug.backends.compile import switches
 from gdebug.backends.compile.connection import Connection
 from gdebug.backends.compile.executor import CompileExecutor
 from gdebug.backends.compile.inputs import SentCall, SentInputs, bound_call
-from gdebug.backends.compile.messages import Asked, Captured, Compiled, Level, Ran, Switch
+from gdebug.backends.compile.messages import Asked, Compiled, DynamoCapture, Level, Ran, Switch
 from gdebug.backends.compile.options import CompileOptions
 from gdebug.backends.compile.parcels import pack
 from gdebug.backends.compile.private import state
@@ -71,7 +71,7 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
 class _Capture:
     """It serves all inputs that give the same graphs."""
 
-    found: Captured
+    found: DynamoCapture
     asked: Asked
     sent: SentCall
 
@@ -183,7 +183,7 @@ class CompileBackend:
         sent = SentCall(self._workspace, self._request.model, self._bound(config, config.inputs))
         report("Compiling")
         asked = self._plain(config, sent)
-        found: Captured = self._call("compiling", "capture", asked)
+        found: DynamoCapture = self._call("compiling", "capture", asked)
 
         found = replace(found, graph=replace(found.graph, program=Address(asked, "dynamo")))
         key = found.fingerprint, asked.arguments, asked.device
@@ -199,7 +199,7 @@ class CompileBackend:
             capture=capture,
         )
 
-    def _reference(self, asked: Asked, found: Captured, is_uncompiled: bool) -> EagerRecord:
+    def _reference(self, asked: Asked, found: DynamoCapture, is_uncompiled: bool) -> EagerRecord:
         results = self._call("running eagerly", "eager", asked)
         outputs = [data for role, data in results.items() if role.startswith("output")]
         return EagerRecord(

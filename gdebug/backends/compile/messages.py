@@ -41,7 +41,7 @@ class Switch:
 
 
 @dataclass(frozen=True)
-class Captured:
+class DynamoCapture:
     graph: Graph
     fingerprint: str
     names: Mapping[str, str]

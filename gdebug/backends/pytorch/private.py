@@ -2,8 +2,11 @@
 
 import contextlib
 import importlib
+import os
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -16,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from gdebug.backends.quiet import quiet
 from gdebug.errors import SetupError
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "fx_graph_cse", "pytree"]
@@ -262,3 +266,27 @@ def uses_onednn(
         return "Mkldnn" in str(torch._C._select_conv_backend(*tensors, *settings))
     except RuntimeError:
         return False
+
+
+def bytes_held(work: Callable[[], object], kind: str) -> dict[str, tuple[int, int, int]]:
+    """For each range "node <name>" of `work`: the bytes held before it, at most, and after it."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print at each start and stop
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with quiet(), torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        work()
+    events = profiler_events(profiler)
+    spans = {
+        name[5:]: (start, end) for name, start, end, _, _ in events if name.startswith("node ")
+    }
+    begin = min((start for start, _ in spans.values()), default=0)
+    changes = sorted(
+        (at, size)
+        for name, at, _, size, where in events
+        if name == "[memory]" and where == kind and at >= begin
+    )
+    times, held = [at for at, _ in changes], [0, *accumulate(size for _, size in changes)]
+    found = {}
+    for name, span in spans.items():
+        first, last = (bisect_right(times, at) for at in span)
+        found[name] = held[first], max(held[first : last + 1]), held[last]
+    return found

@@ -13,7 +13,7 @@ from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 from gdebug.backends.compile.private import lineage
 from gdebug.backends.compile.private.hooks import hook
-from gdebug.backends.compile.private.watch import Changes, Watch, current
+from gdebug.backends.compile.private.watch import SwitchRecord, Watch, current
 from gdebug.backends.compile.switches import DECOMPOSE, PATTERNS, REQUIRED
 from gdebug.backends.pytorch import ops
 
@@ -96,7 +96,9 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _recording(changes: Changes, graph: fx.Graph, matched: list[fx.Node] | None) -> Iterator[None]:
+def _recording(
+    changes: SwitchRecord, graph: fx.Graph, matched: list[fx.Node] | None
+) -> Iterator[None]:
     """Of a pattern's match or, without one, of a pass over the whole graph."""
     module: Any = graph.owning_module
     near = graph.nodes if matched is None else (n for m in matched for n in (m, *m.users))

@@ -12,7 +12,7 @@ from gdebug.backends.compile.messages import Kind
 
 
 @dataclass
-class Changes:
+class SwitchRecord:
     """Of one switch."""
 
     kind: Kind
@@ -31,7 +31,7 @@ class Watch:
     """Tells this graph's fusions from those of the model's other graphs."""
     forms: Any = None
     """Of the Dynamo nodes' results, until the ATen graph has been labelled with them."""
-    seen: dict[str, Changes] = field(default_factory=dict)
+    seen: dict[str, SwitchRecord] = field(default_factory=dict)
     """In the order in which they first ran."""
     graph: fx.Graph | None = None
     """The one that passes are working on. Patterns are traced on graphs of their own."""
@@ -43,8 +43,8 @@ class Watch:
     scheduling: Any = None
     generated: Any = None
 
-    def changes(self, name: str, kind: Kind) -> Changes:
-        return self.seen.setdefault(name, Changes(kind))
+    def changes(self, name: str, kind: Kind) -> SwitchRecord:
+        return self.seen.setdefault(name, SwitchRecord(kind))
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ from gdebug.backends.compile.private.watch import Watch
 from gdebug.backends.compile.worker.graphs.fx_routines import aten_routine, run_routine
 from gdebug.backends.compile.worker.graphs.kernel_routines import KernelRoutine
 from gdebug.backends.compile.worker.graphs.routines import Routine
-from gdebug.backends.compile.worker.model import Example, Results, SentModel
+from gdebug.backends.compile.worker.model import InputCopy, Results, SentModel
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.pytorch.modules import cause_of
 from gdebug.cache import Cache
@@ -53,7 +53,7 @@ class Slot:
 class Driver:
     """Is told of each graph that a call runs, and may run it in its own way."""
 
-    def begin(self, example: Example) -> None: ...
+    def begin(self, example: InputCopy) -> None: ...
     def enter(self, slot: Slot, args: Sequence[Any]) -> None: ...
     def forward(self, results: Results) -> None: ...
     def end(self, results: Results) -> None: ...
@@ -73,7 +73,7 @@ class _Retrace(BaseException):
 
 
 @dataclass(frozen=True)
-class _Call:
+class _CallState:
     asked: Asked
     level: Level
     driver: Driver
@@ -113,7 +113,7 @@ class Program:
                     inductor.check_compiler()
         self._slots: Cache[Hashable, dict[Hashable, Slot]] = Cache(3)
         self._signatures: Cache[Path, Hashable] = Cache(16)
-        self._now: _Call
+        self._now: _CallState
 
     def call(
         self, asked: Asked, level: Level, driver: Driver | None = None, is_fresh: bool = False
@@ -154,14 +154,14 @@ class Program:
         signature = self._signatures.get(first, lambda: _signature(model.example(first)))
         slots, told = self._slots.get(signature, dict), driver or Driver()
 
-        def work(example: Example) -> Results:
+        def work(example: InputCopy) -> Results:
             told.begin(example)
             told.end(results := model.step(now.function, example, asked.train, told.forward))
             return results
 
         with dynamo.listening() as heard:
             self._now, results = (
-                _Call(asked, level, told, heard, slots, now.history == (inputs,)),
+                _CallState(asked, level, told, heard, slots, now.history == (inputs,)),
                 {},
             )
             try:
@@ -248,7 +248,7 @@ class Program:
         return now.driver.visit(unit, args, run)
 
 
-def _signature(example: Example) -> Hashable:
+def _signature(example: InputCopy) -> Hashable:
     marks = [(t.requires_grad, t.storage_offset(), repr(vars(t))) for t in example.tensors.values()]
     storages = [t.untyped_storage().data_ptr() for t in example.tensors.values() if not t.is_sparse]
     return example.call.signature(), repr(marks), tuple(map(storages.index, storages))

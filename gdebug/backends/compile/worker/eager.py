@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gdebug.backends.compile.private.hooks import check_hurry
-from gdebug.backends.compile.worker.model import Example, Results, SentModel
+from gdebug.backends.compile.worker.model import InputCopy, Results, SentModel
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.modules import cause_of
 from gdebug.backends.pytorch.private import TorchDispatchMode, pytree
@@ -27,7 +27,7 @@ def run_eagerly(
     mode: contextlib.AbstractContextManager[Any] | None = None,
     is_exact: bool = False,
 ) -> Results:
-    def work(example: Example) -> Results:
+    def work(example: InputCopy) -> Results:
         with mode or contextlib.nullcontext():
             return model.step(model.function, example, train)
 

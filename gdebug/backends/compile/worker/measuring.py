@@ -12,10 +12,10 @@ from gdebug.backends.compile.messages import Asked, Level
 from gdebug.backends.compile.private.inductor import Unit
 from gdebug.backends.compile.worker.calling import Driver, Slot, kernels_of, routine_of
 from gdebug.backends.compile.worker.graphs.fx_routines import run_routine
-from gdebug.backends.compile.worker.model import Example, Results
+from gdebug.backends.compile.worker.model import InputCopy, Results
 from gdebug.backends.compile.worker.tape import OTHER_PATH
 from gdebug.backends.compile.worker.trace import Trace
-from gdebug.backends.pytorch.allocator import bytes_held
+from gdebug.backends.pytorch.private import bytes_held
 from gdebug.errors import RunError
 
 Mark = Callable[[str, bool], None]
@@ -31,7 +31,7 @@ class _Clock(Driver):
     def __init__(self, device: torch.device) -> None:
         self._device, self.seconds = device, 0.0
 
-    def begin(self, example: Example) -> None:
+    def begin(self, example: InputCopy) -> None:
         _wait(self._device)
         self._start = time.perf_counter()
 
@@ -54,7 +54,7 @@ class _Marker(Driver):
         if node := self._program.between.get(self._count):
             self.mark(node, begins)
 
-    def begin(self, example: Example) -> None:
+    def begin(self, example: InputCopy) -> None:
         self._count = 0
         self.on_begin()
         self._python(begins=True)

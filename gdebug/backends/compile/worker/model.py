@@ -27,7 +27,7 @@ Results = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Example:
+class InputCopy:
     """One copy of some inputs."""
 
     call: Call
@@ -54,12 +54,12 @@ class SentModel:
         self._written: dict[Path, dict[str, None]] = {}
         """By inputs: the inputs and weights that any call on them has written to."""
 
-    def example(self, inputs: Path) -> Example:
+    def example(self, inputs: Path) -> InputCopy:
         parcel = unpack(inputs, str(self.device))
         args, kwargs, named = parcel.content
         known = set(map(id, named.values()))
         others = {f"input_{at}": t for at, t in enumerate(parcel.tensors) if id(t) not in known}
-        return Example(Call(args, kwargs), named | others)
+        return InputCopy(Call(args, kwargs), named | others)
 
     @contextlib.contextmanager
     def calling(self, train: bool) -> Iterator[None]:
@@ -86,13 +86,13 @@ class SentModel:
                     tensor.data.copy_(content)
                     set_version(tensor, versions[name])
 
-    def differentiates(self, example: Example, train: bool) -> bool:
+    def differentiates(self, example: InputCopy, train: bool) -> bool:
         return train or any(tensor.requires_grad for tensor in example.tensors.values())
 
     def step(
         self,
         function: Callable[..., Any],
-        example: Example,
+        example: InputCopy,
         train: bool,
         on_forward: Callable[[Results], None] = lambda _: None,
     ) -> Results:
@@ -118,7 +118,7 @@ class SentModel:
         pairs = zip(leaves, found, strict=True)
         return results | {GRADIENT + name: data for name, data in pairs if data is not None}
 
-    def _loss_of(self, output: Any, example: Example, train: bool) -> torch.Tensor:
+    def _loss_of(self, output: Any, example: InputCopy, train: bool) -> torch.Tensor:
         try:
             return loss_of(output, self._loss)
         except UsageError:
@@ -132,7 +132,7 @@ class SentModel:
         return total
 
     def arrays(
-        self, work: Callable[[Example], Results], inputs: Path, example: Example | None = None
+        self, work: Callable[[InputCopy], Results], inputs: Path, example: InputCopy | None = None
     ) -> Results:
         """The results of `work`, with what it left in inputs and buffers, and a zero for each
         gradient that it did not give. It is called inside `calling`."""

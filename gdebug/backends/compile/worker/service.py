@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gdebug.backend.reference import CallResult
-from gdebug.backends.compile.messages import Asked, Captured, Level, Ran
+from gdebug.backends.compile.messages import Asked, DynamoCapture, Level, Ran
 from gdebug.backends.compile.private import hooks, inductor
 from gdebug.backends.compile.worker import measuring, reproduction, stepping
 from gdebug.backends.compile.worker.calling import Program, reset_dynamo
@@ -45,7 +45,7 @@ class _Opened:
 class _Methods:
     def __init__(self) -> None:
         self._opened: dict[Path, _Opened] = {}
-        self._held = stepping.Held()
+        self._held = stepping.ValueStore()
 
     def _model(self, asked: Asked) -> SentModel:
         def load() -> SentModel:
@@ -78,7 +78,7 @@ class _Methods:
             return self._held.get(reference)
         return self._graph(*reference[0]).given[reference[1]]
 
-    def capture(self, asked: Asked) -> Captured:
+    def capture(self, asked: Asked) -> DynamoCapture:
         self._program(asked)
         run_eagerly(self._model(asked), asked.inputs, asked.train)  # its error is the clearest
         return self._trace(asked).captured()

@@ -24,7 +24,7 @@ Described = tuple[int, str, tuple[int, ...] | None, str, int, bool]
 """key, dtype, shape, device, bytes, and whether those are in a new storage"""
 
 
-class Held:
+class ValueStore:
     def __init__(self) -> None:
         self._values: dict[int, Any] = {}
         self._put: set[int] = set()

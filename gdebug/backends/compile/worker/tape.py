@@ -16,7 +16,7 @@ from gdebug.backends.compile.worker.graphs.routines import (
     variable_for,
     with_own_storage,
 )
-from gdebug.backends.compile.worker.model import Example, Results, SentModel
+from gdebug.backends.compile.worker.model import InputCopy, Results, SentModel
 from gdebug.backends.frames import relative_scope
 from gdebug.backends.pytorch.private import storage_id, version_of
 from gdebug.backends.pytorch.randomness import random_state, set_random_state
@@ -93,11 +93,11 @@ def _identity(data: Any) -> Hashable:
     return storage_id(data), place, version_of(data)
 
 
-class Recorder(Driver):
+class TapeRecorder(Driver):
     def __init__(self, model: SentModel) -> None:
         self._model, self.tape = model, Tape()
 
-    def begin(self, example: Example) -> None:
+    def begin(self, example: InputCopy) -> None:
         named = self._model.weights | example.tensors
         self._given = {_identity(tensor): name for name, tensor in reversed(named.items())}
         self._ends: dict[Hashable, End] = {}
@@ -168,7 +168,7 @@ class Replayer(Driver):
         self.arguments: list[Any] = []
         self.results: Results = {}
 
-    def begin(self, example: Example) -> None:
+    def begin(self, example: InputCopy) -> None:
         self._count = 0
 
     def enter(self, slot: Slot, args: Sequence[Any]) -> None:

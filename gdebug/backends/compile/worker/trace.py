@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 
 from gdebug.backend.optimized import Effect
-from gdebug.backends.compile.messages import Asked, Captured, Compiled, Level, Switch
+from gdebug.backends.compile.messages import Asked, Compiled, DynamoCapture, Level, Switch
 from gdebug.backends.compile.private import dynamo, inductor
 from gdebug.backends.compile.private.inductor import Unit
-from gdebug.backends.compile.private.watch import Changes, Watch
+from gdebug.backends.compile.private.watch import SwitchRecord, Watch
 from gdebug.backends.compile.worker.calling import Program, Slot, routine_of
 from gdebug.backends.compile.worker.graphs.assembly import Assembled, Assembler, Lineage, Setting
 from gdebug.backends.compile.worker.guards import fixes_a_float, grouped
-from gdebug.backends.compile.worker.tape import Finished, Recorder, Replayer, Tape
+from gdebug.backends.compile.worker.tape import Finished, Replayer, Tape, TapeRecorder
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, OptimizerError, RunError
 from gdebug.graph.model import Break, Tracing, Trait
@@ -36,7 +36,7 @@ class Trace:
     def __init__(self, program: Program, asked: Asked) -> None:
         self.program = program
         self._plain = plain = replace(asked, disabled=frozenset(), early=frozenset(), budget=None)
-        model, recorder = program.model, Recorder(program.model)
+        model, recorder = program.model, TapeRecorder(program.model)
         try:
             _, heard = program.call(plain, "dynamo", recorder, is_fresh=True)
         except RunError as error:
@@ -60,7 +60,7 @@ class Trace:
         """Of the exported graph."""
         self.exported = self._assemble(plain, self.level)
 
-    def captured(self) -> Captured:
+    def captured(self) -> DynamoCapture:
         graph = replace(self.exported.graph, tracing=self.tracing)
         described = [(n.name, n.op, n.reads, n.attributes, n.source) for n in graph.nodes]
         text = repr((described, graph.values, self.tracing.breaks))
@@ -69,7 +69,7 @@ class Trace:
             any(Trait.RANDOM in node.traits for node in graph.nodes) and _RANDOM,
             self._differentiates and not self._plain.train and _GRADIENTS,
         )
-        return Captured(
+        return DynamoCapture(
             graph,
             hashlib.sha256(text.encode()).hexdigest(),
             self.lineage.results,
@@ -102,7 +102,7 @@ class Trace:
         return self._tapes.get((first, *made), lambda: tape)
 
     def _record(self, asked: Asked, level: Level) -> Tape:
-        self.program.call(asked, level, recorder := Recorder(self.program.model))
+        self.program.call(asked, level, recorder := TapeRecorder(self.program.model))
         return recorder.tape
 
     def assembled(self, asked: Asked, level: Level) -> Assembled:
@@ -151,10 +151,10 @@ class Trace:
         with contextlib.suppress(OptimizerError, RunError):
             slots = self.tape_of(asked, "aten").slots
         has_failed = any((made := slot.compilation(asked, "aten")) and made.error for slot in slots)
-        merged: dict[str, Changes] = {}
+        merged: dict[str, SwitchRecord] = {}
         for turn, watch in self._watches(slots, asked):
             for name, changes in watch.seen.items():
-                whole = merged.setdefault(name, Changes(changes.kind))
+                whole = merged.setdefault(name, SwitchRecord(changes.kind))
                 whole.removed += changes.removed
                 whole.added += changes.added
                 whole.variants |= changes.variants
@@ -179,7 +179,7 @@ def _unit(callee: object) -> Unit:
     return callee
 
 
-def _effect(changes: Changes) -> Effect | None:
+def _effect(changes: SwitchRecord) -> Effect | None:
     if not changes.places:
         return None
     removed, added = changes.removed, changes.added
