@@ -45,7 +45,7 @@ PARTS = {
     ),
     "training": Part(
         "Training steps and plans against autograd",
-        ("training/test_step.py", "training/test_apply.py"),
+        ("training/test_step.py", "training/test_apply.py", "training/test_card.py"),
     ),
     "time-onnx": Part("Stepping BERT-base on ONNX Runtime, timed", benchmark="onnx"),
     "time-aten": Part("Stepping BERT-base in ATen, timed", benchmark="aten"),

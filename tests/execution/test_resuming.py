@@ -233,3 +233,10 @@ def test_settings_share_the_folded_weights_that_are_equal_and_no_others(debug, m
     files = optimized[0][1].workspace.folder.glob("*.bin")
     assert len(optimized) == 4
     assert sum(file.stat().st_size for file in files) < 2.5 * model.ByteSize()
+
+
+@pytest.mark.parametrize("name", ["row", "w0", "v0", "flat0", "size0"])
+def test_a_value_is_a_copy_that_can_be_edited(s, name):
+    run = s.run("exported").goto("sum0")
+    (edited := run.value(name))[...] = 7
+    assert not np.array_equal(run.value(name), edited)

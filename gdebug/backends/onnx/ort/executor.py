@@ -23,6 +23,7 @@ from gdebug.tensors.summary import Nonfinite, Summary
 from gdebug.tensors.window import Window
 from gdebug.workers.process import Worker
 
+_BUILT_IN = ("", "ai.onnx.ml", "com.microsoft", NCHWC, "com.ms.internal.nhwc")
 _NO_RANK = "Subgraph must have the shape set"  # a Scan says so only once it runs
 _SYNTHETIC = " (The inputs are made up. If they do not suit the model, pass inputs= or dims=.)"
 
@@ -177,7 +178,8 @@ class OnnxExecutor:
         return made
 
     def can_batch(self, node: Node) -> bool:
-        return not self._has_crashed and node.op != "MemcpyToHost"
+        # A custom op may have state or side effects, so it never runs ahead, or is passed over.
+        return not self._has_crashed and node.op != "MemcpyToHost" and node.domain in _BUILT_IN
 
     def run_batch(self, batch: Batch) -> BatchResult:
         values, steps, constants = batch.values, [], {}

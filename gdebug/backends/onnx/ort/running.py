@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from onnx import ModelProto
 
@@ -60,7 +61,7 @@ class OnnxRunning:
         self._placed: Cache[OnnxProgram, Assignment] = caches.new(4)
         self._built: Cache[Hashable, BuiltModel] = caches.new(1)
         self._cuts: Cache[Hashable, Cuts] = caches.new(1)
-        self._lock = threading.Lock()
+        self._lock, self._with_names = threading.Lock(), WeakSet[ModelFile]()
 
     def rewrite(
         self, file: ModelFile, settings: SessionSettings, weights: NewWeights | None = None
@@ -111,9 +112,10 @@ class OnnxRunning:
     def _named(self, program: OnnxProgram) -> ModelFile:
         program.file.weights.ready()
         file = self.materialized(program)
-        if program.is_rewritten:
-            with self._lock:
+        with self._lock:
+            if program.is_rewritten and file not in self._with_names:
                 name_nodes(file.model)
+                self._with_names.add(file)
         return file
 
     def assignment(self, file: ModelFile, settings: SessionSettings) -> Assignment:
