@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gdebug.execution.batches import Batches
 from gdebug.execution.live_values import table_bytes
 from gdebug.execution.machine import Machine, Moment, State, moment_of
+from gdebug.gc_pause import gc_paused
 from gdebug.graph.model import Node
 from gdebug.progress import check_cancelled
 
@@ -52,6 +53,7 @@ class History:
         if position + 1 not in self._kept and state.upcoming not in self.machine.ahead:
             self._batches.read_ahead(state, most)
 
+    @gc_paused()
     def skip(
         self,
         position: int,
