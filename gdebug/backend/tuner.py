@@ -52,6 +52,9 @@ class Tuner(Protocol):
     def runner(self, candidate: Candidate) -> "AbstractContextManager[Runner]":
         """float16 values are rounded as a float16 device would."""
 
+    def deploy(self, candidate: Candidate, inputs: "Inputs") -> None:
+        """Raise what the later stages would, if `runner` leaves them out."""
+
     def nbytes(self, candidate: Candidate | None) -> int:
         """The size of its file. None is the model in float32."""
 

@@ -66,14 +66,19 @@ def debug_keywords(options: dict[str, Any]) -> dict[str, Any]:
     return keywords
 
 
-def open_session(model: str, options: dict[str, Any]) -> "gdebug.Session":
+def show_notices(session: "gdebug.Session") -> None:
     from gdebug.session import engine_of
 
-    with warnings.catch_warnings(action="ignore"):
-        session = gdebug.debug(model, **debug_keywords(options))
     for notice in engine_of(session).snapshot().exported.notices:
         if notice != installs.NO_RUNTIME:  # that is an error later on
             click.echo(f"gdebug: {notice}", err=True)
+
+
+def open_session(model: str, options: dict[str, Any], is_quiet: bool = False) -> "gdebug.Session":
+    with warnings.catch_warnings(action="ignore"):
+        session = gdebug.debug(model, **debug_keywords(options))
+    if not is_quiet:
+        show_notices(session)
     try:
         session.passes.enable(*options["enable"])
         session.passes.disable(*options["disable"])

@@ -11,7 +11,7 @@ import gdebug
 from gdebug.backend.optimized import PRECISION
 from gdebug.cli.check import ManyInputsCommand, input_files
 from gdebug.cli.exits import AGREES, COULD_NOT_RUN, DIFFERS, EXPECTED, message_of
-from gdebug.cli.opening import model_options, open_session
+from gdebug.cli.opening import model_options, open_session, show_notices
 from gdebug.errors import UsageError
 from gdebug.files import output_path
 
@@ -51,7 +51,9 @@ def _tuned(model: str, options: dict[str, Any]) -> tuple["gdebug.Tuning", list[s
 
     files, precision = input_files(options["inputs"]), options["precision"] or "int8"
     with (
-        open_session(model, options | {"inputs": files[0] if files else None}) as session,
+        open_session(
+            model, options | {"inputs": next(iter(files), None)}, is_quiet=True
+        ) as session,
         warnings.catch_warnings(action="ignore"),  # the result has them
     ):
         session.configure(precision=precision)
@@ -65,6 +67,7 @@ def _tuned(model: str, options: dict[str, Any]) -> tuple["gdebug.Tuning", list[s
         found = session.tune(files or None, metric=options["metric"], limit=options["limit"])
         if not found.ok:
             return found, []
+        show_notices(session)  # of the settings that it chose
         session.save_model(output, graph=PRECISION)
         if options["code"]:
             with replacing(options["code"], engine_of(session).request.sources) as file:

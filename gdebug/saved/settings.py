@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gdebug.backend.config import Config
+from gdebug.backend.optimized import PRECISION
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.results import Stored
@@ -66,7 +67,10 @@ def _switchable(now: Snapshot, first: Attempt) -> list[str]:
     if first.result.handed is not first.result.graph:  # each would be compiled
         return []
     required = {info.name for info in now.passes if info.required}
-    return [name for name in first.attribution.all_fired() if name not in required]
+    names = [stage.name for stage in now.subject.stages]
+    earlier = names[: names.index(PRECISION)] if PRECISION in names else []
+    costly = {info.name for info in now.passes if info.stage in earlier}  # each would quantize anew
+    return [name for name in first.attribution.all_fired() if name not in required | costly]
 
 
 def omissions(now: Snapshot, held: Iterable[Stored]) -> list[str]:

@@ -100,20 +100,37 @@ class TunerMeasurements:
         )
         return (math.inf, math.inf) if math.isnan(error + relative) else (error, relative)
 
+    def is_deployable(self, choice: Choice) -> bool:
+        try:
+            repeated(lambda: self._tuner.deploy(self.candidate(choice), self._examples[0].inputs))
+        except FAILURES as error:
+            self.failures.append(error)
+            return False
+        return True
+
     def times(self, choices: Sequence[Choice]) -> Sequence[RelativeTime]:
-        count, found = len(self._examples), []
+        at_once = min(max(_RACING_BYTES // self._tuner.nbytes(None) - 1, 1), 24)
+        heats = (choices[at : at + at_once] for at in range(0, len(choices), at_once))
+        return [time for heat in heats for time in self._raced(heat)]
+
+    def _raced(self, choices: Sequence[Choice]) -> list[RelativeTime]:
+        count = len(self._examples)
         places = {(2 * at + 1) * count // (2 * _TIMED_SAMPLES) for at in range(_TIMED_SAMPLES)}
         inputs = [self._examples[at].inputs for at in sorted(places)]
-        at_once = min(max(_RACING_BYTES // self._tuner.nbytes(None) - 1, 1), 24)
-        for at in range(0, len(choices), at_once):
-            racing = [None, *map(self.candidate, choices[at : at + at_once])]
-            wide, *others = map(_best, repeated(lambda: self._tuner.race(racing, inputs)))  # noqa: B023
-            self.float_seconds = wide[0] / len(inputs)
-            found += [
-                RelativeTime(seconds / wide[0], max(noise + wide[1], _LEAST_NOISE))
-                for seconds, noise in others
-            ]
-        return found
+        racing = [None, *map(self.candidate, choices)]
+        try:
+            wide, *others = map(_best, repeated(lambda: self._tuner.race(racing, inputs)))
+        except FAILURES as error:
+            if len(choices) == 1:
+                self.failures.append(error)
+                return [RelativeTime(math.inf, 0.0)]
+            half = len(choices) // 2
+            return self._raced(choices[:half]) + self._raced(choices[half:])
+        self.float_seconds = wide[0] / len(inputs)
+        return [
+            RelativeTime(seconds / wide[0], max(noise + wide[1], _LEAST_NOISE))
+            for seconds, noise in others
+        ]
 
     def confirm(self, choice: Choice) -> float:
         self.reports[choice] = found = self._check(self.candidate(choice))

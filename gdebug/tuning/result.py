@@ -76,6 +76,8 @@ class Tuning(Result):
     warnings: tuple[str, ...] = ()
     cancelled: bool = False
     trials: int = 0
+    layer_metric: str = ""
+    """Of the layers' effects: the relative error, where `metric` cannot tell them apart."""
     pinned: tuple[str, ...] = ()
     """What `block=` held of your own, which every plan keeps."""
     report: CheckReport | None = None
@@ -136,7 +138,8 @@ class Tuning(Result):
             ""
             if self.untuned_error is None
             else f"Untuned, the error is {self.untuned_error:.3g}.",
-            worst and f"The outputs' error if one layer alone is in {self.precision}: {worst}.",
+            worst
+            and f"The {self.layer_metric} if one layer alone is in {self.precision}: {worst}.",
             describe_ranges(self.overflows),
             kept and f"In float32: {kept}",
         ]
@@ -151,7 +154,7 @@ class Tuning(Result):
     def to_dict(self) -> dict[str, Any]:
         names = ["ok", "headline", "precision", "metric", "limit", "samples", "error", "block"]
         names += ["float_seconds", "float_bytes", "untuned_error", "warnings", "cancelled"]
-        data = {name: getattr(self, name) for name in (*names, "trials", "code")}
+        data = {name: getattr(self, name) for name in (*names, "trials", "layer_metric", "code")}
         data |= {
             "plan": self.plan and self.plan.to_dict(),
             "frontier": [plan.to_dict() for plan in self.frontier],

@@ -56,7 +56,11 @@ class Measurements(Protocol):
     ) -> Generator[tuple[float, float], None, None]:
         """For each sample, its error by the metric and its relative error. Never NaN."""
 
-    def times(self, choices: Sequence[Choice]) -> Sequence[RelativeTime]: ...
+    def is_deployable(self, choice: Choice) -> bool:
+        """Whether the runtime's passes take it, where `errors` ran it without them."""
+
+    def times(self, choices: Sequence[Choice]) -> Sequence[RelativeTime]:
+        """Infinite for a plan that does not run."""
 
     def confirm(self, choice: Choice) -> float:
         """The largest error of the model that the real quantizer makes."""
@@ -67,7 +71,11 @@ class Measurements(Protocol):
 class Search:
     """What it has found stays in it, so `conclude` also follows an `explore` that was cut short."""
 
-    def __init__(self, lab: Measurements, variants: int, samples: int, limit: float) -> None:
+    def __init__(
+        self, lab: Measurements, variants: int, samples: int, limit: float, for_speed: bool = True
+    ) -> None:
+        """Unless it is `for_speed`, a plan that is far slower than float32 is still of use."""
+        self._for_speed = for_speed
         self._lab, self._variants, self._limit = lab, variants, limit
         self._bound = limit
         """The limit, less what the real quantizer has turned out to add."""
@@ -81,6 +89,8 @@ class Search:
         """Of the plans that ran on every sample: the largest."""
         self.effects: dict[int, dict[LayerGroup, float]] = {}
         """By variant: the largest error with only that group out of float32."""
+        self.ranked_by_relative: set[int] = set()
+        """The variants whose effects are relative errors, whatever the metric."""
         self.times: dict[Choice, RelativeTime] = {}
 
     @property
@@ -108,6 +118,8 @@ class Search:
         if not self._is_lowered(choice):
             return False
         self._run(choice, self._hardest_first, self._bound)
+        if self.errors.get(choice, math.inf) <= self._bound and not self._lab.is_deployable(choice):
+            self.errors[choice] = math.inf
         return self.errors.get(choice, math.inf) <= self._bound
 
     def _is_lowered(self, choice: Choice) -> bool:
@@ -125,7 +137,9 @@ class Search:
                 self._groups[variant] = groups
                 self._run(Choice(variant), self._hardest_first)
         self._time([Choice(variant) for variant in self._groups])
-        for variant in self._promising():
+        for count, variant in enumerate(self._promising()):
+            if count and self._fits(Choice(variant)):
+                continue
             self._drop_slow_kinds(variant)
             self._rank(variant)
             self._descend(variant)
@@ -143,7 +157,9 @@ class Search:
         starts = sorted(map(Choice, self._groups), key=mean_error)
         faster = [choice for choice in starts if self.times[choice].is_faster]
         chosen = (faster or starts)[:1]
-        chosen += [c for c in faster if self.times[c].beats(self.times[chosen[0]])][:1]
+        chosen += [c for c in faster if self.times[c].ratio < 0.93 * self.times[chosen[0]].ratio][
+            :1
+        ]
         chosen += starts[:1]
         return [choice.variant for choice in dict.fromkeys(chosen)][:_FOLLOWED_VARIANTS]
 
@@ -160,7 +176,8 @@ class Search:
             whole, *times = self._lab.times([Choice(variant), *kinds])
             for choice, time in zip(kinds, times, strict=True):
                 wider = Choice(variant, slow | choice.kept)
-                if time.is_faster and time.beats(whole) and self._is_lowered(wider):
+                is_gross = self._for_speed and 1.5 * time.ratio < whole.ratio
+                if (time.is_faster or is_gross) and time.beats(whole) and self._is_lowered(wider):
                     slow = wider.kept
         self._slow[variant] = slow
 
@@ -175,7 +192,12 @@ class Search:
             choice = Choice(variant, frozenset(groups) - {group})
             effects[group] = self._run(choice, probes)
             alone[group] = [self._measured[choice][at] for at in probes]
-        self._harms[variant] = harms = _harms(alone, [whole[at] for at in probes])
+        distinct = {round(sum(pair[0] for pair in pairs), 12) for pairs in alone.values()}
+        figure = 0 if len(distinct) > 0.75 * len(alone) else 1
+        if figure:  # the metric is too coarse to tell the groups apart, as top-1 is
+            effects |= {group: max(pair[1] for pair in pairs) for group, pairs in alone.items()}
+            self.ranked_by_relative.add(variant)
+        self._harms[variant] = harms = _harms(alone, [whole[at] for at in probes], figure)
         free = [group for group in groups if group not in self._slow[variant]]
         last = min(_main(free), key=lambda group: (effects[group], harms[group]))
         order = sorted(free, key=lambda group: -harms[group] / group.gain)
@@ -257,6 +279,7 @@ class Search:
         if waiting := [choice for choice in choices if again or choice not in self.times]:
             self._lab.announce(f"timing {len(waiting)} plans")
             self.times.update(zip(waiting, self._lab.times(waiting), strict=True))
+            self.errors |= {c: math.inf for c in waiting if self.times[c].ratio == math.inf}
 
     def nearest(self) -> Choice | None:
         return min(self._finished(), key=self.errors.__getitem__, default=None)
@@ -273,7 +296,7 @@ class Search:
 
         if not (pool := [choice for choice in self._fitting() if choice in self.times]):
             return None
-        if any(self.times[choice].is_faster for choice in pool):
+        if any(self._slow.values()) or any(self.times[choice].is_faster for choice in pool):
             pool = unbeaten(pool)
         most = max(map(self.gain, pool))
         return min(unbeaten([c for c in pool if self.gain(c) == most]), key=self.errors.__getitem__)
@@ -302,12 +325,11 @@ def _main(groups: Sequence[LayerGroup]) -> list[LayerGroup]:
 
 
 def _harms(
-    alone: dict[LayerGroup, list[tuple[float, float]]], together: list[tuple[float, float]]
+    alone: dict[LayerGroup, list[tuple[float, float]]],
+    together: list[tuple[float, float]],
+    figure: int,
 ) -> dict[LayerGroup, float]:
-    """Figures that roughly add up. A metric too coarse to tell the groups apart, as top-1 is, gives
-    way to the relative error."""
-    distinct = {round(sum(pair[0] for pair in pairs), 12) for pairs in alone.values()}
-    figure = 0 if len(distinct) > 0.75 * len(alone) else 1
+    """That figure of each pair, to the power at which the groups' come nearest to adding up."""
 
     def total(pairs: list[tuple[float, float]], power: int) -> float:
         return sum(min(max(pair[figure], 0.0), 1e9) ** power for pair in pairs)

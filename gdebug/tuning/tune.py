@@ -31,6 +31,7 @@ from gdebug.verdicts.trials import FAILURES, repeated
 Configuring = Callable[[Mapping[str, Any]], tuple[Subject, Callable[[], Optimized]]]
 """Gives the subject under other settings, and the way to its optimized graph."""
 _ENOUGH_SAMPLES = 10
+_WRONG_EXPORT = 1e-3
 
 
 def tune(
@@ -71,6 +72,7 @@ class _Tune:
         self._limit = LOSSY_LIMIT if criterion.limit is None else criterion.limit
         self._criterion = Criterion(limit=LOSSY_LIMIT) if criterion.limit is None else criterion
         self._given, self._examples = list[Any](), list[Example]()
+        self._scoring = Scoring(subject.exported.graph, self._criterion)
         self._read(samples)
         self._tuner = self._can.tuner(subject.config, [e.inputs for e in self._examples])
 
@@ -81,7 +83,7 @@ class _Tune:
             [] if samples is None else Samples(samples, config.inputs.data, graph.inputs)
         )
         bound = (bind_to_own_export(s, lambda data: bind(GivenInputs(data), {})) for s in source)
-        random = random_values(graph)
+        random, apart = random_values(graph), 0.0
         with require(subject.can.run)(Pipeline(config, optimize=False)) as run:
             for sample in [bind(config.inputs, {})] if samples is None else bound:
                 report(f"Tuning: running sample {len(self._examples) + 1:,} in float32")
@@ -94,8 +96,13 @@ class _Tune:
                     raise UsageError("Every output of the model is random, so none can be judged.")
                 self._examples.append(Example(sample.inputs, expected))
                 self._given.append(sample.given)
+                apart = max(apart, self._scoring.relative(expected, outputs) if eager else 0.0)
         if not self._examples:
             raise InputError("There are no samples to tune on. A generator is empty after one use.")
+        if apart > _WRONG_EXPORT:
+            self._warnings.append(
+                f"Even in float32 the export is {apart:.3g} off eager PyTorch. blame() tells why."
+            )
         if self._examples[0].inputs.is_synthetic:
             self._warnings.append("The only sample is generated, and says little about your data.")
         if (count := len({_identity(e.inputs.values) for e in self._examples})) < _ENOUGH_SAMPLES:
@@ -132,9 +139,12 @@ class _Tune:
             usable = {node.name for node in tuner.lowered(0)}
             kept = dict.fromkeys(nodes & usable for nodes in out_of_reach(tuner.graph, found))
             starts = [Candidate(0, nodes) for nodes in kept]
-        scoring = Scoring(self._subject.exported.graph, self._criterion)
-        lab = TunerMeasurements(tuner, starts, self._examples, scoring, self._check)
-        search, is_cancelled = Search(lab, len(starts), len(self._examples), self._limit), False
+        lab = TunerMeasurements(tuner, starts, self._examples, self._scoring, self._check)
+        for_speed = self._precision.startswith("int8")
+        search, is_cancelled = (
+            Search(lab, len(starts), len(self._examples), self._limit, for_speed),
+            False,
+        )
         try:
             search.explore()
         except (Cancelled, KeyboardInterrupt):
@@ -180,7 +190,7 @@ class _Tune:
             LayerEffect(group.name, group.kind, effect, tuple(sorted(members[group])))
             for group, effect in sorted(effects.items(), key=lambda pair: -pair[1])
         ]
-        code = ""
+        code, is_relative = "", shown and shown.variant in search.ranked_by_relative
         if chosen and plan:
             code = self._can.code(self._under(plan.settings)[0].config)
             self._warn_of(lab, search, chosen)
@@ -199,6 +209,7 @@ class _Tune:
             code,
             warnings=tuple(self._warnings),
             trials=search.trials,
+            layer_metric=(Criterion() if is_relative else self._criterion).title,
             pinned=tuple(self._pins),
             report=lab.reports.get(shown) if shown else None,
         )
@@ -207,13 +218,20 @@ class _Tune:
         if not (time := search.times[chosen]).is_faster:
             self._warnings.insert(
                 0,
-                f"It is no faster than float32 on this machine ({self._subject.config.device}): "
+                f"It is no faster than float32 on this machine ({self._subject.config.device})"
+                f"{', as far as the clock can tell' * (time.ratio < 1)}: "
                 f"{time.ratio:.2f} times its time, give or take {time.noise:.0%}.",
+            )
+        calibration = self._tuner.variants[0].get("calibration")
+        if calibration and not calibration.is_given:
+            self._warnings.append(
+                "The samples calibrated the model too, so other inputs may be clipped where they "
+                "were not. Give calibration= samples of its own, or check() on others."
             )
         self._warnings += [f"Not checked: {sentence}" for sentence in lab.reports[chosen].skipped]
         if failures := [error for error in lab.failures if isinstance(error, FAILURES)]:
             said = str(failures[0]).partition("\n")[0][:200]
-            self._warnings.append(f"{counted(len(failures), 'trial')} gave no result: {said}")
+            self._warnings.append(f"{counted(len(failures), 'other plan')} did not run: {said}")
 
 
 def _identity(values: Mapping[str, Any]) -> int:

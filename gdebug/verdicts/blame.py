@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gdebug.backend.capabilities import Unavailable, require
-from gdebug.backend.optimized import PROVIDER, Optimized, StageInfo
+from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, StageInfo
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
 from gdebug.errors import UsageError
@@ -291,16 +291,26 @@ def _failing_stage(trials: Trials, like: Outcome | None) -> StageInfo | None:
     if lossy and judgement and judgement.overflow and judgement.overflow.is_fault:
         return lossy[-1]
 
+    def is_like(found: Outcome) -> bool:
+        if like is None:
+            return found.symptom != "none"
+        if lossy and like.symptom == "values" and not found.is_error:
+            # A pass that tips a lossy model over the limit is not the cause of its error.
+            return found.symptom == "values" or found.error >= MOST_OF_IT * like.error
+        return found.symptom == like.symptom
+
     def fails(count: int) -> bool:
         report(f"Running the stages without their passes: trial {trials.count + 1}")
-        bare = trials.bare([stage.name for stage in stages[:count]])
-        if like is None:
-            return bare.symptom != "none"
-        if lossy and like.symptom == "values" and not bare.is_error:
-            # A pass that tips a lossy model over the limit is not the cause of its error.
-            return bare.symptom == "values" or bare.error >= MOST_OF_IT * like.error
-        return bare.symptom == like.symptom
+        return is_like(trials.bare(names[:count]))
 
+    if PRECISION in (names := [stage.name for stage in stages]):
+        # The passes before it stay on: a quantizer finds no weight that they have not folded.
+        at = names.index(PRECISION)
+        is_hidden = trials.as_run().symptom == "none"  # it shows only in true float16
+        if is_hidden or (
+            is_like(trials.only(names[: at + 1])) and not is_like(trials.only(names[:at]))
+        ):
+            return stages[at]
     if not stages or not fails(len(stages)):
         return None
     return next(stage for count, stage in enumerate(stages, 1) if fails(count))

@@ -93,8 +93,11 @@ class Trials:
 
     def as_run(self) -> Outcome:
         """The subject's own setting, judged by its whole run alone, as every other trial is."""
-        stages = tuple(stage.name for stage in self.judge.stages)
-        return self._outcome(Pipeline(self.subject.config, stages=stages))
+        return self.only([stage.name for stage in self.judge.stages])
+
+    def only(self, stages: Sequence[str]) -> Outcome:
+        """What happens if only these stages run, with their passes as they are."""
+        return self._outcome(Pipeline(self.subject.config, stages=tuple(stages)))
 
     def cut_short(self, off: Collection[str], stages: tuple[str, ...] | None) -> Outcome:
         """What happens with these passes off as well, if only these stages run."""

@@ -23,6 +23,7 @@ class MadeUp:
         self.harm = {group: draw.lognormvariate(-3, 1) for group in self.all}
         self.hardness = [draw.uniform(0.5, 1) for _ in range(SAMPLES)]
         self.drift, self.slow, self.budget = drift, slow, math.inf
+        self.refused = []
 
     def error(self, choice):
         return max(self.error_on(choice, at) for at in range(SAMPLES))
@@ -45,6 +46,9 @@ class MadeUp:
         if self.budget < 0:
             raise KeyboardInterrupt
         yield from ((self.error_on(choice, at),) * 2 for at in samples)
+
+    def is_deployable(self, choice):
+        return choice.kept not in self.refused
 
     def times(self, choices):
         return [RelativeTime(self.ratio(choice), 0.01) for choice in choices]
@@ -84,6 +88,16 @@ def test_a_plan_that_the_real_quantizer_does_not_confirm_gives_way_to_a_safer_on
     lab = MadeUp(1, drift=1.3)
     limit = lab.error(Choice(1)) / 2
     assert lab.confirm(found_by(lab, limit)[1]) <= limit
+
+
+def test_a_plan_that_the_runtime_refuses_gives_way_to_one_nearly_as_good():
+    lab = MadeUp(5)
+    limit = lab.error(Choice(1)) / 2
+    first = found_by(lab, limit)[1]
+    lab.refused.append(first.kept)
+    second = found_by(lab, limit)[1]
+    assert second.kept != first.kept and lab.error(second) <= limit
+    assert 1 - lab.ratio(second) > 0.7 * (1 - lab.ratio(first))
 
 
 def test_a_kind_of_op_that_the_precision_slows_down_stays_in_float32():

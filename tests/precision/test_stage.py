@@ -151,6 +151,9 @@ def test_float16_lists_every_overflow_and_blocked_nodes_have_no_casts_between(de
     error = true_float16_error(overflowing(), path, SAMPLES)
     assert error < 0.002 and session.check(SAMPLES).ok
     assert not session.check(SAMPLES, limit=error / 2).ok
+    hidden, true = (f(overflowing(), path, SAMPLES[:1]) for f in (plain_error, true_float16_error))
+    assert session.compare().error == pytest.approx(true, rel=0.2) and true > 1.1 * hidden
+    assert session.blame(limit=1.05 * hidden).stage == "precision"
 
 
 @pytest.mark.slow
@@ -224,6 +227,8 @@ def test_a_blocked_node_of_a_module_stays_blocked_in_another_export(debug):
         return [node.scope for node in nodes if node.op == "MatMulInteger"]
 
     assert quantized() == [("0",), ("2",)]
+    found = session.blame(limit=1e-4)  # folding the weights' transposes only lets int8 reach them
+    assert (found.stage, found.passes) == ("precision", [])
     last = [node.name for node in session.exported.nodes if node.op == "MatMul"][-1]
     session.configure(block=[last])
     assert quantized() == [("0",)]

@@ -919,6 +919,7 @@ export interface TuneDoc {
   finding: string;
   floatBytes: number;
   floatSeconds: number | null;
+  layerMetric: string;
   layers: LayerEffectDoc[];
   limit: number | string | null;
   metric: string;

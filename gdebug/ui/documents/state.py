@@ -78,6 +78,8 @@ def _controls(engine: Engine, now: Snapshot) -> list[ControlDoc]:
     }
     if len(choices["target"]) < 2:
         del declared["target"]
+    if engine.request.against is not None:
+        declared.pop("precision", None)
     values = {"target": config.target, "device": config.device, **config.options.to_dict()}
     return [
         _control(name, option, values[name], choices.get(name, option.choices))

@@ -30,6 +30,7 @@ def tune_document(found: Tuning) -> TuneDoc:
             }
             for plan in found.frontier
         ],
+        "layerMetric": found.layer_metric,
         "layers": [
             {"name": layer.name, "op": layer.op, "effect": layer.effect, "nodes": list(layer.nodes)}
             for layer in found.layers

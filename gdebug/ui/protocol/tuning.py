@@ -40,6 +40,7 @@ class TuneDoc(TypedDict):
     floatSeconds: float | None
     floatBytes: int
     plans: list[PrecisionPlanDoc]
+    layerMetric: str
     layers: list[LayerEffectDoc]
     overflows: list[OverflowDoc]
     code: str

@@ -9,9 +9,7 @@ export function Effects({ store, tuning }: Props & { tuning: TuneDoc }) {
   const largest = Math.max(...sizes) || 1;
   return (
     <figure>
-      <figcaption>
-        The outputs' error with one layer in {tuning.precision}. Ticked ones stay in float32
-      </figcaption>
+      <figcaption>Each layer's own {tuning.layerMetric}: tick to keep it in float32</figcaption>
       <div class="gd-list gd-effects">
         {tuning.layers.map(({ name, op, effect, nodes }) => {
           const isKept = nodes.every((node) => blocked.has(node));

@@ -104,7 +104,7 @@ export function Plans({ store, tuning }: Props & { tuning: TuneDoc }) {
                   class={error > limit ? "over" : ""}
                   r={3.5}
                   role="button"
-                  tabIndex={0}
+                  tabindex={0}
                   aria-label={text(plan)}
                   aria-pressed={index === applied}
                   onClick={() => apply(index)}

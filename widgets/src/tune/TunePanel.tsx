@@ -34,11 +34,7 @@ function TuneForm({ store, isFirst }: Props & { isFirst: boolean }) {
         <button type="submit" class={isFirst ? "primary" : ""} disabled={store.isWaiting.value}>
           {isOn ? "Tune" : "Tune in int8"}
         </button>
-        <input
-          {...field("samples")}
-          aria-label="Samples"
-          placeholder="Folder or glob of input files"
-        />
+        <input {...field("samples")} aria-label="Samples" placeholder="Folder or glob of inputs" />
         <select {...field("metric")} aria-label="Metric">
           <option value="">relative</option>
           <option>cosine</option>
@@ -80,7 +76,7 @@ function TakeAway({ store, tuning }: Props & { tuning?: TuneDoc }) {
       <form class="gd-row" onSubmit={save}>
         {isLive && (
           <>
-            <button type="submit">Save the model</button>
+            <button type="submit">Save model</button>
             <input
               key={precision}
               name="path"
@@ -90,10 +86,10 @@ function TakeAway({ store, tuning }: Props & { tuning?: TuneDoc }) {
           </>
         )}
         <button type="button" class="gd-link" aria-expanded={!!code.value} onClick={toggle}>
-          {code.value ? "Hide the code" : "Show the code"}
+          {code.value ? "Hide code" : "Show code"}
         </button>
-        {saved.value && <span class="gd-muted">Saved {saved.value}</span>}
       </form>
+      {saved.value && <p class="gd-muted">Saved {saved.value}</p>}
       {code.value && <Code pieces={{ "The same model without gdebug": code.value }} />}
     </>
   );
@@ -130,7 +126,10 @@ export function TunePanel({ store }: Props) {
   const [finding, ...rest] = tuning?.finding.split(/(?<=:) |(?<=\.) /) ?? [];
   return (
     <div class="gd-tune">
-      {!store.needs.value && <TuneForm store={store} isFirst={!tuning} />}
+      <div class="gd-tune-bar">
+        {!store.needs.value && <TuneForm store={store} isFirst={!tuning} />}
+        {state?.lowering && <TakeAway store={store} tuning={tuning} />}
+      </div>
       {tuning ? (
         <>
           <p>
@@ -154,7 +153,6 @@ export function TunePanel({ store }: Props) {
           the limit, by leaving some layers in float32. Cancel keeps the best plan so far.
         </p>
       )}
-      {state?.lowering && <TakeAway store={store} tuning={tuning} />}
     </div>
   );
 }

@@ -88,26 +88,23 @@ def _counterparts(before: Graph, after: Graph) -> dict[str, str]:
     return found
 
 
-def lowered(before: Graph, after: Graph) -> frozenset[str]:
-    """The given nodes whose weights or arithmetic a quantizer changed. `after` is linked."""
-    changed = set()
-    for old_graph, graph in _bodies(before, after):
-        new_nodes = {node.name: node for node in graph.nodes}
-        for old in old_graph.nodes:
-            new = new_nodes.get(old.name)
-            if new is None:
-                split = new_nodes.get(f"{old.name}_MatMul")
-                is_changed = not split or split.op != "MatMul"
-            else:
-                makers = (graph.producers.get(name) for name in new.inputs)
-                is_changed = any(
-                    maker and maker.op == "DequantizeLinear" and maker.name not in before.by_name
-                    for maker in makers
-                ) or _dtypes(old, old_graph) != _dtypes(new, graph)
-            if is_changed and Trait.CONSTANT not in old.traits:
-                changed.add(old.name)
-    return frozenset(changed)
+def lowered(before: Graph, after: Graph, has_pairs: bool) -> frozenset[str]:
+    """The given nodes that a quantizer replaced or gave integers or, in QDQ, that read a pair."""
 
+    def is_changed(old: Node, old_graph: Graph, graph: Graph) -> bool:
+        if (new := after.by_name.get(old.name)) is None:
+            return f"{old.name}_MatMul" not in after.by_name  # a Gemm that was only split
+        for was, now in zip(old.reads, new.reads, strict=False):
+            maker = graph.producers.get(now)
+            if has_pairs and maker and maker.op == "DequantizeLinear":
+                return maker.name not in before.by_name
+            if old_graph.values[was].dtype == "float32" and "int" in str(graph.values[now].dtype):
+                return True
+        return False
 
-def _dtypes(node: Node, graph: Graph) -> list[str | None]:
-    return [graph.values[name].dtype for name in node.inputs if name]
+    return frozenset(
+        old.name
+        for old_graph, graph in _bodies(before, after)
+        for old in old_graph.nodes
+        if Trait.CONSTANT not in old.traits and is_changed(old, old_graph, graph)
+    )

@@ -42,6 +42,13 @@ def notices(graph: Graph, options: InferenceOptions, is_folded: bool) -> list[st
         )
     if precision == "int8-static" and any(set(n.subgraphs) - {"function"} for n in graph.nodes):
         found.append("Static quantization leaves the bodies of If, Loop and Scan in float32.")
+    norms = (node for node in graph.nodes if node.op == "BatchNormalization")
+    makers = (graph.producers.get(node.inputs[0]) for node in norms)
+    if precision == "int8-static" and not is_folded and any(m and m.op == "Conv" for m in makers):
+        found.append(
+            "A BatchNormalization behind a Conv is quantized apart, which costs time and accuracy, "
+            'unless passes.enable("onnxscript") folds it in.'
+        )
     return list(filter(None, found))
 
 

@@ -99,7 +99,8 @@ class OnnxTuner:
         if self._precision == "fp16":
             names = frozenset(_with_floats(graph))
         else:
-            names = lineage.lowered(graph, describe(base.model, graph.dims, graph.name))
+            after = describe(base.model, graph.dims, graph.name)
+            names = lineage.lowered(graph, after, has_pairs=self._precision == "int8-static")
         names -= self._keep(Candidate(variant))
         if self._precision == "int8-static":
             # A node that only reads another's pair looks quantized too.
@@ -150,6 +151,12 @@ class OnnxTuner:
         else:
             program = self._in_session(self._program(file))
         return self._running.runner(program, self._exported.outputs)
+
+    def deploy(self, candidate: Candidate, inputs: Inputs) -> None:
+        if self._precision == "fp16":
+            program = self._in_session(self._program(self._model(candidate)))
+            with self._running.runner(program, self._exported.outputs) as run:
+                run(inputs)
 
     def nbytes(self, candidate: Candidate | None) -> int:
         file = self._model(candidate)

@@ -7,8 +7,8 @@ from typing import Any
 from gdebug.backends.onnx.ort.worker.sessions import build, fresh_log, options_for, run_whole
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 6, 60
-_SECONDS_EACH = 0.3
+_FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 6, 40, 400
+_SECONDS_EACH, _PATIENCE = 0.2, 5
 
 
 def race(
@@ -25,7 +25,7 @@ def race(
     with fresh_log():
         sessions = list(map(session_of, models))
         seconds: list[list[list[float]]] = [[[] for _ in inputs] for _ in sessions]
-        deadline = time.perf_counter() + _SECONDS_EACH * len(sessions)
+        start, budget = time.perf_counter(), _SECONDS_EACH * len(sessions)
         for count in range(1, _MOST_ROUNDS + 1):
             for session, own in zip(sessions, seconds, strict=True):
                 run_whole(session, inputs[0])  # the other models have emptied the caches
@@ -33,6 +33,14 @@ def race(
                     started = time.perf_counter()
                     run_whole(session, feeds)
                     times.append(time.perf_counter() - started)
-            if count >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            spent = (time.perf_counter() - start) / budget
+            is_enough = count >= _ENOUGH_ROUNDS or (count >= _FEWEST_ROUNDS and spent > 1)
+            if is_enough and (spent > _PATIENCE or all(map(_is_steady, seconds))):
                 break
     return seconds
+
+
+def _is_steady(seconds: Sequence[Sequence[float]]) -> bool:
+    """Whether the best times have come about more than once."""
+    best, third = (sum(sorted(rounds)[at] for rounds in seconds) for at in (0, 2))
+    return third < 1.04 * best
