@@ -16,6 +16,7 @@ from msgspec import inspect
 from gdebug.graph.model import Graph
 from gdebug.ui.protocol.graphs import FrameDoc, GraphDoc, NodeDoc, ValueDoc
 from gdebug.ui.protocol.names import SourceDoc
+from gdebug.ui.protocol.state import NearMissDoc
 from gdebug.ui.protocol.tracing import GuardDoc
 
 Document = TypeVar("Document")
@@ -23,6 +24,7 @@ _PATH = re.compile(
     r"(?<![\w.:/\\])(?:/|[A-Za-z]:\\|\\\\)(?:[^\s/\\\"'<>:]+[/\\])+([^\s/\\\"'<>:]*)"
 )
 _SOURCE_LINE = re.compile(r"\n  at [^\n]*")
+_FOUND_NUMBER = re.compile(r"(?<=found the constant )\S+|(?<![\w.-])(?<!constant )-?\d+\.\d[\de+-]*")
 _STRUCTURAL = ("int64", "bool")
 """Small tensors of these types are shapes, axes and flags, and no weights."""
 _UNDECLARED = inspect.AnyType()
@@ -48,6 +50,7 @@ class Scrubber:
             GraphDoc: self._graph,
             NodeDoc: self._node,
             GuardDoc: self._guard,
+            NearMissDoc: _near_miss,
             ValueDoc: _value,
         }
 
@@ -125,6 +128,11 @@ def _keeps(kind: inspect.Type, text: str) -> bool:
     if isinstance(kind, inspect.LiteralType):
         return text in kind.values
     return isinstance(kind, inspect.Metadata) and bool((kind.extra or {}).get("is_name"))
+
+
+def _near_miss(miss: NearMissDoc) -> NearMissDoc:
+    """What a pattern found in place of its own number may be a weight."""
+    return miss | {"reason": _FOUND_NUMBER.sub("(left out)", miss["reason"])}
 
 
 def _value(value: ValueDoc) -> ValueDoc:
