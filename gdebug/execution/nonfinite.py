@@ -1,8 +1,10 @@
 """Where a NaN or Inf begins, and telling a fault from those that a model holds on purpose."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 from gdebug.backend.executor import Handle
+from gdebug.execution.isolation import isolated
 from gdebug.execution.machine import NodeError
 from gdebug.execution.playhead import Playhead
 from gdebug.graph.model import Graph, Node, Trait
@@ -12,6 +14,9 @@ Counts = dict[str, int]
 """Of "NaN", "+Inf" and "-Inf", those that a value has."""
 Given = tuple[str, str] | None
 """The role and the name of a value that the model was given."""
+Hop = tuple[Node, Mapping[str, Handle], str, str]
+"""A node on the way to an output: what it touched, the input followed, and the result."""
+_MOST_RERUNS = 256
 
 
 def _kinds(found: Nonfinite) -> Counts:
@@ -87,7 +92,7 @@ def is_harmless(head: Playhead, name: str) -> bool:
     """
     state, position = head.state, head.position
     graph, carried = state.frames[-1].graph, {name: set(_count(head, state.touched[name]))}
-    depth, is_replaced = len(state.frames), False
+    depth, is_replaced, alone = len(state.frames), False, {name: state.touched[name]}
     while carried := {n: kinds for n, kinds in carried.items() if n in state.frames[-1].values}:
         if not carried.keys().isdisjoint(graph.outputs):
             return False
@@ -104,7 +109,9 @@ def is_harmless(head: Playhead, name: str) -> bool:
         if kinds == {"-Inf"} and Trait.SOFTMAX in node.traits:
             is_replaced = True
             continue
-        made = {write: set(_count(head, state.touched[write])) for write in node.writes}
+        alone = {name: alone[name] for name in carried}
+        alone |= isolated(head.history.machine.executor, node, state.touched, alone)
+        made = {write: set(_count(head, alone[write])) for write in node.writes}
         if Trait.SELECTS in node.traits:
             made, is_replaced = {write: found & kinds for write, found in made.items()}, True
         elif node.traits & (Trait.MULTIPLIES | Trait.CONVOLVES) or not any(made.values()):
@@ -147,24 +154,80 @@ def nonfinite_output(head: Playhead) -> str | None:
 
 def _origin(head: Playhead, name: str, handle: Handle, kind: str) -> str:
     """Follow one kind back through the nodes that only passed it on."""
-    history, story = head.history, ""
+    history, story, first, passers = head.history, "", kind, list[Node]()
     put = [new for by_name in history.machine.replacements.values() for new in by_name.values()]
+    way = _WayBack(head)
     for position in range(head.position, 0, -1):
         node, moment, *_ = history.steps[position - 1]
         if name not in node.outputs or len(moment) > 1:
             continue
         if handle in put:
             break
-        state = history.at(position)
-        fed = {read: _count(head, state.touched[read]) for read in node.reads}
+        touched = history.at(position).touched
+        fed = {read: _count(head, touched[read]) for read in node.reads}
         same = [(read, kind) for read in fed if kind in fed[read]]
         others = [(read, has) for read in fed for has in fed[read] if has != "NaN"]
-        here = f'the {node.op} node "{node.name}"' + (f" at {node.source}" if node.source else "")
         if not same and (not others or Trait.FILLS in node.traits):
-            return story + ("the body of " if node.subgraphs else "") + here
-        if not same:
-            story += f"{here}, which read {others[0][1]} from "
-        name, kind = (same or others)[0]
-        handle = state.touched[name]
+            source = ("the body of " if node.subgraphs else "") + _described(node)
+            return _told(story, passers, first, kind) + source
+        name, has = way.choose(node, touched, name, same or others)
+        if same or not (story or kind == "NaN"):  # a change of sign alone is no cause
+            passers.append(node)
+        else:
+            story = f"{_told(story, passers, first, kind)}{_described(node)}, which read {has} "
+            passers = []
+        handle, kind = touched[name], has
     role, name = _given(head, handle) or ("replaced value", name)
-    return f'{story}the {role} "{name}"'
+    is_far = role == "weight" and len(passers) > (not story)
+    reader = f", which {_described(passers[-1])} reads" if is_far else ""
+    return f'{_told(story, passers, first, kind)}the {role} "{name}"{reader}'
+
+
+def _described(node: Node) -> str:
+    return f'the {node.op} node "{node.name}"' + (f" at {node.source}" if node.source else "")
+
+
+def _told(story: str, passers: Sequence[Node], first: str, kind: str) -> str:
+    """What goes before the next cause. `passers` lie between it and the last that was named."""
+    if story:
+        return story + ("that came from " if passers else "from ")
+    return "" if kind == first else f"the {kind} of "
+
+
+class _WayBack:
+    """Where several inputs have NaN or Inf, a later node may have masked those of some."""
+
+    def __init__(self, head: Playhead) -> None:
+        self._head, self._reruns = head, _MOST_RERUNS
+        self._hops: list[Hop] = []
+        """From the last node that masked any, backwards."""
+
+    def choose(
+        self,
+        node: Node,
+        touched: Mapping[str, Handle],
+        result: str,
+        inputs: Sequence[tuple[str, str]],
+    ) -> tuple[str, str]:
+        """Of these inputs and their kinds, the first whose own get through to the output."""
+        share = self._share(touched[result])
+        masks = Trait.SELECTS in node.traits or any(
+            self._share(touched[read]) > share for read, _ in inputs
+        )
+        if not (masks or self._hops) or len(self._hops) >= self._reruns:
+            self._hops.clear()
+            return inputs[0]
+        reaching = (it for it in inputs if self._gets_through((node, touched, it[0], result)))
+        chosen = next(reaching, inputs[0]) if len(inputs) > 1 else inputs[0]
+        self._hops.append((node, touched, chosen[0], result))
+        return chosen
+
+    def _share(self, handle: Handle) -> float:
+        return sum(_count(self._head, handle).values()) / max(math.prod(handle.shape or ()), 1)
+
+    def _gets_through(self, first: Hop) -> bool:
+        executor, value = self._head.history.machine.executor, first[1][first[2]]
+        for node, touched, read, result in (first, *reversed(self._hops)):
+            self._reruns -= 1
+            value = isolated(executor, node, touched, {read: value})[result]
+        return bool(_count(self._head, value))

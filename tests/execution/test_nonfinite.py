@@ -90,6 +90,37 @@ def test_an_inf_that_a_constant_brings_is_named_at_the_end(debug):
     assert run.reason == 'The output "y" has 2 +Inf, from the weight "w"'
 
 
+@pytest.mark.parametrize("terms", ["a, b", "b, a"])
+@pytest.mark.parametrize(
+    "masking", ["t = Less(x, zero) y = Where(t, zero, f)", "y = Slice(f, one, three)"]
+)
+def test_of_two_sources_the_one_that_reaches_the_output_is_named(debug, terms, masking):
+    model = parse(
+        f"""g (float[3] x) => (float[N] y) {{
+            [log] a = Log(x) d = Sub(k, x) [root] b = Sqrt(d) e = Add({terms}) f = Neg(e) {masking}
+        }}""",
+        k=np.float32(2.5),
+        zero=np.float32(0),
+        one=np.array([1]),
+        three=np.array([3]),
+    )
+    run = debug(model, [-1.0, 2.0, 3.0]).run("exported")
+    assert run.resume().finding == 'The output "y" has 1 NaN, from the Sqrt node "root".'
+    if "Where" in masking:
+        assert run.restart().break_on(nonfinite=True).resume().node.name == "root"
+
+
+def test_an_inf_in_a_weight_is_charged_to_the_node_that_reads_it(debug):
+    model = parse(
+        "g (float[2] x) => (float[2] y) { [mul] a = Mul(x, w) b = Abs(a) y = Neg(b) }",
+        w=np.array([1, np.inf], "f4"),
+    )
+    assert debug(model, [1.0, 1.0]).run("exported").resume().finding == (
+        'The output "y" has 1 -Inf, from the +Inf of the weight "w", '
+        'which the Mul node "mul" reads.'
+    )
+
+
 def test_a_nan_counts_in_a_map_a_list_and_a_plain_number():
     assert summary.count_nonfinite([{0: 0.5, 1: np.nan}, {0: -np.inf}]) == (1, 0, 1)
     assert tensors.count_nonfinite([torch.tensor([np.nan]), np.inf]) == (1, 1, 0)
