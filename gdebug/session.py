@@ -208,7 +208,7 @@ class Session:
         self._engine.check_open()
         return replacing(path, self._engine.request.sources, is_archive)
 
-    def run(self, graph: str = "optimized", *, history_bytes: int = HISTORY_BYTES) -> Run:
+    def run(self, graph: str = "optimized", *, history_bytes: int | str = HISTORY_BYTES) -> Run:
         """Start a run that is paused before the first node. The page follows the latest run.
 
         Past values are kept up to `history_bytes`; earlier ones are computed again when needed.

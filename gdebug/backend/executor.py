@@ -130,3 +130,11 @@ class Batching(Protocol):
 
     def run_batch(self, batch: Batch) -> BatchResult:
         """Bit for bit what `run_node` gives. It may end early, and raises for no node's fault."""
+
+
+@runtime_checkable
+class Seeding(Protocol):
+    """What an executor adds if it can repeat a random node's numbers for other inputs."""
+
+    def next_draw(self, node: Node, seed: int, earlier: int) -> None:
+        """For its next `run_node`. One with a seed of its own is to go on after `earlier` draws."""

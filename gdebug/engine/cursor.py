@@ -13,6 +13,7 @@ from gdebug.errors import GdebugError, UsageError, suggestion
 from gdebug.execution.breakpoints import Breakpoint
 from gdebug.execution.stepper import HISTORY_BYTES, Run
 from gdebug.graph.model import Graph, Node
+from gdebug.recompute.parse import parse_size
 
 
 @dataclass(frozen=True)
@@ -135,9 +136,11 @@ class Cursor:
         self,
         snapshot: Snapshot,
         graph: str,
-        history_bytes: int = HISTORY_BYTES,
+        history_bytes: int | str = HISTORY_BYTES,
         breakpoints: Sequence[Carried] = (),
     ) -> Run:
+        if isinstance(history_bytes, str):
+            history_bytes = parse_size(history_bytes)
         if not isinstance(history_bytes, Integral) or history_bytes < 0:
             raise UsageError(f"history_bytes must be a number of bytes, not {history_bytes!r}.")
         sharing = snapshot.can.before_stepping

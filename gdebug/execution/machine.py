@@ -1,13 +1,15 @@
 """One step of a graph, as a function from one immutable state to the next."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
+from random import Random
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gdebug.backend.executor import Batching, BodyCall, Executor, Handle
+from gdebug.backend.executor import Batching, BodyCall, Executor, Handle, Seeding
 from gdebug.errors import RunError
 from gdebug.execution.live_values import updated
 from gdebug.execution.schedule import Schedule, schedule_of
@@ -95,8 +97,10 @@ class State:
 class Machine:
     """It repeats what cannot be computed again: random draws, and values that the user replaced."""
 
-    def __init__(self, graph: Graph, executor: Executor) -> None:
-        self.graph, self.executor = graph, executor
+    def __init__(self, graph: Graph, executor: Executor, seed: int | None = None) -> None:
+        """With a `seed`, draws are the same inside a body, and for a replaced input."""
+        self.graph, self.executor, self._seed = graph, executor, seed
+        self._drawn_at: dict[Node, list[Moment]] = {}
         self.draws: dict[Moment, Sequence[Handle]] = {}
         """By the moment after the node, earliest first."""
         self.replacements: dict[Moment, dict[str, Handle]] = {}
@@ -162,7 +166,7 @@ class Machine:
                 last, results = frame.call, [self.read(frame, name) for name in frame.graph.outputs]
                 frame = outer.pop()
             node = frame.graph.nodes[frame.index]
-            if node.subgraphs and not (last or enter) and self._has_events_inside(frames):
+            if node.subgraphs and not (last or enter) and self._has_events_inside(node, frames):
                 return self._through(frames)
             schedule = self.schedule(frame.graph)
             values = {name: self.read(frame, name) for name in schedule.reads[frame.index]}
@@ -176,6 +180,8 @@ class Machine:
                     outcome = early[1]
                 else:
                     self.ahead.clear()
+                    if Trait.RANDOM in node.traits:
+                        self._aim(node, _next(frames))
                     outcome = self.executor.run_node(node, values)
             except RunError as error:
                 raise NodeError(node, values, error) from None
@@ -196,9 +202,19 @@ class Machine:
             bound.update(zip(body.inputs, outcome.arguments, strict=False))
             frames = (*outer, frame, Frame(body, 0, bound, outcome))
 
-    def _has_events_inside(self, frames: Sequence[Frame]) -> bool:
+    def _aim(self, node: Node, moment: Moment) -> None:
+        if self._seed is not None and isinstance(self.executor, Seeding):
+            earlier = self._drawn_at.setdefault(node, [])
+            del earlier[bisect_left(earlier, moment) :]
+            seed = Random(f"{self._seed} {moment}").getrandbits(63)
+            self.executor.next_draw(node, seed, len(earlier))
+            earlier.append(moment)
+
+    def _has_events_inside(self, node: Node, frames: Sequence[Frame]) -> bool:
+        """A body that ran as a whole would leave no record of its draws to step into."""
         now = moment_of(frames)
-        return any(_is_inside(moment, now) for moment in (*self.replacements, *self.draws))
+        draws = self._seed is not None and Trait.RANDOM in node.traits
+        return draws or any(_is_inside(it, now) for it in self.replacements)
 
     def _through(self, frames: tuple[Frame, ...]) -> State:
         """Over the next node, but by way of its body."""

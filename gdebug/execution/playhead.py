@@ -1,5 +1,6 @@
 """A position in a run's history, and the ways to move it."""
 
+import secrets
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ _FEWEST_AHEAD, _MOST_AHEAD = 8, 64
 
 class Playhead:
     def __init__(self, graph: Graph, executor: Executor, budget: int) -> None:
-        self.history = History(Machine(graph, executor), budget)
+        self.history = History(Machine(graph, executor, secrets.randbits(63)), budget)
         self.position, self.state = 0, self.history.at(0)
         self.replaced: dict[tuple[Moment, str], Any] = {}
         """The user's contents, which so outlive the executor's process."""

@@ -121,7 +121,9 @@ class Run(Result):
         """A body that failed as a whole is entered, to stop at the node at fault."""
         depth = len(self._state.frames)
         try:
-            if error.node.subgraphs and self.next_node is error.node:
+            if self._head.would_enter(lambda inner: inner is error.node) or (
+                error.node.subgraphs and self.next_node is error.node
+            ):
                 self._head.forward(enter=True)
                 while len(self._state.frames) > depth:
                     self._head.forward(enter=True)

@@ -58,7 +58,7 @@ class TorchExecutor:
         self._program: AtenProgram = graph.program
         with holding(KERNEL_STATE):
             self._given = self._program.given(inputs.values)
-        self._bytes = [0]
+        self._bytes, self._seeds = [0], dict[Node, int]()
 
     @property
     def held_bytes(self) -> int:
@@ -67,13 +67,16 @@ class TorchExecutor:
     def given(self, graph: Graph, name: str) -> Handle:
         return Held(self._given[name])
 
+    def next_draw(self, node: Node, seed: int, earlier: int) -> None:
+        self._seeds[node] = seed
+
     def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
         step = self._program.steps[node.name]
         fed = {name: _data(handle) for name, handle in values.items()}
         if step.written:
             fed = _with_own_storage(step, fed)
-        is_random = Trait.RANDOM in node.traits
-        randomness = own_randomness(self._program.device, is_random, seed=None)
+        is_random, seed = Trait.RANDOM in node.traits, self._seeds.pop(node, None)
+        randomness = own_randomness(self._program.device, is_random, seed)
         with holding(KERNEL_STATE), torch.no_grad(), randomness:
             results = invoke(step, fed)
         results += [fed[before] for before, _ in step.renewed]

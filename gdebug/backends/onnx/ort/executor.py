@@ -1,6 +1,6 @@
 """Running a graph one node at a time on ONNX Runtime's kernels. Tensors stay in the worker."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from gdebug.backends.onnx.graph.layouts import NCHWC
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.ort import control_flow
+from gdebug.backends.onnx.ort.draws import Draws
 from gdebug.backends.onnx.ort.node_models import NodeModels, Packed
 from gdebug.backends.onnx.ort.remote import Family, Kernel, Remote, load, put
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES, BatchedNode, Kinds, NodeModel
@@ -54,8 +55,7 @@ class OnnxExecutor:
         self._opset = next((o.version for o in file.model.opset_import if not o.domain), 1)
         self._placements = {name: Placement("cpu", why) for name, why in fallbacks.items()}
         self._root, self._models = graph, NodeModels.of(graph, file, worker)
-        self._random: dict[Hashable, Family] = {}
-        """Each holds a generator, which a new run must not go on with."""
+        self._draws = Draws(worker)
         self._packed: dict[Node, Packed] = {}
         self._has_crashed = self._keeps_on_card = False
         self._bytes = [0]
@@ -99,8 +99,21 @@ class OnnxExecutor:
     def placement(self, node: Node) -> Placement:
         return self._placements.get(node.name) or Placement(self._device)
 
+    def next_draw(self, node: Node, seed: int, earlier: int) -> None:
+        self._draws.aim(node, seed, earlier)
+
     def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
-        proto, handles = self._models.protos[node.name], [values[name] for name in node.reads]
+        proto = self._models.protos[node.name]
+        if Trait.RANDOM in node.traits:
+            proto, passed_over = self._draws.prepared(node, proto)
+            for _ in range(passed_over):
+                self._run_placed(node, proto, values)
+        return self._run_placed(node, proto, values)
+
+    def _run_placed(
+        self, node: Node, proto: NodeProto, values: Mapping[str, Handle]
+    ) -> Sequence[Handle]:
+        handles = [values[name] for name in node.reads]
         if node.op == "Constant" and (constant := self._models.constant(node)):
             return [constant]
         if node.op == "MemcpyToHost":
@@ -151,7 +164,7 @@ class OnnxExecutor:
 
     def _family(self, node: Node, device: str) -> Family:
         if Trait.RANDOM in node.traits:
-            return self._random.setdefault((node.name, device), Family(self._worker))
+            return self._draws.family(node, device)
         return self._models.family(node, device)
 
     def _model(
