@@ -19,7 +19,7 @@ from gdebug.backends import tf32
 from gdebug.backends.aten import gpu_trials, trying
 from gdebug.backends.onnx.ort.worker.measuring import kernel_runs
 from gdebug.backends.onnx.ort.worker.stepping.figures import DeviceFigures
-from gdebug.backends.onnx.ort.worker.values import WorkerValue, to_feed
+from gdebug.backends.onnx.ort.worker.values import SessionValue, to_feed
 from gdebug.graph.model import Trait
 from gdebug.session import engine_of
 from tests.backends.test_installs import stand_in
@@ -150,7 +150,7 @@ def _figures_on_the_cpu():
             sessions[model] = onnxruntime.InferenceSession(model)
         names = (end.name for end in sessions[model].get_inputs())
         fed = {name: feed.value for name, feed in zip(names, feeds, strict=True)}
-        return WorkerValue(sessions[model].run(None, fed)[0])
+        return SessionValue(sessions[model].run(None, fed)[0])
 
     return run
 
@@ -186,7 +186,7 @@ def assert_summarizes(summary, data):
 @pytest.mark.parametrize("name", TENSORS)
 def test_a_devices_figures_are_numpys(name):
     data = TENSORS[name].astype("f2" if name == "float16" else "f4")
-    figures, value = DeviceFigures(_figures_on_the_cpu()), WorkerValue(to_feed(data), "cuda")
+    figures, value = DeviceFigures(_figures_on_the_cpu()), SessionValue(to_feed(data), "cuda")
     assert_summarizes(figures.summary(value), data)
     counts = (test(data).sum() for test in (np.isnan, np.isposinf, np.isneginf))
     assert figures.nonfinite(value) == tuple(counts)
@@ -196,9 +196,9 @@ def test_a_device_that_overlooks_nan_is_not_asked():
     run = _figures_on_the_cpu()
 
     def overlooking(device, model, feeds):
-        return run(device, model, [WorkerValue(np.nan_to_num(feeds[0].value)), *feeds[1:]])
+        return run(device, model, [SessionValue(np.nan_to_num(feeds[0].value)), *feeds[1:]])
 
-    assert DeviceFigures(overlooking).nonfinite(WorkerValue(BIG, "cuda")) is None
+    assert DeviceFigures(overlooking).nonfinite(SessionValue(BIG, "cuda")) is None
 
 
 @pytest.mark.slow

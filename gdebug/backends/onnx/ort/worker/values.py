@@ -123,7 +123,7 @@ def to_python(value: Any, copy: bool = False) -> Any:
 _DTYPE_NAMES: dict[Any, str] = {}
 
 
-class WorkerValue:
+class SessionValue:
     """A value as a session takes it: an array, or an OrtValue on a device or of a foreign type."""
 
     __slots__ = (

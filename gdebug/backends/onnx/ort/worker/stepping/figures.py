@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gdebug.backends.onnx.ort.worker.values import WorkerValue, to_feed
+from gdebug.backends.onnx.ort.worker.values import SessionValue, to_feed
 from gdebug.tensors.arrays import Array, numpy_dtype
 from gdebug.tensors.summary import BINS, Nonfinite, Summary, summarize
 from gdebug.tensors.window import Window, cut_window
 
 Found = TypeVar("Found")
-RunModel = Callable[[str, bytes, Sequence[WorkerValue]], WorkerValue]
+RunModel = Callable[[str, bytes, Sequence[SessionValue]], SessionValue]
 """Given a device, a model and its inputs."""
 _LEAST_BYTES = 256 << 10
 """A smaller value is copied to the host sooner than the kernels are launched."""
@@ -61,13 +61,13 @@ def _model(text: str, dtype: str) -> bytes:
 class _OnDevice:
     """Enough of an array to cut a window from."""
 
-    def __init__(self, value: WorkerValue, device: str, run: RunModel) -> None:
+    def __init__(self, value: SessionValue, device: str, run: RunModel) -> None:
         assert value.shape is not None
         self._value, self._device, self._run = value, device, run
         self.shape, self.ndim, self.size = value.shape, len(value.shape), math.prod(value.shape)
 
     def _result(self, text: str, *arguments: Array) -> Array:
-        feeds = [self._value, *map(WorkerValue, arguments)]
+        feeds = [self._value, *map(SessionValue, arguments)]
         found: Array = self._run(self._device, _model(text, self._value.dtype), feeds).fetch()
         return found
 
@@ -131,7 +131,7 @@ class DeviceFigures:
         self._run = run
         self._trusted: dict[tuple[str, str], bool] = {}
 
-    def _of(self, value: WorkerValue) -> _OnDevice | None:
+    def _of(self, value: SessionValue) -> _OnDevice | None:
         if value.device == "cpu" or value.dtype not in _TYPES or value.nbytes < _LEAST_BYTES:
             return None
         if (kind := (value.device, value.dtype)) not in self._trusted:
@@ -144,7 +144,7 @@ class DeviceFigures:
         sample = np.array(items, numpy_dtype(dtype)).reshape(2, 5)
         expected = summarize(sample, device)
         try:
-            found = _OnDevice(WorkerValue(to_feed(sample)), device, self._run).summary()
+            found = _OnDevice(SessionValue(to_feed(sample)), device, self._run).summary()
         except Exception:
             return False
         exact = ("nan", "inf", "zeros", "min", "max", "histogram", "first")
@@ -152,17 +152,17 @@ class DeviceFigures:
             np.allclose([found.mean or 0, found.std or 0], [expected.mean or 0, expected.std or 0])
         )
 
-    def _tried(self, value: WorkerValue, work: Callable[[_OnDevice], Found]) -> Found | None:
+    def _tried(self, value: SessionValue, work: Callable[[_OnDevice], Found]) -> Found | None:
         with contextlib.suppress(Exception):  # as when the device is full
             if there := self._of(value):
                 return work(there)
         return None
 
-    def summary(self, value: WorkerValue) -> Summary | None:
+    def summary(self, value: SessionValue) -> Summary | None:
         return self._tried(value, _OnDevice.summary)
 
-    def nonfinite(self, value: WorkerValue) -> Nonfinite | None:
+    def nonfinite(self, value: SessionValue) -> Nonfinite | None:
         return self._tried(value, _OnDevice.nonfinite)
 
-    def window(self, value: WorkerValue, request: Mapping[str, Any]) -> Window | None:
+    def window(self, value: SessionValue, request: Mapping[str, Any]) -> Window | None:
         return self._tried(value, lambda there: cut_window(there, **request))

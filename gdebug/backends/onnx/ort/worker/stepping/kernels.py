@@ -16,7 +16,7 @@ from gdebug.backends.onnx.ort.worker import values
 from gdebug.backends.onnx.ort.worker.settings import COUNTS, BatchedNode, Described, NodeModel
 from gdebug.backends.onnx.ort.worker.stepping.figures import DeviceFigures
 from gdebug.backends.onnx.ort.worker.stepping.node_sessions import NodeSessions
-from gdebug.backends.onnx.ort.worker.values import WorkerValue
+from gdebug.backends.onnx.ort.worker.values import SessionValue
 from gdebug.tensors.arrays import Array
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
 from gdebug.tensors.summary import Nonfinite, Summary, count_nonfinite, summarize
@@ -33,14 +33,14 @@ def _from_file(file: str, offset: int, dtype: str, shape: tuple[int, ...]) -> An
     return values.from_raw(raw, dtype, shape, as_ort=False)
 
 
-class _Store(dict[int, WorkerValue]):
+class _Store(dict[int, SessionValue]):
     """key → value. A weight is loaded on first use, so that its faults show only there."""
 
     def __init__(self) -> None:
         self.unloaded: dict[int, Callable[[], Any]] = {}
 
-    def __missing__(self, key: int) -> WorkerValue:
-        self[key] = WorkerValue(self.unloaded[key]())
+    def __missing__(self, key: int) -> SessionValue:
+        self[key] = SessionValue(self.unloaded[key]())
         del self.unloaded[key]
         return self[key]
 
@@ -57,7 +57,7 @@ class Kernels:
         """End the Loop or the batch that is running."""
         self._running.terminate = True
 
-    def _hold(self, stored: WorkerValue) -> Described:
+    def _hold(self, stored: SessionValue) -> Described:
         key = next(self._keys)
         self._held[key] = stored
         is_count = stored.dtype in COUNTS and stored.device == "cpu" and stored.value.size == 1
@@ -67,7 +67,7 @@ class Kernels:
     def put(self, data: Any) -> Described:
         if isinstance(data, np.ndarray):
             data = np.asarray(data, order="C")
-        return self._hold(WorkerValue(values.to_feed(data)))
+        return self._hold(SessionValue(values.to_feed(data)))
 
     def load(self, file: str, offset: int, dtype: str, shape: tuple[int, ...], key: int) -> None:
         self._held.unloaded[key] = partial(_from_file, file, offset, dtype, shape)
@@ -122,7 +122,7 @@ class Kernels:
         """How many of the nodes ran, whether the next must run alone, and the results left."""
         seconds, room, only_finite = limits
         deadline, held, options = time.perf_counter() + seconds, self._held, self._running
-        made: dict[str, WorkerValue] = {}
+        made: dict[str, SessionValue] = {}
         count, is_stuck, options.terminate = 0, True, False
         for sessions, reads, writes in nodes:
             if sessions is not None:
@@ -153,7 +153,7 @@ class Kernels:
         left = {name: self._hold(stored) for name, stored in made.items()}
         return count, is_stuck and count < len(nodes), left
 
-    def _run_on(self, device: str, model: bytes, feeds: Sequence[WorkerValue]) -> WorkerValue:
+    def _run_on(self, device: str, model: bytes, feeds: Sequence[SessionValue]) -> SessionValue:
         name = device + hashlib.sha1(model, usedforsecurity=False).hexdigest()
         session = self._sessions.get(name) or self._sessions.add(
             name, NodeModel(model, self._sessions.settings[device], is_strict=True)
@@ -167,7 +167,7 @@ class Kernels:
     def nonfinite(self, key: int) -> Nonfinite:
         return self._nonfinite(self._held[key])
 
-    def _nonfinite(self, value: WorkerValue) -> Nonfinite:
+    def _nonfinite(self, value: SessionValue) -> Nonfinite:
         if value.dtype.startswith(("int", "uint", "bool")):
             return Nonfinite()
         return self._figures.nonfinite(value) or count_nonfinite(value.fetch())

@@ -17,7 +17,7 @@ from gdebug.backends.onnx.ort.worker import values
 from gdebug.backends.onnx.ort.worker.sessions import build, options_for
 from gdebug.backends.onnx.ort.worker.settings import NodeModel, SessionSettings
 from gdebug.backends.onnx.ort.worker.stepping import cuda
-from gdebug.backends.onnx.ort.worker.values import WorkerValue
+from gdebug.backends.onnx.ort.worker.values import SessionValue
 from gdebug.errors import GdebugError
 
 _MOST_SESSIONS = 256
@@ -41,22 +41,22 @@ class NodeSession:
         elif is_plain and model.is_view:
             self._run = NodeSession._as_view
 
-    def run(self, feeds: Sequence[WorkerValue], options: Any) -> list[WorkerValue]:
+    def run(self, feeds: Sequence[SessionValue], options: Any) -> list[SessionValue]:
         return self._run(self, feeds, options)
 
-    def _on_arrays(self, feeds: Sequence[WorkerValue], options: Any) -> list[WorkerValue]:
+    def _on_arrays(self, feeds: Sequence[SessionValue], options: Any) -> list[SessionValue]:
         fed = {name: feed.on_host() for name, feed in zip(self._inputs, feeds, strict=True)}
-        return list(map(WorkerValue, self._session.run(self._outputs, fed, options)))
+        return list(map(SessionValue, self._session.run(self._outputs, fed, options)))
 
-    def _on_ort_values(self, feeds: Sequence[WorkerValue], options: Any) -> list[WorkerValue]:
+    def _on_ort_values(self, feeds: Sequence[SessionValue], options: Any) -> list[SessionValue]:
         """Twenty times the overhead of `run`, which gives no type that numpy lacks."""
         data = (values.to_feed(feed.on_host(), as_ort=True) for feed in feeds)
         fed = dict(zip(self._inputs, data, strict=True))
         return list(
-            map(WorkerValue, self._session.run_with_ort_values(self._outputs, fed, options))
+            map(SessionValue, self._session.run_with_ort_values(self._outputs, fed, options))
         )
 
-    def _as_view(self, feeds: Sequence[WorkerValue], options: Any) -> list[WorkerValue]:
+    def _as_view(self, feeds: Sequence[SessionValue], options: Any) -> list[SessionValue]:
         """Alone in a session, the kernel has to copy. So it is asked only for each new shape."""
         data, *others = (feed.on_host() for feed in feeds)
         asked = data.shape, *[(other.shape, other.tobytes()) for other in others]
@@ -64,9 +64,9 @@ class NodeSession:
             if len(self._view_shapes) == _MOST_VIEWS:
                 self._view_shapes.clear()
             self._view_shapes[asked] = self._on_arrays(feeds, options)[0].value.shape
-        return [WorkerValue(data.reshape(self._view_shapes[asked]))]
+        return [SessionValue(data.reshape(self._view_shapes[asked]))]
 
-    def _on_device(self, feeds: Sequence[WorkerValue], options: Any) -> list[WorkerValue]:
+    def _on_device(self, feeds: Sequence[SessionValue], options: Any) -> list[SessionValue]:
         kind, _, index = self._device.partition(":")
         binding = self._session.io_binding()
         bound = [feed.bindable(self._device) for feed in feeds]
@@ -83,7 +83,9 @@ class NodeSession:
         else:
             results = binding.get_outputs()
         return [
-            WorkerValue(value, "cpu" if value.device_name() == "cpu" else self._device, binding, at)
+            SessionValue(
+                value, "cpu" if value.device_name() == "cpu" else self._device, binding, at
+            )
             for at, value in enumerate(results)
         ]
 
