@@ -89,8 +89,10 @@ def first_picture(lab: Lab, path: Path, then_step: bool) -> float:
 
 
 def many_buffers(lab: Lab) -> None:
-    source = f"import sys; sys.path.append({str(Path.cwd())!r})\nimport gdebug, benchmarks.memory\n"
-    with lab.notebook(source + "gdebug.debug(benchmarks.memory.long_graph(20_000))") as notebook:
+    source = (
+        f"import sys; sys.path.append({str(Path.cwd())!r})\nimport gdebug, benchmarks.generated\n"
+    )
+    with lab.notebook(source + "gdebug.debug(benchmarks.generated.long_graph(20_000))") as notebook:
         notebook.run(0)
         notebook.debugger().get_by_role("tab", name="Memory").click()
         chart = notebook.page.get_by_role("img", name="Buffers over time")

@@ -86,6 +86,23 @@ def looping(length: int) -> onnx.ModelProto:
     return _model([loop], [turns], "x", [4])
 
 
+def long_graph(length: int) -> onnx.ModelProto:
+    """Residual blocks that widen by a random factor, so that buffers differ in size and life."""
+    chance, nodes = random.Random(0), []
+    for at in range(length // 5):
+        x, copies = f"x{at}", chance.randint(1, 4)
+        nodes += [
+            helper.make_node("Concat", [x] * copies, [f"wide{at}"], axis=0),
+            helper.make_node("Sin", [f"wide{at}"], [f"wave{at}"]),
+            helper.make_node("Mul", [f"wide{at}", f"wave{at}"], [f"both{at}"]),
+            helper.make_node("ReduceMax", [f"both{at}"], [f"most{at}"], axes=[0]),
+            helper.make_node("Sub", [x, f"most{at}"], [f"x{at + 1}"]),
+        ]
+    first, last = (helper.make_tensor_value_info(f"x{at}", 1, [4, 64]) for at in (0, length // 5))
+    graph = helper.make_graph(nodes, "long", [first], [last])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
 def with_fault(model: onnx.ModelProto) -> onnx.ModelProto:
     """It ends in a guard against dividing by zero, which onnxscript takes for adding zero."""
     graph = model.graph

@@ -1,4 +1,4 @@
-"""Predicted against measured memory, the arena against the floor, and how the time grows.
+"""Predicted against measured memory, and the arena against the floor.
 
     python -m benchmarks.memory [FOLDER]
 
@@ -6,37 +6,16 @@ FOLDER holds buffer sets in MiniMalloc's CSV form, each named `<name>.<capacity>
 """
 
 import csv
-import random
 import statistics
 import sys
 import time
 from pathlib import Path
 
-import onnx
-from onnx import helper
-
 import gdebug
-from benchmarks.measure import seconds, show
+from benchmarks.measure import show
 from benchmarks.models import REPOSITORIES, example_inputs, exported, pretrained
 from gdebug.memory.buffers import arena_size
 from gdebug.memory.validation import find_overlap
-
-
-def long_graph(length: int) -> onnx.ModelProto:
-    """Residual blocks that widen by a random factor, so that buffers differ in size and life."""
-    chance, nodes = random.Random(0), []
-    for at in range(length // 5):
-        x, copies = f"x{at}", chance.randint(1, 4)
-        nodes += [
-            helper.make_node("Concat", [x] * copies, [f"wide{at}"], axis=0),
-            helper.make_node("Sin", [f"wide{at}"], [f"wave{at}"]),
-            helper.make_node("Mul", [f"wide{at}", f"wave{at}"], [f"both{at}"]),
-            helper.make_node("ReduceMax", [f"both{at}"], [f"most{at}"], axes=[0]),
-            helper.make_node("Sub", [x, f"most{at}"], [f"x{at + 1}"]),
-        ]
-    first, last = (helper.make_tensor_value_info(f"x{at}", 1, [4, 64]) for at in (0, length // 5))
-    graph = helper.make_graph(nodes, "long", [first], [last])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
 def real_models() -> None:
@@ -67,22 +46,6 @@ def aten_graphs() -> None:
             show(f"{name} in ATen: predicted against measured peak", *sizes, 1.05, "MB")
 
 
-def growth() -> None:
-    times = []
-    for length in (2_000, 20_000):
-        with gdebug.debug(long_graph(length)) as session:
-            times.append(seconds(lambda: session.memory("exported").arena_bytes, 9))
-            memory = session.memory("exported")
-            show(
-                f"{length:,} nodes: arena against floor",
-                memory.arena_bytes,
-                memory.peak_bytes,
-                None,
-                "B",
-            )
-    show("analysis of 20,000 against 2,000 nodes", times[1], times[0], None)
-
-
 def hard_sets(folder: Path) -> None:
     ratios, times = [], []
     for path in sorted(folder.glob("*.csv")):
@@ -105,4 +68,3 @@ if __name__ == "__main__":
     else:
         real_models()
         aten_graphs()
-        growth()
