@@ -131,7 +131,7 @@ def fp16(folder: Path) -> None:
     print(f"{len(found.overflows)} values do not fit, and {len(found.block)} nodes are blocked")
     show("t5-small, nodes in float32", wide, 91, 1, "nodes")
     with np.errstate(all="ignore"):  # its masks, and the logarithm of a distance of 0
-        worst = max(errors(one_thread(model), ReferenceEvaluator(half), unseen[:8]))
+        worst = max(errors(one_thread(model), ReferenceEvaluator(half), unseen[::4]))
     show("t5-small, worst held-out error in true float16", worst, 0.01, 1, "")
 
 

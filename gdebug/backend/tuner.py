@@ -49,11 +49,8 @@ class Tuner(Protocol):
 
     def lowered(self, variant: int) -> Sequence[Lowered]: ...
 
-    def runner(self, candidate: Candidate) -> "AbstractContextManager[Runner]":
-        """float16 values are rounded as a float16 device would."""
-
-    def deploy(self, candidate: Candidate, inputs: "Inputs") -> None:
-        """Raise what the later stages would, if `runner` leaves them out."""
+    def runners(self, candidate: Candidate) -> "Sequence[AbstractContextManager[Runner]]":
+        """As it is deployed and, for float16, with each value rounded. Either can be the worse."""
 
     def nbytes(self, candidate: Candidate | None) -> int:
         """The size of its file. None is the model in float32."""

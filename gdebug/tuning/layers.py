@@ -17,22 +17,26 @@ _SIDE_GAIN = 0.03
 """Of a smaller file and of fewer casts, beside quicker products."""
 
 
-def grouped(nodes: Sequence[Lowered], whole: Sequence[Lowered]) -> dict[LayerGroup, frozenset[str]]:
-    """With the names of each group's nodes. Gains are shares of `whole`."""
+def grouped(nodes: Sequence[Lowered], whole: Sequence[Lowered]) -> list[LayerGroup]:
+    """Gains are shares of `whole`."""
     products = sum(node.products for node in whole) or 1
     nbytes = sum(node.weight_bytes for node in whole) or 1
-    found = {}
-    for name, members in _pieces(nodes).items():
-        main = max(members, key=lambda node: (node.products, node.weight_bytes))
-        gain = sum(
-            node.products / products + _SIDE_GAIN * (node.weight_bytes / nbytes + 1 / len(whole))
-            for node in members
-        )
-        kind = main.op + " of activations" * (bool(main.products) and not main.weight_bytes)
-        found[LayerGroup(name, kind, gain, bool(main.products))] = frozenset(
-            n.name for n in members
-        )
-    return found
+
+    def alone(node: Lowered) -> LayerGroup:
+        side = _SIDE_GAIN * (node.weight_bytes / nbytes + 1 / len(whole))
+        kind = node.op + " of activations" * (bool(node.products) and not node.weight_bytes)
+        return LayerGroup(node.name, kind, node.products / products + side, bool(node.products))
+
+    def together(name: str, parts: list[LayerGroup]) -> LayerGroup:
+        main, gain = max(parts, key=lambda part: part.gain), sum(part.gain for part in parts)
+        is_product = any(part.is_product for part in parts)
+        return LayerGroup(name, main.kind, gain, is_product, tuple(parts))
+
+    pieces = _pieces(nodes).items()
+    return [
+        together(name, list(map(alone, members))) if members[1:] else alone(members[0])
+        for name, members in pieces
+    ]
 
 
 def _pieces(nodes: Sequence[Lowered]) -> dict[str, list[Lowered]]:

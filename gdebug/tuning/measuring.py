@@ -1,8 +1,10 @@
 """What the search asks, answered with a backend's trials and the user's samples."""
 
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from gdebug.backend.capabilities import Inputs
 from gdebug.backend.tuner import Candidate, Lowered, Tuner
@@ -42,7 +44,6 @@ class TunerMeasurements:
         self._scoring, self._check = scoring, check
         self._whole: Sequence[Lowered] = ()
         self._step, self._trials = "", 0
-        self.members: dict[int, Mapping[LayerGroup, frozenset[str]]] = {}
         self.failures: list[GdebugError] = []
         self.reports: dict[Choice, CheckReport] = {}
         self.float_seconds = math.nan
@@ -60,12 +61,9 @@ class TunerMeasurements:
             self.failures.append(error)
             return ()
         self._whole = self._whole or lowered
-        self.members[variant] = grouped(
-            [n for n in lowered if n.name not in start.kept], self._whole
-        )
-        groups = list(self.members[variant])
+        groups = grouped([node for node in lowered if node.name not in start.kept], self._whole)
         try:  # some settings give a model that the runtime has no kernel for
-            with self._tuner.runner(start) as run:
+            with self._tuner.runners(start)[-1] as run:
                 repeated(lambda: run(self._examples[0].inputs))
         except FAILURES as error:
             self.failures.append(error)
@@ -73,8 +71,8 @@ class TunerMeasurements:
         return groups
 
     def candidate(self, choice: Choice) -> Candidate:
-        start, members = self._starts[choice.variant], self.members[choice.variant]
-        return Candidate(start.variant, start.kept.union(*(members[g] for g in choice.kept)))
+        start = self._starts[choice.variant]
+        return Candidate(start.variant, start.kept.union(*(group.nodes for group in choice.kept)))
 
     def errors(
         self, choice: Choice, samples: Sequence[int]
@@ -83,12 +81,14 @@ class TunerMeasurements:
         report(f"Tuning: {self._step} (trial {self._trials})")
         left = len(samples)
         try:
-            with repeated(lambda: self._tuner.runner(self.candidate(choice))) as run:
+            with ExitStack() as stack:
+                runners = repeated(lambda: self._tuner.runners(self.candidate(choice)))
+                runs = list(map(stack.enter_context, runners))
                 for example in (self._examples[at] for at in samples):
                     check_cancelled()
-                    actual = repeated(lambda: run(example.inputs))  # noqa: B023
+                    results = [repeated(partial(run, example.inputs)) for run in runs]
                     left -= 1
-                    yield self._figures(example.expected, actual)
+                    yield max(self._figures(example.expected, actual) for actual in results)
         except FAILURES as error:
             self.failures.append(error)
             yield from [(math.inf, math.inf)] * left
@@ -99,14 +99,6 @@ class TunerMeasurements:
             expected, actual, deviations(expected, actual, loose)
         )
         return (math.inf, math.inf) if math.isnan(error + relative) else (error, relative)
-
-    def is_deployable(self, choice: Choice) -> bool:
-        try:
-            repeated(lambda: self._tuner.deploy(self.candidate(choice), self._examples[0].inputs))
-        except FAILURES as error:
-            self.failures.append(error)
-            return False
-        return True
 
     def times(self, choices: Sequence[Choice]) -> Sequence[RelativeTime]:
         at_once = min(max(_RACING_BYTES // self._tuner.nbytes(None) - 1, 1), 24)

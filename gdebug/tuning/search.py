@@ -2,15 +2,17 @@
 
 Errors do not add up, so a plan counts only once it has been run on every sample. The effect of
 each layer alone orders the layers, bisection finds a first plan along that order, and local search
-then drops and swaps layers.
+then drops, swaps and splits layers.
 """
 
 import math
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
+_REFINEMENTS = 40
 _HARDEST, _SPREAD = 3, 2
 """The samples on which a layer's effect is measured."""
 _FOLLOWED_VARIANTS, _SWAPS, _CURVE_POINTS, _MOST_TIMED, _CONFIRMATIONS = 2, 8, 8, 16, 4
@@ -18,13 +20,18 @@ _FOLLOWED_VARIANTS, _SWAPS, _CURVE_POINTS, _MOST_TIMED, _CONFIRMATIONS = 2, 8, 8
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Nodes that stay in float32 together."""
+    """A node, or several `parts` that are first tried together."""
 
     name: str
     kind: str
     gain: float
     """Its share of what the precision is expected to save."""
     is_product: bool = True
+    parts: tuple["LayerGroup", ...] = field(default=(), compare=False)
+
+    @property
+    def nodes(self) -> list[str]:
+        return [part.name for part in self.parts or (self,)]
 
 
 @dataclass(frozen=True)
@@ -55,9 +62,6 @@ class Measurements(Protocol):
         self, choice: Choice, samples: Sequence[int]
     ) -> Generator[tuple[float, float], None, None]:
         """For each sample, its error by the metric and its relative error. Never NaN."""
-
-    def is_deployable(self, choice: Choice) -> bool:
-        """Whether the runtime's passes take it, where `errors` ran it without them."""
 
     def times(self, choices: Sequence[Choice]) -> Sequence[RelativeTime]:
         """Infinite for a plan that does not run."""
@@ -118,17 +122,17 @@ class Search:
         if not self._is_lowered(choice):
             return False
         self._run(choice, self._hardest_first, self._bound)
-        if self.errors.get(choice, math.inf) <= self._bound and not self._lab.is_deployable(choice):
-            self.errors[choice] = math.inf
         return self.errors.get(choice, math.inf) <= self._bound
 
     def _is_lowered(self, choice: Choice) -> bool:
         """A model whose products are all in float32 meets any limit, and is no answer."""
-        return any(group not in choice.kept for group in _main(self._groups[choice.variant]))
+        kept = {name for group in choice.kept for name in group.nodes}
+        singles = [part for g in self._groups[choice.variant] for part in g.parts or (g,)]
+        return any(single.name not in kept for single in _main(singles))
 
     def gain(self, choice: Choice) -> float:
-        groups = self._groups[choice.variant]
-        return round(sum(group.gain for group in groups if group not in choice.kept), 9)
+        whole = sum(group.gain for group in self._groups[choice.variant])
+        return round(whole - sum(group.gain for group in choice.kept), 9)
 
     def explore(self) -> None:
         for variant in range(self._variants):
@@ -223,6 +227,22 @@ class Search:
         for group in sorted(best.kept - self._slow[variant], key=self._by_gain)[:_SWAPS]:
             if group in best.kept and (other := self._swapped(best, group)) and self._fits(other):
                 best = self._pruned(other)
+        self._refine(best)
+
+    def _refine(self, best: Choice) -> None:
+        """Within the groups that stay, free the products, and then ever shorter runs of nodes."""
+        split = [
+            group for group in self._orders[best.variant] if group in best.kept and group.parts
+        ]
+        parts = [part for group in split for part in group.parts]
+        kept = best.kept.difference(split).union(parts)
+        products = [part for part in parts if part.is_product]
+        runs = [products, [part for part in parts if not part.is_product]]
+        for run in islice(runs, _REFINEMENTS):  # it grows
+            if run and self._fits(Choice(best.variant, kept.difference(run))):
+                kept = kept.difference(run)
+            elif run[1:]:
+                runs += [run[: len(run) // 2], run[len(run) // 2 :]]
 
     @staticmethod
     def _by_gain(group: LayerGroup) -> tuple[float, str]:

@@ -184,10 +184,9 @@ class _Tune:
         timed = [c for c in search.times if math.isfinite(search.errors.get(c, math.inf))]
         plans = {choice: plan_of(choice) for choice in (*timed, *filter(None, [shown]))}
         plan = plans[shown] if shown else None
-        members = lab.members[shown.variant] if shown else {}
         effects = search.effects.get(shown.variant, {}) if shown else {}
         layers = [
-            LayerEffect(group.name, group.kind, effect, tuple(sorted(members[group])))
+            LayerEffect(group.name, group.kind, effect, tuple(group.nodes))
             for group, effect in sorted(effects.items(), key=lambda pair: -pair[1])
         ]
         code, is_relative = "", shown and shown.variant in search.ranked_by_relative

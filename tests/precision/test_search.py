@@ -23,32 +23,35 @@ class MadeUp:
         self.harm = {group: draw.lognormvariate(-3, 1) for group in self.all}
         self.hardness = [draw.uniform(0.5, 1) for _ in range(SAMPLES)]
         self.drift, self.slow, self.budget = drift, slow, math.inf
-        self.refused = []
+        self.refused, self.grouped = [], []
+
+    def lowered(self, choice):
+        kept = {name for group in choice.kept for name in group.nodes}
+        return [group for group in self.all if group.name not in kept]
 
     def error(self, choice):
         return max(self.error_on(choice, at) for at in range(SAMPLES))
 
     def error_on(self, choice, at):
-        lowered = [group for group in self.all if group not in choice.kept]
+        if choice.kept in self.refused:
+            return math.inf
+        lowered = self.lowered(choice)
         together = 0.1 * all(group in lowered for group in self.all[-2:])
         error = math.hypot(together, *(self.harm[group] for group in lowered))
         return error * self.hardness[at] / (1 + choice.variant)
 
     def ratio(self, choice):
-        lowered = (group for group in self.all if group not in choice.kept)
+        lowered = self.lowered(choice)
         return 1 - sum(g.gain * (-4 if g.kind == self.slow else 1) for g in lowered) / 2
 
     def groups(self, variant):
-        return self.all
+        return self.grouped or self.all
 
     def errors(self, choice, samples):
         self.budget -= 1
         if self.budget < 0:
             raise KeyboardInterrupt
         yield from ((self.error_on(choice, at),) * 2 for at in samples)
-
-    def is_deployable(self, choice):
-        return choice.kept not in self.refused
 
     def times(self, choices):
         return [RelativeTime(self.ratio(choice), 0.01) for choice in choices]
@@ -98,6 +101,17 @@ def test_a_plan_that_the_runtime_refuses_gives_way_to_one_nearly_as_good():
     second = found_by(lab, limit)[1]
     assert second.kept != first.kept and lab.error(second) <= limit
     assert 1 - lab.ratio(second) > 0.7 * (1 - lab.ratio(first))
+
+
+def test_of_a_scope_only_the_harmful_node_stays():
+    lab = MadeUp(6, layers=12)
+    lab.harm = dict.fromkeys(lab.all, 0.001) | {lab.all[5]: 1.0}
+    scopes = (tuple(lab.all[at : at + 4]) for at in (0, 4, 8))
+    lab.grouped = [
+        LayerGroup(f"scope of {parts[0].name}", "MatMul", sum(p.gain for p in parts), True, parts)
+        for parts in scopes
+    ]
+    assert found_by(lab, 0.2)[1].kept == {lab.all[5]}
 
 
 def test_a_kind_of_op_that_the_precision_slows_down_stays_in_float32():

@@ -143,7 +143,7 @@ def test_a_spliced_trial_gives_what_the_real_quantizer_gives(debug, precision):
     if "static" in precision:  # a trial leaves its result on the table's scale, and is only near
         names.remove("lookup")
     for kept in (names[:1], names[1:], names[::2]):
-        with tuner.runner(Candidate(0, frozenset(kept))) as run:
+        with tuner.runners(Candidate(0, frozenset(kept)))[-1] as run:
             trial = run(now.exported.inputs)
         session.configure(block=kept)
         stepped = session.run("precision").resume().outputs

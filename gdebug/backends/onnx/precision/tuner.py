@@ -9,6 +9,7 @@ from typing import Any
 from gdebug.backend.capabilities import Inputs, Runner
 from gdebug.backend.config import Config
 from gdebug.backend.tuner import Candidate, Lowered
+from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.options import Calibration, InferenceOptions
 from gdebug.backends.onnx.ort.running import OnnxRunning
@@ -97,7 +98,8 @@ class OnnxTuner:
     def lowered(self, variant: int) -> Sequence[Lowered]:
         base, graph = self._base(variant), self.graph
         if self._precision == "fp16":
-            names = frozenset(_with_floats(graph))
+            remaining = {node.name for node in protos.nodes(base.model)}
+            names = frozenset(remaining.intersection(_with_floats(graph)))
         else:
             after = describe(base.model, graph.dims, graph.name)
             names = lineage.lowered(graph, after, has_pairs=self._precision == "int8-static")
@@ -144,19 +146,12 @@ class OnnxTuner:
         program: OnnxProgram = self.graph.program
         return program.followed_by(file, lambda feeds: feeds)
 
-    def runner(self, candidate: Candidate) -> AbstractContextManager[Runner]:
+    def runners(self, candidate: Candidate) -> Sequence[AbstractContextManager[Runner]]:
         file = self._model(candidate)
+        programs = [self._in_session(self._program(file))]
         if self._precision == "fp16":
-            program = self._program(replace(file, model=splicing.with_rounding(file.model)))
-        else:
-            program = self._in_session(self._program(file))
-        return self._running.runner(program, self._exported.outputs)
-
-    def deploy(self, candidate: Candidate, inputs: Inputs) -> None:
-        if self._precision == "fp16":
-            program = self._in_session(self._program(self._model(candidate)))
-            with self._running.runner(program, self._exported.outputs) as run:
-                run(inputs)
+            programs += [self._program(replace(file, model=splicing.with_rounding(file.model)))]
+        return [self._running.runner(program, self._exported.outputs) for program in programs]
 
     def nbytes(self, candidate: Candidate | None) -> int:
         file = self._model(candidate)

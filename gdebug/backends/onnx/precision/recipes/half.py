@@ -75,6 +75,24 @@ def prepare(model: ModelProto) -> None:
     del graph.node[:], graph.value_info[:]
     graph.node.extend(light.graph.node)
     graph.value_info.extend(typed.values())
+    drop_idle_casts(graph)
+
+
+def drop_idle_casts(graph: GraphProto) -> None:
+    """One from float32 to float32 would round, and in a chain of casts breaks ONNX Runtime."""
+    values = (*graph.input, *graph.value_info)
+    floats = {v.name for v in values if v.type.tensor_type.elem_type == TensorProto.FLOAT}
+    outputs, direct = {value.name for value in graph.output}, dict[str, str]()
+    for node in [node for node in graph.node if casts_to(node, TensorProto.FLOAT)]:
+        if node.input[0] in floats and node.output[0] not in outputs:
+            direct[node.output[0]] = direct.get(node.input[0], node.input[0])
+            graph.node.remove(node)
+    rewire(graph, direct)
+
+
+def rewire(graph: GraphProto, direct: dict[str, str]) -> None:
+    for node in (node for each in graphs(graph) for node in each.node):
+        node.input[:] = [direct.get(name, name) for name in node.input]
 
 
 def to_float16(model: ModelProto, keep: list[str]) -> None:
@@ -95,12 +113,11 @@ def to_float16(model: ModelProto, keep: list[str]) -> None:
         graph.initializer.append(shared[name])
         graph.initializer[-1].name = f"{name}_fp32"
     own = {node.name for node in nodes}
-    roundings = {node.output[0] for node in nodes if casts_to(node, TensorProto.FLOAT16)}
     convert_float_to_float16(
         model, keep_io_types=True, disable_shape_infer=True, node_block_list=keep
     )
     casts = {node.output[0]: node for node in graph.node if node.name not in own}
-    drop_cast_pairs(graph, casts, roundings)
+    drop_cast_pairs(graph, casts)
     place_casts(graph, casts)
 
 
@@ -108,22 +125,17 @@ def casts_to(node: NodeProto, to: int) -> bool:
     return node.op_type == "Cast" and any(a.name == "to" and a.i == to for a in node.attribute)
 
 
-def drop_cast_pairs(graph: GraphProto, casts: dict[str, NodeProto], roundings: set[str]) -> None:
+def drop_cast_pairs(graph: GraphProto, casts: dict[str, NodeProto]) -> None:
     """Between two float32 nodes the converter goes down to float16 and up again, and overflows."""
-    nodes = [node for each in graphs(graph) for node in each.node]
-    down = {n.output[0]: n.input[0] for n in nodes if casts_to(n, TensorProto.FLOAT16)}
+    down = {name: n.input[0] for name, n in casts.items() if casts_to(n, TensorProto.FLOAT16)}
     outputs, direct = {value.name for value in graph.output}, {}
     for result, cast in casts.items():
-        name = cast.input[0]
-        while name in down and name not in casts and name not in roundings:
-            name = down[name]  # the model's own cast from float32 to float32
-        if casts_to(cast, TensorProto.FLOAT) and name in down and name in casts:
-            direct[result] = cast.input[0] = down[name]
+        if casts_to(cast, TensorProto.FLOAT) and cast.input[0] in down:
+            direct[result] = cast.input[0] = down[cast.input[0]]
             if result in outputs:
                 cast.op_type = "Identity"
                 del cast.attribute[:]
-    for node in nodes:
-        node.input[:] = [direct.get(name, name) for name in node.input]
+    rewire(graph, direct)
 
 
 def place_casts(graph: GraphProto, casts: dict[str, NodeProto]) -> None:
