@@ -252,7 +252,7 @@ class _Check:
         if bound.outside and isinstance(bound.reference, EagerRecord):  # else its row says it
             self._outside.append(bound.outside)
         is_alone = self._samples is None and not self._sizes[0] and self._steps == 1
-        general = [stage.caveat for stage in self._subject.stages]
+        general = self._benches.for_export(bound.other).judge.caveats
         self._warnings.add(
             t if is_alone or t in general else f"{name}: {t}" for t in found.warnings
         )

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from gdebug.cli.check import ManyInputsCommand, input_files
 from gdebug.cli.exits import AGREES, COULD_NOT_RUN, DIFFERS, EXPECTED, message_of
 from gdebug.cli.opening import model_options, open_session, show_notices
 from gdebug.errors import UsageError
-from gdebug.files import output_path
+from gdebug.files import output_path, replacing, write_whole
 
 
 @click.command(cls=ManyInputsCommand)
 @click.argument("model")
 @click.option("--inputs", multiple=True, help="Input files, or folders or globs of them.")
 @click.option("--metric", type=click.Choice(["relative", "cosine", "top1"]), help="The error.")
-@click.option("--limit", type=float, help="The largest error on any sample.  [default: 0.05]")
+@click.option("--limit", type=float, help="The largest error on any sample. Else 0.05 relative.")
 @click.option("-o", "--output", help="The model to write. The default is MODEL.int8.onnx, here.")
 @click.option("--code", help="A script to write, which makes the same model without gdebug.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -46,7 +47,7 @@ def tune(model: str, as_json: bool, **options: Any) -> int:
 
 
 def _tuned(model: str, options: dict[str, Any]) -> tuple["gdebug.Tuning", list[str]]:
-    from gdebug.files import replacing
+    from gdebug.backend.capabilities import require
     from gdebug.session import engine_of
 
     files, precision = input_files(options["inputs"]), options["precision"] or "int8"
@@ -58,18 +59,22 @@ def _tuned(model: str, options: dict[str, Any]) -> tuple["gdebug.Tuning", list[s
     ):
         session.configure(precision=precision)
         output = options["output"] or f"{Path(model).stem}.{session.settings['precision']}.onnx"
-        paths = [output, *filter(None, [options["code"]])]
-        for path in map(output_path, paths):  # before a search that takes minutes
-            if not path.absolute().parent.is_dir() or path.is_dir():
-                raise UsageError(f"Cannot write to {path}: it is a folder, or lies in none.")
-            if path.exists() and path.samefile(Path(model).expanduser()):
-                raise UsageError(f"Cannot write to {path}: it is the model that is being tuned.")
+        paths, sources = (
+            [output, *filter(None, [options["code"]])],
+            engine_of(session).request.sources,
+        )
+        if len({output_path(path).resolve() for path in paths}) < len(paths):
+            raise UsageError("--output and --code name the same file.")
+        for path in paths:
+            with replacing(path, sources):
+                pass  # a path that is refused is better refused before a search of minutes
         found = session.tune(files or None, metric=options["metric"], limit=options["limit"])
         if not found.ok:
             return found, []
         show_notices(session)  # of the settings that it chose
         session.save_model(output, graph=PRECISION)
+        now = engine_of(session).snapshot()
+        found = replace(found, code=require(now.can.tune).code(now.config, output))
         if options["code"]:
-            with replacing(options["code"], engine_of(session).request.sources) as file:
-                file.write_text(found.code, encoding="utf-8")
+            write_whole(options["code"], found.code.encode(), sources)
         return found, paths

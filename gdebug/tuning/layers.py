@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gdebug.backend.tuner import Lowered
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Trait
 from gdebug.tuning.search import LayerGroup
 from gdebug.verdicts.ranges import LARGEST_HALF, ValueRange
 
@@ -56,8 +56,9 @@ def _pieces(nodes: Sequence[Lowered]) -> dict[str, list[Lowered]]:
 
 
 def out_of_reach(graph: Graph, found: Mapping[str, ValueRange]) -> list[frozenset[str]]:
-    """The exported nodes that write or read a value which float16 cannot hold. First without the
-    masks, which the converter clamps, mostly to no harm, and then with them."""
+    """The exported nodes that write or read a value which float16 cannot hold, or that
+    compute indices. First without the masks, which the converter clamps, mostly to no harm, and
+    then with them."""
 
     def touching(names: list[str]) -> frozenset[str]:
         makers = [graph.producers[name] for name in names if name in graph.producers]
@@ -66,4 +67,26 @@ def out_of_reach(graph: Graph, found: Mapping[str, ValueRange]) -> list[frozense
 
     unfit = [n for n, r in found.items() if not r.fits or r.largest * _HEADROOM > LARGEST_HALF]
     plain = [n for n in unfit if found[n].low > _MASK or found[n].high * _HEADROOM > LARGEST_HALF]
-    return list(dict.fromkeys((touching(plain), touching(unfit))))
+    is_shown = not graph.output_set.isdisjoint(unfit)  # what reaches an output is no mere mask
+    exact = _index_arithmetic(graph)
+    return [touching(names) | exact for names in ([unfit] if is_shown else [plain, unfit])]
+
+
+def _index_arithmetic(graph: Graph) -> frozenset[str]:
+    """The nodes that compute whole numbers from whole numbers by way of floats, as position buckets
+    do. One rounding moves the result by a whole step, at sizes that no sample need have."""
+
+    def is_wide(name: str) -> bool:
+        return graph.values[name].dtype == "float32"
+
+    chains: dict[str, frozenset[str]] = {}
+    found: set[str] = set()
+    for node in graph.nodes:
+        reads = [name for name in node.reads if is_wide(name)]
+        if all(name in chains or graph.values[name].literal for name in reads):
+            chain = frozenset(node.origins).union(*(chains.get(name, ()) for name in reads))
+            chains |= {name: chain for name in node.writes if is_wide(name)}
+            dtypes = (str(graph.values[name].dtype) for name in node.writes)
+            if reads and Trait.CASTS in node.traits and all("int" in dtype for dtype in dtypes):
+                found |= chain
+    return frozenset(found)

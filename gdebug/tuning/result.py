@@ -60,7 +60,7 @@ class Tuning(Result):
     limit: float
     samples: int
     plan: PrecisionPlan | None
-    """None if the search was cancelled before one had run."""
+    """None if the search was cancelled before one had run, or if float16 fits no node."""
     frontier: tuple[PrecisionPlan, ...]
     """The plans that no other betters in error, time and size at once, the most accurate first."""
     layers: tuple[LayerEffect, ...]
@@ -76,6 +76,9 @@ class Tuning(Result):
     warnings: tuple[str, ...] = ()
     cancelled: bool = False
     trials: int = 0
+    time_noise: float | None = None
+    """How far the plan's time may be off, as a share of it."""
+    worst_sample: str = ""
     layer_metric: str = ""
     """Of the layers' effects: the relative error, where `metric` cannot tell them apart."""
     pinned: tuple[str, ...] = ()
@@ -104,9 +107,13 @@ class Tuning(Result):
         plan, on = self.plan, f"on {counted(self.samples, 'sample')}"
         start = "The search was cancelled. " * self.cancelled
         if plan is None:
-            return f"{start}No plan had run yet. Nothing was changed."
+            unfit = "No fp16 plan exists, as every node touches a value that needs float32."
+            return (
+                f"{start}{'No plan had run yet.' if self.cancelled else unfit} Nothing was changed."
+            )
         figure = f"largest {self.metric} {plan.error:.3g}"
-        figure += f", with {counted(len(plan.block), 'node')} in float32"
+        figure += f" ({self.worst_sample})" * (not self.ok and self.samples > 1)
+        figure += f", with {counted(len(plan.block), 'node')} kept in float32"
         if not self.ok:
             figure += " in a trial that the real quantizer did not confirm" * (
                 plan.error <= self.limit
@@ -117,7 +124,8 @@ class Tuning(Result):
             )
         costs = f"{plan.nbytes / self.float_bytes:.0%} of float32's size"
         if plan.seconds and self.float_seconds:
-            costs += f" and {plan.seconds / self.float_seconds:.0%} of its time"
+            share = plan.seconds / self.float_seconds
+            costs += f" and {share:.0%} ± {share * (self.time_noise or 0):.0%} of its time"
         what = f"The best {self.precision} plan so far" if self.cancelled else self.precision
         return f"{start}{what} meets the limit of {self.limit:g} {on}: {figure}. It takes {costs}."
 
@@ -145,7 +153,7 @@ class Tuning(Result):
         ]
         return Table(
             self.headline,
-            ("plan", "error", "time", "size", "float32 nodes", "settings"),
+            ("plan", "error", "time", "size", "blocked", "settings"),
             rows,
             {"error": "{:.3g}".format, "time": format_seconds, "size": format_bytes},
             [note for note in notes if note],
@@ -154,7 +162,10 @@ class Tuning(Result):
     def to_dict(self) -> dict[str, Any]:
         names = ["ok", "headline", "precision", "metric", "limit", "samples", "error", "block"]
         names += ["float_seconds", "float_bytes", "untuned_error", "warnings", "cancelled"]
-        data = {name: getattr(self, name) for name in (*names, "trials", "layer_metric", "code")}
+        data = {
+            name: getattr(self, name)
+            for name in (*names, "trials", "time_noise", "worst_sample", "layer_metric", "code")
+        }
         data |= {
             "plan": self.plan and self.plan.to_dict(),
             "frontier": [plan.to_dict() for plan in self.frontier],

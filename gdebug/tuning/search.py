@@ -301,6 +301,10 @@ class Search:
             self.times.update(zip(waiting, self._lab.times(waiting), strict=True))
             self.errors |= {c: math.inf for c in waiting if self.times[c].ratio == math.inf}
 
+    def hardest(self, choice: Choice) -> int:
+        """The sample with its largest error."""
+        return max(self._measured[choice], key=self._measured[choice].__getitem__)
+
     def nearest(self) -> Choice | None:
         return min(self._finished(), key=self.errors.__getitem__, default=None)
 

@@ -1,7 +1,7 @@
 """From the user's samples to a `Tuning`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from gdebug.backend.capabilities import Pipeline, require
 from gdebug.backend.config import GivenInputs
 from gdebug.backend.optimized import Optimized
 from gdebug.backend.reference import EagerRecord
+from gdebug.backend.samples import BoundSample
 from gdebug.backend.subject import Subject
 from gdebug.backend.tuner import Candidate
 from gdebug.backends.sample_sources import Given, Samples, bind_to_own_export
@@ -16,13 +17,14 @@ from gdebug.check.checking import check
 from gdebug.check.report import CheckReport
 from gdebug.check.running import binder_of
 from gdebug.errors import Cancelled, InputError, UsageError
+from gdebug.graph.model import Node, Trait
 from gdebug.progress import current_task, report
 from gdebug.tables import counted
 from gdebug.tuning.layers import out_of_reach
 from gdebug.tuning.measuring import Example, TunerMeasurements
 from gdebug.tuning.result import LayerEffect, PrecisionPlan, Tuning
 from gdebug.tuning.search import Choice, Search
-from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion
+from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, has_no_number
 from gdebug.verdicts.ranges import ValueRange, ranges, widest
 from gdebug.verdicts.scoring import Scoring
 from gdebug.verdicts.tolerances import random_values
@@ -31,6 +33,7 @@ from gdebug.verdicts.trials import FAILURES, repeated
 Configuring = Callable[[Mapping[str, Any]], tuple[Subject, Callable[[], Optimized]]]
 """Gives the subject under other settings, and the way to its optimized graph."""
 _ENOUGH_SAMPLES = 10
+_TOO_NOISY = 0.15
 _WRONG_EXPORT = 1e-3
 
 
@@ -72,6 +75,7 @@ class _Tune:
         self._limit = LOSSY_LIMIT if criterion.limit is None else criterion.limit
         self._criterion = Criterion(limit=LOSSY_LIMIT) if criterion.limit is None else criterion
         self._given, self._examples = list[Any](), list[Example]()
+        self._names: list[str] = []
         self._scoring = Scoring(subject.exported.graph, self._criterion)
         self._read(samples)
         self._tuner = self._can.tuner(subject.config, [e.inputs for e in self._examples])
@@ -82,10 +86,16 @@ class _Tune:
         source: Iterable[Given] = (
             [] if samples is None else Samples(samples, config.inputs.data, graph.inputs)
         )
-        bound = (bind_to_own_export(s, lambda data: bind(GivenInputs(data), {})) for s in source)
+
+        def bound() -> Iterator[tuple[str, BoundSample]]:
+            if samples is None:
+                yield "the session's input", bind(config.inputs, {})
+            for each in source:
+                yield each.name, bind_to_own_export(each, lambda data: bind(GivenInputs(data), {}))
+
         random, apart = random_values(graph), 0.0
         with require(subject.can.run)(Pipeline(config, optimize=False)) as run:
-            for sample in [bind(config.inputs, {})] if samples is None else bound:
+            for name, sample in bound():
                 report(f"Tuning: running sample {len(self._examples) + 1:,} in float32")
                 outputs = repeated(lambda: run(sample.inputs))  # noqa: B023
                 eager = (
@@ -94,8 +104,11 @@ class _Tune:
                 expected = {n: eager.get(n, data) for n, data in outputs.items() if n not in random}
                 if not expected:
                     raise UsageError("Every output of the model is random, so none can be judged.")
+                if all(map(has_no_number, expected.values())):
+                    raise InputError(f"Even in float32, {name} gives nothing but NaN or Inf.")
                 self._examples.append(Example(sample.inputs, expected))
                 self._given.append(sample.given)
+                self._names.append(name)
                 apart = max(apart, self._scoring.relative(expected, outputs) if eager else 0.0)
         if not self._examples:
             raise InputError("There are no samples to tune on. A generator is empty after one use.")
@@ -151,7 +164,7 @@ class _Tune:
             is_cancelled = True
             if task := current_task():  # a second cancel stops what follows too
                 task.cancelled = False
-        if not search.errors and not is_cancelled:
+        if not (search.errors or is_cancelled) and (lab.failures or not starts[0].kept):
             free = " that block= leaves free" * bool(self._pins)
             raise next(iter(lab.failures), None) or UsageError(
                 f"{self._precision} changes no node{free}, so there is nothing to tune."
@@ -191,7 +204,7 @@ class _Tune:
         ]
         code, is_relative = "", shown and shown.variant in search.ranked_by_relative
         if chosen and plan:
-            code = self._can.code(self._under(plan.settings)[0].config)
+            code = self._can.code(self._under(plan.settings)[0].config, None)
             self._warn_of(lab, search, chosen)
         return Tuning(
             chosen is not None,
@@ -208,18 +221,37 @@ class _Tune:
             code,
             warnings=tuple(self._warnings),
             trials=search.trials,
+            time_noise=search.times[shown].noise if shown in search.times else None,
+            worst_sample=self._names[search.hardest(shown)] if shown else "",
             layer_metric=(Criterion() if is_relative else self._criterion).title,
             pinned=tuple(self._pins),
             report=lab.reports.get(shown) if shown else None,
         )
 
+    def _unreached(self, candidate: Candidate) -> list[str]:
+        graph, heavy = self._tuner.graph, Trait.MULTIPLIES | Trait.CONVOLVES
+        known = self._tuner.pinned.union(n.name for n in self._tuner.lowered(candidate.variant))
+
+        def has_weights(node: Node) -> bool:
+            if body := node.subgraphs.get("function"):
+                return any(inner.traits & heavy for inner in body.walk())
+            return bool(node.traits & heavy) and not graph.constants.isdisjoint(node.reads[:2])
+
+        others = (node for node in graph.nodes if node.origins and known.isdisjoint(node.origins))
+        return [node.origins[-1] for node in others if has_weights(node)]
+
     def _warn_of(self, lab: TunerMeasurements, search: Search, chosen: Choice) -> None:
         if not (time := search.times[chosen]).is_faster:
-            self._warnings.insert(
-                0,
-                f"It is no faster than float32 on this machine ({self._subject.config.device})"
-                f"{', as far as the clock can tell' * (time.ratio < 1)}: "
-                f"{time.ratio:.2f} times its time, give or take {time.noise:.0%}.",
+            where = f"on this machine ({self._subject.config.device})"
+            claim = f"It is no faster than float32 {where}"
+            if time.noise > _TOO_NOISY and time.ratio * (1 - time.noise) < 1:
+                claim = f"It may be no faster than float32 {where}, which is too busy to tell"
+            figures = f"{time.ratio:.2f} times its time, give or take {time.noise:.0%}"
+            self._warnings.insert(0, f"{claim}: {figures}.")
+        if unreached := self._unreached(lab.candidate(chosen)):
+            self._warnings.append(
+                f"Beside the blocked nodes, {self._precision} does not reach "
+                f'{counted(len(unreached), "product")} with weights, such as "{unreached[0]}".'
             )
         calibration = self._tuner.variants[0].get("calibration")
         if calibration and not calibration.is_given:

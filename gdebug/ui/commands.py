@@ -297,7 +297,7 @@ class Commands:
     def code(self) -> str:
         """A script that makes the model of the present precision and settings."""
         now = self._engine.snapshot()
-        return require(now.can.tune).code(now.config)
+        return require(now.can.tune).code(now.config, None)
 
     @command("Saving the model")
     def save_model(self, path: str, graph: str) -> str:

@@ -5,7 +5,7 @@ ops, where rounding may explain a difference, and where a float16 overflow may b
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -101,6 +101,24 @@ class Judge:
         assert self._optimize is not None
         return self._optimize()
 
+    @cached_property
+    def caveats(self) -> list[str]:
+        """What holds of the stages, whatever the inputs."""
+        found = [stage.caveat for stage in self.stages]
+        if self._optimize and PRECISION in [stage.name for stage in self.stages]:
+            with suppress(OptimizerError):  # the verdict has that
+                is_idle = (
+                    self.graph_after(PRECISION).by_name.keys() <= self._unlowered.by_name.keys()
+                )
+                found += ["The precision stage changed no node."] * is_idle
+        return found
+
+    @property
+    def _unlowered(self) -> Graph:
+        """What the precision stage is given."""
+        at = [stage.name for stage in self.stages].index(PRECISION)
+        return self.graph_after(self.stages[at - 1].name) if at else self._graph
+
     def graph_after(self, stage: str) -> Graph:
         return self.optimized.earlier.get(stage, self.optimized.graph)
 
@@ -148,7 +166,9 @@ class Judge:
         if overflow and overflow.is_fault and fault in ("none", "values"):
             fault = "nonfinite" if overflow.value else "values"
         warnings = [describe_nonfinite(overall), staged.rounding, str(overflow or "")]
-        warnings += [stage.caveat for stage in self.stages]
+        warnings += self.caveats
+        clamped = (each for each in unfit if each.value in self._graph.output_set)
+        warnings += [f"The output {each} does not fit float16." for each in clamped]
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
         unoptimized_name = "the first model" if self.is_pair else "the unoptimized model"
@@ -297,11 +317,9 @@ class Judge:
     ) -> tuple[Outputs, tuple[ValueRange, ...]]:
         """Behind a converter: the outputs in true float16 if those are further off than the whole
         run's, and the values that do not fit."""
-        names = [stage.name for stage in self.stages]
         if not self._converts or self._optimize is None or self._explained is not None:
             return actual, ()
-        at, half = names.index(PRECISION), self.graph_after(PRECISION)
-        wide = self.graph_after(names[at - 1]) if at else self._graph
+        wide, half = self._unlowered, self.graph_after(PRECISION)
         halves = [value for value in half.values.values() if value.dtype == "float16"]
         known = {name for value in halves for name in (value.name, value.origin) if name}
         among = {name for name, value in wide.values.items() if {name, value.origin} & known}

@@ -29,7 +29,8 @@ class Overflow:
     """A stage brought it in, and it puts the outputs out of bounds."""
 
     def __str__(self) -> str:
-        what = f'"{self.value}" ({self.op}) overflows' if self.value else "The values do not fit"
+        what = f'"{self.value}" ({self.op}) overflows'
+        what = what if self.value else "Some values are rounded too coarsely, or vanish, in"
         return (
             f"{what} float16. This device hides that by computing in float32; on a real float16 "
             f"device the relative error would be {self.error:.3g}."

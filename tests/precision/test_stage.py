@@ -84,6 +84,27 @@ def test_int4_is_the_quantizers_model_and_takes_a_gemm_too(session, tmp_path):
     assert sum(node.op == "MatMulNBits" for node in session.graphs["precision"].nodes) == 4
 
 
+def test_a_blocked_product_between_quantized_ones_is_not_quantized_by_the_session(debug):
+    model = parse(
+        "g (float[1,4,6,6] x) => (float[1,4,6,6] y) "
+        "{ a = Conv(x, w0) [middle] b = Conv(a, w1) y = Conv(b, w2) }",
+        **{f"w{at}": normal(4, 4, 1, 1, seed=at) for at in range(3)},
+    )
+    x = normal(1, 4, 6, 6)
+    settings = {"calibration": [x], "block": ["middle"], "activation_type": "uint8"}
+    session = debug(model, x, precision="int8-static", level="extended", **settings)
+    convs = [node.op for node in session.optimized.nodes if "Conv" in node.op]
+    assert convs == ["QLinearConv", "Conv", "QLinearConv"]
+
+
+def test_only_the_listed_op_types_are_quantized_and_a_verdict_says_if_none_is(session):
+    session.configure(precision="int8", quantize_ops=["Gemm"])
+    nodes = session.graphs["precision"].nodes
+    assert [node.origins for node in nodes if node.op == "MatMulInteger"] == [("/b/Gemm",)]
+    session.configure(quantize_ops=["Tanh"])
+    assert session.check(SAMPLES).headline.count("changed no node") == 1
+
+
 def test_blame_names_the_stage_and_the_node_and_blocking_it_cures(session):
     session.configure(precision="int8")
     found = session.blame()
@@ -111,6 +132,7 @@ def test_static_without_samples_says_so_and_keeps_its_ranges_for_other_inputs(se
         ({"precision": "int8-static", "calibration": []}, "has no samples"),
         ({"calibration": [SAMPLES[0], {"x": normal(2, 3)}]}, "sample 1 cannot be used"),
         ({"calibration": "no/such/folder"}, "no file or folder"),
+        ({"precision": "int8", "quantize_ops": ["Matmul"]}, "Did you mean MatMul"),
         ({"weight_type": "int3"}, "one of int8, uint8"),
     ],
 )

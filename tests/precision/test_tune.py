@@ -79,6 +79,26 @@ def test_float16_is_cured_in_true_float16(debug, tmp_path):
     assert true_float16_error(overflowing(), made_by(found.code, tmp_path), SAMPLES) < 0.003
 
 
+def test_float16_leaves_index_arithmetic_and_an_output_out_of_range_alone(debug):
+    model = parse(
+        """g (float[4,8] x, int64[4] place) => (float[4,8] y) {
+            [wide] f = Cast<to=1>(place)  [scale] s = Mul(f, third)  [whole] i = Cast<to=7>(s)
+            e = Gather(table, i)  h = MatMul(x, w)  a = Add(h, e)  low = Less(a, zero)
+            [fill] y = Where(low, least, a)
+        }""",
+        third=np.float32(1 / 3),
+        zero=np.float32(-99),
+        least=np.float32(-1e9),
+        table=normal(9, 8),
+        w=normal(8, 8),
+    )
+    inputs = {"x": normal(4, 8), "place": np.array([1, 2, 4, 5])}
+    session = debug(model, inputs, precision="fp16")
+    far = inputs | {"x": 99 * inputs["x"]}
+    assert 'The output "y" (-1e+09) does not fit' in session.check([far]).headline
+    assert session.tune([inputs, far], limit=0.01).block == ["wide", "scale", "whole", "fill"]
+
+
 def test_a_limit_out_of_reach_changes_nothing(session):
     before = session.settings
     with pytest.warns(UserWarning, match="The nearest has"):
@@ -163,10 +183,11 @@ def test_the_command_writes_the_model_and_tells_by_its_exit_code(
             main(["tune", str(file), "--inputs", ".", "--json", *more])
         return end.value.code, json.loads(capsys.readouterr().out)
 
-    assert run("-o", str(file))[0] == 2
+    assert run("-o", str(file))[0] == run("-o", "a", "--code", "./a")[0] == 2
     assert (run("--limit", "1e-7")[0], list(tmp_path.glob("*.onnx"))) == (1, [])
     code, found = run("--per-channel", "--block", "a,Relu", "--code", "make.py")
     assert (code, found["written"]) == (0, ["it's.int8.onnx", "make.py"])
+    assert (tmp_path / "make.py").read_text() == found["code"]
     assert plain_error(fragile(), "it's.int8.onnx", SAMPLES[:3]) == pytest.approx(
         found["error"], 1e-3
     )

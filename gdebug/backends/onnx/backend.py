@@ -217,7 +217,7 @@ class OnnxBackend:
         with self._running.runner(replace(graph.program, file=file), graph.outputs) as run:
             return {graph.values[name].origin or name: data for name, data in run(inputs).items()}
 
-    def _code(self, config: Config) -> str:
+    def _code(self, config: Config, target: str | None) -> str:
         source = self._origin.bind(config.inputs, dict(config.dims)).source
         if (options := config.options_as(InferenceOptions)).precision is None:
             raise UsageError("The model is in float32, so there is no code: choose a precision.")
@@ -225,7 +225,9 @@ class OnnxBackend:
         making = [*code.loading(source.path, source.file.model, made_up)]
         making += repro.script_code(self._script.off(config))
         making += [line for stage in self._fusions for line in stage.code(config)]
-        target = f"{source.path.stem if source.path else 'model'}.{options.precision}.onnx"
+        target = (
+            target or f"{source.path.stem if source.path else 'model'}.{options.precision}.onnx"
+        )
         return "\n".join([*self._precision.code(config, making, target), ""])
 
     def _write_repro(

@@ -24,7 +24,9 @@ _PATH = re.compile(
     r"(?<![\w.:/\\])(?:/|[A-Za-z]:\\|\\\\)(?:[^\s/\\\"'<>:]+[/\\])+([^\s/\\\"'<>:]*)"
 )
 _SOURCE_LINE = re.compile(r"\n  at [^\n]*")
-_FOUND_NUMBER = re.compile(r"(?<=found the constant )\S+|(?<![\w.-])(?<!constant )-?\d+\.\d[\de+-]*")
+_FOUND_NUMBER = re.compile(
+    r"(?<=found the constant )\S+|(?<![\w.-])(?<!constant )-?\d+\.\d[\de+-]*"
+)
 _STRUCTURAL = ("int64", "bool")
 """Small tensors of these types are shapes, axes and flags, and no weights."""
 _UNDECLARED = inspect.AnyType()

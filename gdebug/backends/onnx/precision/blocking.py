@@ -6,9 +6,11 @@ from functools import lru_cache
 
 import onnx
 
+from gdebug.backends.onnx.options import InferenceOptions
 from gdebug.errors import UsageError, suggestion
 from gdebug.execution.breakpoints import in_scope
 from gdebug.graph.model import Graph, Node
+from gdebug.graph.sizes import is_float
 
 _FUSED_OPS = frozenset(
     {
@@ -80,20 +82,39 @@ def _with_bodies(node: Node) -> list[Node]:
 
 
 def kept_nodes(
-    before: Graph, exported_nodes: frozenset[str], block: Collection[str], precision: str | None
+    before: Graph, exported_nodes: frozenset[str], options: InferenceOptions
 ) -> frozenset[str]:
-    """Of the graph that the quantizer is given, which earlier stages may have rewritten.
+    """Of the graph that the tool is given, which earlier stages may have rewritten: those that are
+    blocked, and those that it would break.
 
     A loop or a branch stands for the nodes in it: the converter cannot cast what they capture.
     """
+    precision, ops = options.precision, options.quantize_ops
 
-    def is_kept(node: Node) -> bool:
-        if node.op in block or not exported_nodes.isdisjoint(node.origins):
+    def is_kept(node: Node, graph: Graph) -> bool:
+        if node.op in options.block or not exported_nodes.isdisjoint(node.origins):
             return True
-        return precision == "fp16" and not _takes_float16(node.op, node.domain)
+        if precision == "fp16":
+            return not _takes_float16(node.op, node.domain)
+        if node.op == "MatMul" and "Gemm" in ops and "MatMul" not in ops:
+            return True  # the tool is told MatMul, as it splits each Gemm first
+        dtypes = (graph.values[name].dtype for name in node.reads)
+        return precision != "int4" and any(is_float(d) and d != "float32" for d in dtypes)
 
-    nodes = (node for node in before.walk() if not node.subgraphs or "function" in node.subgraphs)
-    return frozenset(node.name for node in nodes if is_kept(node))
+    graphs = (before, *(body for node in before.walk() for body in node.subgraphs.values()))
+    return frozenset(
+        node.name
+        for graph in graphs
+        for node in graph.nodes
+        if set(node.subgraphs) <= {"function"} and is_kept(node, graph)
+    )
+
+
+def check_op_types(graph: Graph, names: Collection[str]) -> None:
+    present = {node.op for node in graph.walk()} if names else set()
+    if unknown := min((n for n in names if n not in present and not is_op_type(n)), default=None):
+        near = suggestion(unknown, sorted(present))
+        raise UsageError(f'quantize_ops= has "{unknown}", which is no op type.{near}')
 
 
 @lru_cache(maxsize=1024)

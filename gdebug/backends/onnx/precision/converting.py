@@ -18,7 +18,7 @@ from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.options import InferenceOptions
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.cache import Cache, Caches
-from gdebug.errors import InputError, OptimizerError, RunError
+from gdebug.errors import OptimizerError, RunError, SetupError
 from gdebug.progress import report
 from gdebug.workers.process import Worker, WorkerSpec
 from gdebug.workers.workspace import Workspace
@@ -73,7 +73,7 @@ class Converter:
         calibration, method = options.calibration, options.calibration_method
         assert calibration is not None
         if not calibration.samples:
-            raise InputError(calibration.lost)
+            raise SetupError(calibration.lost)
         asked = calibration.samples, method, sorted(options.quantize_ops)
         return self._ranges.get(
             (file, calibration, method, options.quantize_ops),
@@ -87,7 +87,8 @@ class Converter:
         arguments: dict[str, Any] = {"keep": sorted(keep)}
         for name, value in options.settings_in_use().items():
             if name == "quantize_ops":
-                arguments["op_types"] = sorted(value)
+                splits = "Gemm" in value and options.precision != "int8-static"
+                arguments["op_types"] = sorted(value | {"MatMul"} if splits else value)
             elif name == "calibration":
                 arguments["ranges"] = dict(self.ranges(file, options))
             elif name != "calibration_method":

@@ -22,6 +22,12 @@ def notices(graph: Graph, options: InferenceOptions, is_folded: bool) -> list[st
     if precision is None:
         return ["block= has no effect until precision= is set."] if options.block else []
     found = [uncalibrated(options)]
+    present = {node.op for node in graph.walk()} | ({"Gemm", "MatMul"} if is_folded else set())
+    present |= {"MatMul"} if "Gemm" in present and precision != "int8-static" else set()
+    if options.applies("quantize_ops") and not present.intersection(
+        options.quantize_ops or present
+    ):
+        found.append("The model has none of the op types in quantize_ops=.")
     if idle := options.idle_settings():
         found.append(f'precision="{precision}" does not use {", ".join(f"{n}=" for n in idle)}.')
     if precision == "int8-static" and calibration:
@@ -30,7 +36,7 @@ def notices(graph: Graph, options: InferenceOptions, is_folded: bool) -> list[st
             found.append(f"Calibration takes only {calibration}.")
     if any(node.traits & (Trait.QUANTIZES | Trait.DEQUANTIZES) for node in graph.walk()):
         found.append(f"The model is quantized already. Only its float32 nodes go to {precision}.")
-    elif not any(value.dtype == "float32" for value in graph.values.values()):
+    elif precision != "int4" and all(v.dtype != "float32" for v in graph.values.values()):
         found.append(f"The model has no float32 values to take to {precision}.")
     elif precision in ("int8", "int4"):
         found.append(_unreached_weights(graph, precision, is_folded))

@@ -16,6 +16,8 @@ FOLLOWERS = frozenset(
     }
 )
 """These are quantized only where their first input is, or is a weight."""
+_SHIELDED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+"""As in the recipe."""
 _FLOAT = " (float32)"
 
 
@@ -80,6 +82,9 @@ def bypassed_pairs(
                 reads[name] = name + _FLOAT
         nodes.append(own := _reading(node, reads))
         own.output[:] = [unrounded.get(name, name) for name in own.output]
+        if node.name in keep and node.op_type in _SHIELDED and node.input[0] in pairs:
+            nodes.append(helper.make_node("Sum", own.input[:1], [f"{node.output[0]} (input)"]))
+            own.input[0] = nodes[-1].output[0]
     return _assembled(source, quantized, nodes)
 
 

@@ -84,7 +84,7 @@ class OnnxTuner:
 
     def _keep(self, candidate: Candidate) -> frozenset[str]:
         options = self._options[candidate.variant]
-        return kept_nodes(self.graph, self.pinned | candidate.kept, options.block, self._precision)
+        return kept_nodes(self.graph, self.pinned | candidate.kept, options)
 
     def _real(self, candidate: Candidate) -> ModelFile:
         options = self._options[candidate.variant]

@@ -12,7 +12,7 @@ from gdebug.backends.onnx.model.origin import Origin
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.options import InferenceOptions
 from gdebug.backends.onnx.precision import calibration, code, lineage, notices
-from gdebug.backends.onnx.precision.blocking import Blocking, kept_nodes
+from gdebug.backends.onnx.precision.blocking import Blocking, check_op_types, kept_nodes
 from gdebug.backends.onnx.precision.converting import Converter
 from gdebug.backends.onnx.program import OnnxProgram, describe
 from gdebug.backends.onnx.stages.stage import Script, Stage, fold_graphs
@@ -53,6 +53,7 @@ class PrecisionStage:
         """It also refuses a `block` that does not fit the model."""
         self.blocked(config)
         options = config.options_as(InferenceOptions)
+        check_op_types(self._export(config).graph, options.quantize_ops)
         self._blocking.forget_all_but(options.block)
         return notices.notices(self._export(config).graph, options, self._origin.from_torch)
 
@@ -80,10 +81,7 @@ class PrecisionStage:
 
     def _keep(self, config: Config) -> frozenset[str]:
         options = config.options_as(InferenceOptions)
-        if not options.block and options.precision != "fp16":
-            return frozenset()
-        before, blocked = self.given(config), self.blocked(config)
-        return kept_nodes(before, blocked, options.block, options.precision)
+        return kept_nodes(self.given(config), self.blocked(config), options)
 
     def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
         options = config.options_as(InferenceOptions)

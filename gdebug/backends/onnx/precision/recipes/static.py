@@ -36,4 +36,15 @@ def convert(
         {},
     )
     quantizer.quantize_model()
+    shield(quantizer.model.model.graph, keep)
     quantizer.model.save_model_to_file(target, external_data)
+
+
+def shield(graph: onnx.GraphProto, keep: list[str]) -> None:
+    """A session quantizes a product that reads a DequantizeLinear, unless an op lies between."""
+    rounded = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    for node in [node for node in graph.node if node.name in keep]:
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and node.input[0] in rounded:
+            copy = f"{node.output[0]}_input"
+            graph.node.append(onnx.helper.make_node("Sum", node.input[:1], [copy], copy))
+            node.input[0] = copy
