@@ -107,7 +107,7 @@ class Lowering:
     tuner: Callable[[Config, Sequence[Inputs]], Tuner]
     """It is given the samples, on which it calibrates if the user gave none for that."""
     code: Callable[[Config, str | None], str]
-    """A script that needs no gdebug, and writes the config's model: to that path, if it is given."""
+    """A script that needs no gdebug, and writes the config's model: to the path, if given."""
     blocked: Callable[[Config], frozenset[str]]
     """The exported nodes that the config's `block` names."""
     run_rounded: Callable[[Graph, Inputs], Mapping[str, Any]]

@@ -10,8 +10,9 @@ from gdebug.tuning.search import LayerGroup
 from gdebug.verdicts.ranges import LARGEST_HALF, ValueRange
 
 _MOST_GROUPS, _FEWEST_SCOPES = 96, 12
-_HEADROOM = 1.25
-"""Other inputs reach further than the samples did."""
+_NEAR, _LARGE = LARGEST_HALF / 2, LARGEST_HALF / 64
+"""Other inputs reach further than the samples did, and most of all behind a value that is near
+float16's end already, as a mean of squares is."""
 _MASK = -1e8
 _SIDE_GAIN = 0.03
 """Of a smaller file and of fewer casts, beside quicker products."""
@@ -65,8 +66,19 @@ def out_of_reach(graph: Graph, found: Mapping[str, ValueRange]) -> list[frozense
         users = [user for name in names for user in graph.consumers.get(name, [])]
         return frozenset(name for node in (*makers, *users) for name in node.origins)
 
-    unfit = [n for n, r in found.items() if not r.fits or r.largest * _HEADROOM > LARGEST_HALF]
-    plain = [n for n in unfit if found[n].low > _MASK or found[n].high * _HEADROOM > LARGEST_HALF]
+    def beyond(with_masks: bool) -> list[str]:
+        def reach(name: str) -> float:
+            own = found[name]
+            return own.largest if with_masks or own.low > _MASK else own.high
+
+        vanishing = (n for n, own in found.items() if not own.fits and own.largest < _LARGE)
+        names = {*vanishing, *(name for name in found if reach(name) > _NEAR)}
+        for node in graph.nodes:
+            if not names.isdisjoint(node.reads):
+                names.update(n for n in node.writes if n in found and reach(n) > _LARGE)
+        return list(names)
+
+    plain, unfit = beyond(with_masks=False), beyond(with_masks=True)
     is_shown = not graph.output_set.isdisjoint(unfit)  # what reaches an output is no mere mask
     exact = _index_arithmetic(graph)
     return [touching(names) | exact for names in ([unfit] if is_shown else [plain, unfit])]

@@ -14,7 +14,7 @@ from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, PrecisionLo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Trait
 from gdebug.progress import report
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
 from gdebug.verdicts.compiler.rounding import Rounding
@@ -107,9 +107,9 @@ class Judge:
         found = [stage.caveat for stage in self.stages]
         if self._optimize and PRECISION in [stage.name for stage in self.stages]:
             with suppress(OptimizerError):  # the verdict has that
-                is_idle = (
-                    self.graph_after(PRECISION).by_name.keys() <= self._unlowered.by_name.keys()
-                )
+                lowers, given = Trait.QUANTIZES | Trait.DEQUANTIZES | Trait.CASTS, self._unlowered
+                new = (n for n in self.graph_after(PRECISION).walk() if n.name not in given.by_name)
+                is_idle = not any(node.traits & lowers or node.domain for node in new)
                 found += ["The precision stage changed no node."] * is_idle
         return found
 

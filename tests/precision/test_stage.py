@@ -82,6 +82,7 @@ def test_int4_is_the_quantizers_model_and_takes_a_gemm_too(session, tmp_path):
         np.testing.assert_allclose(ours["y"], theirs["y"], atol=1e-4)
     session.configure(block=[])
     assert sum(node.op == "MatMulNBits" for node in session.graphs["precision"].nodes) == 4
+    assert "changed no node" not in session.check().headline
 
 
 def test_a_blocked_product_between_quantized_ones_is_not_quantized_by_the_session(debug):
