@@ -72,7 +72,7 @@ def test_float16_is_cured_in_true_float16(debug, tmp_path):
     session = debug(overflowing(), SAMPLES[0], precision="fp16")
     found = session.tune(SAMPLES[:3], limit=0.003)
     kept = {f"/n{at}/{op}" for at in (0, 1) for op in ("Pow", "Mean", "Sqrt")}
-    assert set(found.block) == kept
+    assert set(found.block) == kept | {"/n1/Div"}  # the second root is still over a thousand
     assert {each.value for each in found.overflows} == {"p0", "m0", "p1", "m1"}
     assert "3 samples are too few" in str(found)
     session.save_model(tmp_path / "model.onnx", graph="exported")
