@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gdebug.backend.executor import Batch, Batching, BatchResult, Handle
 from gdebug.errors import RunError
+from gdebug.execution.live_values import updated
 from gdebug.execution.machine import Frame, Machine, State, moment_of
 from gdebug.graph.model import Node
 
@@ -74,15 +75,12 @@ class Batches:
         count, found = self._run(frame, batch)
         if not count:
             return None
-        end, made_at, last_uses = start + count, schedule.made_at, schedule.last_uses
+        end, made_at = start + count, schedule.made_at
         made = {name: it for name, it in found.items() if start <= made_at.get(name, -1) < end}
         if machine.replacements:
             self._mark(frame.graph.nodes[start:end], found, made)
-        values = {
-            name: handle
-            for name, handle in (*frame.values.items(), *made.items())
-            if (use := last_uses.get(name, -1)) >= end or (use < start and name not in made)
-        }
+        dead = [name for names in schedule.drops[start:end] for name in names]
+        values = updated(frame.values, made, dead)
         touched = {name: found[name] for name in schedule.reads[end - 1] + schedule.writes[end - 1]}
         after = Frame(frame.graph, end, values, frame.call)
         return State((*outer, after), frame.graph.nodes[end - 1], touched)
