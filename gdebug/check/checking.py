@@ -26,8 +26,8 @@ from gdebug.errors import Cancelled, GdebugError, InputError, SetupError, Storag
 from gdebug.progress import check_cancelled, report
 from gdebug.tables import counted
 from gdebug.verdicts.criterion import Criterion
+from gdebug.verdicts.float16.ranges import ValueRange, describe_ranges, widest
 from gdebug.verdicts.judgement import Judgement, describe_inputs
-from gdebug.verdicts.ranges import ValueRange, describe_ranges, widest
 from gdebug.verdicts.trials import FAILURES
 
 _FATAL = (Cancelled, SetupError, StorageError)

@@ -8,7 +8,7 @@ from typing import Any
 from gdebug.errors import UsageError
 from gdebug.graph.model import LIVE_ONLY
 from gdebug.tables import Result, Row, Table, counted, plain
-from gdebug.verdicts.ranges import ValueRange
+from gdebug.verdicts.float16.ranges import ValueRange
 
 _SHOWN_ROWS = 12
 

@@ -25,7 +25,8 @@ from gdebug.memory.report import MEASURING_ERRORS, Memory, MemoryRecord
 from gdebug.recompute.step import Frontier
 from gdebug.tuning.result import Tuning
 from gdebug.tuning.tune import tune
-from gdebug.verdicts.blame import Blame, blame
+from gdebug.verdicts.blame import Blame
+from gdebug.verdicts.blaming import blame
 from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import Comparison
 from gdebug.verdicts.compiler.ladder import blame_compiler

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from gdebug.backend.tuner import Lowered
 from gdebug.graph.model import Graph, Trait
 from gdebug.tuning.search import LayerGroup
-from gdebug.verdicts.ranges import LARGEST_HALF, ValueRange
+from gdebug.verdicts.float16.ranges import LARGEST_HALF, ValueRange
 
 _MOST_GROUPS, _FEWEST_SCOPES = 96, 12
 _NEAR, _LARGE = LARGEST_HALF / 2, LARGEST_HALF / 64

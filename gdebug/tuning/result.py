@@ -7,7 +7,7 @@ from typing import Any
 from gdebug.check.report import CheckReport
 from gdebug.graph.model import LIVE_ONLY
 from gdebug.tables import Result, Row, Table, counted, format_bytes, format_seconds, plain
-from gdebug.verdicts.ranges import ValueRange, describe_ranges
+from gdebug.verdicts.float16.ranges import ValueRange, describe_ranges
 
 _NAMED = 8
 

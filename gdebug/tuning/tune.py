@@ -25,7 +25,7 @@ from gdebug.tuning.measuring import Example, TunerMeasurements
 from gdebug.tuning.result import LayerEffect, PrecisionPlan, Tuning
 from gdebug.tuning.search import Choice, Search
 from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, has_no_number
-from gdebug.verdicts.ranges import ValueRange, ranges, widest
+from gdebug.verdicts.float16.ranges import ValueRange, ranges, widest
 from gdebug.verdicts.scoring import Scoring
 from gdebug.verdicts.tolerances import random_values
 from gdebug.verdicts.trials import FAILURES, repeated

@@ -12,9 +12,9 @@ from gdebug.verdicts.comparison import ComparedValue, Comparison, Status, Suspec
 from gdebug.verdicts.criterion import Criterion, Outputs
 from gdebug.verdicts.effects import effects
 from gdebug.verdicts.export_fault import locate
+from gdebug.verdicts.float16.overflow import stepped_outputs
 from gdebug.verdicts.judge import Judge
 from gdebug.verdicts.judgement import Judgement
-from gdebug.verdicts.overflow import stepped_outputs
 from gdebug.verdicts.tolerances import random_values
 from gdebug.verdicts.walk import Walk
 

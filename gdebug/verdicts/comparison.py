@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 from gdebug.tables import Result, Row, Table, counted, plain
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.eager import ExportCheck
+from gdebug.verdicts.float16.ranges import ValueRange, describe_ranges
 from gdebug.verdicts.judgement import NOT_RECORDED, Judgement, headline_of
-from gdebug.verdicts.ranges import ValueRange, describe_ranges
 
 Status = Literal["agrees", "wrong", "no effect", "aligned", "not comparable"]
 _PRINTED_ROWS = 10

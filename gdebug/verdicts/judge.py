@@ -9,17 +9,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gdebug.backend.capabilities import DeviceOutputs, Inputs, Unavailable, require
+from gdebug.backend.capabilities import DeviceOutputs, Inputs, Unavailable
 from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.model import Graph, Trait
-from gdebug.progress import report
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
 from gdebug.verdicts.compiler.rounding import Rounding
 from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs
 from gdebug.verdicts.eager import ExportCheck, check_gradients
+from gdebug.verdicts.float16.overflow import has_float16
+from gdebug.verdicts.float16.stepped import TrueFloat16
 from gdebug.verdicts.judgement import (
     Judgement,
     describe_fault,
@@ -27,15 +28,12 @@ from gdebug.verdicts.judgement import (
     describe_nonfinite,
     describe_unchecked,
 )
-from gdebug.verdicts.overflow import Overflow, first_overflow, has_float16, stepped_outputs
 from gdebug.verdicts.providers.baseline import overruled
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
-from gdebug.verdicts.ranges import ValueRange, ranges
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.tolerances import OutputTolerances, random_values
 from gdebug.verdicts.walk import Walk
 
-_NOTICEABLE = 0.01  # several times what float16's rounding gives a deep model
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."
 )
@@ -79,9 +77,6 @@ class Judge:
         self.lossy_stages = [stage for stage in self.stages if _is_lossy(stage, self._graph)]
         self.is_lossy = bool(self.lossy_stages)
         self.is_pair = any(stage.replaces_model for stage in self.stages)
-        self._converts = (PRECISION, PrecisionLoss.FLOAT) in [
-            (s.name, s.loses) for s in self.stages
-        ]
         self.candidate = "the second model" if self.is_pair else "the optimized model"
         self.is_delegated = any(stage.name == PROVIDER for stage in self.stages)
         self.candidate += f" on {subject.config.device}" * self.is_delegated
@@ -94,7 +89,10 @@ class Judge:
         self._flips &= not self.is_delegated
         self._tolerances = OutputTolerances(self._graph, criterion, subject.exported.tf32())
         self._walked: tuple[Inputs, Walk] | None = None
-        self._last_stepped: tuple[Graph, Inputs, Outputs] | None = None
+        self._float16 = TrueFloat16(
+            subject.can, self.stages, self.graph_after, self.scoring, self._tolerances
+        )
+        self._is_thorough = optimize is not None and explained is None
 
     @cached_property
     def optimized(self) -> Optimized:
@@ -144,7 +142,8 @@ class Judge:
         before = {name: data for name, data in unoptimized.items() if name not in self._random}
         eager = {**record.outputs, **record.writes} if record else {}
         eager = {name: data for name, data in eager.items() if name in before}
-        whole, (actual, unfit) = actual, self._in_float16(inputs, before, actual)
+        whole, is_thorough = actual, self._is_thorough
+        actual, unfit = self._float16.outputs(inputs, before, whole) if is_thorough else (whole, ())
         staged = self._staged(inputs, unoptimized, before, actual, bool(on_cpu))
         scoring = self.scoring
         found, limit = staged.found, staged.limit
@@ -162,7 +161,7 @@ class Judge:
             detail = f'The output "{name}" is wrong: the error of {figure:.3g} is over the limit.'
         overflow = None
         with staged.trying("float16 overflow"):
-            overflow = self._hidden_overflow(inputs, before, whole, limit)
+            overflow = self._float16.overflow(inputs, before, whole, limit) if is_thorough else None
         if overflow and overflow.is_fault and fault in ("none", "values"):
             fault = "nonfinite" if overflow.value else "values"
         warnings = [describe_nonfinite(overall), staged.rounding, str(overflow or "")]
@@ -181,7 +180,7 @@ class Judge:
             )
         elif lack is not None:
             unoptimized_name += f" on {device} and on the CPU"
-        if self.is_delegated and self._optimize and self._explained is None:
+        if self.is_delegated and is_thorough:
             with staged.trying("what the provider takes"):
                 partitions = self.optimized.partitions
                 staged.skipped += filter(None, [partitions.caveat if partitions else ""])
@@ -292,75 +291,6 @@ class Judge:
             gradients = {parameter: actual[name] for parameter, name in names if name in actual}
             return check_gradients(record, gradients, self.is_lossy) or check
         return check
-
-    @cached_property
-    def _half_graphs(self) -> list[Graph]:
-        """Those that state float16 values, as they are before a runtime can widen them."""
-        narrowing = [s for s in self.stages if s.loses is PrecisionLoss.FLOAT or s.has_float16]
-        graphs = [self._graph, *(self.graph_after(stage.name) for stage in narrowing[-1:])]
-        return [graph for graph in graphs if has_float16(graph) and not graph.training]
-
-    def _stepped(self, graph: Graph, inputs: Inputs) -> Outputs:
-        """With every value in its stated type. The last run is kept."""
-        if self._last_stepped is None or self._last_stepped[:2] != (graph, inputs):
-            report("Running with every value in its stated type")
-            can, is_converted = self.subject.can, self._converts and graph is not self._graph
-            if is_converted and any(node.subgraphs for node in graph.nodes):  # a body is one step
-                outputs = require(can.tune).run_rounded(graph, inputs)
-            else:
-                outputs = stepped_outputs(graph, require(can.step)(graph, inputs))
-            self._last_stepped = graph, inputs, outputs
-        return self._last_stepped[2]
-
-    def _in_float16(
-        self, inputs: Inputs, before: Outputs, actual: Outputs
-    ) -> tuple[Outputs, tuple[ValueRange, ...]]:
-        """Behind a converter: the outputs in true float16 if those are further off than the whole
-        run's, and the values that do not fit."""
-        if not self._converts or self._optimize is None or self._explained is not None:
-            return actual, ()
-        wide, half = self._unlowered, self.graph_after(PRECISION)
-        halves = [value for value in half.values.values() if value.dtype == "float16"]
-        known = {name for value in halves for name in (value.name, value.origin) if name}
-        among = {name for name, value in wide.values.items() if {name, value.origin} & known}
-        try:
-            found = ranges(wide, require(self.subject.can.step)(wide, inputs), among).values()
-            stepped = {
-                **actual,
-                **{n: d for n, d in self._stepped(half, inputs).items() if n in before},
-            }
-        except (OptimizerError, RunError):  # `_hidden_overflow` says so
-            return actual, ()
-
-        def figure(outputs: Outputs) -> float:
-            loose = dict.fromkeys(before, Tolerance(any_float=True))
-            figures = self.scoring.figures(before, outputs, deviations(before, outputs, loose))
-            return self.scoring.bounded(figures)
-
-        return max(actual, stepped, key=figure), tuple(each for each in found if not each.fits)
-
-    def _hidden_overflow(
-        self, inputs: Inputs, before: Outputs, actual: Outputs, limit: float | None
-    ) -> Overflow | None:
-        """One that the exported graph has already is no stage's fault."""
-        step = self.subject.can.step
-        if self._optimize is None or self._explained is not None or isinstance(step, Unavailable):
-            return None
-        for graph in self._half_graphs:
-            is_staged = graph is not self._graph
-            stepped = {n: d for n, d in self._stepped(graph, inputs).items() if n in before}
-            hidden = self.scoring.relative(actual if is_staged else before, stepped)
-            place = first_overflow(graph, step(graph, inputs)) if hidden > _NOTICEABLE else None
-            if place or (hidden > LOSSY_LIMIT and not random_values(graph)):
-                found = deviations(before, stepped, self._tolerances.of(before, any_float=True))
-                figures = self.scoring.figures(before, stepped, found)
-                if limit is not None:
-                    figure = self.scoring.bounded(figures)
-                    found = self.scoring.limited(before, found, figure, limit)
-                is_fault = is_staged and worst_of(found)[1].verdict != "none"
-                value, op = place or (None, None)
-                return Overflow(value, op, figures[1], is_fault)
-        return None
 
 
 def _is_lossy(stage: StageInfo, exported: Graph) -> bool:

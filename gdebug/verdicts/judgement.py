@@ -10,8 +10,8 @@ from gdebug.tables import counted
 from gdebug.tensors.deviation import Deviation, Tolerance, Verdict, worst_of
 from gdebug.verdicts.criterion import Outputs, has_no_number
 from gdebug.verdicts.eager import ExportCheck
-from gdebug.verdicts.overflow import Overflow
-from gdebug.verdicts.ranges import ValueRange
+from gdebug.verdicts.float16.overflow import Overflow
+from gdebug.verdicts.float16.ranges import ValueRange
 
 NOT_RECORDED = "An earlier version saved this result, and did not record what it left unchecked."
 

@@ -16,7 +16,8 @@ from gdebug.backend.subject import Subject
 from gdebug.execution.evaluation import ancestors
 from gdebug.graph.model import Node
 from gdebug.progress import report
-from gdebug.verdicts.blame import HARM, Blame, blame
+from gdebug.verdicts.blame import Blame
+from gdebug.verdicts.blaming import HARM, blame
 from gdebug.verdicts.compare import first_wrong
 from gdebug.verdicts.compiler.reproduction import CompiledRepro
 from gdebug.verdicts.compiler.rounding import Rounding

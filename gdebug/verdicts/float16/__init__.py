@@ -1,0 +1,1 @@
+"""What a CPU hides of a float16 model, by computing in float32."""
