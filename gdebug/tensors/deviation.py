@@ -12,6 +12,8 @@ from gdebug.tensors.arrays import Array, as_real, chunks, dtype_name, is_integra
 Verdict = Literal["none", "values", "nonfinite", "shape", "dtype"]
 MASKED = -9e3
 """The smallest mask in use is -10,000, with a score added to it."""
+SURELY_MASKED = -1e8
+"""From here down it is no quantity, and any other mask may stand in for it."""
 SEVERITY: tuple[Verdict, ...] = ("none", "values", "nonfinite", "shape", "dtype")
 
 
@@ -54,7 +56,8 @@ class Deviation:
     absolute: float | None = None
     """The largest difference of one element."""
     relative: float | None = None
-    """The norm of the difference over the norm of the expected value, without masked elements."""
+    """The norm of the difference over the norm of the expected value. Where there is a mask, the
+    larger of that of the unmasked elements and that of the masked, which may be a quantity."""
     cosine: float | None = None
     wrong: int = 0
     """Elements beyond the tolerance."""
@@ -143,7 +146,7 @@ def _numeric(
     floor, _ = tolerance.bounds(expected)
     exact = is_integral(expected) and floor == 0 and tolerance.rtol == 0
     counts = np.zeros(4, np.int64)
-    sums = np.zeros(4)
+    sums, masked_sums = np.zeros(4), np.zeros(2)
     worst, wrong, misplaced, is_masked = 0.0, 0, 0, has_mask(expected)
     for left, right in zip(chunks(expected), chunks(actual), strict=True):
         a, b = as_real(left).astype(np.float64), as_real(right).astype(np.float64)
@@ -160,16 +163,21 @@ def _numeric(
             wrong += int((gap > floor + tolerance.rtol * np.abs(a)).sum())
         if is_masked:
             shown = (a > MASKED) | (b > MASKED)
+            doubtful = ~shown & (a > SURELY_MASKED)
+            masked_sums += [np.square(side[doubtful]).sum() for side in (a, gap)]
             a, b, gap = a[shown], b[shown], gap[shown]
         sums += [np.einsum("i,i->", x, y) for x, y in ((a, a), (b, b), (a, b), (gap, gap))]
     norm_a, norm_b, norm_gap = np.sqrt(sums[[0, 1, 3]]).tolist()
+    relative = norm_gap / norm_a if norm_a else (math.inf if norm_gap else 0.0)
+    if masked_sums[0]:
+        relative = max(relative, math.sqrt(masked_sums[1] / masked_sums[0]))
     verdict: Verdict = "values" if wrong > tolerance.outliers * expected.size else "none"
     nan_a, nan_b, inf_a, inf_b = counts.tolist()
     return Deviation(
         "nonfinite" if misplaced else verdict,
         *types,
         absolute=worst,
-        relative=norm_gap / norm_a if norm_a else (math.inf if norm_gap else 0.0),
+        relative=relative,
         cosine=min(1.0, float(sums[2]) / (norm_a * norm_b)) if norm_a and norm_b else None,
         wrong=wrong + misplaced,
         nan=(nan_a, nan_b),

@@ -10,7 +10,7 @@ import numpy as np
 
 from gdebug.errors import UsageError, suggestion
 from gdebug.tensors.arrays import Array, as_real, dtype_name
-from gdebug.tensors.deviation import MASKED, has_mask
+from gdebug.tensors.deviation import MASKED, SURELY_MASKED, has_mask
 from gdebug.tensors.summary import count_nonfinite
 
 Outputs = Mapping[str, Any]
@@ -117,7 +117,8 @@ def _error(of_rows: Callable[[Array, Array], Array], expected: Array, actual: Ar
 def _cosine(expected: Array, actual: Array) -> Array:
     finite = np.isfinite(expected) & np.isfinite(actual)
     if has_mask(expected):
-        finite &= (expected > MASKED) | (actual > MASKED)
+        is_same = (expected <= SURELY_MASKED) | np.isclose(as_real(actual), as_real(expected), 0.01)
+        finite &= (expected > MASKED) | (actual > MASKED) | ~is_same
     a, b = (np.where(finite, side, 0).astype(np.float64) for side in (expected, actual))
     norms = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
     errors = np.where(norms > 0, 1 - np.einsum("ij,ij->i", a, b) / norms, 1.0)

@@ -82,6 +82,17 @@ def test_a_mask_hides_no_error_of_the_other_elements(debug, mask, bounds):
     assert debug(first, x, against=first).compare(**bounds).ok
 
 
+def test_a_large_negative_quantity_is_not_excused_as_a_mask(debug):
+    def model(low):
+        text = "g (float[4,8] x) => (float[4,8] y) { y = Where(keep, x, low) }"
+        return parse(text, keep=np.arange(8) < 7, low=np.array(low, np.float32))
+
+    x = normal(4, 8)
+    found = debug(model(-1e4), x, against=model(-5e5)).compare(limit=0.05)
+    assert (found.ok, found.error) == (False, pytest.approx(49))
+    assert debug(model(-3e38), x, against=model(-65504)).compare(limit=0.05).ok
+
+
 def test_top1_refuses_outputs_of_one_score(debug):
     first, second = (
         parse(f"g (float[4,1] x) => (float[4,1] y) {{ y = {op}(x) }}") for op in ("Sin", "Neg")
