@@ -34,7 +34,7 @@ def _wiring(model: ModelProto) -> _Wiring:
     return {(n.name, n.op_type): (tuple(n.input), tuple(n.output)) for n in _nodes(model)}
 
 
-class _Step:
+class _Change:
     """One fusion's work. It gives a fused node the old result's name, or rewires the readers."""
 
     def __init__(self, before: _Wiring, now: _Wiring) -> None:
@@ -91,7 +91,7 @@ class ChangeLog:
             self.changes.makers.pop(key[0], None)
             if key in self._first:
                 self.changes.removers.setdefault(key[0], name)
-        origins, step = self.changes.origins, _Step(before, now)
+        origins, step = self.changes.origins, _Change(before, now)
         found = {}
         for node, op in (key for key in now if key not in before):
             count[op] += 1
