@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gdebug.backends import tf32
 from gdebug.backends.aten import gpu_trials, trying
+from gdebug.backends.onnx.ort.figure_models import write_figure_models
 from gdebug.backends.onnx.ort.worker.measuring import kernel_runs
 from gdebug.backends.onnx.ort.worker.stepping.figures import DeviceFigures
 from gdebug.backends.onnx.ort.worker.values import SessionValue, to_feed
@@ -140,9 +141,12 @@ def test_the_measured_memory_is_that_of_the_cards_allocator():
     assert [sample[5] for sample in run] == [None, 100, None, 300]
 
 
-def _figures_on_the_cpu():
+@pytest.fixture
+def run(tmp_path, monkeypatch):
     import onnxruntime
 
+    write_figure_models(tmp_path)
+    monkeypatch.chdir(tmp_path)
     sessions = {}
 
     def run(device, model, feeds):
@@ -184,17 +188,15 @@ def assert_summarizes(summary, data):
 
 
 @pytest.mark.parametrize("name", TENSORS)
-def test_a_devices_figures_are_numpys(name):
+def test_a_devices_figures_are_numpys(name, run):
     data = TENSORS[name].astype("f2" if name == "float16" else "f4")
-    figures, value = DeviceFigures(_figures_on_the_cpu()), SessionValue(to_feed(data), "cuda")
+    figures, value = DeviceFigures(run), SessionValue(to_feed(data), "cuda")
     assert_summarizes(figures.summary(value), data)
     counts = (test(data).sum() for test in (np.isnan, np.isposinf, np.isneginf))
     assert figures.nonfinite(value) == tuple(counts)
 
 
-def test_a_device_that_overlooks_nan_is_not_asked():
-    run = _figures_on_the_cpu()
-
+def test_a_device_that_overlooks_nan_is_not_asked(run):
     def overlooking(device, model, feeds):
         return run(device, model, [SessionValue(np.nan_to_num(feeds[0].value)), *feeds[1:]])
 

@@ -14,6 +14,7 @@ from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.validation import opset_advice
 from gdebug.backends.onnx.ort import control_flow
 from gdebug.backends.onnx.ort.draws import Draws
+from gdebug.backends.onnx.ort.figure_models import write_figure_models
 from gdebug.backends.onnx.ort.node_models import NodeModels, Packed
 from gdebug.backends.onnx.ort.remote import Family, Kernel, Remote, load, put
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES, BatchedNode, Kinds, NodeModel
@@ -59,6 +60,8 @@ class OnnxExecutor:
         self._packed: dict[Node, Packed] = {}
         self._has_crashed = self._keeps_on_card = False
         self._bytes = [0]
+        if self._device != "cpu":
+            write_figure_models(file.workspace.folder)
 
     @property
     def held_bytes(self) -> int:

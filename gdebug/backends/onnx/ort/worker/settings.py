@@ -19,6 +19,8 @@ ORDERS = {
 _WITH_OWN_KERNELS = ("cpu", "cuda", "webgpu")
 WIDENED = "InsertedPrecisionFreeCast_"
 """Begins the name of a float16 value that the CPU holds as float32."""
+FIGURE_DTYPES = ("float32", "float16", "bfloat16")
+"""A device summarizes these itself."""
 INLINE_BYTES = 1024
 """Smaller tensors stay in the model, where shape inference can read them."""
 
@@ -143,3 +145,8 @@ class StepRequest:
     """Further inputs, each as a file, an offset, a dtype and a shape."""
     plan: list[str]
     within_layers: bool
+
+
+def figure_file(name: str, dtype: str) -> str:
+    """In the worker's folder. The kernel writes it, since a worker has no onnx."""
+    return f"{name}-{dtype}.onnx"

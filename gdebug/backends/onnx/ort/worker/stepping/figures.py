@@ -7,11 +7,12 @@ no kernel for an op, and a shader may assume that there is no NaN.
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from gdebug.backends.onnx.ort.worker.settings import FIGURE_DTYPES, figure_file
 from gdebug.backends.onnx.ort.worker.values import SessionValue, to_feed
 from gdebug.tensors.arrays import Array, numpy_dtype
 from gdebug.tensors.summary import BINS, Nonfinite, Summary, summarize
@@ -22,40 +23,9 @@ RunModel = Callable[[str, bytes, Sequence[SessionValue]], SessionValue]
 """Given a device, a model and its inputs."""
 _LEAST_BYTES = 256 << 10
 """A smaller value is copied to the host sooner than the kernels are launched."""
-_TYPES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16"}
 _PIECE = 1 << 18
 """Counts in float32 are exact, and comparing a piece with each bin's edge takes 40 MiB."""
-_HEADER = '<ir_version: 8, opset_import: ["": 13]>'
-_SLICE = "slice (TYPE x, int64[N] first, int64[N] last) => (TYPE y) { y = Slice(x, first, last) }"
-_FIGURES = """
-figures (TYPE x, int64[1] first, int64[1] last, float[1] scale, float[1] centre, float[1] density,
-         float[K, 1] edges, float[1] least) => (float[M] y)
-<int64[1] flat = {-1}, int64[1] across = {1}, float[1] zero = {0}, float[1] below = {-1},
- float[1] top = {3.4028234663852886e38}, float[1] bottom = {-3.4028234663852886e38}> {
-    row = Reshape(x, flat)  piece = Slice(row, first, last)  v = Cast<to = 1>(piece)
-    size = Abs(v)  is_finite = LessOrEqual(size, top)
-    a = Cast<to = 1>(is_finite)  finite = ReduceSum(a)
-    is_over = Greater(v, top)  b = Cast<to = 1>(is_over)  positive = ReduceSum(b)
-    is_under = Less(v, bottom)  c = Cast<to = 1>(is_under)  negative = ReduceSum(c)
-    is_zero = Equal(v, zero)  d = Cast<to = 1>(is_zero)  zeros = ReduceSum(d)
-    e = Where(is_finite, v, top)  low = ReduceMin(e)
-    f = Where(is_finite, v, bottom)  high = ReduceMax(f)
-    scaled = Mul(v, scale)  moved = Sub(scaled, centre)  u = Where(is_finite, moved, zero)
-    total = ReduceSum(u)  g = Mul(u, u)  squares = ReduceSum(g)
-    above = Sub(scaled, least)  place = Mul(above, density)  bin = Where(is_finite, place, below)
-    is_past = GreaterOrEqual(bin, edges)  h = Cast<to = 1>(is_past)
-    past = ReduceSum<keepdims = 0>(h, across)
-    y = Concat<axis = 0>(finite, positive, negative, zeros, total, squares, low, high, past)
-}"""
 _FINITE, _POSITIVE, _NEGATIVE, _ZEROS, _TOTAL, _SQUARES, _LOW, _HIGH, _PAST = range(9)
-
-
-@cache
-def _model(text: str, dtype: str) -> bytes:
-    import onnx.parser  # a fifth of a second, which a worker on the CPU is spared
-
-    model = onnx.parser.parse_model(_HEADER + text.replace("TYPE", f"{_TYPES[dtype]}[]"))
-    return bytes(model.SerializeToString())
 
 
 class _OnDevice:
@@ -66,14 +36,15 @@ class _OnDevice:
         self._value, self._device, self._run = value, device, run
         self.shape, self.ndim, self.size = value.shape, len(value.shape), math.prod(value.shape)
 
-    def _result(self, text: str, *arguments: Array) -> Array:
+    def _result(self, name: str, *arguments: Array) -> Array:
         feeds = [self._value, *map(SessionValue, arguments)]
-        found: Array = self._run(self._device, _model(text, self._value.dtype), feeds).fetch()
+        model = Path(figure_file(name, self._value.dtype)).read_bytes()
+        found: Array = self._run(self._device, model, feeds).fetch()
         return found
 
     def __getitem__(self, index: Sequence[Any]) -> Array:
         bounds = np.array([(part.start, part.stop) for part in index[: self.ndim]], np.int64)
-        return self._result(_SLICE, bounds[:, 0].copy(), bounds[:, 1].copy())
+        return self._result("slice", bounds[:, 0].copy(), bounds[:, 1].copy())
 
     def _scan(self, scale: float = 1, centre: float = 0, bins: Sequence[float] = ()) -> Array:
         """One row of figures for each piece. `bins` has the scaled minimum and maximum."""
@@ -82,7 +53,7 @@ class _OnDevice:
         numbers = [np.array([n], np.float32) for n in (scale, centre, density, least)]
         step = _PIECE if bins else 8 * _PIECE
         ends = (np.array([[at], [at + step]], np.int64) for at in range(0, self.size, step))
-        rows = [self._result(_FIGURES, *end, *numbers[:3], edges, numbers[3]) for end in ends]
+        rows = [self._result("figures", *end, *numbers[:3], edges, numbers[3]) for end in ends]
         return np.array(rows, np.float64)
 
     def nonfinite(self) -> Nonfinite:
@@ -132,7 +103,7 @@ class DeviceFigures:
         self._trusted: dict[tuple[str, str], bool] = {}
 
     def _of(self, value: SessionValue) -> _OnDevice | None:
-        if value.device == "cpu" or value.dtype not in _TYPES or value.nbytes < _LEAST_BYTES:
+        if value.device == "cpu" or value.dtype not in FIGURE_DTYPES or value.nbytes < _LEAST_BYTES:
             return None
         if (kind := (value.device, value.dtype)) not in self._trusted:
             self._trusted[kind] = self._agrees(*kind)
