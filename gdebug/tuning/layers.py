@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from gdebug.backend.tuner import Lowered
 from gdebug.graph.model import Graph, Trait
-from gdebug.tuning.search import LayerGroup
+from gdebug.tuning.choices import LayerGroup
 from gdebug.verdicts.float16.ranges import LARGEST_HALF, ValueRange
 
 _MOST_GROUPS, _FEWEST_SCOPES = 96, 12

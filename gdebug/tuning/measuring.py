@@ -12,8 +12,8 @@ from gdebug.check.report import CheckReport
 from gdebug.errors import GdebugError
 from gdebug.progress import check_cancelled, report
 from gdebug.tensors.deviation import Tolerance
+from gdebug.tuning.choices import Choice, LayerGroup, RelativeTime
 from gdebug.tuning.layers import grouped
-from gdebug.tuning.search import Choice, LayerGroup, RelativeTime
 from gdebug.verdicts.criterion import Outputs
 from gdebug.verdicts.scoring import Scoring, deviations
 from gdebug.verdicts.trials import FAILURES, repeated

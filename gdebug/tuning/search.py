@@ -6,70 +6,23 @@ then drops, swaps and splits layers.
 """
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import Protocol
+
+from gdebug.tuning.choices import (
+    Choice,
+    LayerGroup,
+    Measurements,
+    RelativeTime,
+    harms_of,
+    main_groups,
+)
 
 _REFINEMENTS = 40
 _HARDEST, _SPREAD = 3, 2
 """The samples on which a layer's effect is measured."""
 _FOLLOWED_VARIANTS, _SWAPS, _CURVE_POINTS, _MOST_TIMED, _CONFIRMATIONS = 2, 8, 8, 16, 4
-
-
-@dataclass(frozen=True)
-class LayerGroup:
-    """A node, or several `parts` that are first tried together."""
-
-    name: str
-    kind: str
-    gain: float
-    """Its share of what the precision is expected to save."""
-    is_product: bool = True
-    parts: tuple["LayerGroup", ...] = field(default=(), compare=False)
-
-    @property
-    def nodes(self) -> list[str]:
-        return [part.name for part in self.parts or (self,)]
-
-
-@dataclass(frozen=True)
-class Choice:
-    variant: int
-    kept: frozenset[LayerGroup] = frozenset()
-
-
-@dataclass(frozen=True)
-class RelativeTime:
-    ratio: float
-    """To the model in float32."""
-    noise: float
-
-    def beats(self, other: "RelativeTime") -> bool:
-        return self.ratio < other.ratio * (1 - max(self.noise, other.noise))
-
-    @property
-    def is_faster(self) -> bool:
-        return self.beats(RelativeTime(1.0, 0.0))
-
-
-class Measurements(Protocol):
-    def groups(self, variant: int) -> Sequence[LayerGroup]:
-        """Empty if the variant cannot be had."""
-
-    def errors(
-        self, choice: Choice, samples: Sequence[int]
-    ) -> Generator[tuple[float, float], None, None]:
-        """For each sample, its error by the metric and its relative error. Never NaN."""
-
-    def times(self, choices: Sequence[Choice]) -> Sequence[RelativeTime]:
-        """Infinite for a plan that does not run."""
-
-    def confirm(self, choice: Choice) -> float:
-        """The largest error of the model that the real quantizer makes."""
-
-    def announce(self, step: str) -> None: ...
 
 
 class Search:
@@ -128,7 +81,7 @@ class Search:
         """A model whose products are all in float32 meets any limit, and is no answer."""
         kept = {name for group in choice.kept for name in group.nodes}
         singles = [part for g in self._groups[choice.variant] for part in g.parts or (g,)]
-        return any(single.name not in kept for single in _main(singles))
+        return any(single.name not in kept for single in main_groups(singles))
 
     def gain(self, choice: Choice) -> float:
         whole = sum(group.gain for group in self._groups[choice.variant])
@@ -153,7 +106,7 @@ class Search:
         self._time(self._worth_timing(_MOST_TIMED), again=True)
 
     def _promising(self) -> list[int]:
-        """The most accurate variant that is faster than float32, and one that is faster still."""
+        """The most accurate variant that is faster than float32, and the fastest."""
 
         def mean_error(choice: Choice) -> float:
             return sum(min(sum(pair), 1e9) for pair in self._measured[choice].values())
@@ -161,16 +114,15 @@ class Search:
         starts = sorted(map(Choice, self._groups), key=mean_error)
         faster = [choice for choice in starts if self.times[choice].is_faster]
         chosen = (faster or starts)[:1]
-        chosen += [c for c in faster if self.times[c].ratio < 0.93 * self.times[chosen[0]].ratio][
-            :1
-        ]
+        fastest = sorted(faster, key=lambda choice: self.times[choice].ratio)[:1]
+        chosen += [c for c in fastest if self.times[c].ratio < 0.93 * self.times[chosen[0]].ratio]
         chosen += starts[:1]
         return [choice.variant for choice in dict.fromkeys(chosen)][:_FOLLOWED_VARIANTS]
 
     def _drop_slow_kinds(self, variant: int) -> None:
         """Such as ConvInteger, which is slower than Conv."""
         self._lab.announce("timing each kind of op")
-        products = _main(self._groups[variant])
+        products = main_groups(self._groups[variant])
         kinds = [
             Choice(variant, frozenset(group for group in products if group.kind == kind))
             for kind in dict.fromkeys(group.kind for group in products)
@@ -201,9 +153,9 @@ class Search:
         if figure:  # the metric is too coarse to tell the groups apart, as top-1 is
             effects |= {group: max(pair[1] for pair in pairs) for group, pairs in alone.items()}
             self.ranked_by_relative.add(variant)
-        self._harms[variant] = harms = _harms(alone, [whole[at] for at in probes], figure)
+        self._harms[variant] = harms = harms_of(alone, [whole[at] for at in probes], figure)
         free = [group for group in groups if group not in self._slow[variant]]
-        last = min(_main(free), key=lambda group: (effects[group], harms[group]))
+        last = min(main_groups(free), key=lambda group: (effects[group], harms[group]))
         order = sorted(free, key=lambda group: -harms[group] / group.gain)
         self._orders[variant] = [*(group for group in order if group != last), last]
 
@@ -342,25 +294,3 @@ class Search:
             if may_search and choice.variant in self._orders:
                 self._descend(choice.variant)
         return None
-
-
-def _main(groups: Sequence[LayerGroup]) -> list[LayerGroup]:
-    return [group for group in groups if group.is_product] or list(groups)
-
-
-def _harms(
-    alone: dict[LayerGroup, list[tuple[float, float]]],
-    together: list[tuple[float, float]],
-    figure: int,
-) -> dict[LayerGroup, float]:
-    """That figure of each pair, to the power at which the groups' come nearest to adding up."""
-
-    def total(pairs: list[tuple[float, float]], power: int) -> float:
-        return sum(min(max(pair[figure], 0.0), 1e9) ** power for pair in pairs)
-
-    def misfit(power: int) -> float:
-        parts = sum(total(pairs, power) for pairs in alone.values())
-        return abs(math.log((parts + 1e-30) / (total(together, power) + 1e-30))) / power
-
-    power = min((2, 1), key=misfit)
-    return {group: total(pairs, power) for group, pairs in alone.items()}

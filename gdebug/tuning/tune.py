@@ -20,10 +20,11 @@ from gdebug.errors import Cancelled, InputError, UsageError
 from gdebug.graph.model import Node, Trait
 from gdebug.progress import current_task, report
 from gdebug.tables import counted
+from gdebug.tuning.choices import Choice
 from gdebug.tuning.layers import out_of_reach
 from gdebug.tuning.measuring import Example, TunerMeasurements
 from gdebug.tuning.result import LayerEffect, PrecisionPlan, Tuning
-from gdebug.tuning.search import Choice, Search
+from gdebug.tuning.search import Search
 from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, has_no_number
 from gdebug.verdicts.float16.ranges import ValueRange, ranges, widest
 from gdebug.verdicts.scoring import Scoring
@@ -197,12 +198,14 @@ class _Tune:
         timed = [c for c in search.times if math.isfinite(search.errors.get(c, math.inf))]
         plans = {choice: plan_of(choice) for choice in (*timed, *filter(None, [shown]))}
         plan = plans[shown] if shown else None
-        effects = search.effects.get(shown.variant, {}) if shown else {}
+        # A setting that fits as it is was not taken apart, and shows the effects under another.
+        ranked = max(search.effects, key=lambda v: bool(shown and v == shown.variant), default=-1)
+        effects = search.effects.get(ranked, {})
         layers = [
             LayerEffect(group.name, group.kind, effect, tuple(group.nodes))
             for group, effect in sorted(effects.items(), key=lambda pair: -pair[1])
         ]
-        code, is_relative = "", shown and shown.variant in search.ranked_by_relative
+        code, is_relative = "", ranked in search.ranked_by_relative
         if chosen and plan:
             code = self._can.code(self._under(plan.settings)[0].config, None)
             self._warn_of(lab, search, chosen)

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from gdebug.tuning.search import Choice, LayerGroup, RelativeTime, Search
+from gdebug.tuning.choices import Choice, LayerGroup, RelativeTime
+from gdebug.tuning.search import Search
 
 SAMPLES = 6
 
