@@ -79,10 +79,11 @@ class Iteration:
         return (parse_size(total) - _CONTEXT_BYTES) * 100 // (100 + _RESERVE_PERCENT)
 
     def fit(self, room: int) -> Plan:
-        """The cheapest plan that was found to fit or, if none does, to come nearest."""
-        if self.total(Plan()) <= (room := max(room, self._updating)):
+        """The cheapest plan that was found to fit or, if none does, the lowest peak."""
+        if self.total(Plan()) <= room:
             return Plan()
-        return self._planner.fit(room - self._resident - self._earlier).plan
+        budget = room - self._resident - self._earlier
+        return self._planner.fit(budget if self._updating <= room else 0).plan
 
     def refusal(
         self, plan: Plan, total: int | str, margin: int | str | None, what: str = ""
@@ -99,8 +100,8 @@ class Iteration:
             "Try smaller inputs with gradient accumulation, or mixed precision.",
         )
         return BudgetError(
-            f"No plan fits in {format_bytes(parse_size(total))}{less}{what}. The nearest has a "
-            f"peak of {format_bytes(found.peak_bytes)} ({found.peak_bytes} bytes).\n"
+            f"No plan fits in {format_bytes(parse_size(total))}{less}{what}. The lowest "
+            f"reachable peak is {format_bytes(found.peak_bytes)} ({found.peak_bytes} bytes).\n"
             f"{found}\n{advice}",
             found.peak_bytes,
         )
@@ -157,7 +158,7 @@ class Iteration:
             yield one_op
         if (ranks := self._training.world_size) > 1:
             reduced = " Gradients are reduced in every micro-batch." * bool(self._earlier)
-            yield f"This is one rank of {ranks}, without the buffers of NCCL or gloo.{reduced}"
+            yield f"This is one rank of {ranks}, without NCCL's own buffers.{reduced}"
         if not self._update.temporary:
             yield "The optimizer's temporaries are not counted, since it could not be run."
         if self._training.planned_for:

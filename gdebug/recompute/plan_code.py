@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from gdebug.backend.planner import KeyedPlan, Point
 from gdebug.errors import UsageError
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Node, Trait
 from gdebug.recompute.layers import find_layers
 from gdebug.tables import format_bytes, format_flops
 
@@ -45,7 +45,7 @@ def plan_code(graph: Graph, plan: KeyedPlan, price: Point, compiled: bool) -> st
     assert graph.training is not None
     makers = [graph.producers[name] for name in price.plan]
     needs = {
-        "randomness": any(name.endswith(".state") for node in makers for name in node.writes),
+        "randomness": any(map(_may_draw, makers)),
         "distributed": graph.training.world_size > 1,
         "compiled": compiled,
     }
@@ -71,6 +71,12 @@ def plan_code(graph: Graph, plan: KeyedPlan, price: Point, compiled: bool) -> st
         "handle = install_recompute_plan(model)",
     ]
     return "\n".join(lines)
+
+
+def _may_draw(node: Node) -> bool:
+    """A card's attention and dropout count as random even at a rate of zero."""
+    is_seeded = Trait.RANDOM in node.traits or any(name.endswith(".state") for name in node.writes)
+    return is_seeded or bool(re.search("dropout|empty|rrelu|attention$", node.op))
 
 
 @cache

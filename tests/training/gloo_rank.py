@@ -18,7 +18,7 @@ import gdebug
 from benchmarks.training_models import bert, llama, measured_peak
 
 TASKS = {
-    "llama": lambda: llama(2, 64, 4, 48, vocab_size=200),
+    "llama": lambda: llama(2, 64, 4, 48, vocab_size=200, attention_dropout=0.1),
     "bert": lambda: bert(2, 64, 4, 48),
 }
 

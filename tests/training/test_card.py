@@ -46,6 +46,7 @@ def test_attention_and_dropout_are_a_cards(debug, make, precision, kernel):
     session = debug(task.model, task.inputs, precision=precision, **CARD)
     ops = {node.op for node in session.exported.nodes}
     assert kernel in ops
+    assert ("rng_state" in session.recompute.configure(level=1).code()) == (make is not llama)
     assert "bernoulli_" not in ops and ("native_dropout" in ops or make is llama)
 
 

@@ -14,7 +14,7 @@ from gdebug.backends.aten.training.forecast.ranks import RankJob
 from gdebug.backends.aten.training.keys import key_of
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.pytorch import ops, private
-from gdebug.graph.model import Graph, Node, Training
+from gdebug.graph.model import Graph, Node, Training, Trait
 
 _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast")
 
@@ -22,6 +22,11 @@ _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "bro
 def rank_graph(recorder: RankRecorder, job: RankJob, world_size: int, costs: Costs) -> Graph:
     prices, values = _prices(recorder.ops, costs), recorder.values
     nodes = tuple(_node(op, *prices.get(op.name, (0, 0))) for op in recorder.ops)
+    if not job.setup.for_card:  # gloo reduces a copy of the whole input
+        nodes = tuple(
+            replace(n, scratch_bytes=n.attributes["bytes"]) if n.op == "reduce_scatter" else n
+            for n in nodes
+        )
     forward = [op for op in recorder.ops if op.phase == "forward"]
     keys = {
         n: key for op in forward for n, at in op.results.items() if (key := key_of(op.meta, at))
@@ -64,6 +69,7 @@ def _node(op: RankOp, flops: int, scratch: int) -> Node:
         kind = next((name for name in _COLLECTIVES if name.replace("_", "") in words), kind)
         domain = "c10d"
         attributes["bytes"] = max((form.nbytes for form in _forms(op.call[1:])), default=0)
+    is_random = op.call is not None and ops.is_random(*op.call[:3])
     return Node(
         op.name,
         kind,
@@ -74,7 +80,7 @@ def _node(op: RankOp, flops: int, scratch: int) -> Node:
         relative_scope(op.place.get("nn_module_stack", ())),
         source_from(op.place.get("stack_trace", "")),
         origins=(op.name,),
-        traits=ops.traits_of(kind),
+        traits=ops.traits_of(kind) | (Trait.RANDOM if is_random else Trait.NONE),
         signature=(kind, repr(attributes)),
         scratch_bytes=scratch,
         phase=op.phase,
@@ -96,7 +102,9 @@ def _prices(recorded: list[RankOp], costs: Costs) -> dict[str, tuple[int, int]]:
     for op in recorded:
         if op.call and op.call[0].namespace == "aten":
             func, args, kwargs, result = op.call
-            given, made = (tuple(map(named, _forms(part))) for part in ((args, kwargs), result))
+            results = result if isinstance(result, list | tuple) else [result]
+            given = tuple(map(named, _forms((args, kwargs))))
+            made = tuple(named(form) if isinstance(form, Form) else "" for form in results)
             wired = private.pytree.tree_map_only(Form, lambda f: Ref(repr(f)), (args, kwargs))
             program.steps[op.name] = OpCall(
                 func, wired[0], wired[1], made, not isinstance(result, Form)

@@ -46,7 +46,8 @@ def record(data: bytes, world_size: int) -> tuple[Graph, list[str]]:
     mode, indices = private.FakeTensorMode(allow_non_fake_inputs=True), RealIndices(True)
     with _failing("The model cannot be rebuilt in another process."):
         job: RankJob = _FakeUnpickler(data, mode, indices).load()
-    with mode, _failing(f"The model cannot be sharded over {world_size} ranks."):
+    # Outside the fake mode, in which no mesh can be made.
+    with _failing(f"The model cannot be sharded over {world_size} ranks."):
         sharded = (job.parallelize or _shard_layers)(job.module, mesh)
     if isinstance(sharded, torch.nn.Module) and sharded is not job.module:
         raise UsageError(

@@ -17,21 +17,17 @@ _NOT_COMPILED = (
 
 def _forward(module: _Any, forward: _Any, /, *args: _Any, **kwargs: _Any) -> _Any:
     keys = getattr(module, "_recompute", None)
-    if keys is None or torch.compiler.is_exporting():
+    # PyTorch 2.8 traces is_exporting() as True under torch.compile too.
+    exports = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    if keys is None or exports:
         return forward(*args, **kwargs)
-    if not torch.compiler.is_compiling():
-        return _eager(module, keys, forward, args, kwargs)
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    if "compile" in _parts:
-        return _parts["compile"](keys, forward, args, kwargs)
-    torch._dynamo.graph_break(msg=_NOT_COMPILED)
-    _uncompiled(warnings.warn, _NOT_COMPILED)
-    return _uncompiled(_eager, module, keys, forward, args, kwargs)
-
-
-def _eager(module: _Any, keys: _Keys, forward: _Any, args: _Any, kwargs: _Any) -> _Any:
     call, is_needed = functools.partial(forward, *args, **kwargs), torch.is_grad_enabled()
+    if torch.compiler.is_compiling():
+        if not is_needed or "compile" in _parts:
+            return _parts["compile"](keys, forward, args, kwargs) if is_needed else call()
+        torch._dynamo.graph_break(msg=_NOT_COMPILED)
+        _uncompiled(warnings.warn, _NOT_COMPILED)
+        return _uncompiled(functools.partial(_forward, module, call))
     if tape := getattr(_running, "tape", None):
         return tape.within(module, keys, call)
     can_hook = _autograd._saved_tensors_hooks_is_enabled() and not _pack_hook()
@@ -43,7 +39,7 @@ def _eager(module: _Any, keys: _Keys, forward: _Any, args: _Any, kwargs: _Any) -
     if is_needed and keys.unchecked and (reason := _miss(module, keys, tape)):
         keys.unchecked = []
         cost = "Gradients are unaffected, but a step may need more memory than was predicted."
-        warnings.warn(f"The recompute plan does not fully hold: {reason}. {cost}", stacklevel=3)
+        warnings.warn(f"The recompute plan does not fully hold: {reason}. {cost}", stacklevel=2)
     return result
 
 
@@ -56,10 +52,8 @@ def _miss(model: _Any, own: _Keys, tape: _Any) -> str:
                 if any(m._compiled_call_impl or hasattr(m, "_orig_mod") for m in model.modules()):
                     return ""  # the ops of compiled parts are not counted
                 return f"{keys.name or 'forward'} ran {op} {count} times, and not {total}"
-    if tape.is_overridden:
-        return "parts of the model checkpoint themselves. Switch that off: the plan replaces it"
-    is_cast = torch._C._is_any_autocast_enabled()
-    return "it was made without autocast" if is_cast and not own.autocast else ""
+    is_cast = torch._C._is_any_autocast_enabled() and not own.autocast
+    return tape.refusal or "it was made without autocast" * is_cast
 
 
 class InstalledPlan:

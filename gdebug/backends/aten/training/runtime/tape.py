@@ -49,7 +49,7 @@ class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __init__(self, keys: "_Keys") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.keys, self.is_paused, self.is_overridden = keys, False, False
+        self.keys, self.is_paused, self.refusal = keys, False, ""
         self.flags, self.fake_mode = _kernel_flags(), _fake_mode()
         self.seen: _Any = collections.Counter()
         self.values: _Any = weakref.WeakKeyDictionary()  # by storage
@@ -122,7 +122,7 @@ class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
         """None where a repeat might give another result."""
         # Inside an autograd.Function, such as a reentrant checkpoint, kernels may write unseen.
         if _pack_hook() != self.pack or not torch._C._is_fwd_grad_enabled():
-            self.is_overridden = True
+            self.refusal = "parts of the model checkpoint themselves. Switch that off"
             return None
         given, tensors = (*args, *kwargs.values()), list[torch.Tensor]()
         _map(tensors.append, given)
@@ -131,6 +131,8 @@ class _Tape(torch.utils._python_dispatch.TorchDispatchMode):
             return None
         name, _, is_random = _describe(op)
         kind = _parts.get("random") if is_random else _parts.get(name, _Call)
+        if kind is None:
+            self.refusal = f"{name} draws random numbers here, and did not when the plan was made"
         return kind and kind(op, args, kwargs, self.values)
 
 
