@@ -14,7 +14,7 @@ from gdebug.tables import format_bytes, format_flops
 
 _SOURCE = "backends/aten/training/runtime/{}.py"
 _ANNOTATION = re.compile(
-    r"  # type: ignore.*|^_Any: .*\n|(?<=\)) -> .*(?=:$)"
+    r"  # type: ignore.*|^_Any: .*\n|(?<=\)) -> [^:]*(?=:)"
     r'|(?<=\w): (?:_Any|"?_Keys"?|_Saved|torch\.Tensor|list\[\w+\]|dict\[.*\](?= =)'
     r"|int|str|bool|type|object)(?=[,)\n]| =)",
     re.MULTILINE,

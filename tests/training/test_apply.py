@@ -418,6 +418,7 @@ def test_the_code_has_only_the_parts_that_its_plan_needs(debug):
     assert not re.search("rng_state|CheckpointPolicy|_SavedShard|_Any", recompute.code())
     assert "CheckpointPolicy" in recompute.code(compiled=True)
     assert "rng_state" in recompute.enable("Dropout+").code()
+    assert "_Any" not in recompute.code(compiled=True)
     scope = {"model": model}
     exec(recompute.reset().code(), scope)
     with scope["InstalledPlan"](model, {"2": "bernoulli_"}), pytest.warns(match="draws random"):

@@ -150,6 +150,15 @@ def test_under_torch_compile(debug, make, options):
     assert peaks[0] < 0.85 * peaks[1]
 
 
+def test_the_code_for_compile_makes_one_graph(debug):
+    task = own_model()
+    plain, code = copy.deepcopy(task.model), lowest(debug(task.model, task.inputs, train=True)).code
+    exec(code(compiled=True), {"model": task.model})
+    peak = train_compiled(task, task.model, fullgraph=True)
+    assert peak < 0.85 * train_compiled(task, plain, fullgraph=True)
+    assert_equal_training(task.model, plain)
+
+
 @pytest.mark.parametrize("why", ["plain code", "an old PyTorch"])
 def test_without_the_part_for_compile_the_plan_runs_eagerly_and_says_so(debug, monkeypatch, why):
     task = own_model()

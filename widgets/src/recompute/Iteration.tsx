@@ -66,7 +66,8 @@ export function Iteration({ store, plan }: PlanProps) {
       for (let x = 0; x < width; x += 6) context.fillRect(x, 0, 3, 1);
       for (const { name, from, to } of PHASES) {
         if (from) context.fillRect(from * width, floor, 1, 5);
-        context.fillText(name, ((from + to) / 2) * width, height - 2);
+        const half = context.measureText(name).width / 2;
+        context.fillText(name, Math.min(((from + to) / 2) * width, width - half), height - 2);
       }
     },
     [iteration, footprint, isDark],
