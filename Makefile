@@ -32,7 +32,7 @@ browser: .venv/test.installed
 	sh scripts/install_programs.sh
 
 bench: .venv/bench.installed $(BUNDLE) browser
-	for name in switching drawing opening stepping blaming checking fusions precision memory in_place aten recompute training cards large_page scale growth mutations real_files; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in switching drawing opening stepping blaming checking fusions precision memory in_place aten compiling recompute training cards large_page scale growth mutations real_files; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 matrix: .venv/matrix.installed $(BUNDLE) browser
 	$(BIN)/python -m scripts.matrix

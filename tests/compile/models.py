@@ -31,9 +31,13 @@ def example(seed=0):
 
 
 def stock(model, inputs, **options):
-    """The outputs of a plain torch.compile, and the calls in its generated code."""
+    return with_calls(lambda: torch.compile(model, **options)(*inputs))
+
+
+def with_calls(work):
+    """The outputs of a call of a plain torch.compile, and the calls in its generated code."""
     with torch.no_grad():
-        outputs, codes = run_and_get_code(torch.compile(model, **options), *inputs)
+        outputs, codes = run_and_get_code(work)
     bodies = [code[code.index("def call(") :].partition("\nrunner")[0] for code in codes]
     call = r"^ +(?:buf\d+ = )?((?:cpp_|triton_|extern_kernels\.|torch\.ops\.)[\w.]+?)(?:\.run)?\("
     return outputs, [name for body in bodies for name in re.findall(call, body, re.MULTILINE)]

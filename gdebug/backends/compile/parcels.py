@@ -29,6 +29,7 @@ from gdebug.backends.pytorch.private import has_elements
 from gdebug.errors import ModelError
 from gdebug.files import writing
 
+_ALIGNMENT = 64
 _REGISTRY = threading.Lock()
 """cloudpickle's list of the modules that go by value is the whole process's."""
 
@@ -171,6 +172,7 @@ def pack(content: Any, path: Path, what: str) -> None:
         parcel = {
             "pickle": data.getvalue(),
             "tensors": [tensor for _, tensor in packer.tensors.values()],
+            "shifts": [_shift(tensor) for _, tensor in packer.tensors.values()],
             "lines": {name: linecache.getlines(name) for name in packer.files},
             "path": [str(Path(folder).absolute()) for folder in sys.path],
         }
@@ -182,6 +184,25 @@ def pack(content: Any, path: Path, what: str) -> None:
             f"{_holder_of(packer.last, packer.modules)} Remove what cannot be pickled, or use "
             'target="torch", which works in this process.'
         ) from None
+
+
+def _shift(tensor: torch.Tensor) -> int:
+    """Weights that are mapped from a file are not aligned, and BLAS then rounds in another way."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
+    is_plain = is_plain and tensor.layout == torch.strided and not tensor.is_nested
+    return int(tensor.untyped_storage().data_ptr()) % _ALIGNMENT if is_plain else 0
+
+
+def _realign(tensors: list[torch.Tensor], shifts: list[int]) -> None:
+    moved: dict[int, Any] = {}
+    for tensor, shift in zip(tensors, shifts, strict=True):
+        if shift and tensor.is_cpu and not tensor.is_quantized:
+            old = tensor.untyped_storage()
+            if (key := old.data_ptr()) not in moved:
+                room: Any = torch.empty(old.nbytes() + shift, dtype=torch.uint8).untyped_storage()
+                moved[key] = room[shift:].copy_(old)
+            place = tensor.storage_offset(), tensor.shape, tensor.stride()
+            tensor.data = tensor.detach().new_empty(0).set_(moved[key], *place)
 
 
 def _holder_of(item: Any, modules: list[torch.nn.Module]) -> str:
@@ -206,6 +227,7 @@ def read_tensors(path: Path, device: str, is_large: bool) -> dict[str, Any]:
 def unpack(path: Path, device: str, is_large: bool = False) -> Parcel:
     """Each time with tensors of its own, which share storage as the user's did."""
     parcel, namespaces = read_tensors(path, device, is_large), dict[str, dict[str, Any]]()
+    _realign(parcel["tensors"], parcel["shifts"])
     sys.path += [folder for folder in parcel["path"] if folder not in sys.path]
     for name, lines in parcel["lines"].items():
         linecache.cache[name] = (sum(map(len, lines)), None, lines, name)

@@ -1,6 +1,7 @@
 """What the worker answers. One worker serves all the open sessions of a kernel."""
 
 import ast
+import gc
 import linecache
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -159,6 +160,7 @@ class _Methods:
         for key in (key for key in keys if isinstance(key, str)):
             if self._opened.pop(Path(key), None):
                 reset_dynamo()
+                gc.collect()
 
     def fetch(self, value: Reference) -> Any:
         return stepping.fetched(self._value(value))
@@ -181,6 +183,7 @@ class _Methods:
 
 def service(cache: Path) -> Service:
     inductor.use_cache_folder(cache)
+    inductor.probe_processor()
     methods = _Methods()
     named: dict[str, Callable[..., Any]] = {
         name: hooks.cancellable(getattr(methods, name))
