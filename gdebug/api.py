@@ -40,7 +40,8 @@ def debug(
         inputs: A tensor or array, a tuple (positional), a dict (by name), a tokenizer's output,
             or an `.npz` or `.npy` path. An ONNX model also takes a folder of `input_N.pb` files,
             and seeded inputs are made up for it if none are given.
-        target: `"onnx"` (the default), or `"torch"` for PyTorch's own ATen graph.
+        target: `"onnx"` (the default), `"torch"` for PyTorch's own ATen graph, or `"compile"`
+            for `torch.compile`, which also takes `compile_options`.
         train: Show one training step. A module's target is then `"torch"` unless you name one.
         loss: From the outputs to a scalar. The default is the output's `.loss`, or its only
             scalar. For an ONNX model, the name of an output.

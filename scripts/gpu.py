@@ -39,7 +39,7 @@ PARTS = {
         "Compare, blame, TF32 and saved sessions, on both targets",
         ("cuda/test_sessions.py", "backends/test_transformer.py"),
     ),
-    "compile": Part("Triton's kernels under target=\"compile\"", ("cuda/test_compile.py",)),
+    "compile": Part('Triton\'s kernels under target="compile"', ("cuda/test_compile.py",)),
     "peaks": Part("The peak of inference within 5%, on both targets", ("cuda/test_peaks.py",)),
     "plans": Part(
         "An installed plan with default kernels, TF32 and cuDNN", ("cuda/test_plans.py",)

@@ -55,7 +55,7 @@ class BudgetPlanner(RuntimePlanner):
 
     def _cluster(self, budget: float) -> Cluster:
         (count, size), (usual, before) = self._kept(_plan(budget)), self._kept(Plan())
-        kept = f"{counted(count, 'tensor')} saved, not {usual:,}: {size:,} for {before:,}"
+        kept = f"{counted(count, 'saved tensor')} ({usual:,} of {before:,} by default) of {size:,}"
         flops = self.price(_plan(budget)).extra_flops
         return Cluster(f"{BUDGET}{budget:g}", 1, 1, None, kept, before - size, flops)
 

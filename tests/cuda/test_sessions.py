@@ -13,7 +13,6 @@ import gdebug
 from benchmarks.training_models import bert, resnet
 from gdebug.examples import faulty_fusion
 from gdebug.examples.training import LanguageModel, small_language_model
-from tests.compile.models import Block, calls_of, example, stock
 from tests.training.oracles import assert_same, gradients_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device here")
@@ -123,15 +122,3 @@ def test_a_step_that_was_saved_on_the_card_opens_anywhere(debug, tmp_path):
         assert loaded.recompute.peak_bytes == live.recompute.peak_bytes
     with pytest.raises(gdebug.UsageError, match="recorded for cuda"):
         gdebug.load(path, task.model, device="cpu")
-
-
-def test_tritons_kernels_are_stocks_and_step_to_its_outputs(debug):
-    torch.manual_seed(0)
-    model = Block().eval().cuda()
-    outputs, calls = stock(model, [tensor.cuda() for tensor in example()])
-    session = debug(model, example(), target="compile", device="cuda")
-    assert calls_of(session.optimized) == calls
-    assert all("@triton" in node.code for node in session.optimized.nodes if node.code)
-    for stepped, expected in zip(session.run().resume().outputs.values(), outputs, strict=True):
-        assert (stepped == expected.cpu().numpy()).all()
-    assert session.compare().ok and session.profile().nodes

@@ -5,6 +5,7 @@ import { ComparePanel } from "./compare/ComparePanel";
 import { asPercent, Divider } from "./controls/Divider";
 import { IconButton } from "./controls/IconButton";
 import { DynamoPanel } from "./dynamo/DynamoPanel";
+import { KernelPanel } from "./dynamo/KernelPanel";
 import { MemoryPanel } from "./memory/MemoryPanel";
 import { PartitionsPanel } from "./partitions/PartitionsPanel";
 import { ProfilePanel } from "./profile/ProfilePanel";
@@ -17,6 +18,7 @@ const PANELS = {
   Changes: ChangesPanel,
   Partitions: PartitionsPanel,
   Dynamo: DynamoPanel,
+  Kernel: KernelPanel,
   Run: RunPanel,
   Compare: ComparePanel,
   Check: CheckPanel,
@@ -56,9 +58,11 @@ export function Dock({ store }: Props) {
   const open = store.tab.value;
   const Panel = PANELS[open];
   const hasPartitions = !!store.docs.partitions.value || open === "Partitions";
-  const isTraced = !!store.docs.state.value?.tracing || open === "Dynamo";
+  const isTraced = !!store.docs.state.value?.tracing;
   const tabs = TABS.filter(
-    (tab) => (tab !== "Partitions" || hasPartitions) && (tab !== "Dynamo" || isTraced),
+    (tab) =>
+      (tab !== "Partitions" || hasPartitions) &&
+      (isTraced || tab === open || (tab !== "Dynamo" && tab !== "Kernel")),
   );
   const isFolded = useSignal(false);
   const [shortShare, tallShare] = [useSignal<number | null>(null), useSignal<number | null>(null)];

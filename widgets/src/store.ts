@@ -25,6 +25,7 @@ export const TABS = [
   "Changes",
   "Partitions",
   "Dynamo",
+  "Kernel",
   "Run",
   "Compare",
   "Check",

@@ -1,6 +1,7 @@
 """The compile backend, as the kernel sees it. All that runs or compiles is in the worker."""
 
 import platform
+import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -84,8 +85,11 @@ class _Export(Exported):
 class CompileBackend:
     def __init__(self, request: OpenRequest, train: bool) -> None:
         self._request, self._workspace = request, Workspace()
-        self._connection: Connection | None = Connection.join()
-        self._worker, self._model = self._connection.worker, self._workspace.new_path(".model")
+        self._model, connection = self._workspace.new_path(".model"), Connection.join()
+        self._worker, self._leave = (
+            connection.worker,
+            weakref.finalize(self, connection.leave, self._model),
+        )
         try:
             content = (
                 state.users_custom_ops(),
@@ -304,9 +308,7 @@ class CompileBackend:
         return self._call("writing a reproduction", "reproduce", self._asked(config), *arguments)
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.leave(self._model)
-        self._connection = None
+        self._leave()
         self._workspace.close()
 
 

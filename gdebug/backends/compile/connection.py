@@ -16,7 +16,7 @@ from gdebug.workers.workspace import Workspace
 _SETTINGS = ("PATH", "CXX", "TORCH", "OMP_", "MKL_", "ATEN_", "CUDA", "TRITON", "XDG_CACHE_HOME")
 """The variables that a worker reads once. With other values, a session gets another worker."""
 _shared: WeakValueDictionary[Any, "Connection"] = WeakValueDictionary()
-_lock = threading.Lock()
+_lock = threading.RLock()  # a finalizer can run while it is held
 
 
 def cache_folder(workspace: Workspace) -> Path:

@@ -97,7 +97,8 @@ def workaround(names: Collection[str], switches: Mapping[str, Switch], given: An
     if mode and options:
         remarks.append(f"options= excludes mode={mode!r}, so add the options of that mode.")
     listed = "".join(f", {name}={value!r}" for name, value in arguments.items())
-    code = [f"torch.compile(model{listed}, options={given | options!r})"] if options else []
+    pairs = (f"{n!r}: {getattr(it, '__name__', repr(it))}" for n, it in (given | options).items())
+    code = [f"torch.compile(model{listed}, options={{{', '.join(pairs)}}})"] if options else []
     comments = (textwrap.indent(textwrap.fill(remark, 86), "# ") for remark in remarks)
     return "\n".join([*comments, *code])
 

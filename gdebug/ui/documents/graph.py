@@ -43,8 +43,10 @@ def frames_of(source: Source) -> list[FrameDoc]:
     ]
 
 
-def _shown(attribute: Any) -> str:
-    """A tree ensemble keeps millions of numbers in one attribute."""
+def _shown(attribute: Any, node: Node) -> str:
+    """A tree ensemble keeps millions of numbers in one attribute. A kernel's are sentences."""
+    if node.code:
+        return str(attribute)
     if isinstance(attribute, int):
         return str(attribute)
     start = attribute[:_LONGEST_ATTRIBUTE] if isinstance(attribute, list) else attribute
@@ -133,7 +135,7 @@ class _Writer:
         if node.source:
             fields["source"] = self.sources.setdefault(node.source, len(self.sources))
         if node.attributes:
-            fields["attributes"] = {k: _shown(item) for k, item in node.attributes.items()}
+            fields["attributes"] = {k: _shown(item, node) for k, item in node.attributes.items()}
         if node.code:
             fields["code"] = self.codes.setdefault(node.code, len(self.codes))
         if node.origins:

@@ -3,11 +3,11 @@ import { Fragment } from "preact";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import { entry, type Selection } from "../documents";
+import { KernelPreview } from "../dynamo/KernelPanel";
 import { bytes, typeText } from "../format";
 import { partitionAt } from "../partitions/lookup";
 import { StoppedPatterns } from "../passes/NearMisses";
 import type { FrameDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
-import { Code } from "../recompute/Code";
 import { runOn } from "../run/runs";
 import type { Props } from "../store";
 import { Lineage } from "./Lineage";
@@ -137,7 +137,7 @@ function Values({ store, selection, node, graph }: NodeProps) {
         </Fragment>
       ))}
       {node.attributes && (
-        <dl class="gd-attributes">
+        <dl class={node.attributes.call ? "gd-attributes stacked" : "gd-attributes"}>
           {Object.entries(node.attributes).map(([name, text]) => (
             <div key={name}>
               <dt>{name}</dt>
@@ -205,7 +205,7 @@ export function Inspector({ store }: Props) {
   return (
     <aside class="gd-inspector" aria-label="Inspector">
       <h3>
-        {node.op}
+        <b title={node.op}>{node.op}</b>
         <span title={node.name}>{node.name}</span>
         <IconButton
           icon="close"
@@ -225,14 +225,10 @@ export function Inspector({ store }: Props) {
           <Precision store={store} selection={selection} node={node} />
           <SourceLines frames={graph.sources[node.source ?? -1] ?? []} />
           <Device {...props} />
+          {code && <KernelPreview store={store} code={code} />}
           {!isRunning && <Actions {...props} />}
         </div>
         <Values {...props} />
-        {code && (
-          <section class="gd-kernel">
-            <Code pieces={{ "Generated code": code }} />
-          </section>
-        )}
       </div>
     </aside>
   );

@@ -28,7 +28,7 @@ from gdebug.backends.compile.private.generated import Generated, compile_kernels
 from gdebug.backends.compile.private.hooks import hook
 from gdebug.backends.compile.private.state import changed_in
 from gdebug.backends.compile.private.watch import Watch, current
-from gdebug.backends.compile.switches import options_without
+from gdebug.backends.compile.switches import VECTORIZE, options_without
 from gdebug.errors import GdebugError, OptimizerError, SetupError, UsageError
 
 _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
@@ -166,6 +166,8 @@ class Unit:
 
 def _build(watch: Watch, work: Callable[[], Any]) -> Build:
     build = Build(watch, changed_in(config))
+    if VECTORIZE in watch.disabled:  # other flags would take another precompiled header
+        build.settings["cpp.simdlen"] = None
     try:
         with watch.active():
             build.function = work()

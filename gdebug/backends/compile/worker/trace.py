@@ -15,6 +15,7 @@ from gdebug.backends.compile.private.watch import SwitchRecord, Watch
 from gdebug.backends.compile.worker.calling import Program, Slot, routine_of
 from gdebug.backends.compile.worker.graphs.assembly import Assembled, Assembler, Lineage, Setting
 from gdebug.backends.compile.worker.guards import fixes_a_float, grouped
+from gdebug.backends.compile.worker.scratch import with_scratch
 from gdebug.backends.compile.worker.tape import Finished, Replayer, Tape, TapeRecorder
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, OptimizerError, RunError
@@ -52,6 +53,7 @@ class Trace:
         self._setting = Setting(
             model, example.tensors, places, self.lineage, program.draws_as_eager
         )
+        self._scratch: dict[str, int] = {}
         self._loaded: Hashable = None
         self._tapes: Cache[Hashable, Tape] = Cache(8)
         self._graphs: Cache[Hashable, Assembled] = Cache(24)
@@ -140,6 +142,9 @@ class Trace:
     def compiled(self, asked: Asked) -> Compiled:
         levels: tuple[Level, ...] = ("kernels", "post_grad", "aten")
         graphs = {level: self.assembled(asked, level).graph for level in levels}
+        with self.configured(asked):
+            kernels = self.assembled(asked, "kernels")
+            graphs["kernels"] = with_scratch(kernels, self.program.model.device, self._scratch)
         nodes = [(node.op, node.code, node.attributes) for node in graphs["kernels"].nodes]
         return Compiled(
             graphs, self.switches(asked), hashlib.sha256(repr(nodes).encode()).hexdigest()

@@ -229,7 +229,6 @@ class Assembler:
             origins=(name,) if self._is_exported else lineage.origins(visit.turn, step.origins),
             traits=step.traits & ~Trait.RANDOM if self._setting.draws_as_eager else step.traits,
             signature=(step.op, str(step.code or step.attributes)),
-            scratch_bytes=step.scratch_bytes,
             phase=phase if visit.is_backward else "forward",
             flops=step.flops,
             holds=holds,

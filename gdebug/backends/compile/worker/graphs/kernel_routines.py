@@ -58,7 +58,7 @@ class KernelRoutine:
         tensors = [name for name in statement.loads if name in variables]
         for name in (name for name in statement.stores if name not in variables):
             buffer = buffers.get(name)
-            if buffer is None and statement.call is None:
+            if buffer is None and (statement.call is None or statement.callee == "get_raw_stream"):
                 self._setup[name] = statement
                 return None
             found, base = Variable(), next(iter(tensors), None)
@@ -141,7 +141,8 @@ class KernelRoutine:
         calls = [self._generated.calls[call] for call in section.calls]
         nodes = sorted({node for call in calls for node in call.nodes})
         main = [s for s in section.statements if s.call is not None] or section.statements
-        named = next((s for s in main if s.callee and not s.callee.endswith(".item")), main[-1])
+        calling = (s for s in main if s.callee and not s.callee.endswith(".item"))
+        named = next((s for s in main if s.callee in self.wrapper.sources), next(calling, main[-1]))
         op = named.callee or (ops.name_of(nodes[-1].target) if nodes else "view")
         code, attributes = self.wrapper.sources.get(op), {"call": ast.unparse(named.node)}
         attributes |= {"ATen nodes": ", ".join(node.name for node in nodes)} if nodes else {}

@@ -43,7 +43,6 @@ class Instruction:
     holds: list[str] = field(default_factory=list)
     apart: Sequence[tuple[int, str]] = ()
     """An instruction, with why it is not fused with this one."""
-    scratch_bytes: int = 0
     flops: int = 0
 
 
