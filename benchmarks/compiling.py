@@ -65,7 +65,8 @@ def against_stock(name: str) -> None:
 
         with torch.no_grad():
             times = [(seconds(step_through), seconds(lambda: compiled(**inputs))) for _ in range(7)]
-        show("  stepping every kernel", *map(float, np.median(times, axis=0)), 1.5)
+        stepping, plain = np.median(times, axis=0)
+        show("  stepping every kernel", stepping, plain, 1.5)
         measured = session.memory().measured(reuse=True)
         assert measured is not None
         show(
@@ -108,8 +109,8 @@ def against_bisector() -> None:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    (part,) = sys.argv[1:] or [None]
-    if part is None:  # a cold compile needs a new process
+    (part,) = sys.argv[1:] or [""]
+    if not part:  # a cold compile needs a new process
         for name in ("bert", "distilgpt2", "resnet", "blame"):
             subprocess.run([sys.executable, "-m", "benchmarks.compiling", name], check=True)
         return

@@ -81,7 +81,7 @@ def test_the_reproduction_fails_without_gdebug_and_the_workaround_works(compiled
     assert [node.op for node in blame.save_repro(tmp_path).nodes] == ["mul"]
     assert "gdebug" not in (tmp_path / "repro.py").read_text()
     with pytest.raises(AssertionError, match="not close"):
-        runpy.run_path(tmp_path / "repro.py", run_name="__main__")
+        runpy.run_path(str(tmp_path / "repro.py"), run_name="__main__")
     assert eval(blame.workaround, {"torch": torch, "model": silenced})(x)[1].isnan()
 
 

@@ -25,10 +25,6 @@ class WorkerValue:
             owner[2][0] += self.nbytes
 
     @property
-    def is_given(self) -> bool:
-        return self._owner is None
-
-    @property
     def reference(self) -> Any:
         if self._owner and (
             self._owner[0].generation != self._owner[1] or not self._owner[0].alive

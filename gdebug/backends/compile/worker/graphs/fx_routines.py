@@ -133,7 +133,6 @@ class _Observer(fx.Interpreter):
         self.extra_traceback = False
         self.routine, self._module, self._device = _frame(module), module, device
         self.is_opaque = False
-        self.drew = False
 
     def run_node(self, node: fx.Node) -> Any:
         if not node.op.startswith("call") or ops.name_of(node.target) in _MODES:
