@@ -87,7 +87,7 @@ def test_planning_with_the_mouse_and_its_saved_page(notebook, lab, tmp_path):
     button(page, "Fit").click()
     expect(page.get_by_role("alert")).to_contain_text("lowest reachable peak")
     page.get_by_label("Optimizer").select_option("sgd")
-    expect(page.get_by_role("group", name="Whole card")).to_contain_text("optimizer state0 B")
+    expect(page.get_by_role("group", name="Whole card")).to_contain_text("optimizer state 0 B")
     for tab in ("Run", "Recompute"):
         page.get_by_role("tab", name=tab).click()
     expect(page.get_by_label("Optimizer")).to_have_value("sgd")
