@@ -243,6 +243,9 @@ class Judge:
         if is_open or self._random:
             with staged.trying("what rounding or random draws explain"):
                 self._step(self.walk(inputs), staged, before if is_open else {}, actual)
+        uncompared = [name for name in self._random if name in allowed and name not in staged.found]
+        drawn = deviations({name: unoptimized[name] for name in uncompared}, actual, allowed)
+        staged.found |= {n: it for n, it in drawn.items() if it.nan[1] and not it.nan[0]}
         return staged
 
     def _step(self, walk: Walk, staged: _Staged, expected: Outputs, actual: Outputs) -> None:

@@ -133,3 +133,36 @@ def test_a_model_that_is_another_in_float64_hides_no_fault(compiled):
 
     options = {"post_grad_custom_post_pass": careless}
     assert compiled(model, normal(64), compile_options=options).blame().stage == "pass"
+
+
+class Storing(torch.nn.Module):
+    calls = 0
+
+    def forward(self, x, into):
+        self.calls += 1
+        self.extra = silenced(x)
+        into.append(x.sin())
+        return x.cos()
+
+
+@pytest.mark.parametrize(("last", "ok"), [(1.0, True), (100.0, False)])
+def test_what_a_call_stores_is_compared_and_its_state_is_said_to_be_reset(compiled, last, ok):
+    x = torch.tensor([0.5, last])
+    session = compiled(Storing(), (x, []))
+    assert session.compare().ok == ok
+    assert "the first state" in " ".join(session.check([(x, [])]).skipped)
+
+
+def test_no_draw_excuses_a_nan_and_a_lost_hook_is_said(compiled):
+    def faulty(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
+            node.target = torch.ops.aten.log.default
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Dropout(0.1))
+    model[0].weight.register_hook(torch.zeros_like)
+    options = {"train": True, "compile_options": {"post_grad_custom_post_pass": faulty}}
+    with pytest.warns(match="fallback_random"):
+        session = compiled(model, normal(4, 8), loss=torch.sum, **options)
+    comparison = session.compare()
+    assert not comparison.ok and "Hooks on parameters" in " ".join(comparison.skipped)
+    assert session.blame().symptom == "nonfinite"

@@ -30,7 +30,15 @@ from gdebug.backends.compile import switches
 from gdebug.backends.compile.connection import Connection
 from gdebug.backends.compile.executor import CompileExecutor
 from gdebug.backends.compile.inputs import SentCall, SentInputs, bound_call
-from gdebug.backends.compile.messages import Asked, Compiled, DynamoCapture, Level, Ran, Switch
+from gdebug.backends.compile.messages import (
+    LEFT,
+    Asked,
+    Compiled,
+    DynamoCapture,
+    Level,
+    Ran,
+    Switch,
+)
 from gdebug.backends.compile.options import CompileOptions
 from gdebug.backends.compile.parcels import pack
 from gdebug.backends.compile.private import state
@@ -41,7 +49,7 @@ from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, RunError, UsageError
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Trait
 from gdebug.progress import report
 from gdebug.recompute.budget_planner import BudgetPlanner, budget_of
 from gdebug.workers.workspace import Workspace
@@ -51,6 +59,12 @@ _LEVELS: Mapping[tuple[str, ...] | None, Level] = {
     switches.STAGES[:2]: "post_grad",
 }
 _UNCOMPILED = "No compiled graph took part in this call, so eager mode was compared with itself."
+_HOOKED = "Hooks on parameters do not reach the worker, so the gradients are those without them."
+_DRAWN = "What the call stores in attributes or containers was not checked, as the draws differ."
+_STATEFUL = (
+    "The call changes attributes or containers, but each sample begins from the first state. A "
+    "recompile or a fault that only the changed state causes was not looked for."
+)
 _NO_STEPS = Unavailable('target="compile" checks one call at a time: steps= needs target="torch".')
 _BY_BUDGET = Recomputing(
     lambda _config, under: BudgetPlanner(under),
@@ -107,6 +121,8 @@ class CompileBackend:
         self._switches: Cache[Hashable, Mapping[str, Switch]] = Cache(32)
         self._reruns: Cache[Hashable, Any] = request.caches.new(12)
         model = state.uncompiled(request.model)
+        parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+        self._has_hooks = any(map(state.has_gradient_hooks, parameters))
         title = getattr(model, "__name__", type(model).__name__)
         self.info = BackendInfo(title, _versions, _choices, optimizes_by_running=True)
         self.can = Capabilities(
@@ -206,6 +222,10 @@ class CompileBackend:
     def _reference(self, asked: Asked, found: DynamoCapture, is_uncompiled: bool) -> EagerRecord:
         results = self._call("running eagerly", "eager", asked)
         outputs = [data for role, data in results.items() if role.startswith("output")]
+        skipped = [_UNCOMPILED] * is_uncompiled + [_HOOKED] * (asked.train and self._has_hooks)
+        if left := [role for role in results if role.startswith(LEFT)]:
+            skipped += [_DRAWN] * _draws(found) + [_STATEFUL] * bool(asked.after)
+            results = {r: it for r, it in results.items() if r not in left or not _draws(found)}
         return EagerRecord(
             {
                 found.names.get(role, role): it
@@ -214,7 +234,7 @@ class CompileBackend:
             },
             (),
             writes={role: data for role, data in results.items() if is_written(role)},
-            skipped=[_UNCOMPILED] * is_uncompiled,
+            skipped=skipped,
             calls=lambda: self._call("running eagerly", "calls", asked, outputs),
         )
 
@@ -238,12 +258,13 @@ class CompileBackend:
 
     @contextmanager
     def _runner(self, pipeline: Pipeline) -> Iterator[Runner]:
-        config, names = pipeline.config, self._capture(pipeline.config).found.names
+        config, found = pipeline.config, self._capture(pipeline.config).found
         level = _LEVELS.get(pipeline.stages, "kernels") if pipeline.optimize else "dynamo"
 
         def run(inputs: Inputs) -> Mapping[str, Any]:
             ran: Ran = self._call("running the model", "run", self._asked(config, inputs), level)
-            return {names.get(role, role): data for role, data in ran.results.items()}
+            kept = (role for role in ran.results if not (role.startswith(LEFT) and _draws(found)))
+            return {found.names.get(role, role): ran.results[role] for role in kept}
 
         yield run
 
@@ -287,7 +308,7 @@ class CompileBackend:
             history.extend([sent] if ran.recompiled else [])
             recompiled = ran.recompiled
             if ran.is_uncompiled:
-                reference = replace(reference, skipped=[_UNCOMPILED])
+                reference = replace(reference, skipped=[_UNCOMPILED, *reference.skipped])
                 if found.has_graphs:
                     recompiled = "Dynamo's limit of recompiles is reached, so it runs eagerly"
                     recompiled += f": {ran.recompiled}" if ran.recompiled else ""
@@ -310,6 +331,10 @@ class CompileBackend:
     def close(self) -> None:
         self._leave()
         self._workspace.close()
+
+
+def _draws(found: DynamoCapture) -> bool:
+    return any(Trait.RANDOM in node.traits for node in found.graph.nodes)
 
 
 def _on(asked: Asked, inputs: Inputs) -> Asked:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from gdebug.backend.optimized import Effect
 from gdebug.graph.model import Graph
 
+LEFT = "what is left in "
+"""Begins the role of a tensor or a number that a call stores in an attribute or a container."""
 Level = Literal["dynamo", "autograd", "aten", "post_grad", "kernels"]
 """How far the compiler's work is used. "autograd" is AOTAutograd alone, with no decomposition."""
 Kind = Literal["decomposition", "early pass", "pass", "pattern", "lowering", "fusion", "option"]

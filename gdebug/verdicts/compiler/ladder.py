@@ -33,7 +33,8 @@ def blame_compiler(
     found = blame(subject, criterion, optimize, lambda *known: _Ladder(*known).climb())
     if found.stage == "export":
         return _in_tracer(subject, found)
-    if found.symptom == "none" and found.error and not any("float64" in w for w in found.warnings):
+    is_off = found.symptom == "none" and (found.error or 0) > 0  # NaN if nothing was compared
+    if is_off and not any("float64" in warning for warning in found.warnings):
         with suppress(*FAILURES):
             rounding = _rounding(subject, subject.outputs(optimize=False))
             figures = rounding.figures(rounding.furthest())

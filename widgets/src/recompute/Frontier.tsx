@@ -95,7 +95,7 @@ export function Frontier({ store, plan }: PlanProps) {
                 cy={y(point)}
                 r={3}
                 role="button"
-                tabIndex={0}
+                tabindex={0}
                 aria-label={text(point)}
                 onClick={() => take(point)}
                 onKeyDown={(event) => event.key === "Enter" && take(point)}

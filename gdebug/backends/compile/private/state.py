@@ -133,3 +133,7 @@ def _custom_op(name: str, function: Any, schema: str, fake: Any, backward: Any, 
     if backward:
         op.register_autograd(backward, setup_context=setup)
     return op
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -13,6 +13,7 @@ import torch
 
 from gdebug.backend.reference import written
 from gdebug.backends.arrays import to_array
+from gdebug.backends.compile.messages import LEFT
 from gdebug.backends.compile.parcels import read_tensors, unpack
 from gdebug.backends.compile.private.state import Surroundings
 from gdebug.backends.pytorch.modules import Call, as_module, borrowed
@@ -22,6 +23,7 @@ from gdebug.backends.pytorch.state import is_same_content
 from gdebug.errors import ModelError, UsageError
 
 LOSS, GRADIENT = "loss", "gradient of "
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 Results = dict[str, Any]
 """By role: "output 0", "loss", "gradient of w"."""
 
@@ -140,6 +142,7 @@ class SentModel:
         watched = dict(self.module.named_buffers()) | example.tensors
         before = {name: tensor.detach().clone() for name, tensor in watched.items()}
         versions = {name: version_of(tensor) for name, tensor in self.weights.items()}
+        stored = self._stored(example)
         results, changed = work(example), self._written.setdefault(inputs, {})
         now = self.weights | dict(self.module.named_buffers()) | example.tensors
         for name, tensor in now.items():
@@ -153,7 +156,25 @@ class SentModel:
             if LOSS in results and tensor.requires_grad and GRADIENT + name not in results:
                 results[GRADIENT + name] = torch.zeros_like(tensor)
         results |= {written(name): now[name] for name in changed if name in now}
+        for name, item in self._stored(example).items():
+            old = stored.get(name)
+            if item is not old and (torch.is_tensor(item) or torch.is_tensor(old) or item != old):
+                results[written(LEFT + name)] = item
         return {role: as_array(data) for role, data in results.items()}
+
+    def _stored(self, example: InputCopy) -> dict[str, Any]:
+        """The tensors and numbers in the modules' own attributes, and in the arguments."""
+        holders = {f"argument {at}": item for at, item in enumerate(example.call.args)}
+        holders |= example.call.kwargs
+        for path, part in self.module.named_modules():
+            own = (name for name in vars(part) if name not in _OF_EVERY_MODULE)
+            holders |= {f"{path}.{name}".lstrip("."): vars(part)[name] for name in own}
+        return {
+            name + f"[{at}]" * (leaf is not holder): leaf
+            for name, holder in holders.items()
+            for at, leaf in enumerate(pytree.tree_leaves(holder))
+            if isinstance(leaf, torch.Tensor) or type(leaf) in (int, float)
+        }
 
 
 def as_array(data: Any) -> Any:
