@@ -16,7 +16,7 @@ from gdebug.graph.model import Graph, Node
 
 _MOST_TRIED_FLOPS = 2e9
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-_PER_ELEMENT = {"_norm": 8, "max_pool": 64, "softmax": 5}
+_PER_ELEMENT = {"batch_norm": 8, "max_pool": 64}
 """The price of kernels that pass over their input several times, or branch on each element."""
 _CPU_SCRATCH = {"native_dropout": 1, "native_dropout_backward": 1, "convolution_backward": 1}
 """For a kernel that is too large to try: its scratch space, in sizes of its first input."""
