@@ -265,6 +265,7 @@ class Graph(Result):
 
     @cached_property
     def output_set(self) -> frozenset[str]:
+        """`outputs`, for asking whether a value is one."""
         return frozenset(self.outputs)
 
     @cached_property

@@ -88,13 +88,16 @@ class Partitions(Result, Sequence[Partition]):
         return {step: part.reasons.get(step, NO_REASON) for part in fallen for step in part.steps}
 
     def holding(self, step: str) -> Partition | None:
+        """The one that has this node of the optimized graph."""
         return next((part for part in self if step in part.steps), None)
 
     def timed_by(self, timer: Timer) -> "Partitions":
+        """The same, with `timer` as the source of their times."""
         return replace(self, parts=tuple(replace(p, _timer=timer) for p in self), _timer=timer)
 
     @property
     def headline(self) -> str:
+        """How many nodes the provider took, and how many fell back."""
         own, fallen = ([p for p in self if p.is_fallback == kind] for kind in (False, True))
         counts = [len({name for p in parts for name in p.nodes}) for parts in (own, fallen)]
         text = f"{counted(counts[0], 'node')} on {self.device}, in {counted(len(own), 'partition')}"

@@ -273,6 +273,8 @@ class Recompute(Result):
                 self._step(), axis, Loop(optimizer, accumulate), total, margin
             )
         self._adopt(iteration.step, plan, loop=iteration.loop, dims=iteration.step.config.dims)
+        if found.limit:
+            warnings.warn(f"{found.headline} A larger one that it takes may fit.", stacklevel=2)
         return found
 
     def install(self) -> Any:

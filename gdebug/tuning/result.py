@@ -131,6 +131,7 @@ class Tuning(Result):
 
     @property
     def headline(self) -> str:
+        """The verdict with its figures, and all that qualifies it."""
         return " ".join([self.finding, *self.warnings])
 
     def table(self) -> Table:

@@ -38,7 +38,7 @@ def test_a_module_is_exported_in_eval_mode_and_equals_eager(debug, inputs):
     model = Net()
     s = debug(model, inputs)
     np.testing.assert_allclose(only_output(s), model.eval()(X, SHIFT, 3).detach(), 1e-5)
-    assert all(p.enabled for p in s.passes)
+    assert all(p.enabled == (p.stage not in ("ort_fusions", "transformers")) for p in s.passes)
     fused = s.optimized.nodes[0]
     assert (fused.op, fused.scope, fused.source.file) == ("FusedGemm", ("linear",), __file__)
     assert fused.source.code == "hidden = torch.relu(self.linear(x))"
