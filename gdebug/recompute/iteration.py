@@ -4,7 +4,6 @@ Of several micro-batches the last holds most: every gradient is there from its s
 one is freed as soon as it has been added.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -28,12 +27,8 @@ _ON_A_CARD = (
     "This is a prediction for a CUDA card, made without one. It assumes Ampere or later: flash "
     "attention in 16 bits without a mask, else the memory-efficient kernel; fused dropout; CUDA's "
     "autocast; and foreach optimizers. The margin is a rule of thumb, and is all that stands for "
-    'the workspaces of cuDNN and cuBLAS. The model itself sees a CPU: its own autocast("cuda") '
-    "blocks and is_cuda branches are not followed."
-)
-_RECURRENT = (
-    "What a recurrent layer's kernel keeps for the backward pass is not counted. On the CPU that "
-    "can be as much again."
+    "the workspaces of cuDNN and cuBLAS. The model itself sees a CPU: its own autocast blocks for "
+    "CUDA and its is_cuda branches are not followed."
 )
 
 
@@ -165,8 +160,6 @@ class Iteration:
         if (ranks := self._training.world_size) > 1:
             reduced = " Gradients are reduced in every micro-batch." * bool(self._earlier)
             yield f"This is one rank of {ranks}, without NCCL's own buffers.{reduced}"
-        if any(re.search("rnn|lstm|gru", each.op, re.IGNORECASE) for each in graph.nodes):
-            yield _RECURRENT
         if not self._update.temporary:
             yield "The optimizer's temporaries are not counted, since it could not be run."
         if self._training.planned_for:

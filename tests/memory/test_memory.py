@@ -101,7 +101,7 @@ def test_another_batch_size_is_forecast_without_running(debug, tmp_path):
 
 def test_the_kernels_that_work_in_place_are_those_that_we_say(debug):
     skipped = r"Cast|Scatter|ScaledTanh|Parametric"  # test_kernels.py has what these need
-    plain = [op for op in aliasing._IN_PLACE[""] if not re.search(skipped, op)]
+    plain = [op for op in aliasing._IN_PLACE["cpu", ""] if not re.search(skipped, op)]
     steps = [op for other in (*plain, "Gelu", "Erf", "Abs") for op in ("Sin", other)] + ["Cos"]
     lines = " ".join(f"v{at + 1} = {op}(v{at})" for at, op in enumerate(steps))
     s = debug(parse(f"g (float[8,8] v0) => (float[8,8] v{len(steps)}) {{ {lines} }}", opset=20))

@@ -46,6 +46,10 @@ from gdebug.graph.model import Graph, Provenance, Training
 from gdebug.graph.recompute import recomputed
 from gdebug.recompute.graph_planner import GraphPlanner
 
+_LSTM = (
+    "Eager mode runs an LSTM as one kernel, whose workspace is not counted. The real peak can be "
+    "twice the predicted one."
+)
 _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
 """The others take weights as constants, or write over what a repeat would read."""
 _NO_MODULE = Unavailable(
@@ -170,6 +174,7 @@ class TorchTrainingBackend(AtenBackend):
             graph.program.inputs if recorded.call is call else inputs_from(call.sorted(), graph)
         )
         notices = [*recorded.notices, *([] if setup.for_card else self._elsewhere(setup.device))]
+        notices += [_LSTM] * any(isinstance(m, torch.nn.LSTM) for m in self._module.modules())
         reference = partial(self._autograd, call, setup, graph)
         return recorded, exported_for(graph, values, notices, reference)
 
