@@ -11,6 +11,7 @@ from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
 import gdebug
 from tests.fusions.blocks import GUARD, INPUTS, attention_block, run_alone
+from tests.fusions.test_tools import TOOL
 from tests.models import normal, ops, parse, plain_run, wiring
 
 STAGES = {"ort_fusions": "fuse_attention", "transformers": "FusionAttention"}
@@ -100,7 +101,8 @@ def test_a_saved_session_keeps_the_stage_its_settings_and_its_near_misses(debug,
 
 
 @pytest.mark.slow
-def test_the_transformer_optimizer_is_that_of_the_sessions_build(debug, old_runtime):
+def test_the_transformer_optimizer_is_that_of_the_sessions_build(debug, old_runtime, monkeypatch):
+    monkeypatch.syspath_prepend(TOOL)  # as after importing the installed one
     s = debug(attention_block(GUARD), INPUTS, runtime=old_runtime)
     s.passes.enable("transformers")
     assert s.passes["FusionAttention"].why_not[0].node == "guard" and s.check().ok

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -32,9 +33,12 @@ _TIDYING = ("FusionConstantFold", "FusionReshape", "FusionShape")
 
 
 def start(log: Path) -> Service:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
     modules: dict[str, Any] = sys.modules
     modules["onnxruntime.training"] = None  # the training build's needs an old PyTorch
     modules["coloredlogs"] = ModuleType("coloredlogs")  # older builds import it for their command
+    # The tool imports by bare names, and the kernel's path may hold another build's copy of them.
+    sys.path[:0] = importlib.import_module("onnxruntime.transformers").__path__
     importlib.import_module("onnxruntime.transformers.optimizer")
     logging.disable()
     return Service({"optimize": optimize})

@@ -1,5 +1,6 @@
 """Other builds of ONNX Runtime, each in a folder of its own, so none overwrites another."""
 
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import math
@@ -207,7 +208,8 @@ def _runs_cuda_13() -> bool:
 
 
 def _install(packages: list[str], target: Path, with_libraries: bool) -> None:
-    if importlib.util.find_spec("pip"):
+    # `importlib.util.find_spec` would make setuptools take this process for pip, and then fail.
+    if importlib.machinery.PathFinder.find_spec("pip"):
         command = [sys.executable, "-m", "pip", "install"]
     elif uv := shutil.which("uv"):
         command = [uv, "pip", "install", "--python", sys.executable]
