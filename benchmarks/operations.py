@@ -47,11 +47,11 @@ def _stepping(s: gdebug.Session) -> Operations:
             run.step_into().step_out() if run.next_node and run.next_node.subgraphs else run.step()
         )
 
-    def read() -> object:
+    def read(run: gdebug.Run) -> object:
         name = run.graph.nodes[0].outputs[0]
         return run.value(name), run.summary(name), run.window(name), run.standing(name), _shown(run)
 
-    def replace() -> object:
+    def replace(run: gdebug.Run) -> object:
         name = run.graph.nodes[0].outputs[0]
         return run.goto(run.graph.nodes[0]).replace(name, run.value(name)).resume().outputs
 
@@ -60,12 +60,11 @@ def _stepping(s: gdebug.Session) -> Operations:
     yield "step, step_out", lambda: each(over)
     runs: list[gdebug.Run] = []
     yield "step_into", lambda: runs.append(each(gdebug.Run.step_into))
-    (run,) = runs
-    yield "value, summary, window", read
-    yield "back", lambda: [run.back() for _ in range(run.position)]
-    yield "goto", lambda: run.goto(run.graph.nodes[-1]).goto(run.graph.nodes[0])
-    yield "replace", replace
-    yield "restart, step_over", lambda: run.restart().step().step_over(())
+    yield "value, summary, window", lambda: read(runs[0])
+    yield "back", lambda: [runs[0].back() for _ in range(runs[0].position)]
+    yield "goto", lambda: runs[0].goto(s.exported.nodes[-1]).goto(s.exported.nodes[0])
+    yield "replace", lambda: replace(runs[0])
+    yield "restart, step_over", lambda: runs[0].restart().step().step_over(())
 
 
 def _analyses(s: gdebug.Session, folder: Path) -> Operations:

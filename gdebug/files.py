@@ -1,7 +1,9 @@
 """The one way to write a user's file: whole or not at all, and never over what a session reads."""
 
 import contextlib
+import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +14,9 @@ from typing import Any
 from gdebug.errors import StorageError, UsageError
 
 WORKSPACE_PREFIX = "gdebug-"
+_SAMPLE_BYTES = 16 << 10
+_SESSION_OR_PICTURE = re.compile(rb"(?s)PK\x03\x04.{26}manifest\.json|\x89PNG|%PDF")
+_BINARY_OR_ONNX_TEXT = re.compile(rb"(?i)[\0-\x08\x0e-\x1f]|\b(ir_?version|opset_?import)\b")
 
 
 def removed_workspace(path: Path | str) -> StorageError:
@@ -57,6 +62,30 @@ def _identity(path: Path | str) -> tuple[int, ...] | None:
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
 
 
+def _fingerprint(path: Path | str) -> str | None:
+    """A hash of its size, start, middle and end: quick for gigabytes, and it gives no path away."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path) and (size := os.path.getsize(path)):
+            digest = hashlib.sha256(b"%d " % size)
+            with open(path, "rb") as file:
+                for start in (0, (size - _SAMPLE_BYTES) // 2, size - _SAMPLE_BYTES):
+                    file.seek(max(start, 0))
+                    digest.update(file.read(_SAMPLE_BYTES))
+            return digest.hexdigest()[:32]
+    return None
+
+
+def _may_be_model_data(path: Path) -> bool:
+    """Weights have no signature, so all counts that is not a saved session, a picture or text."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_SAMPLE_BYTES)
+    is_text = "\ufffd" not in start.decode(errors="replace")[:-1]  # the last may be cut in two
+    is_other_text = is_text and not _BINARY_OR_ONNX_TEXT.search(start)
+    return not (is_other_text or _SESSION_OR_PICTURE.match(start))
+
+
 class SourceFiles:
     """The files that one session has read: models, weights, inputs and libraries."""
 
@@ -64,6 +93,16 @@ class SourceFiles:
         self._read: dict[str, tuple[int, ...] | None] = {}
         self.archive: Path | None = None
         """The saved session that it was loaded from, which only `save` may replace."""
+        self.inherited: frozenset[str] = frozenset()
+        """The `fingerprints` in that file."""
+        self.lacks_model = False
+        """Its model may then be any file: version 1 has no fingerprints, and files change."""
+        self._fingerprints: set[str] = set()
+
+    @property
+    def fingerprints(self) -> frozenset[str]:
+        """By which a session that is loaded later knows these files."""
+        return self.inherited | self._fingerprints
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -75,7 +114,10 @@ class SourceFiles:
             _recording.reset(token)
 
     def add(self, path: Path | str) -> None:
-        self._read[os.path.abspath(path)] = _identity(path)
+        name, identity = os.path.abspath(path), _identity(path)
+        if self._read.get(name) != identity and (found := _fingerprint(path)):
+            self._fingerprints.add(found)
+        self._read[name] = identity
 
     def check_spares(self, path: Path, is_archive: bool = False) -> None:
         if (target := _identity(path)) is None:
@@ -89,6 +131,18 @@ class SourceFiles:
                 raise UsageError(
                     f"{path} is a file that is being debugged{known_as}. Choose another path."
                 )
+        # What this session has read itself is known above, and a mere copy of that may go.
+        if (unseen := self.inherited - self._fingerprints) and _fingerprint(path) in unseen:
+            raise UsageError(
+                f"{path} is a file that the saved session came from, or a copy of one. "
+                "Choose another path."
+            )
+        is_own = self.archive is not None and target == _identity(self.archive)
+        if self.lacks_model and not is_own and _may_be_model_data(path):
+            raise UsageError(
+                f"{path} may be the model of this saved session, or its weights or inputs. "
+                "Choose another path, or remove that file first."
+            )
 
 
 _recording: ContextVar[SourceFiles | None] = ContextVar("gdebug_sources", default=None)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -85,6 +86,43 @@ def test_a_loaded_session_goes_back_to_its_own_file_only_as_a_session(fake, tmp_
         with pytest.raises(gdebug.UsageError, match="is being debugged"):
             loaded.to_html(path)
     assert len(gdebug.load(path).exported.nodes) == 4
+
+
+def test_a_loaded_session_spares_the_files_that_it_came_from(debug, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(faulty_fusion(), "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    np.savez("x.npz", x=normal(4, 16))
+    before, session = contents(tmp_path), debug("m.onnx", "x.npz")
+    session.profile(warmup=0, repeats=1)
+    session.save("a.gdebug")
+    gdebug.load("a.gdebug").save("a.gdebug")
+    loaded = gdebug.load("a.gdebug")
+    with gdebug.load("a.gdebug", onnx.load("m.onnx")) as live:
+        for write in (loaded.save, loaded.to_html, loaded.profile().save_trace, live.save_model):
+            for name in before:
+                with pytest.raises(gdebug.UsageError, match="the saved session came from"):
+                    write(name)
+    assert before.items() <= contents(tmp_path).items()
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+def test_a_version_1_session_replaces_its_outputs_but_no_model_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_cnn(), "m.onnx", save_as_external_data=True, location="w")
+    for name in ("m.json", "m.textproto", "m.onnxtxt"):
+        onnx.save(faulty_fusion(), name)
+    np.savez("x.npz", x=normal(4, 16))
+    torch.save(nn.Linear(2, 2).state_dict(), "m.pt")
+    before = contents(tmp_path)
+    loaded = gdebug.load(Path(__file__).parent / "saved/v1/onnx.gdebug")
+    for name in before:
+        with pytest.raises(gdebug.UsageError, match="may be the model"):
+            loaded.save(name)
+    assert contents(tmp_path) == before
+    Path("out.dot").touch()
+    for write in (loaded.draw, loaded.to_html, loaded.save, loaded.draw):
+        write("out.dot")
+    assert Path("out.dot").read_text().startswith("digraph")
 
 
 @pytest.mark.slow

@@ -80,3 +80,5 @@ class Contents:
     """None if the inputs were synthetic."""
     inputs: Any
     """Their structure, with the member of each array; None if they are left out."""
+    source_fingerprints: frozenset[str] = frozenset()
+    """Of the files that the session read, so that no write replaces them."""

@@ -43,6 +43,8 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
         warnings.warn("The file does not hold the inputs. Give them as inputs=.", stacklevel=3)
     request = OpenRequest(None) if model is None else _request(contents, model, options)
     request.sources.archive = Path(os.path.expanduser(path)).absolute()
+    request.sources.inherited = contents.source_fingerprints
+    request.sources.lacks_model = model is None
     if model is None:
         if given is None and contents.inputs_digest:
             given = stored_inputs.Withheld(contents.inputs_digest)

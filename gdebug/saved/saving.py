@@ -89,6 +89,7 @@ def archive_of(engine: Engine, now: Snapshot, with_inputs: bool) -> tuple[bytes,
         recompute=recompute,
         inputs_digest=digest,
         inputs=tree,
+        source_fingerprints=engine.request.sources.fingerprints,
     )
     return archive.pack({CONTENTS: archive.as_json(contents), **members, **arrays}), left_out
 
