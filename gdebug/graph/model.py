@@ -152,12 +152,13 @@ class Node:
     @property
     def reads(self) -> tuple[str, ...]:
         """Every value that it needs: inputs and captures."""
-        return tuple(filter(None, self.inputs)) + self.captures
+        given = self.inputs if all(self.inputs) else tuple(filter(None, self.inputs))
+        return given + self.captures
 
     @property
     def writes(self) -> tuple[str, ...]:
         """Its results, without those that are left out."""
-        return tuple(filter(None, self.outputs))
+        return self.outputs if all(self.outputs) else tuple(filter(None, self.outputs))
 
     def __repr__(self) -> str:
         call = f"{', '.join(self.writes)} = {self.op}({', '.join(self.inputs)})"

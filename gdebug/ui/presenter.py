@@ -23,6 +23,7 @@ from gdebug.engine.events import (
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import Cancelled, GdebugError
+from gdebug.gc_pause import gc_paused
 from gdebug.progress import Task, check_cancelled
 from gdebug.ui.documents import state
 from gdebug.ui.documents.panes import Panes
@@ -36,6 +37,8 @@ from gdebug.ui.protocol.names import Side
 from gdebug.ui.protocol.state import StatusDoc
 
 _STATUS_SECONDS, _FRAME_SECONDS = 0.1, 0.03
+_DRAWING_SECONDS = 70e-6
+"""What the browser needs for each node. Background work leaves it the cores for that long."""
 
 
 def message_of(error: Exception) -> str:
@@ -56,6 +59,13 @@ def _optimize_quietly(now: Snapshot) -> None:
     with suppress(Exception):  # the redraw meets it again, and shows it
         now.backend.info.choices()  # or the page's switches would wait behind the optimizer
         now.optimize()
+
+
+def _wait_until(moment: float) -> None:
+    with suppress(Cancelled):
+        while time.monotonic() < moment:
+            check_cancelled()
+            time.sleep(_FRAME_SECONDS)
 
 
 class Presenter:
@@ -216,14 +226,17 @@ class Presenter:
         if not is_plan_slow:  # first, so that the curve moves at once
             self.show_plan(now)
         optimized = now.optimized
-        documents = self.panes.documents(now, optimized)
         if is_plan_slow:
-            self.publish(now, **documents)
+            self.publish(now, **self.panes.documents(now, optimized))
             self.show_plan(now)
-        documents["state"] = state.state_document(self.engine, now, list(optimized.graphs))
-        documents["attribution"] = state.early_attribution(optimized)
-        documents["status"] = {"busy": False}
-        self.publish(now, **documents)
+        with gc_paused():
+            documents = self.panes.documents(now, optimized)
+            documents["state"] = state.state_document(self.engine, now, list(optimized.graphs))
+            documents["attribution"] = state.early_attribution(optimized)
+            documents["status"] = {"busy": False}
+            drawn_at = time.monotonic() + _DRAWING_SECONDS * len(optimized.result.graph.nodes)
+            self.background.submit(Job(lambda: _wait_until(drawn_at), "draw", True))
+            self.publish(now, **documents)
         self.background.submit(Job(lambda: self._attribute(now, optimized), "attribute", True))
 
     def _attribute(self, now: Snapshot, optimized: Optimization) -> None:

@@ -20,6 +20,7 @@ Type = tuple[str | None, tuple[Dim, ...] | None]
 Types = Mapping[str, tuple[Type, ShapeOrigin]]
 _LITERAL_ELEMENTS = 8
 _INT8_ACTIVATIONS = 4
+_BODY_TYPES = AttributeProto.GRAPH, AttributeProto.GRAPHS
 
 
 def to_graph(model: ModelProto, dims: Mapping[str, int], types: Types, name: str) -> Graph:
@@ -76,6 +77,8 @@ class _ProtoConverter:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._concrete = cache(partial(concrete, dims=dims))
         self.calls: list[Hashable] = []
+        self._read: dict[Hashable, tuple[dict[str, Any], Hashable]] = {}
+        """Most nodes have the attributes of an earlier one."""
 
     def graph(
         self,
@@ -137,8 +140,13 @@ class _ProtoConverter:
         signature: Hashable = ()
         captures: tuple[str, ...] = ()
         subgraphs: dict[str, Graph] = {}
-        if proto.attribute:
-            attributes, signature = self._attributes(proto.attribute[:], op, domain)
+        stated = proto.attribute[:]
+        if plain := [attribute for attribute in stated if attribute.type not in _BODY_TYPES]:
+            form = op, domain, *(attribute.SerializeToString() for attribute in plain)
+            if form not in self._read:
+                self._read[form] = self._attributes(plain, op, domain)
+            attributes, signature = self._read[form]
+        if len(plain) < len(stated):
             captures = tuple(protos.captures(proto))
             seen = {name: values[name] for name in captures if name in values}
             subgraphs = {
@@ -160,7 +168,7 @@ class _ProtoConverter:
             inputs,
             tuple(proto.output[:]),
             domain,
-            attributes,
+            dict(attributes),
             scope,
             source,
             subgraphs,
@@ -190,8 +198,6 @@ class _ProtoConverter:
         signature = []
         defaults = defaults_of(op, domain, self.opsets.get(domain, 1))
         for proto in protos_:
-            if proto.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
-                continue
             exact: Any
             if proto.ref_attr_name:
                 value = exact = f"@{proto.ref_attr_name}"

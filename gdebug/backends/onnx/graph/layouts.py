@@ -32,12 +32,12 @@ def follow_layouts(before: Graph, model: ModelProto) -> Layouts:
     present = {name for node in model.graph.node for name in node.output[:]}
     for node in model.graph.node:
         result = next(iter(node.output), "")
-        layout, old = _layout_of(node, found.layouts), _replaced(node, before)
+        old = _replaced(node, before)
         if old is not None and old.name != node.name:
             found.pairs[node.name] = old.name
         if result in before.values:
             continue
-        if layout is None:
+        if (layout := _layout_of(node, found.layouts)) is None:
             narrow = result.removeprefix(WIDENED)
             if narrow in before.producers and narrow not in present:
                 found.counterparts[result] = narrow

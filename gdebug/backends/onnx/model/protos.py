@@ -19,12 +19,14 @@ from onnx import (
 from gdebug.graph.sizes import UNKNOWN, Dim, nbytes_of
 from gdebug.tensors.arrays import numpy_dtype
 
+_GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS  # slow to look up
+
 
 def bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
     for attribute in node.attribute[:]:  # a slice is quicker to go through than the field
-        if attribute.type == onnx.AttributeProto.GRAPH:
+        if (kind := attribute.type) == _GRAPH:
             yield attribute.name, attribute.g
-        elif attribute.type == onnx.AttributeProto.GRAPHS:
+        elif kind == _GRAPHS:
             yield from ((f"{attribute.name}.{at}", g) for at, g in enumerate(attribute.graphs))
 
 
