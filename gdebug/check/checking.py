@@ -12,7 +12,7 @@ from typing import Any
 
 from gdebug.backend.capabilities import Inputs, Unavailable, require
 from gdebug.backend.config import GivenInputs
-from gdebug.backend.optimized import PROVIDER, Optimized
+from gdebug.backend.optimized import Optimized
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.samples import BoundSample, DimensionError
 from gdebug.backend.subject import Subject
@@ -20,7 +20,7 @@ from gdebug.backends.arrays import to_array
 from gdebug.backends.sample_sources import Given, Samples
 from gdebug.check.kept import KeptInputs
 from gdebug.check.report import CheckReport, CheckRow
-from gdebug.check.running import Benches, binder_of
+from gdebug.check.running import Bench, Benches, binder_of
 from gdebug.check.steps import Carry
 from gdebug.errors import Cancelled, GdebugError, InputError, SetupError, StorageError, UsageError
 from gdebug.progress import check_cancelled, report
@@ -135,14 +135,11 @@ class _Check:
             inputs = inputs.partition(" (")[0]
         inputs += f", at {counted(len(self._sizes), 'size')}" * bool(self._sizes[0])
         inputs += f", over {self._steps} steps" * (self._steps > 1)
-        is_pair = any(stage.replaces_model for stage in self._subject.stages)
-        first = "the first model" if is_pair else "the unoptimized model"
-        is_delegated = any(stage.name == PROVIDER for stage in self._subject.stages)
-        place = f" on {self._subject.config.device}" * is_delegated
+        judge = self._benches.for_export(None).judge
         return CheckReport(
             tuple(self._rows),
-            f"The {'second' if is_pair else 'optimized'} model{place} against "
-            f"{' or '.join(self._references) or first}, on {inputs}",
+            f"{judge.candidate.capitalize()} against "
+            f"{' or '.join(self._references) or judge.original}, on {inputs}",
             self._criterion.title,
             " or ".join(self._standards) or "giving a result",
             self._limit,
@@ -231,12 +228,12 @@ class _Check:
                 inputs = replace(bound.inputs, values={**bound.inputs.values, **state})
                 results.append(bench.run(optimize, inputs))
             except FAILURES as error:
-                who = bench.judge.candidate if optimize else "the unoptimized model"
+                who = bench.judge.candidate if optimize else bench.judge.original
                 cause = f"{who.capitalize()} gives no result. {error}"
                 is_fault = optimize or isinstance(bound.reference, EagerRecord)
                 return CheckRow(name, False, math.inf, cause, checked=is_fault), None
         found = bench.judge.verdict(bound.inputs, results[0], results[1], bound.reference)
-        self._note(found, name, bound, bench.subject.exported.outside)
+        self._note(found, name, bound, bench)
         row = CheckRow(name, found.ok, found.error, found.cause, found.warnings)
         if found.ok and bound.outside and not isinstance(bound.reference, EagerRecord):
             row = CheckRow(name, False, math.inf, bound.outside, checked=False)
@@ -244,15 +241,16 @@ class _Check:
             row = CheckRow(name, False, math.inf, _ALL_NAN, checked=False)
         return row, (results[0], results[1])
 
-    def _note(self, found: Judgement, name: str, bound: BoundSample, of_example: str) -> None:
+    def _note(self, found: Judgement, name: str, bound: BoundSample, bench: Bench) -> None:
         self._references[found.reference] = self._standards[found.standard] = None
         if self._criterion.limit is not None or self._criterion.metric in (None, "relative"):
             self._limit = found.limit if self._limit is None else self._limit
+        of_example = bench.subject.exported.outside
         self._skipped.add(sentence for sentence in found.skipped if sentence != of_example)
         if bound.outside and isinstance(bound.reference, EagerRecord):  # else its row says it
             self._outside.append(bound.outside)
         is_alone = self._samples is None and not self._sizes[0] and self._steps == 1
-        general = self._benches.for_export(bound.other).judge.caveats
+        general = bench.judge.caveats
         self._warnings.add(
             t if is_alone or t in general else f"{name}: {t}" for t in found.warnings
         )

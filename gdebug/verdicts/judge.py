@@ -28,7 +28,7 @@ from gdebug.verdicts.judgement import (
     describe_nonfinite,
     describe_unchecked,
 )
-from gdebug.verdicts.providers.baseline import overruled
+from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.tolerances import OutputTolerances, random_values
@@ -80,6 +80,7 @@ class Judge:
         self.candidate = "the second model" if self.is_pair else "the optimized model"
         self.is_delegated = any(stage.name == PROVIDER for stage in self.stages)
         self.candidate += f" on {subject.config.device}" * self.is_delegated
+        self.original = "the first model" if self.is_pair else "the unoptimized model"
         self.scoring = Scoring(self._graph, criterion)
         self._random = random_values(self._graph)
         self._flips = criterion.is_default and not self.is_lossy
@@ -136,8 +137,8 @@ class Judge:
     ) -> Judgement:
         """`unoptimized` and `actual` are the outputs of whole runs, without and with the stages."""
         record = reference if isinstance(reference, EagerRecord) else None
-        lack = unoptimized.on_cpu if isinstance(unoptimized, DeviceOutputs) else None
-        on_cpu = self._overruled(unoptimized)
+        device, on_cpu = self.subject.config.device, self._overruled(unoptimized)
+        place, unheld = place_of_baseline(unoptimized, device, self.is_delegated or bool(on_cpu))
         unoptimized = on_cpu or unoptimized
         before = {name: data for name, data in unoptimized.items() if name not in self._random}
         eager = {**record.outputs, **record.writes} if record else {}
@@ -170,16 +171,7 @@ class Judge:
         warnings += [f"The output {each} does not fit float16." for each in clamped]
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
-        unoptimized_name = "the first model" if self.is_pair else "the unoptimized model"
-        device = self.subject.config.device
-        if self.is_delegated or on_cpu:
-            unoptimized_name += " on the CPU"
-        elif isinstance(lack, str):
-            staged.skipped.append(
-                f"{device} was not held to the CPU, where the model fails. {lack}"
-            )
-        elif lack is not None:
-            unoptimized_name += f" on {device} and on the CPU"
+        staged.skipped += filter(None, [unheld])
         if self.is_delegated and is_thorough:
             with staged.trying("what the provider takes"):
                 partitions = self.optimized.partitions
@@ -189,7 +181,7 @@ class Judge:
         )
         return Judgement(
             candidate=self.candidate + f" on {device}" * bool(on_cpu),
-            reference="eager PyTorch" if export else unoptimized_name,
+            reference="eager PyTorch" if export else self.original + place,
             inputs=describe_inputs(inputs),
             standard=self._standard(staged),
             metric=self.criterion.title,

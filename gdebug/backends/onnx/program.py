@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto
 from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.graph.convert import Type, to_graph
 from gdebug.backends.onnx.graph.layouts import follow_layouts
-from gdebug.backends.onnx.graph.shapes import infer_types, inferred_once, unsized_for_the_runtime
+from gdebug.backends.onnx.graph.shapes import Stated, infer_types, unsized_for_the_runtime
 from gdebug.backends.onnx.inputs.feeds import Feeds, name_open_axes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
@@ -66,12 +66,10 @@ def describe(
     hints: Mapping[str, Type] | None = None,
     device: str = "cpu",
 ) -> Graph:
-    named = name_open_axes(model)
-    as_stated = inferred_once(model)
-    types = infer_types(named, dims, hints, as_stated if named is model else None)
-    return with_aliases(
-        to_graph(named, dims, types, title), unsized_for_the_runtime(model, as_stated), device
-    )
+    named, stated = name_open_axes(model), Stated(model)
+    types = infer_types(stated if named is model else Stated(named), dims, hints)
+    graph = to_graph(named, dims, types, title)
+    return with_aliases(graph, unsized_for_the_runtime(stated), device)
 
 
 def types_of(graph: Graph) -> dict[str, Type]:

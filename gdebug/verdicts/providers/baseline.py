@@ -22,3 +22,14 @@ def overruled(outputs: Outputs, allowed: Mapping[str, Tolerance], is_exact: bool
     }
     found = deviations({name: on_cpu[name] for name in bounds}, outputs, bounds)
     return on_cpu if found and worst_of(found)[1].verdict != "none" else None
+
+
+def place_of_baseline(outputs: Outputs, device: str, is_cpus: bool) -> tuple[str, str]:
+    """Where the unoptimized model ran, as words to follow its name, and why not on the CPU."""
+    if is_cpus:
+        return " on the CPU", ""
+    if not isinstance(outputs, DeviceOutputs):
+        return "", ""
+    if isinstance(outputs.on_cpu, str):
+        return "", f"{device} was not held to the CPU, where the model fails. {outputs.on_cpu}"
+    return f" on {device} and on the CPU", ""

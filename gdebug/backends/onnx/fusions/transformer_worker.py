@@ -3,7 +3,6 @@
 import hashlib
 import importlib
 import logging
-import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +19,7 @@ from gdebug.backends.onnx.fusions.transformer_changes import ChangeLog, Changes
 from gdebug.backends.onnx.fusions.transformer_stops import FusionAttempt, GivingUp, walk
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.weights import Extent, embed, extent_of, point_at, read_extent
+from gdebug.backends.onnx.ort.worker.importing import import_runtime
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
 from gdebug.errors import GdebugError, OptimizerError, SetupError, UsageError
 from gdebug.workers.serve import Service
@@ -33,10 +33,8 @@ _TIDYING = ("FusionConstantFold", "FusionReshape", "FusionShape")
 
 
 def start(log: Path) -> Service:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
-    modules: dict[str, Any] = sys.modules
-    modules["onnxruntime.training"] = None  # the training build's needs an old PyTorch
-    modules["coloredlogs"] = ModuleType("coloredlogs")  # older builds import it for their command
+    import_runtime()
+    sys.modules["coloredlogs"] = ModuleType("coloredlogs")  # older builds import it
     # The tool imports by bare names, and the kernel's path may hold another build's copy of them.
     sys.path[:0] = importlib.import_module("onnxruntime.transformers").__path__
     importlib.import_module("onnxruntime.transformers.optimizer")

@@ -1,7 +1,8 @@
 """Filling in the types and shapes that a model does not state."""
 
-from collections.abc import Callable, Mapping
-from functools import cache, partial
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from itertools import islice
 
 import onnx
@@ -13,25 +14,28 @@ from gdebug.graph.model import ShapeOrigin
 from gdebug.graph.sizes import UNKNOWN, concrete, evaluate
 
 Found = dict[str, tuple[Type, ShapeOrigin]]
-Inferred = Callable[[], Mapping[str, Type]]
 
 
-def inferred_once(model: ModelProto) -> Inferred:
-    """ONNX's own inference on a model as it stands, for the two functions below to share."""
-    return cache(lambda: _by_onnx(model))
+@dataclass(eq=False)
+class Stated:
+    """A model as it stands, with ONNX's own inference on it run at most once."""
+
+    model: ModelProto
+
+    @cached_property
+    def inferred(self) -> Mapping[str, Type]:
+        return _by_onnx(self.model)
 
 
 def infer_types(
-    model: ModelProto,
-    dims: Mapping[str, int],
-    hints: Mapping[str, Type] | None = None,
-    as_stated: Inferred | None = None,
+    stated: Stated, dims: Mapping[str, int], hints: Mapping[str, Type] | None = None
 ) -> Found:
     """Types by value name. `hints` are the types of the values' counterparts in an earlier graph.
 
     ONNX's own inference is fast and settles static models. The symbolic one runs only if gaps
     remain: it knows the arithmetic of dimensions, and ONNX Runtime's ops.
     """
+    model = stated.model
     found: Found = {
         name: (kind, "model")
         for graph in protos.graphs(model.graph)
@@ -51,8 +55,8 @@ def infer_types(
                 found[name] = (kind[0], tidy(kind)), origin
 
     if gaps():
-        if as_stated and all(tidy(kind) == kind[1] for kind, _ in found.values()):
-            take(as_stated(), "inference")
+        if all(tidy(kind) == kind[1] for kind, _ in found.values()):
+            take(stated.inferred, "inference")
         else:
             take(_by_onnx(_stating(model, found, dims)), "inference")
     if hints and gaps():
@@ -66,12 +70,13 @@ def infer_types(
     return found
 
 
-def unsized_for_the_runtime(model: ModelProto, as_stated: Inferred | None = None) -> frozenset[str]:
+def unsized_for_the_runtime(stated: Stated) -> frozenset[str]:
     """The values whose shape ONNX Runtime does not know before a run. It has only what the model
     states and ONNX's own inference, and gives no names to open axes."""
-    stated = declared_types(model.graph)
-    kinds = {shape for _, shape in stated.values()}
-    is_stated = all(name in stated for node in model.graph.node for name in node.output[:] if name)
+    graph = stated.model.graph
+    declared = declared_types(graph)
+    kinds = {shape for _, shape in declared.values()}
+    is_stated = all(name in declared for node in graph.node for name in node.output[:] if name)
     if is_stated and all(shape is not None and UNKNOWN not in shape for shape in kinds):
         return frozenset()
     symbols = {dim for shape in kinds for dim in shape or ()} - {UNKNOWN}
@@ -80,8 +85,7 @@ def unsized_for_the_runtime(model: ModelProto, as_stated: Inferred | None = None
     def is_open(shape: tuple[int | str, ...] | None) -> bool:
         return shape is None or any(isinstance(d, str) and d not in symbols for d in shape)
 
-    types = as_stated() if as_stated else _by_onnx(model)
-    return frozenset(name for name, (_, shape) in types.items() if is_open(shape))
+    return frozenset(name for name, (_, shape) in stated.inferred.items() if is_open(shape))
 
 
 def _is_short(entry: tuple[Type, ShapeOrigin]) -> bool:

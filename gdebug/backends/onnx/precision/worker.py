@@ -14,6 +14,7 @@ import onnx
 from onnx.external_data_helper import load_external_data_for_model, uses_external_data
 
 from gdebug.backends.onnx.ort.worker.errors import readable
+from gdebug.backends.onnx.ort.worker.importing import import_runtime
 from gdebug.errors import SetupError
 from gdebug.workers.serve import Service
 
@@ -87,9 +88,7 @@ def convert_nodes(source: str, keep: list[str]) -> bytes:
 
 
 def start(log: Path, *libraries: str) -> Service:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
-    import onnxruntime as ort
-
+    ort = import_runtime()
     tempfile.tempdir = str(log.parent)  # so that what a killed worker leaves goes with the session
     logging.disable(logging.WARNING)
     ort.set_default_logger_severity(3)

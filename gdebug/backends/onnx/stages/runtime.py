@@ -8,7 +8,7 @@ from gdebug.backend.config import Config
 from gdebug.backend.optimized import Optimized, StageInfo
 from gdebug.backends.onnx.exports import place_of
 from gdebug.backends.onnx.graph.aliasing import with_aliases
-from gdebug.backends.onnx.graph.shapes import unsized_for_the_runtime
+from gdebug.backends.onnx.graph.shapes import Stated, unsized_for_the_runtime
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.options import OnnxOptions
@@ -60,7 +60,8 @@ class RuntimeStage:
                 graph = measuring.in_run_order(worker, graph, inputs, limits)
             except RunError as error:
                 raise RunError(f"The {order} order shows only in a run, and: {error}") from None
-            graph = with_aliases(graph, unsized_for_the_runtime(model), program.settings.device)
+            unsized = unsized_for_the_runtime(Stated(model))
+            graph = with_aliases(graph, unsized, program.settings.device)
         makers, rewritten = _makers(before, graph)
         return Optimized(
             graph,

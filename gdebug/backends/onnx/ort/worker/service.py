@@ -1,22 +1,16 @@
 """The entry point of ONNX Runtime's worker."""
 
-import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gdebug.backends.onnx.ort.worker.errors import readable
+from gdebug.backends.onnx.ort.worker.importing import import_runtime
 from gdebug.workers.serve import Service
 
 
 def start(log: Path, *libraries: str) -> Service:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
-    # The training build would import its Python half, which needs an old PyTorch.
-    modules: dict[str, Any] = sys.modules
-    modules["onnxruntime.training"] = None
-    import onnxruntime
-
+    import_runtime()
     from gdebug.backends.onnx.ort.worker import (
         measuring,
         optimizing,
@@ -25,8 +19,6 @@ def start(log: Path, *libraries: str) -> Service:
         sessions,
         training,
     )
-
-    onnxruntime.disable_telemetry_events()
     from gdebug.backends.onnx.ort.worker.stepping import kernels
 
     sessions.LOG, sessions.LIBRARIES = log, libraries
