@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from gdebug.backend.executor import Executor, ValuesLostError
 from gdebug.execution.history import History, is_other_iteration
-from gdebug.execution.machine import Machine, Moment
+from gdebug.execution.machine import Machine, Moment, NodeError
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled, report
 
@@ -88,6 +88,20 @@ class Playhead:
     def would_enter(self, wanted: Callable[[Node], bool]) -> bool:
         upcoming = self.state.upcoming
         return upcoming is not None and any(map(wanted, _inner_nodes(upcoming)))
+
+    def innermost(self, error: NodeError) -> NodeError:
+        """A body that failed as a whole is entered, to stop at the node at fault."""
+        depth = len(self.state.frames)
+        try:
+            if self.would_enter(lambda inner: inner is error.node) or (
+                error.node.subgraphs and self.state.upcoming is error.node
+            ):
+                self.forward(enter=True)
+                while len(self.state.frames) > depth:
+                    self.forward(enter=True)
+        except NodeError as inner:
+            return inner
+        return error
 
     def goto(self, target: Node) -> bool:
         """To just after a node: in this iteration if it runs there, else in the nearest later one,

@@ -1,7 +1,7 @@
 """`session.run()`: a graph paused between two nodes."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -11,13 +11,14 @@ from gdebug.backend.executor import Executor, Handle, Placement
 from gdebug.errors import UsageError
 from gdebug.execution.breakpoints import Breakpoint, find_node, find_op, find_scope, in_scope
 from gdebug.execution.lookup import Standing, find_value, standing_of
-from gdebug.execution.machine import NodeError, State, moment_of
-from gdebug.execution.nonfinite import fresh_in_last_node, is_harmless, nonfinite_output
+from gdebug.execution.machine import NodeError, State
 from gdebug.execution.playhead import Playhead
 from gdebug.execution.replacement import fitted, why_fixed
+from gdebug.execution.run_table import table_of, warnings_of
+from gdebug.execution.watch import Watch
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import holding
-from gdebug.tables import Result, Row, Table
+from gdebug.tables import Result, Table
 from gdebug.tensors.summary import Summary
 from gdebug.tensors.window import Window
 
@@ -50,8 +51,7 @@ class Run(Result):
         self._head = Playhead(self.graph, self._executor, self._budget)
         self.finding: str | None = None
         """At the end: where an output's NaN or Inf came from, or that there is none."""
-        self._harmless: dict[str, None] = {}
-        self._has_stopped_for_nonfinite = False
+        self._watch = Watch(self._head)
 
     @property
     def _state(self) -> State:
@@ -109,40 +109,15 @@ class Run(Result):
             try:
                 yield
                 if self.done:
-                    self._conclude()
+                    self.finding = None
+                    self.finding, missed = self._watch.conclude(self.breakpoints)
+                    self.reason = self.reason or missed
             except NodeError as error:
-                self.error = self._innermost(error)
+                self.error = self._head.innermost(error)
                 raise self.error from None
             finally:
                 self.finding = self.finding if self.done else None
                 self._on_move(self)
-
-    def _innermost(self, error: NodeError) -> NodeError:
-        """A body that failed as a whole is entered, to stop at the node at fault."""
-        depth = len(self._state.frames)
-        try:
-            if self._head.would_enter(lambda inner: inner is error.node) or (
-                error.node.subgraphs and self.next_node is error.node
-            ):
-                self._head.forward(enter=True)
-                while len(self._state.frames) > depth:
-                    self._head.forward(enter=True)
-        except NodeError as inner:
-            return inner
-        return error
-
-    def _conclude(self) -> None:
-        self.finding = None
-        found = self._head.surely(lambda: nonfinite_output(self._head))
-        if (
-            found
-            and not self._has_stopped_for_nonfinite
-            and Breakpoint(nonfinite=True) in self.breakpoints
-        ):
-            self.reason = self.reason or found
-        self.finding = f"{found or 'No NaN or Inf was found in the outputs'}."
-        if self._harmless and not found:
-            self.finding += f" The model masks or replaces those of {_listed(self._harmless)}."
 
     def step(self, n: int = 1) -> "Run":
         """Run the next `n` nodes. An If, Loop or Scan counts as one."""
@@ -210,25 +185,8 @@ class Run(Result):
         return self
 
     def _until(self, arrived: Callable[[], bool], last: Node | None = None) -> "Run":
-        def watched(inner: Node) -> bool:
-            return any(point.covers(inner) for point in self.breakpoints)
-
-        def may_stop(node: Node) -> bool:
-            return node is last or any(p.covers(node) for p in self.breakpoints if not p.nonfinite)
-
         with self._moving():
-            while not self.done:
-                watches_nan = any(point.nonfinite for point in self.breakpoints)
-                stops = may_stop if last or self.breakpoints else None
-                if self._head.skip(stops, only_finite=watches_nan):
-                    continue
-                previous = self.node
-                self._head.forward(bool(self.breakpoints) and self._head.would_enter(watched))
-                self.reason = next(
-                    filter(None, (self._hit(p, previous) for p in self.breakpoints)), None
-                )
-                if self.reason or arrived():
-                    break
+            self.reason = self._watch.advance(self.breakpoints, self, arrived, last)
         return self
 
     def break_on(
@@ -258,29 +216,6 @@ class Run(Result):
             self.breakpoints.append(point)
         self._on_move(self)
         return self
-
-    def _hit(self, point: Breakpoint, previous: Node | None) -> str | None:
-        state, reason = self._state, str(point)
-        assert state.node is not None
-        if not point.covers(state.node):
-            return None
-        if point.is_scope_only and previous and point.covers(previous):
-            return None
-        if point.nonfinite:
-            reason = self._head.surely(self._fresh_nonfinite)
-        is_hit = bool(reason and (point.when is None or point.when(self)))
-        self._has_stopped_for_nonfinite |= is_hit and point.nonfinite
-        return reason if is_hit else None
-
-    def _fresh_nonfinite(self) -> str:
-        head = self._head
-        if len(head.history.moment(head.position - 1)) > len(head.moment):
-            return ""  # its body was watched node by node
-        for name, reason in fresh_in_last_node(head).items():
-            if not is_harmless(head, name):
-                return reason
-            self._harmless[name] = None
-        return ""
 
     def _read(self, name: str, read: Callable[[Handle], Found]) -> Found:
         with holding(self._lock):
@@ -346,20 +281,8 @@ class Run(Result):
             with self._moving():
                 self._head.replace(name, content)
                 self._edits += 1
-                self._harmless.clear()
+                self._watch.harmless.clear()
         return self
-
-    def _warnings(self) -> list[str]:
-        head = self._head
-        now, replaced = moment_of(head.state.frames), list(head.replaced)  # another thread may move
-        past = dict.fromkeys(name for moment, name in replaced if moment <= now)
-        ahead = dict.fromkeys(name for moment, name in replaced if moment > now)
-        notes = (
-            past and f"Not the model's own run: you replaced {_listed(past)}.",
-            ahead and f"Further on, the run takes your {_listed(ahead)} again.",
-            head.has_drawn_anew and "The runtime was restarted, so random nodes have drawn anew.",
-        )
-        return [note for note in notes if isinstance(note, str)]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -373,55 +296,18 @@ class Run(Result):
             "breakpoints": list(map(str, self.breakpoints)),
             "edits": self._edits,
             "replaced": self.replaced,
-            "warnings": self._warnings(),
+            "warnings": warnings_of(self._head),
             "reason": self.reason,
             "finding": self.finding,
             "error": self.error and str(self.error),
         }
 
     def table(self) -> Table:
-        node, touched = self.node, self._state.touched
-        rows = [
-            Row(
-                (
-                    name,
-                    "result" if name in node.outputs else "input",
-                    h.dtype,
-                    str(list(h.shape or ())),
-                    h.device,
-                )
-            )
-            for name, h in touched.items()
-            if node
-        ]
-        where = f'after {node.op} "{node.name}"' if node else "before the first node"
-        inside = [
-            f"in {n.name}, {key}" + ("" if at is None else f", iteration {at}")
-            for n, key, at in self.stack
-        ]
-        notes = (
-            *inside,
-            node and node.source and f"{node.source}: {node.source.code}",
-            *self._warnings(),
-            None if f"{self.reason}." == self.finding else self.reason,
-            self.finding,
-            self.error,
-        )
-        return Table(
-            f"{'Done' if self.done else 'Paused'} at {self.progress:,} "
-            f"of {len(self.graph.nodes):,}, {where}",
-            ("value", "role", "dtype", "shape", "device"),
-            rows,
-            notes=[str(note) for note in notes if note],
-        )
+        reason = None if f"{self.reason}." == self.finding else self.reason
+        return table_of(self._head, reason, self.finding, self.error)
 
 
 def _count(n: int) -> int:
     if not isinstance(n, int | np.integer) or n < 0:
         raise UsageError(f"The number of steps must be a whole number from 0 up, not {n!r}.")
     return n
-
-
-def _listed(names: Collection[str]) -> str:
-    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-    return ", ".join(f'"{name}"' for name in list(names)[:5]) + more
