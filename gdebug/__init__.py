@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from gdebug.memory.buffers import Buffer
     from gdebug.memory.packing import pack
     from gdebug.memory.report import Memory
-    from gdebug.recompute.api import Recompute, RecomputeOption
+    from gdebug.recompute.api import Recompute
+    from gdebug.recompute.options import RecomputeOption
     from gdebug.session import Session
     from gdebug.tuning.result import Tuning
     from gdebug.verdicts.blame import Blame
@@ -104,7 +105,8 @@ _HOMES = {
     "limits": ("Limits",),
     "memory.buffers": ("Buffer",),
     "memory.packing": ("pack",),
-    "recompute.api": ("Recompute", "RecomputeOption"),
+    "recompute.api": ("Recompute",),
+    "recompute.options": ("RecomputeOption",),
     "memory.report": ("Memory",),
     "engine.switches": ("Pass",),
     "api": ("debug", "load"),

@@ -102,6 +102,8 @@ class Loop:
     optimizer: Any = "adam"
     """A name, or a function from the trained parameters to an optimizer."""
     accumulate: int = 1
+    margin: int | str | None = None
+    """What to leave free on the card. None: a rule of thumb with `plan_for`, else nothing."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ class OptimizerStep:
     state_bytes: int
     temporary: tuple[int, ...] = ()
     """What it holds beyond its state, over the time of one step. Empty if that is not known."""
+    caveats: tuple[str, ...] = ()
 
 
 class Planner(Protocol):

@@ -188,7 +188,7 @@ class Training:
     pinned: frozenset[str] = frozenset()
     """Forward values that cannot be computed a second time."""
     weight_bytes: int = 0
-    """Of every parameter and buffer, used or not."""
+    """Of all that is there before the step: parameters, buffers and other tensors, used or not."""
     keys: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """forward value → the module that makes it, and its key there, such as `mul:2/3`"""
     world_size: int = 1
@@ -197,6 +197,12 @@ class Training:
     """The values that hold whole weights, which are otherwise sharded."""
     planned_for: str | None = None
     """The device whose kernels it has, if that is not the one that it was recorded on."""
+    lasting_bytes: int = 0
+    """Of what the step makes and the model holds on to, as attributes."""
+    output_bytes: int = 0
+    """Of what the model returns. The step lets go of it once it has the loss."""
+    caveats: tuple[str, ...] = ()
+    """Sentences on how real training can need other memory than this step."""
 
 
 @dataclass(frozen=True)

@@ -1,76 +1,35 @@
-"""`session.recompute`: the options of a training step, and the plan that is made of them."""
+"""`session.recompute`: choosing a plan for a training step, and taking it to training."""
 
 import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 from gdebug.backend.capabilities import require
-from gdebug.backend.planner import Loop, Occurrence, Pattern, Plan, Planner, Point
-from gdebug.errors import BudgetError, SetupError, UsageError
+from gdebug.backend.planner import Loop, Plan, Planner, Point
+from gdebug.errors import BudgetError, UsageError
 from gdebug.files import SourceFiles, write_whole
 from gdebug.progress import current_task
 from gdebug.recompute.budget_planner import BudgetPlanner, budget_code
+from gdebug.recompute.cards.footprint import Footprint
+from gdebug.recompute.cards.iteration import Iteration
+from gdebug.recompute.cards.largest import Largest, largest
 from gdebug.recompute.checkpoint_code import checkpoint_code
-from gdebug.recompute.footprint import Footprint
-from gdebug.recompute.iteration import Iteration
-from gdebug.recompute.largest import Largest, largest
+from gdebug.recompute.options import RecomputeOption, config_text, options_of
 from gdebug.recompute.ortmodule import Environment, environment
 from gdebug.recompute.parse import parse_size
 from gdebug.recompute.plan_code import plan_code
 from gdebug.recompute.plans import switched
+from gdebug.recompute.report import full_figures, options_table
 from gdebug.recompute.step import PlannedStep
-from gdebug.tables import Result, Row, Table, format_bytes, format_flops
+from gdebug.tables import Result, Table, format_bytes
 
 Followed = Callable[[], AbstractContextManager[None]]
 """A context that shows the progress of slow work."""
-
-
-@dataclass(frozen=True, eq=False)
-class RecomputeOption:
-    """The activations that one pattern of ops makes. Figures are for all its occurrences."""
-
-    id: str
-    count: int
-    saved_bytes: int
-    """How much less is kept for the backward pass."""
-    flops: int
-    strategy: int
-    occurrences: tuple[Occurrence, ...] = field(repr=False)
-    _pattern: Pattern = field(repr=False)
-    _owner: "Recompute" = field(repr=False)
-
-    @property
-    def chosen(self) -> int:
-        """How many of its occurrences are recomputed."""
-        plan = self._owner.plan
-        return sum(occurrence.name in plan for occurrence in self.occurrences)
-
-    @property
-    def enabled(self) -> bool:
-        """Whether any of its occurrences is recomputed."""
-        return self.chosen > 0
-
-    @property
-    def formula(self) -> str:
-        """The bytes saved in terms of the input sizes: `batch × seq × 12288`."""
-        return self._owner._planner().formula(self._pattern)
-
-    @property
-    def peak_change(self) -> int:
-        """The peak with it on less the peak with it off. For torch the rest of the plan stays as
-        it is; for ONNX Runtime it is judged alone."""
-        return self._owner._planner().peak_change(self._owner.plan, self._pattern)
-
-    @property
-    def stated_bytes(self) -> int | None:
-        """The saving that ONNX Runtime's memory optimizer itself states; `formula` is its too."""
-        return self._pattern.stated_bytes
 
 
 class Recompute(Result):
@@ -97,12 +56,7 @@ class Recompute(Result):
         return self
 
     def __iter__(self) -> Iterator[RecomputeOption]:
-        for pattern in self._planner().patterns:
-            found = pattern.occurrences
-            saved, flops = sum(o.saved_bytes for o in found), sum(o.flops for o in found)
-            yield RecomputeOption(
-                pattern.id, len(found), saved, flops, pattern.strategy, found, pattern, self
-            )
+        return options_of(self._step)
 
     def __len__(self) -> int:
         return len(self._planner().patterns)
@@ -149,12 +103,7 @@ class Recompute(Result):
 
         It can be set.
         """
-        step = self._step()
-        planner, plan = step.planner, step.plan
-        levels = sorted(planner.strategies, key=lambda level: level != step.config.recompute_level)
-        return next(
-            (n for n in levels if n and plan and planner.settled(planner.level(n)) == plan), 0
-        )
+        return self._step().level
 
     @level.setter
     def level(self, level: int) -> None:
@@ -174,11 +123,7 @@ class Recompute(Result):
     @property
     def config(self) -> str:
         """The chosen options as `configure` takes them. A plan from `fit` can be finer."""
-        return ",".join(
-            f"{option.id}:{option.strategy}:{-1 if chosen == option.count else chosen}"
-            for option in self
-            if (chosen := option.chosen)
-        )
+        return config_text(self._step())
 
     def environment(self, path: str | os.PathLike[str] = "recompute.json") -> Environment:
         """The variables that give ORTModule this plan. `save_config` writes the file at `path`.
@@ -207,14 +152,17 @@ class Recompute(Result):
         """What the repeats add to one step."""
         return self._planner().price(self.plan).extra_flops
 
-    def footprint(self, optimizer: Any = "adam", accumulate: int = 1) -> Footprint:
+    def footprint(
+        self, optimizer: Any = "adam", accumulate: int = 1, *, margin: int | str | None = None
+    ) -> Footprint:
         """All that a card holds over one iteration: `accumulate` steps, and the optimizer's.
 
         `optimizer` is sgd, momentum, adam, adamw, adamw_fused or adafactor, or a function from the
-        trained parameters to any torch optimizer.
+        trained parameters to any torch optimizer, or to a list of them. `margin` is what to leave
+        free beyond the total, in place of the rule of thumb that `plan_for` has.
         """
         step = self._step()
-        return Iteration(step, Loop(optimizer, accumulate)).footprint(step.plan)
+        return Iteration(step, Loop(optimizer, accumulate, margin)).footprint(step.plan)
 
     def frontier(self) -> Sequence[Point]:
         """The best plans that were found, from the cheapest to the one with the lowest peak."""
@@ -231,17 +179,17 @@ class Recompute(Result):
     ) -> "Recompute":
         """Take the cheapest plan that can be found whose peak is at most `budget`.
 
-        `total` is a whole card instead, and bounds the `footprint` and its margin, or `margin` if
-        that is given. If nothing fits, `BudgetError` gives the lowest peak, and the plan stays.
+        `total` is a whole card instead, and bounds the `footprint` with its margin. If nothing
+        fits, `BudgetError` gives the lowest peak, and the plan stays.
         """
         if (budget is None) == (total is None):
             raise UsageError('fit takes a budget for the peak, or total="24 GiB" for a whole card.')
         step = self._step()
-        iteration = Iteration(step, Loop(optimizer, accumulate))
+        iteration = Iteration(step, Loop(optimizer, accumulate, margin))
         if total is not None:
-            plan = iteration.fit(room := iteration.room(total, margin))
+            plan = iteration.fit(room := iteration.room(card := parse_size(total)))
             if iteration.total(plan) > room:
-                raise iteration.refusal(plan, total, margin)
+                raise iteration.refusal(plan, card)
             return self._adopt(step, plan, loop=iteration.loop)
         asked, point = parse_size(budget), step.planner.price(Plan())
         point = point if point.peak_bytes <= asked else step.planner.fit(asked)
@@ -269,12 +217,11 @@ class Recompute(Result):
         has `.without_recompute` and `.footprint`. If not even 1 fits, `BudgetError` says why.
         """
         with self._followed():
-            found, iteration, plan = largest(
-                self._step(), axis, Loop(optimizer, accumulate), total, margin
-            )
+            first = Iteration(self._step(), Loop(optimizer, accumulate, margin))
+            found, iteration, plan = largest(first, axis, parse_size(total))
         self._adopt(iteration.step, plan, loop=iteration.loop, dims=iteration.step.config.dims)
         if found.limit:
-            warnings.warn(f"{found.headline} A larger one that it takes may fit.", stacklevel=2)
+            warnings.warn(found.headline, stacklevel=2)
         return found
 
     def install(self) -> Any:
@@ -326,41 +273,10 @@ class Recompute(Result):
         return checkpoint_code(step.under(Plan()), nearest, now, step.can.checkpoint_caveats(), run)
 
     def to_dict(self) -> dict[str, Any]:
-        try:
-            found = figures(self._step(), with_peaks=True)
-        except SetupError:  # a file holds only the plans that had been built
-            found = figures(self._step(), with_peaks=False)
-        for entry, option in zip(found["options"], self, strict=True):
-            entry["formula"] = option.formula
-        return found
+        return full_figures(self._step())
 
     def table(self) -> Table:
-        found = self.to_dict()
-        rows = [
-            Row(
-                (
-                    o["id"],
-                    f"{o['chosen']} of {o['count']}",
-                    o["saved_bytes"],
-                    o["flops"],
-                    o["peak_change"],
-                    o["formula"],
-                )
-            )
-            for o in found["options"]
-        ]
-        peak, before = (format_bytes(found[key]) for key in ("peak_bytes", "unplanned_peak_bytes"))
-        share = found["extra_flops"] / max(found["step_flops"], 1)
-        return Table(
-            f"Predicted peak: {peak}"
-            + (f", from {before}, for {share:.1%} more FLOPs" if self.plan else ""),
-            ("option", "on", "saves", "costs", "peak", "bytes saved"),
-            rows,
-            {"saves": format_bytes, "peak": format_bytes, "costs": format_flops},
-            str(
-                Iteration(step := self._step(), step.config.loop).footprint(step.plan)
-            ).splitlines(),
-        )
+        return options_table(self._step())
 
     def __repr__(self) -> str:
         try:
@@ -376,32 +292,3 @@ def view_of(step: PlannedStep) -> Recompute:
         raise AssertionError("A view changes no plan.")
 
     return Recompute(lambda: step, refuse)
-
-
-def figures(step: PlannedStep, with_peaks: bool) -> dict[str, Any]:
-    """All that needs no further look at the model."""
-    view, plan = view_of(step), step.plan
-    names = ("id", "count", "chosen", "enabled", "strategy", "saved_bytes", "stated_bytes", "flops")
-    options = [
-        {name: getattr(option, name) for name in names}
-        | {
-            "peak_change": option.peak_change if with_peaks else None,
-            "occurrences": [
-                {name: getattr(o, name) for name in ("name", "scope", "saved_bytes", "flops")}
-                | {"enabled": o.name in plan}
-                for o in option.occurrences
-            ],
-        }
-        for option in view
-    ]
-    return {
-        "options": options,
-        "plan": sorted(plan),
-        "config": view.config,
-        "level": view.level,
-        "peak_bytes": view.peak_bytes,
-        "unplanned_peak_bytes": step.planner.price(Plan()).peak_bytes,
-        "extra_flops": view.extra_flops,
-        "step_flops": sum(node.flops for node in step.under(Plan()).nodes),
-        "footprint": Iteration(step, step.config.loop).footprint(plan).to_dict(),
-    }

@@ -1,12 +1,8 @@
-"""The plain data of recompute planning, and what a planner must answer."""
+"""What all planners do with plans and their prices."""
 
 from collections.abc import Sequence
 
-from gdebug.backend.planner import (
-    Occurrence,
-    Plan,
-    Point,
-)
+from gdebug.backend.planner import Occurrence, Plan, Point
 
 
 def switched(plan: Plan, occurrences: Sequence[Occurrence], count: int) -> Plan:

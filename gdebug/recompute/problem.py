@@ -34,13 +34,15 @@ class Problem:
 def adding_gradients(graph: Graph) -> Graph:
     """The step in which each gradient is added to an earlier one, and then freed."""
     added = {graph.bases.get(name, name) for name in graph.outputs[1:]}
-    nodes = (
-        node
-        if added.isdisjoint(node.holds)
-        else replace(node, holds=tuple(name for name in node.holds if name not in added))
-        for node in graph.nodes
-    )
-    return replace(graph, nodes=tuple(nodes), outputs=graph.outputs[:1])
+
+    def changed(node: Node) -> Node:
+        if node.op == "gradient":  # to be added, it need not be copied into the parameter's layout
+            node = replace(node, scratch_bytes=0)
+        if added.isdisjoint(node.holds):
+            return node
+        return replace(node, holds=tuple(name for name in node.holds if name not in added))
+
+    return replace(graph, nodes=tuple(map(changed, graph.nodes)), outputs=graph.outputs[:1])
 
 
 def problem_of(graph: Graph) -> Problem:

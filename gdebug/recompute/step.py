@@ -28,6 +28,15 @@ class PlannedStep:
     def plan(self) -> Plan:
         return self.config.recompute
 
+    @property
+    def level(self) -> int:
+        """The one that the plan stands for, else 0. Two can come to the same plan."""
+        planner, plan = self.planner, self.plan
+        levels = sorted(planner.strategies, key=lambda level: level != self.config.recompute_level)
+        return next(
+            (n for n in levels if n and plan and planner.settled(planner.level(n)) == plan), 0
+        )
+
     def keyed(self) -> KeyedPlan:
         precision = getattr(self.config.options, "precision", None)
         return keyed(self.under(Plan()), self.planner.settled(self.plan), precision)

@@ -57,6 +57,7 @@ class SavedRecompute:
     clusters_within_layers: tuple[Cluster, ...] | None = None
     optimizer: str = "adam"
     accumulate: int = 1
+    margin: int | str | None = None
     optimizer_steps: Mapping[str, OptimizerStep] = field(default_factory=dict)
     """Of `optimizer`, and of the default one."""
 

@@ -17,7 +17,7 @@ from gdebug.engine.inputs import given_inputs
 from gdebug.engine.settings import with_changes
 from gdebug.errors import Cancelled, GdebugError, ModelError, UsageError
 from gdebug.limits import limits_from
-from gdebug.recompute.iteration import OPTIMIZERS
+from gdebug.recompute.cards.iteration import OPTIMIZERS
 from gdebug.saved import inputs as stored_inputs
 from gdebug.saved.archive import Archive
 from gdebug.saved.backend import SavedBackend
@@ -92,7 +92,8 @@ def _config(archive: Archive, contents: Contents, inputs: GivenInputs, is_live: 
     except GdebugError as error:
         raise archive.damaged(f"its settings are not valid ({error})") from None
     if (planning := contents.recompute) and (not is_live or planning.optimizer in OPTIMIZERS):
-        config = replace(config, loop=Loop(planning.optimizer, planning.accumulate))
+        loop = Loop(planning.optimizer, planning.accumulate, planning.margin)
+        config = replace(config, loop=loop)
     return replace(config, recompute=saved.recompute, recompute_level=saved.recompute_level)
 
 

@@ -137,5 +137,6 @@ def _recompute(now: Snapshot, attempts: _Attempts) -> SavedRecompute:
         offers[1],
         optimizer=loop.optimizer if isinstance(loop.optimizer, str) else updates[-1].name,
         accumulate=loop.accumulate,
+        margin=loop.margin,
         optimizer_steps={update.name: update for update in updates},
     )

@@ -19,8 +19,8 @@ from gdebug.execution.stepper import Run
 from gdebug.files import output_path, replacing
 from gdebug.flags import parse_sweep, unquoted
 from gdebug.progress import check_cancelled, report
-from gdebug.recompute.iteration import Iteration
-from gdebug.recompute.largest import Largest
+from gdebug.recompute.cards.iteration import Iteration
+from gdebug.recompute.cards.largest import Largest
 from gdebug.saved.saving import archive_of
 from gdebug.tables import plain
 from gdebug.ui.cells import between_cells, watch_cells
@@ -367,8 +367,9 @@ class Commands:
 
         def change() -> None:
             step = self._engine.snapshot().step
-            old, count = step.config.loop, accumulate
-            asked = Loop(optimizer or old.optimizer, old.accumulate if count is None else count)
+            old = step.config.loop
+            count = old.accumulate if accumulate is None else accumulate
+            asked = Loop(optimizer or old.optimizer, count, old.margin)
             level, loop = step.config.recompute_level, Iteration(step, asked).loop
             self._engine.set_plan(step.config.mode, step.plan, level, loop=loop)
 

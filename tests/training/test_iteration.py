@@ -9,7 +9,7 @@ from torch import nn
 
 import gdebug
 from benchmarks.training_models import Task, bert, gpt2, llama, measured_total, resnet
-from gdebug.recompute.largest import largest_within
+from gdebug.recompute.cards.largest import largest_within
 from tests.training.test_libraries import with_lora
 
 ADAMW = {
@@ -93,7 +93,7 @@ def test_a_peak_that_recompute_cannot_lower_is_named(debug):
     recompute = opened(debug, mlp(2, 128)).recompute
     with pytest.raises(gdebug.BudgetError, match=r"(?s)optimizer state \d.*optimizer's step"):
         recompute.fit(total="1 MiB", optimizer=ADAMW["foreach"])
-    assert not opened(debug, mlp(256)).recompute.footprint().notes
+    assert not opened(debug, mlp(256, out=1)).recompute.footprint().notes
 
 
 @pytest.mark.slow

@@ -105,7 +105,8 @@ def test_the_largest_batch_of_a_rank_on_a_card_is_saved(ranked, tmp_path):
     assert found.footprint.total_bytes <= 3 << 20
     session.save(tmp_path / "rank.gdebug")
     with gdebug.load(tmp_path / "rank.gdebug") as loaded:
-        assert loaded.recompute.footprint() == found.footprint
+        assert loaded.recompute.footprint(margin=0) == found.footprint
+        assert loaded.recompute.to_dict()["footprint"] == found.footprint.to_dict()
         assert loaded.recompute.code() == session.recompute.code()
 
 

@@ -295,6 +295,7 @@ export interface FootprintDoc {
     [k: string]: number;
   };
   context_bytes: number;
+  margin_bytes: number;
   notes: string[];
   optimizer: string;
   peak_at: string;

@@ -10,9 +10,17 @@ from gdebug.backends.pytorch.modules import Call
 from gdebug.errors import InputError
 from gdebug.limits import Limits, check_inputs
 
-_USUAL_AXES = {"seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
+_USUAL_AXES = {"batch": 0, "seq": 1, "len": 1, "time": 1, "token": 1, "height": -2, "width": -1}
 Axes = list[dict[int, str]]
 """For each tensor of a call, the names of some of its axes."""
+
+
+def _usual_axis(name: str) -> int | None:
+    return next((axis for word, axis in _USUAL_AXES.items() if word in name.lower()), None)
+
+
+def is_spatial(name: str) -> bool:
+    return _usual_axis(name) in (-2, -1)
 
 
 def dynamic_axes(call: Call, dims: Mapping[str, int]) -> Axes:
@@ -25,8 +33,9 @@ def dynamic_axes(call: Call, dims: Mapping[str, int]) -> Axes:
     axes: Axes = [{} for _ in shapes]
     for name, size in sorted(dims.items(), key=lambda pair: "batch" not in pair[0].lower()):
         free = [(t, a) for t, s in enumerate(shapes) for a in range(len(s)) if a not in axes[t]]
-        usual = next((a for word, a in _USUAL_AXES.items() if word in name.lower()), None)
-        usual = 0 if "batch" in name.lower() else usual
+        usual = _usual_axis(name)
+        if is_spatial(name) and any(len(shape) > 3 for shape in shapes):
+            free = [(t, a) for t, a in free if a]  # beside images, a first axis is their batch
         at_usual = [(t, a) for t, a in free if usual in (a, a - len(shapes[t]))]
         by_size = [(t, a) for t, a in free if shapes[t][a] == size]
         like_first = [

@@ -7,9 +7,10 @@ import msgspec
 
 from gdebug.backend.planner import Plan
 from gdebug.errors import UsageError
-from gdebug.recompute.api import Recompute, figures, view_of
+from gdebug.recompute.api import Recompute, view_of
 from gdebug.recompute.budget_planner import BudgetPlanner
-from gdebug.recompute.iteration import OPTIMIZERS, Iteration
+from gdebug.recompute.cards.iteration import OPTIMIZERS, present_footprint
+from gdebug.recompute.report import figures
 from gdebug.recompute.step import PlannedStep
 from gdebug.tables import plain
 from gdebug.ui.protocol.recompute import RecomputeDoc
@@ -31,7 +32,7 @@ def recompute_document(step: PlannedStep) -> RecomputeDoc:
         "optimizers": [
             n for n, states in OPTIMIZERS.items() if states is not None or planner.can_pick
         ],
-        "iteration": vars(Iteration(step, step.config.loop).footprint(step.plan).curve),
+        "iteration": vars(present_footprint(step).curve),
         "sizes": dict(step.config.dims),
         "curve": vars(curve),
         "baseline": vars(planner.curve(Plan())),

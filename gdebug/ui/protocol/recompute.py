@@ -51,6 +51,8 @@ class FootprintDoc(TypedDict):
     peak_at: str
     reserve_bytes: int
     context_bytes: int
+    margin_bytes: int
+    """Those two or, with both 0, the user's own."""
     notes: list[str]
 
 

@@ -37,18 +37,23 @@ function LoopChoice({ store, plan }: PlanProps) {
 
 /** All that a card holds over an iteration, and what makes up the most. */
 export function Footprint({ store, plan }: PlanProps) {
-  const { total_bytes, at_peak, peak_at, reserve_bytes, context_bytes, notes } = plan.footprint;
+  const { total_bytes, at_peak, peak_at, reserve_bytes, context_bytes, margin_bytes, notes } =
+    plan.footprint;
   const sizes = Object.entries(plan.sizes).map(([name, size]) => `${name} ${size}`);
   return (
     <div class="gd-footprint" role="group" aria-label="Whole card">
       <div class="gd-row">
         <span>
           Whole card <strong>{bytes(total_bytes)}</strong>
-          {context_bytes > 0 && (
+          {margin_bytes > 0 && (
             <span
-              title={`The allocator's reserve ${bytes(reserve_bytes)}, the context ${bytes(context_bytes)}`}
+              title={
+                context_bytes
+                  ? `The allocator's reserve ${bytes(reserve_bytes)}, the context ${bytes(context_bytes)}`
+                  : "As given in margin="
+              }
             >
-              {` + ${bytes(reserve_bytes + context_bytes)} margin`}
+              {` + ${bytes(margin_bytes)} margin`}
             </span>
           )}
           <span class="gd-muted">{[` in ${peak_at}`, ...sizes].join(", ")}</span>

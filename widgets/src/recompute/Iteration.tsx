@@ -15,6 +15,7 @@ const COLOURS: Record<string, [light: string, dark: string]> = {
   weights: ["#a9b2bf", "#5b6573"],
   "optimizer state": ["#9a6fdc", "#b392f0"],
   gradients: ["#e8a04c", "#f0a050"],
+  inputs: ["#b5cdf9", "#3b5f99"],
   activations: ["#5b8ff2", "#6ea8fe"],
   temporaries: ["#45b39d", "#56c8b0"],
 };

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from gdebug.backends.aten.training.joint import Setup, Way
 from gdebug.backends.aten.training.trial import host_bytes
-from gdebug.backends.pytorch.axes import Axes, dynamic_axes, resized_along, swept_axes
+from gdebug.backends.pytorch.axes import Axes, dynamic_axes, is_spatial, resized_along, swept_axes
 from gdebug.backends.pytorch.modules import Call
-from gdebug.errors import SetupError
+from gdebug.errors import InputError, SetupError
 from gdebug.graph.model import Graph
 from gdebug.graph.recompute import kept_for_backward
 from gdebug.limits import Limits
@@ -34,6 +34,12 @@ class Resizable:
 
     def size_of(self, name: str, dims: Mapping[str, int]) -> int:
         if name not in dims:
+            if is_spatial(name) and all(tensor.ndim < 4 for tensor in self.call.tensors()):
+                raise InputError(
+                    f'"{name}" is an axis of a batch of images, and no input has four axes. Use '
+                    f'batch or seq, or open the model with dims={{"{name}": N}}, where N is the '
+                    "size that the axis has in the example."
+                )
             self._remember(swept_axes(self.call, [name], {n: self._sizes[n] for n in dims}))
         return dims.get(name, self._sizes[name])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gdebug.tables import format_bytes
 
-PARTS = ("weights", "optimizer state", "gradients", "activations", "temporaries")
+PARTS = ("weights", "optimizer state", "gradients", "inputs", "activations", "temporaries")
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class IterationCurve:
     """The bytes held over the last micro-batch of an iteration, and then the optimizer's step."""
 
     parts: Mapping[str, Sequence[int]]
-    """By `PARTS`. The weights include the inputs, and on a rank those that are gathered."""
+    """By `PARTS`. On a rank, the weights include those that are gathered."""
     nodes: Sequence[str]
     """Of the steps before the optimizer's."""
     backward_from: int
@@ -41,14 +41,11 @@ class Footprint:
     reserve_bytes: int
     """With `plan_for`: what the allocator is taken to hold beyond the total."""
     context_bytes: int
+    margin_bytes: int
+    """What a card needs beyond `total_bytes`: those two or, in their place, the given `margin`."""
     notes: Sequence[str]
     """What it assumes, and what recompute cannot help with."""
     curve: IterationCurve = field(compare=False)
-
-    @property
-    def margin_bytes(self) -> int:
-        """What a card needs beyond `total_bytes`."""
-        return self.reserve_bytes + self.context_bytes
 
     def to_dict(self) -> dict[str, Any]:
         """As plain data, without the curve."""
@@ -58,11 +55,14 @@ class Footprint:
     def __repr__(self) -> str:
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in self.at_peak.items())
         steps = f" and {self.accumulate} micro-batches" * (self.accumulate > 1)
+        made_of = (
+            f": the allocator's reserve {format_bytes(self.reserve_bytes)} and the context "
+            f"{format_bytes(self.context_bytes)}"
+        )
         margin = (
-            f"Margin {format_bytes(self.margin_bytes)}: the allocator's reserve "
-            f"{format_bytes(self.reserve_bytes)} and the context "
-            f"{format_bytes(self.context_bytes)}. So the card needs "
-            f"{format_bytes(self.total_bytes + self.margin_bytes)}."
+            f"Margin {format_bytes(self.margin_bytes)}"
+            f"{made_of if self.context_bytes else ', as given'}. "
+            f"So the card needs {format_bytes(self.total_bytes + self.margin_bytes)}."
         )
         total = f"In all {format_bytes(self.total_bytes)} with {self.optimizer}{steps}"
         lines = [f"{total}, in {self.peak_at}: {parts}.", *[margin] * bool(self.margin_bytes)]

@@ -1,0 +1,1 @@
+"""What fits a card: the whole iteration around a step, and the largest size."""
