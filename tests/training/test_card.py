@@ -72,7 +72,7 @@ def test_the_result_says_what_it_assumes_and_keeps_a_margin(debug):
     assert found.curve == foreach.curve
     assert not recompute.fit(total=found.total_bytes + found.margin_bytes + 2).plan
     assert not recompute.fit(total=found.total_bytes, margin=0).plan
-    with pytest.raises(gdebug.BudgetError, match="(?s)with the margin.*margin= sets another"):
+    with pytest.raises(gdebug.BudgetError, match=r"(?s)with the margin.*margin= sets another"):
         recompute.fit(total=found.total_bytes)
     with pytest.raises(gdebug.SetupError, match="plan_for=None"):
         session.run()

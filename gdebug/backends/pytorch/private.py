@@ -74,6 +74,18 @@ def is_fsdp_unit(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
+def offloads_to_host(module: torch.nn.Module) -> bool:
+    """Whether FSDP2 keeps any of its parameters there."""
+    units: list[Any] = [part for part in module.modules() if is_fsdp_unit(part)]
+    states = (unit._get_fsdp_state() for unit in units)
+    groups = (
+        group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    )
+    return any(p.offload_to_cpu for group in groups if group for p in group.fsdp_params)
+
+
 def is_distributed_type(kind: type) -> bool:
     """By name, since importing torch.distributed.tensor takes a second."""
     return kind.__name__ in ("DTensor", "AsyncCollectiveTensor")

@@ -19,6 +19,7 @@ from gdebug.backends.aten import pipeline
 from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
 from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram
+from gdebug.backends.aten.training import caveats
 from gdebug.backends.aten.training.costs import Costs
 from gdebug.backends.aten.training.forecast.card import CardCosts
 from gdebug.backends.aten.training.forecast.optimizers import OptimizerSteps
@@ -26,7 +27,7 @@ from gdebug.backends.aten.training.forecast.ranks import RankJob, Ranks
 from gdebug.backends.aten.training.forecast.refusals import refusing, why_not_run
 from gdebug.backends.aten.training.forecast.sizes import Resizable
 from gdebug.backends.aten.training.formulas import formulas
-from gdebug.backends.aten.training.joint import Joint, Setup, record_step
+from gdebug.backends.aten.training.joint import Joint, Setup, input_names, record_step
 from gdebug.backends.aten.training.options import AtenTrainingOptions
 from gdebug.backends.aten.training.runtime.applied import applied
 from gdebug.backends.aten.training.runtime.installed import InstalledPlan
@@ -42,14 +43,10 @@ from gdebug.backends.pytorch.private import outside_stand_in_modes
 from gdebug.backends.pytorch.reference import autograd_step
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, UsageError
-from gdebug.graph.model import Graph, Provenance, Training
+from gdebug.graph.model import Graph, Provenance
 from gdebug.graph.recompute import recomputed
 from gdebug.recompute.graph_planner import GraphPlanner
 
-_LSTM = (
-    "Eager mode runs an LSTM as one kernel, whose workspace is not counted. The real peak can be "
-    "twice the predicted one."
-)
 _PASSES = ("RemoveNoOps", "RemoveMutation", "DeadCode")
 """The others take weights as constants, or write over what a repeat would read."""
 _NO_MODULE = Unavailable(
@@ -101,7 +98,7 @@ class TorchTrainingBackend(AtenBackend):
             recompute=Recomputing(
                 self._planner,
                 self._apply,
-                checkpoint_caveats=self._caveats,
+                checkpoint_caveats=self._checkpoint_caveats,
                 install=_NO_MODULE if modules.is_wrapper(module) else self._install,
                 try_code=self._try_code,
                 optimizer_step=OptimizerSteps().of,
@@ -174,7 +171,6 @@ class TorchTrainingBackend(AtenBackend):
             graph.program.inputs if recorded.call is call else inputs_from(call.sorted(), graph)
         )
         notices = [*recorded.notices, *([] if setup.for_card else self._elsewhere(setup.device))]
-        notices += [_LSTM] * any(isinstance(m, torch.nn.LSTM) for m in self._module.modules())
         reference = partial(self._autograd, call, setup, graph)
         return recorded, exported_for(graph, values, notices, reference)
 
@@ -182,28 +178,15 @@ class TorchTrainingBackend(AtenBackend):
         joint = record_step(self._module, call, setup, example.way_for(call, setup))
         program = AtenProgram(joint.captured.module, joint.captured.inputs, setup.device)
         program.pinned_states = setup.moment.random.devices if setup.moment else {}
-        graph = step_graph(
-            program, self.info.title, self._facts(joint), self._costs[setup.for_card]
-        )
+        graph = step_graph(program, self.info.title, joint.facts, self._costs[setup.for_card])
         example.note(call, setup, joint.way, graph)
-        return _Recorded(call, setup, joint, graph, joint.notices)
+        fused = caveats.of_recurrent_layers(self._module, setup.is_on_card)
+        padding = caveats.of_padding(self._module, call, input_names(self._module, call), graph)
+        graph = caveats.added(graph, *fused, *padding)
+        return _Recorded(call, setup, joint, graph, [*joint.notices, *fused])
 
     def _recorded(self, config: Config) -> _Recorded:
         return self._bound(config)[0]
-
-    def _facts(self, joint: Joint) -> Training:
-        without = {
-            name: "no gradient reaches it" if parameter.requires_grad else "frozen"
-            for name, parameter in self._module.named_parameters()
-            if name not in joint.gradients
-        }
-        held = (*self._module.parameters(), *self._module.buffers())
-        weight_bytes = sum(tensor.numel() * tensor.element_size() for tensor in held)
-        gradients, card = (
-            dict.fromkeys(joint.gradients, ""),
-            "cuda" if joint.setup.for_card else None,
-        )
-        return Training("", gradients, without, weight_bytes=weight_bytes, planned_for=card)
 
     def export(self, config: Config) -> Exported:
         return self._bound(config)[1]
@@ -283,8 +266,8 @@ class TorchTrainingBackend(AtenBackend):
         peak = GraphPlanner(self._unplanned(config), dict).price(Plan()).peak_bytes
         return try_on_model(self._module, recorded.call, recorded.setup, peak, code)
 
-    def _caveats(self) -> Sequence[str]:
-        caveats = [
+    def _checkpoint_caveats(self) -> Sequence[str]:
+        lines = [
             f"{f'model.get_submodule({name!r})' if name else 'model'}.config.use_cache = False"
             "  # a repeat would fill it twice"
             for name in caching_configs(self._module)
@@ -292,9 +275,9 @@ class TorchTrainingBackend(AtenBackend):
         if any(getattr(part, "track_running_stats", False) for part in self._module.modules()):
             return [
                 "# Unlike install(), this updates batch-norm statistics twice a step.",
-                *caveats,
+                *lines,
             ]
-        return caveats
+        return lines
 
     def close(self) -> None:
         super().close()

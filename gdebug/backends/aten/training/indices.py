@@ -12,6 +12,7 @@ import torch
 from gdebug.backends.pytorch import ops, private
 from gdebug.backends.pytorch.modules import tensors_in
 
+_aten = torch.ops.aten
 _MOST_BYTES = 64 << 20
 _HIGH_DRAW = 0.9999
 _READS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
@@ -59,13 +60,19 @@ class RealIndices(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace != "aten":
             return func(*args, **kwargs)
-        if self._stands_alone and func is torch.ops.aten.rand.default and not args[0]:
+        if self._stands_alone and func is _aten.rand.default and not args[0]:
             with private.plain_dispatch():
                 return self.copy_of(torch.tensor(_HIGH_DRAW), torch.device("cpu"))
-        if self._stands_alone and func is torch.ops.aten.embedding.default:
+        if self._stands_alone and func is _aten.embedding.default:
             self._check_rows(len(args[0]), args[1])
+        if func is _aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+            return _grouped_product(*args, **kwargs)
+        if func is _aten._ctc_loss.Tensor and all(map(self._is_known, args[2:4])):
+            with private.plain_dispatch():
+                lengths = [tensor.tolist() for tensor in args[2:4]]
+            return _aten._ctc_loss.default(*args[:2], *lengths, *args[4:], **kwargs)
         given, written = tensors_in((args, kwargs)), ops.written(func, args, kwargs)
-        is_literal = func is torch.ops.aten.lift_fresh_copy.default and is_index(given[0])
+        is_literal = func is _aten.lift_fresh_copy.default and is_index(given[0])
         is_known = all(map(self._is_known, given)) and not ops.is_random(func, args, kwargs)
         is_view = func.is_view or torch.Tag.inplace_view in func.tags
         needs_data = written or any(tag in func.tags for tag in _READS_DATA)
@@ -83,3 +90,9 @@ class RealIndices(private.TorchDispatchMode):
             result = func(*args, **kwargs)
         self._own.update(t.untyped_storage() for t in tensors_in(result) if not is_view)
         return result
+
+
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, *more: Any, **named: Any) -> Any:
+    """The experts' product. Its fake kernel takes only bfloat16, and the real ones take more."""
+    narrow = _aten._grouped_mm(left.bfloat16(), right.bfloat16(), *more, **named)
+    return left.new_empty(narrow.shape)

@@ -7,9 +7,10 @@ functions and tensor hooks are in it. `torch.export` would drop both without a w
 import contextlib
 import inspect
 import sys
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -18,9 +19,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from gdebug.backends.aten.capture import Captured
 from gdebug.backends.aten.training import markers
 from gdebug.backends.aten.training.calls import Calls
+from gdebug.backends.aten.training.caveats import OWN_CHECKPOINTS, SPARSE
 from gdebug.backends.aten.training.forecast.card import CardKernels
+from gdebug.backends.aten.training.forecast.card_view import (
+    SEES_A_CPU,
+    SeesCard,
+    with_cards_autocast,
+)
+from gdebug.backends.aten.training.holdings import Holdings, bytes_of
 from gdebug.backends.aten.training.indices import RealIndices, is_index
-from gdebug.backends.aten.training.recorder import StepRecorder, place_of
+from gdebug.backends.aten.training.recorder import COPIED, StepRecorder, place_of
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
 from gdebug.backends.pytorch.moment import Moment, as_at
@@ -28,15 +36,18 @@ from gdebug.backends.pytorch.outputs import Loss, loss_of, tensors_of
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.backends.quiet import quiet
 from gdebug.errors import GdebugError, ModelError, UsageError
+from gdebug.graph.model import Training
 
 _MOST_BYTES_TO_RUN = 2 << 30
 """Of weights. A larger model is run for real only as the last resort."""
+Made = TypeVar("Made")
+_FAILS = "A training step fails on these inputs. "
 _NO_HOOKS = (
     "Nothing can be recomputed: the model uses torch.func, which allows no saved-tensor hooks."
 )
-OWN_CHECKPOINTS = (
-    "The model's own checkpoint calls are left out: the plan replaces them. "
-    "Switch them off before you train with it."
+_NEEDS_DATA = (
+    "\nIts ops or sizes depend on data, and with plan_for=, world_size= or weights on the meta "
+    "device a step is recorded without any. With real weights and none of those, one is run."
 )
 
 
@@ -52,8 +63,14 @@ class Setup:
     """Saved-tensor hooks show what autograd holds, and a plan needs them."""
     for_card: bool = False
     """It takes a CUDA card's kernels, on CPU tensors."""
+    sees_card: bool = True
+    """With `for_card`: the model's own code is told that its tensors are on one."""
     may_run: bool = True
     """Whether a real step can stand in for one that cannot be recorded without data."""
+
+    @property
+    def is_on_card(self) -> bool:
+        return self.for_card or self.device.type != "cpu"
 
 
 class Way(Enum):
@@ -74,8 +91,8 @@ _NOTICES = {
 @dataclass
 class Joint:
     captured: Captured
-    gradients: list[str]
-    """The parameters whose gradients follow the loss among the outputs."""
+    facts: Training
+    """Its `gradients` are the parameters whose gradients follow the loss among the outputs."""
     way: Way
     setup: Setup
     notices: list[str] = field(default_factory=list)
@@ -87,9 +104,47 @@ class Joint:
         return self.way is Way.REAL or bool(guards)
 
 
+def seeing_a_card(for_card: bool, work: Callable[[bool], Made]) -> tuple[Made, tuple[str, ...]]:
+    """Where the model's code for a card fails, it is shown the CPU, and a caveat says so.
+
+    `work` is given `Setup.sees_card`.
+    """
+    try:
+        return work(True), ()
+    except ModelError as error:
+        if not for_card:
+            raise
+        reason = str(error).removeprefix(_FAILS).removesuffix(_NEEDS_DATA)
+    return work(False), (f"{SEES_A_CPU} {reason}",)
+
+
+@contextlib.contextmanager
+def in_models_view(setup: Setup, caveats: list[str]) -> Iterator[None]:
+    """For `for_card`. It comes after all other modes."""
+    with contextlib.ExitStack() as stack:
+        if setup.for_card:
+            stack.enter_context(with_cards_autocast(caveats))
+            stack.enter_context(SeesCard() if setup.sees_card else contextlib.nullcontext())
+        yield
+
+
+def failure(problem: str, reason: str) -> ModelError:
+    needs_data = reason.startswith(("DynamicOutputShape", "DataDependentOutput"))
+    return ModelError(f"{problem}{reason}{_NEEDS_DATA * needs_data}")
+
+
 def record_step(
     module: torch.nn.Module, call: Call, setup: Setup, only: Way | None = None
 ) -> Joint:
+    joint, caveats = seeing_a_card(
+        setup.for_card,
+        lambda sees: _by_first_way(module, call, replace(setup, sees_card=sees), only),
+    )
+    facts = replace(joint.facts, caveats=(*joint.facts.caveats, *caveats))
+    return replace(joint, facts=facts, notices=[*joint.notices, *caveats])
+
+
+def _by_first_way(module: torch.nn.Module, call: Call, setup: Setup, only: Way | None) -> Joint:
     tensors = (*module.parameters(), *module.buffers(), *call.tensors())
     ways = [Way.FAKE, Way.AS_WHEN_COMPILING]
     if only or setup.for_card or not all(map(private.has_elements, tensors)):
@@ -106,7 +161,7 @@ def record_step(
         except Exception as error:
             reasons[way] = cause_of(error)
             if setup.has_hooks and "saved tensor hooks" in reasons[way]:
-                joint = record_step(module, call, replace(setup, has_hooks=False), only)
+                joint = _by_first_way(module, call, replace(setup, has_hooks=False), only)
                 return replace(joint, notices=[*joint.notices, _NO_HOOKS])
             if way is Way.REAL:
                 break
@@ -115,8 +170,7 @@ def record_step(
                 why = f"Recording without data failed with {reasons[Way.FAKE]}"
                 joint.notices.append(f"{_NOTICES[way]} {why}")
             return joint
-    reason = reasons.get(Way.REAL) or reasons[ways[0]]
-    raise ModelError(f"A training step fails on these inputs. {reason}")
+    raise failure(_FAILS, reasons.get(Way.REAL) or reasons[ways[0]])
 
 
 def record(
@@ -127,6 +181,7 @@ def record(
     mode = None if way is Way.REAL else private.FakeTensorMode(allow_non_fake_inputs=True)
     indices = RealIndices(not setup.may_run) if way is Way.FAKE else None
     checkpoints: list[bool] = []
+    caveats, holdings = [_NOTICES[way]] if way in _NOTICES else [], Holdings(module)
     with contextlib.ExitStack() as stack:
         for guard in (borrowed(module, train=True), quiet("torch"), torch.inference_mode(False)):
             stack.enter_context(guard)
@@ -136,6 +191,7 @@ def record(
         recorder.follow_scopes(module)
         recorder.keys.follow(module)
         tables = _swap_in_stand_ins(module, recorder, device, mode)
+        holdings.begin()
         for context in (
             mode,
             indices,
@@ -147,6 +203,7 @@ def record(
             torch.autograd.set_multithreading_enabled(False),
             saved_tensors_hooks(recorder.pack, recorder.unpack) if setup.has_hooks else None,
             recorder,
+            in_models_view(setup, caveats),
         ):
             stack.enter_context(context or contextlib.nullcontext())
         with torch.autocast(device.type, setup.autocast, setup.autocast is not None):
@@ -154,13 +211,34 @@ def record(
             _write_back(tables)
             recorder.mark(markers.model_outputs, *tensors_of(output))
             loss = loss_of(output, setup.loss) if backward else None
+        output_bytes = bytes_of(tensors_of(output))
         del output
         torch.clear_autocast_cache()  # as on leaving the outermost autocast, which this is not
-        outputs = {} if loss is None else _differentiate(recorder, loss)
+        outputs = {} if loss is None else _differentiate(recorder, loss, caveats)
         recorder.end()
+        weight_bytes = holdings.weight_bytes(recorder.outside.values())
+        lasting_bytes = holdings.lasting_bytes(fed.tensors())
     recorder.graph.output(tuple(outputs.values()))
     captured = Captured(private.uncompiled(recorder.root, recorder.graph), inputs)
-    return Joint(captured, list(outputs)[1:], way, setup, [OWN_CHECKPOINTS] * bool(checkpoints))
+    facts = Training(
+        "",
+        dict.fromkeys(list(outputs)[1:], ""),
+        without_gradient(module, outputs),
+        weight_bytes=weight_bytes,
+        planned_for="cuda" if setup.for_card else None,
+        lasting_bytes=lasting_bytes,
+        output_bytes=output_bytes,
+        caveats=tuple(dict.fromkeys(caveats)),
+    )
+    return Joint(captured, facts, way, setup, [OWN_CHECKPOINTS] * bool(checkpoints))
+
+
+def without_gradient(module: torch.nn.Module, gradients: Collection[str]) -> dict[str, str]:
+    return {
+        name: "no gradient reaches it" if parameter.requires_grad else "frozen"
+        for name, parameter in module.named_parameters()
+        if name not in gradients
+    }
 
 
 def _feed(
@@ -186,7 +264,9 @@ def _feed(
     return call.map(stand_in), inputs
 
 
-def _differentiate(recorder: StepRecorder, loss: torch.Tensor) -> dict[str, fx.Node]:
+def _differentiate(
+    recorder: StepRecorder, loss: torch.Tensor, caveats: list[str]
+) -> dict[str, fx.Node]:
     """The loss, then the gradients."""
     if not loss.requires_grad:
         raise UsageError(
@@ -203,7 +283,16 @@ def _differentiate(recorder: StepRecorder, loss: torch.Tensor) -> dict[str, fx.N
             outputs[name] = node = recorder.mark(markers.gradient, gradient, name=f"{name}_grad")
             max(node.all_input_nodes[0], outputs[""]).append(node)  # handed over at once
             node.meta.update(place_of(min(recorder.node_of(source).users)))
+            if gradient.layout != torch.strided:
+                caveats.append(SPARSE)
+            elif not _is_laid_out_as(gradient, source):
+                node.meta[COPIED] = source.numel() * source.element_size()
     return outputs
+
+
+def _is_laid_out_as(gradient: torch.Tensor, source: torch.Tensor) -> bool:
+    strides = zip(source.shape, source.stride(), gradient.stride(), strict=True)
+    return all(ours == theirs for size, ours, theirs in strides if size > 1)
 
 
 def _on(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -23,6 +23,8 @@ from gdebug.progress import check_cancelled
 
 FORWARD = "gdebug_forward"
 STOP = "gdebug_stop"
+COPIED = "gdebug_copied"
+"""In a gradient's meta: the bytes of the copy in the parameter's layout that becomes `.grad`."""
 _aten = torch.ops.aten
 _BATCH_NORMS = (_aten._native_batch_norm_legit.default, _aten.native_batch_norm.default)
 _READS_DATA = ("_local_scalar_dense", "equal", "is_nonzero", "allclose")
@@ -33,6 +35,8 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         super().__init__(module, caller)
         self.weights: dict[int, tuple[str, torch.Tensor]] = {}
         """By the id of a stand-in: the name, and the tensor that runs are to use."""
+        self.outside: dict[int, torch.Tensor] = {}
+        """By id: what it has read that is no stand-in, such as the weights of a teacher."""
         self.sources: dict[str, torch.Tensor] = {}
         """What the step is differentiated by."""
         self.is_backward = self._is_paused = False
@@ -52,6 +56,8 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
             node = hold(self.graph, self.root, f"p_{path}" if path else "constant", kept, path)
         node.meta.update({FORM: forms_of(tensor, []), "gdebug_grad": tensor.requires_grad})
         self.exposure.note(tensor, node)
+        if path is None:
+            self.outside[id(tensor)] = tensor
         if tensor.requires_grad:
             self.sources[path or node.name] = tensor
         return node
@@ -144,7 +150,9 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
             kind = {"dtype": like.dtype, "device": like.device}
             return self.record(_aten.empty_strided.default, (like.shape, like.stride()), kind)
         if func is _aten.lift_fresh.default:  # the model may write to it, and each step needs it
-            func = _aten.lift_fresh_copy.default
+            found = self.record(_aten.lift_fresh_copy.default, args, kwargs)
+            self.outside.pop(id(args[0]), None)
+            return found
         return self.record(func, args, kwargs)
 
     def record(

@@ -17,7 +17,7 @@ from gdebug.backends.aten.training.costs import Costs, storage_bytes
 from gdebug.backends.aten.training.exposure import EXPOSED
 from gdebug.backends.aten.training.keys import keys_of
 from gdebug.backends.aten.training.lifetimes import KEPT, with_holds
-from gdebug.backends.aten.training.recorder import FORWARD, STOP
+from gdebug.backends.aten.training.recorder import COPIED, FORWARD, STOP
 from gdebug.backends.pytorch.randomness import random_state, set_random_state
 from gdebug.errors import OptimizerError
 from gdebug.graph.model import Graph, Node, Training, Trait, Value
@@ -93,7 +93,7 @@ def step_graph(
                 phase="forward" if at <= ended else "backward",
                 forward=step.meta.get(FORWARD),
                 flops=flops,
-                scratch_bytes=scratch,
+                scratch_bytes=step.meta.get(COPIED, scratch),
             )
         )
     graph = replace(

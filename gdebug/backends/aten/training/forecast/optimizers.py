@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gdebug.backend.planner import OptimizerStep
-from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch import ops, private
 from gdebug.backends.pytorch.modules import cause_of, tensors_in
 from gdebug.backends.quiet import quiet
 from gdebug.cache import Cache
@@ -26,6 +26,11 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "adafactor": torch.optim.Adafactor,
 }
 _POINTS = 48
+_LEFT_OUT = (
+    "The optimizer leaves out {} of the {} trained parameters, so no state is counted for those. "
+    "The function may give a list of optimizers."
+)
+_PACKS = "The CPU's scratch space for the optimizer's 16-bit matrix products is not counted."
 _Shapes = tuple[tuple[tuple[int, ...], str], ...]
 
 
@@ -61,15 +66,15 @@ def _step(given: Any, shapes: _Shapes, on_card: bool) -> OptimizerStep:
             parameter.grad = torch.empty_like(parameter)
     try:
         with _Allocations(mode) as seen, quiet("torch"):
-            optimizer = (_NAMED[given] if is_named else given)(list(parameters))
-            _check(optimizer, parameters)
-            for group in optimizer.param_groups if on_card else ():
-                is_default = group.get("foreach", False) is None and not group.get("fused")
-                if is_default and not isinstance(optimizer, torch.optim.Adafactor):
-                    group["foreach"] = True
-            optimizer.step()
-            seen.levels.clear()
-            optimizer.step()
+            found = (_NAMED[given] if is_named else given)(list(parameters))
+            optimizers = list(found) if isinstance(found, list | tuple) and found else [found]
+            left_out = _left_out(optimizers, parameters)
+            for optimizer in optimizers if on_card else ():
+                _take_foreach(optimizer)
+            for _ in range(2):  # the first makes the state
+                seen.levels.clear()
+                for optimizer in optimizers:
+                    optimizer.step()
     except (Cancelled, UsageError):
         raise
     except Exception as error:
@@ -79,19 +84,31 @@ def _step(given: Any, shapes: _Shapes, on_card: bool) -> OptimizerStep:
     extra, count = [max(level - seen.now, 0) for level in seen.levels] or [0], _POINTS
     ends = sorted({len(extra) * at // count for at in range(count + 1)})
     points = tuple(max(extra[start:end]) for start, end in pairwise(ends))
-    return OptimizerStep(given if is_named else type(optimizer).__name__, seen.now, points)
+    name = given if is_named else " + ".join(type(each).__name__ for each in optimizers)
+    caveats = [_LEFT_OUT.format(left_out, len(parameters))] * bool(left_out)
+    caveats += [_PACKS] * (seen.has_narrow_products and not on_card)
+    return OptimizerStep(name, seen.now, points, tuple(caveats))
 
 
-def _check(optimizer: Any, parameters: Sequence[torch.Tensor]) -> None:
-    """Before any step, which must not reach the user's own weights."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(f"The function gave {type(optimizer).__name__}, and no torch optimizer.")
+def _take_foreach(optimizer: torch.optim.Optimizer) -> None:
+    """As it would on a card."""
+    for group in () if isinstance(optimizer, torch.optim.Adafactor) else optimizer.param_groups:
+        if group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True
+
+
+def _left_out(optimizers: Sequence[Any], parameters: Sequence[torch.Tensor]) -> int:
+    """How many parameters none of them has. No step may reach the user's own weights."""
+    for given in (it for it in optimizers if not isinstance(it, torch.optim.Optimizer)):
+        raise UsageError(f"The function gave {type(given).__name__}, and no torch optimizer.")
     own = set(map(id, parameters))
-    if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
+    taken = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    if taken - own:
         raise UsageError(
             "The function must make its optimizer from the parameters that it is given, and not "
             "from the model's own."
         )
+    return len(own - taken)
 
 
 class _Allocations(private.TorchDispatchMode):
@@ -101,6 +118,7 @@ class _Allocations(private.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._mode, self.now = mode, 0
         self.levels: list[int] = []
+        self.has_narrow_products = False
 
     def _freed(self, nbytes: int) -> None:
         self.now -= nbytes
@@ -115,6 +133,7 @@ class _Allocations(private.TorchDispatchMode):
         given = tensors_in((args, kwargs))
         if func is torch.ops.aten._local_scalar_dense.default and types:
             return 1.0 if args[0].is_floating_point() else 0
+        self.has_narrow_products |= ops.name_of(func).endswith("mm") and given[0].itemsize == 2
         if not given and args and args[0]:  # it makes a tensor with a shape
             with self._mode:
                 result = func(*args, **kwargs)

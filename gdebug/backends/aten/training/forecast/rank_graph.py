@@ -11,6 +11,7 @@ from gdebug.backends.aten.shapes import Form
 from gdebug.backends.aten.training.costs import Costs
 from gdebug.backends.aten.training.forecast.rank_recorder import RankOp, RankRecorder
 from gdebug.backends.aten.training.forecast.ranks import RankJob
+from gdebug.backends.aten.training.joint import without_gradient
 from gdebug.backends.aten.training.keys import key_of
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.pytorch import ops, private
@@ -19,7 +20,8 @@ from gdebug.graph.model import Graph, Node, Training, Trait
 _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast")
 
 
-def rank_graph(recorder: RankRecorder, job: RankJob, world_size: int, costs: Costs) -> Graph:
+def rank_graph(recorder: RankRecorder, job: RankJob, facts: Training, costs: Costs) -> Graph:
+    """`facts` has what the recorder does not know."""
     prices, values = _prices(recorder.ops, costs), recorder.values
     nodes = tuple(_node(op, *prices.get(op.name, (0, 0))) for op in recorder.ops)
     if not job.setup.for_card:  # gloo reduces a copy of the whole input
@@ -35,21 +37,14 @@ def rank_graph(recorder: RankRecorder, job: RankJob, world_size: int, costs: Cos
     for op in forward:
         is_steady = recorder.written.isdisjoint(values[n].alias_of or n for n in op.inputs)
         pinned.update(name for name in op.outputs if name not in keys or not is_steady)
-    without = {
-        name: "no gradient reaches it" if parameter.requires_grad else "frozen"
-        for name, parameter in job.module.named_parameters()
-        if name not in recorder.gradients
-    }
-    training = Training(
-        recorder.loss,
-        recorder.gradients,
-        without,
+    training = replace(
+        facts,
+        loss=recorder.loss,
+        gradients=recorder.gradients,
+        without_gradient=without_gradient(job.module, recorder.gradients),
         pinned=frozenset(pinned & values.keys()),
-        weight_bytes=recorder.weight_bytes,
         keys=keys,
-        world_size=world_size,
         gathered=frozenset(recorder.gathered),
-        planned_for="cuda" if job.setup.for_card else None,
     )
     inputs = tuple(name for name, value in values.items() if value.kind == "input")
     outputs = (recorder.loss, *recorder.gradients.values())

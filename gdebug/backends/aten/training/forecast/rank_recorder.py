@@ -63,7 +63,9 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
         self.values: dict[str, Value] = {}
         self.gradients: dict[str, str] = {}
         self.pinned, self.written, self.gathered = set[str](), set[str](), set[str]()
-        self.loss, self.weight_bytes = "", 0
+        self.loss = ""
+        self.outside: dict[int, torch.Tensor] = {}
+        """By id: what it has read that is no weight, no input and no op's result."""
         self._keys, self._names = KeyCounter(), Counter[str]()
         self._lives: weakref.WeakKeyDictionary[Any, _Life] = weakref.WeakKeyDictionary()
         self._phase: Phase = "forward"
@@ -73,7 +75,6 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
         self._places: list[dict[str, Any]] = []
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             self.resident(name, tensor, "weight")
-            self.weight_bytes += private.local_of(tensor).nbytes
 
     def _value(self, name: str, tensor: torch.Tensor, kind: Kind, alias_of: str = "") -> str:
         while name in self.values:
@@ -91,8 +92,10 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
         return self._lives.setdefault(local.untyped_storage(), _Life(name, name))
 
     def _life(self, tensor: torch.Tensor) -> _Life:
-        known = self._lives.get(private.local_of(tensor).untyped_storage())
-        return known or self.resident(self._fresh("constant"), tensor, "constant")
+        if known := self._lives.get(private.local_of(tensor).untyped_storage()):
+            return known
+        self.outside[id(tensor)] = tensor
+        return self.resident(self._fresh("constant"), tensor, "constant")
 
     def _fresh(self, op: str) -> str:
         self._names[op] += 1
@@ -222,6 +225,7 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
         }
         if name == "lift_fresh":
             self._life(result)
+            self.outside.pop(id(result), None)
         elif made or written:
             op = self._op(name, place)
             op.call = (

@@ -46,7 +46,7 @@ class Ranks:
         if not self._started[1].alive:
             report(f"Sharding a copy of the model over {world_size} ranks")
         found: tuple[Graph, list[str]] = self._started[1].call(
-            "recording a sharded step", "record", data, world_size
+            "recording a sharded step", "record", data, job.setup.for_card, world_size
         )
         return found
 

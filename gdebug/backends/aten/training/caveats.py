@@ -1,0 +1,57 @@
+"""Sentences on how real training can need other memory than the step that was recorded."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch.modules import Call
+from gdebug.graph.model import Graph
+
+OWN_CHECKPOINTS = (
+    "The model's own checkpoint calls are left out: the plan replaces them. "
+    "Switch them off before you train with it."
+)
+SPARSE = "A sparse gradient counts as a dense one, so the real total is lower."
+_PADDING = "Padded batches may take another attention kernel, which needs more"
+
+
+def added(graph: Graph, *caveats: str) -> Graph:
+    facts = graph.training
+    assert facts is not None
+    return replace(graph, training=replace(facts, caveats=(*facts.caveats, *caveats)))
+
+
+def of_recurrent_layers(module: torch.nn.Module, on_card: bool) -> list[str]:
+    fused = torch.nn.RNNBase if on_card else torch.nn.LSTM
+    kind = next((part.mode for part in module.modules() if isinstance(part, fused)), None)
+    if kind is None:
+        return []
+    return [
+        f"Eager mode runs each {kind} as one kernel, whose workspace is not counted. The real peak "
+        "can be twice the predicted one."
+    ]
+
+
+def of_padding(
+    module: torch.nn.Module, call: Call, names: list[str], graph: Graph
+) -> Iterator[str]:
+    """Libraries leave out a mask that hides nothing. `names` are those of the call's tensors."""
+    kernels = (node for node in graph.nodes if "attention" in node.op and node.phase == "forward")
+    if not any(len(node.inputs) == 3 for node in kernels):  # a mask would be the fourth
+        return
+    masks = {n: t for n, t in zip(names, call.tensors(), strict=True) if "mask" in n}
+    full = [name for name, mask in masks.items() if private.has_elements(mask) and mask.all()]
+    if full:
+        yield f"At this size, {full[0]} hides nothing. {_PADDING}: give a padded example."
+    elif not masks and "attention_mask" in _parameters(module):
+        yield f"The example has no attention_mask. {_PADDING}: if yours are, give a padded example."
+
+
+def _parameters(module: torch.nn.Module) -> list[str]:
+    try:
+        return list(inspect.signature(module.forward).parameters)
+    except ValueError:  # a builtin has none
+        return []
