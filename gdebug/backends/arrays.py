@@ -17,6 +17,8 @@ from gdebug.files import note_read
 from gdebug.limits import Limits, how_to_raise, over
 from gdebug.tensors.arrays import Array, numpy_dtype
 
+_MARKS = ("_dynamo", "_has_dynamo", "_specialize_on")
+
 
 @dataclass(frozen=True)
 class StoredArray:
@@ -122,6 +124,36 @@ def to_array(data: Any) -> Array:
     return np.array(data, order="C")
 
 
+@dataclass(frozen=True)
+class Marks:
+    """What a tensor tells a compiler besides its content."""
+
+    requires_grad: bool = False
+    dynamic: tuple[tuple[int, int | None, int | None], ...] = ()
+    """Each axis of `mark_dynamic`, with its least and its largest size."""
+    maybe_dynamic: tuple[int, ...] = ()
+    static: tuple[int, ...] = ()
+    unbacked: tuple[int, ...] = ()
+
+
+class MarkedArray(np.ndarray[Any, Any]):
+    """It stands for a tensor where PyTorch may be missing, as in a saved session."""
+
+    marks = Marks()
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.marks = getattr(source, "marks", Marks())
+
+
+def marks_of(item: Any) -> Marks:
+    if not hasattr(item, "requires_grad"):
+        return item.marks if isinstance(item, MarkedArray) else Marks()
+    kinds = "weak_dynamic", "static", "unbacked"
+    axes = (tuple(sorted(getattr(item, f"_dynamo_{kind}_indices", ()))) for kind in kinds)
+    ranges = sorted(getattr(item, "_dynamo_dynamic_range", ()), key=lambda it: it.dim)
+    return Marks(item.requires_grad, tuple((it.dim, it.min, it.max) for it in ranges), *axes)
+
+
 def copied(item: Any, memo: dict[Any, Any] | None = None) -> Any:
     """Inputs with arrays and tensors of their own."""
     memo = {} if memo is None else memo
@@ -149,6 +181,6 @@ def _own(tensor: Any, memo: dict[Any, Any]) -> Any:
     is_whole = is_whole and not (plain.is_nested or plain.is_meta or plain.is_quantized)
     is_whole = is_whole and plain.untyped_storage().nbytes() <= max(4 * plain.nbytes, 1 << 20)
     own = copy.deepcopy(plain, memo) if is_whole else plain.clone()
-    marks = {name: mark for name, mark in vars(tensor).items() if name.startswith("_dynamo")}
+    marks = {name: mark for name, mark in vars(tensor).items() if name.startswith(_MARKS)}
     vars(own).update(copy.deepcopy(marks))
     return own.requires_grad_() if tensor.requires_grad else own

@@ -4,15 +4,16 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from gdebug.backend.request import OpenRequest
-from gdebug.backends.arrays import read_file, to_array
+from gdebug.backends.arrays import MarkedArray, Marks, marks_of, read_file, to_array
 from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import InputError
+from gdebug.saved.codec import decode
 from gdebug.tensors.arrays import numpy_dtype
 
 MOST_BYTES = 64 << 20
@@ -36,6 +37,7 @@ def inputs_used(request: OpenRequest, now: Snapshot) -> Any:
 def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
     """The tree, its members and a digest of both."""
     members: dict[str, bytes] = {}
+    leaves, marks = list[dict[str, Any]](), list[Marks]()
 
     def visit(item: Any) -> Any:
         if isinstance(item, os.PathLike) or (
@@ -59,9 +61,10 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
             return {"texts": array.astype(str).tolist()}
         name = f"inputs/{len(members)}.bin"
         members[name] = array.tobytes()
-        return {"member": name, "dtype": array.dtype.name, "shape": list(array.shape)} | _order(
-            item
-        )
+        leaves.append(leaf := {"member": name, "dtype": array.dtype.name, "shape": [*array.shape]})
+        leaf.update(_order(item))
+        marks.append(marks_of(item))
+        return leaf
 
     if isinstance(inputs, Withheld):
         return None, {}, inputs.digest
@@ -72,11 +75,15 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
     except (TypeError, RuntimeError, InputError):  # a class of the user's own, or no data
         return None, {}, UNKNOWN
     digest = hashlib.sha256(b"".join([json.dumps(tree).encode(), *members.values()]))
+    for leaf, own in zip(leaves, marks, strict=True):  # the digests of older files lack them
+        leaf.update({"marks": json.loads(json.dumps(asdict(own)))} if own != Marks() else {})
     return tree, members, digest.hexdigest()
 
 
 def _order(item: Any) -> dict[str, list[int]]:
     """A tensor's axes from the outermost in memory, such as channels last. It chooses kernels."""
+    if isinstance(item, MarkedArray) and not item.flags.c_contiguous:
+        return {"order": sorted(range(item.ndim), key=lambda axis: -item.strides[axis])}
     if not hasattr(item, "is_contiguous") or item.is_contiguous():
         return {}
     return {"order": sorted(range(item.ndim), key=lambda axis: -item.stride(axis))}
@@ -95,5 +102,10 @@ def restore(tree: Any, read: Callable[[str], bytes]) -> Any:
     if "member" in tree:
         array = np.frombuffer(read(tree["member"]), numpy_dtype(tree["dtype"]))
         order = tree.get("order", range(len(tree["shape"])))
-        return array.reshape(tree["shape"]).transpose(order).copy().transpose(np.argsort(order))
+        array = array.reshape(tree["shape"]).transpose(order).copy().transpose(np.argsort(order))
+        if "marks" in tree or "order" in tree:
+            tensor = array.view(MarkedArray)
+            tensor.marks = decode(Marks, tree.get("marks", {}))
+            return tensor
+        return array
     return float(tree["float"]) if "float" in tree else tree["value"]

@@ -18,9 +18,9 @@ import torch
 
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import GivenInputs
-from gdebug.backends.arrays import in_order_if_unnamed, read_file
+from gdebug.backends.arrays import in_order_if_unnamed, marks_of, read_file
 from gdebug.backends.pytorch.arrays import from_array
-from gdebug.backends.pytorch.private import has_elements, is_sharded, pytree, version_of
+from gdebug.backends.pytorch.private import has_elements, is_sharded, marked, pytree, version_of
 from gdebug.backends.pytorch.state import ModuleState, is_same_content
 from gdebug.errors import InputError, ModelError, suggestion
 
@@ -224,7 +224,11 @@ def call_of(inputs: Any) -> Call:
         call = Call((), {n: _batch(n, data) if is_encoding else data for n, data in inputs.items()})
     else:
         call = Call(inputs if isinstance(inputs, tuple) else (inputs,), {})
-    return Call(*pytree.tree_map_only(np.ndarray, from_array, (call.args, call.kwargs)))
+    return Call(*pytree.tree_map_only(np.ndarray, _as_tensor, (call.args, call.kwargs)))
+
+
+def _as_tensor(array: Any) -> torch.Tensor:
+    return marked(from_array(array), marks_of(array))
 
 
 def _batch(name: str, data: Any) -> Any:

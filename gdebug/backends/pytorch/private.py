@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from gdebug.backends.arrays import Marks
 from gdebug.backends.quiet import quiet
 from gdebug.errors import SetupError
 
@@ -41,6 +42,18 @@ def schema_of(target: Any) -> Any:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+def marked(tensor: torch.Tensor, marks: Marks) -> torch.Tensor:
+    for axis, least, most in marks.dynamic:
+        torch._dynamo.mark_dynamic(tensor, axis, min=least, max=most)
+    for axis in marks.maybe_dynamic:
+        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    for axis in marks.static:
+        torch._dynamo.mark_static(tensor, axis)
+    for axis in marks.unbacked:
+        torch._dynamo.decorators.mark_unbacked(tensor, axis)
+    return tensor.requires_grad_() if marks.requires_grad else tensor
 
 
 def has_elements(tensor: torch.Tensor) -> bool:
