@@ -55,6 +55,21 @@ class DeviceOutputs(dict[str, Any]):
         """Those of the same run on the CPU, or why it has none."""
 
 
+class TracedOutputs(dict[str, Any]):
+    """Of a Python function under a compiler, which may return more than numbers."""
+
+    def __init__(
+        self,
+        outputs: Mapping[str, Any],
+        form: Mapping[str, str] | None,
+        skipped: Sequence[str],
+        idle: str,
+    ) -> None:
+        super().__init__(outputs)
+        self.form, self.skipped, self.idle = form, skipped, idle
+        """As `EagerRecord`'s, and why no compiled code ran, if none did."""
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """What a runner runs."""
@@ -140,12 +155,16 @@ class Compiling:
     places: Callable[[Config], Mapping[str, Sequence[Sequence[str]]]]
     """pass → the exported nodes of each change that it made, even if the compiler then failed"""
     misread: Callable[[Config], tuple[Source, str] | None]
-    """The first line whose number the tracer got wrong, with a sentence on it."""
+    """The first line whose number or gradient the tracer got wrong, with a sentence on it."""
     reproduce: Callable[
         [Config, str | None, tuple[float, float] | None, Path], tuple[Sequence[str], Sequence[str]]
     ]
     """Writes a script for the fault around an exported node, given atol and rtol. It returns the
     nodes and the weights that it took."""
+    reproduce_tracing: Callable[[Config, tuple[float, float] | None, Path], None]
+    """Writes a script with the whole model, for a fault of the tracer's."""
+    with_eager_draws: Callable[[Config], Config]
+    """Its graphs draw the random numbers that eager mode does. Whole runs always do."""
 
 
 @dataclass(frozen=True)

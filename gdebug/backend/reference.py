@@ -64,6 +64,8 @@ class EagerRecord:
     """A sentence for each thing that the call did and the graph cannot be held to."""
     calls: Callable[[], Sequence[CallResult]] = tuple
     """It runs the model once more, so it is only for an export that differs."""
+    form: Mapping[str, str] | None = None
+    """Where Python itself is compiled: the path of each part of the result, and what is there."""
 
     def named(self, names: Sequence[str]) -> "EagerRecord | Unavailable":
         """With its outputs under the names that a graph gives them, in the same order."""

@@ -205,7 +205,9 @@ class _Check:
                 row = replace(row, notes=(*row.notes, note))
             if bound and bound.recompiled:
                 note = f"Recompiled: {bound.recompiled}."
-                row = replace(row, notes=(*row.notes, note), recompiled=bound.recompiled)
+                row = replace(
+                    row, notes=(*row.notes, *[note] * row.checked), recompiled=bound.recompiled
+                )
             if bound and bound.outside and bound.outside not in row.cause:
                 row = replace(row, notes=(bound.outside, *row.notes))
             is_changed = bound is not None and bool(sizes or step)
@@ -239,6 +241,8 @@ class _Check:
             row = CheckRow(name, False, math.inf, bound.outside, checked=False)
         elif found.ok and found.is_all_nan:
             row = CheckRow(name, False, math.inf, _ALL_NAN, checked=False)
+        elif found.ok and found.vacuous:
+            row = CheckRow(name, False, math.inf, found.vacuous, checked=False)
         return row, (results[0], results[1])
 
     def _note(self, found: Judgement, name: str, bound: BoundSample, bench: Bench) -> None:
@@ -246,7 +250,9 @@ class _Check:
         if self._criterion.limit is not None or self._criterion.metric in (None, "relative"):
             self._limit = found.limit if self._limit is None else self._limit
         of_example = bench.subject.exported.outside
-        self._skipped.add(sentence for sentence in found.skipped if sentence != of_example)
+        self._skipped.add(
+            sentence for sentence in found.skipped if sentence not in (of_example, found.vacuous)
+        )
         if bound.outside and isinstance(bound.reference, EagerRecord):  # else its row says it
             self._outside.append(bound.outside)
         is_alone = self._samples is None and not self._sizes[0] and self._steps == 1

@@ -104,11 +104,14 @@ class CheckReport(Result):
             counts.append(f"{wrong:,} of {total} {'is' if wrong == 1 else 'are'} wrong.")
         if unchecked:
             counts.append(f"{unchecked:,} of {total} could not be checked.")
+            counts += [row.cause for row in self.rows if row.recompiled and not row.checked][:1]
         if empty := sum(row.verdict == "no number" for row in self.rows):
             counts.append(f"In {empty:,} of {total}, no number could be compared.")
         sentences = counts or [
             "The outputs agree." if len(self.rows) == 1 else f"All {total} agree."
         ]
+        if again := sum(row.recompiled is not None and row.checked for row in self.rows):
+            sentences.append(f"{again:,} of {total} {'recompiles' if again == 1 else 'recompile'}.")
         if measured := [row for row in self.rows if row.checked and not math.isnan(row.error)]:
             most = max(measured, key=lambda row: row.rank[2])
             figure = f"{self.metric} {most.error:.3g}"

@@ -29,6 +29,7 @@ from gdebug.verdicts.blame import Blame
 from gdebug.verdicts.blaming import blame
 from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import Comparison
+from gdebug.verdicts.compiler.comparing import compare_compiled
 from gdebug.verdicts.compiler.ladder import blame_compiler
 from gdebug.verdicts.criterion import Criterion
 
@@ -87,7 +88,8 @@ class Analysis:
 
 def _compare(asked: Question, **bounds: Any) -> Comparison:
     snapshot = asked.snapshot
-    return compare(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
+    find = compare if isinstance(snapshot.can.compiler, Unavailable) else compare_compiled
+    return find(snapshot.subject, Criterion(**bounds), lambda: snapshot.optimize().result)
 
 
 def _blame(asked: Question, **bounds: Any) -> Blame:

@@ -263,6 +263,8 @@ def _without_fault(trials: Trials, judgement: Judgement) -> Blame:
     headline = f"{judgement.candidate.capitalize()} agrees on these inputs."
     if judgement.is_empty:
         headline = "No number of the outputs could be compared, so no pass is blamed."
+    elif judgement.vacuous:
+        headline = f"Not checked: {judgement.vacuous}"
     bad = [name for name, found in judgement.outputs.items() if found.nan[0] or found.inf[0]]
     detail = bad and (
         f'But the output "{bad[0]}" already has NaN or Inf unoptimized. '

@@ -82,7 +82,7 @@ class Comparison(Result):
     @property
     def ok(self) -> bool:
         """Whether the outputs agree: with each other, and with eager PyTorch."""
-        if self.judgement and (self.judgement.refusal or self.judgement.is_all_nan):
+        if (judged := self.judgement) and (judged.refusal or judged.vacuous or judged.is_all_nan):
             return False
         return self.first_bad is None and (self.export is None or self.export.ok)
 
@@ -126,8 +126,8 @@ class Comparison(Result):
             return f'The graphs differ, {where} at "{self.first_bad}" ({checked} checked).{more}'
         if is_exported_wrongly:
             return str(self.export)
-        if self.judgement and self.judgement.refusal:
-            return f"Not checked: {self.judgement.refusal}"
+        if self.judgement and (why := self.judgement.refusal or self.judgement.vacuous):
+            return f"Not checked: {why}"
         if any(row.status == "not comparable" and row.name in self.tolerances for row in self.rows):
             return f"An output is random, and not comparable ({checked} checked)."
         if self.judgement and self.judgement.is_empty:

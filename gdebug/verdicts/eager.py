@@ -44,6 +44,9 @@ class ExportCheck:
             return "The export gives NaN or Inf where eager PyTorch does."
         if self.ok:
             return f"The export agrees with eager PyTorch (largest error {error:.2g})."
+        if self.module is None and self.deviation.verdict == "dtype":
+            found = f"{self.deviation.actual} instead of {self.deviation.expected}"
+            return f'The export differs from eager PyTorch at "{self.output}": it is {found}.'
         if self.module is None:
             return f'The export differs from eager PyTorch at "{self.output}".'
         where = f'the module "{self.module}"' if self.module else "the model's own forward"

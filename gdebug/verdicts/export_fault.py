@@ -31,6 +31,8 @@ def locate(
     graph = subject.exported.graph
     if check is None or check.ok or check.is_gradient or not isinstance(record, EagerRecord):
         return check
+    if record.form and check.output not in {**record.outputs, **record.writes}:
+        return check  # it is no number that differs
     if graph.training:  # eager mode shows nothing between the loss and the gradients
         return check
     report("Looking for the place at which the export differs")

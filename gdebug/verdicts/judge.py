@@ -4,18 +4,20 @@ It decides from the outputs of whole runs, and steps only where those cannot dec
 ops, where rounding may explain a difference, and where a float16 overflow may be hidden.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gdebug.backend.capabilities import DeviceOutputs, Inputs, Unavailable
+from gdebug.backend.capabilities import DeviceOutputs, Inputs, TracedOutputs, Unavailable
 from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.model import Graph, Trait
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
+from gdebug.verdicts.compiler.form import other_form
 from gdebug.verdicts.compiler.rounding import Rounding
 from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs
 from gdebug.verdicts.eager import ExportCheck, check_gradients
@@ -82,7 +84,8 @@ class Judge:
         self.candidate += f" on {subject.config.device}" * self.is_delegated
         self.original = "the first model" if self.is_pair else "the unoptimized model"
         self.scoring = Scoring(self._graph, criterion)
-        self._random = random_values(self._graph)
+        self._is_traced = not isinstance(subject.can.compiler, Unavailable)
+        self._random = set() if self._is_traced else random_values(self._graph)
         self._flips = criterion.is_default and not self.is_lossy
         self._flips &= quantizes_activations(self._graph)
         # Inside a partition, no flipped rounding can be set right before it grows.
@@ -151,6 +154,9 @@ class Judge:
         export = self._export(record, eager, before, actual, staged.allowed) if record else None
         compared = {name: data for name, data in eager.items() if name in found}
         overall = found | deviations(compared, actual, staged.allowed)
+        if record and isinstance(unoptimized, TracedOutputs):
+            overall |= (misformed := other_form(record.form, unoptimized.form))
+            export = ExportCheck(*worst_of(misformed)) if misformed else export
         figures, figure = scoring.figures(before | eager, actual, overall), 0.0
         if limit is not None:  # what a wrong export adds is not the stages' error
             own = scoring.figures(before, actual, found) if export and not export.ok else figures
@@ -179,6 +185,9 @@ class Judge:
         unchecked = describe_unchecked(
             self.subject.exported.outside, reference, unoptimized, actual, found, self._random
         )
+        vacuous = whole.idle if isinstance(whole, TracedOutputs) else ""
+        if self._is_traced and not vacuous and math.isnan(figures[1]):
+            vacuous = "No number of the outputs could be compared."
         return Judgement(
             candidate=self.candidate + f" on {device}" * bool(on_cpu),
             reference="eager PyTorch" if export else self.original + place,
@@ -199,6 +208,7 @@ class Judge:
             refusal="" if record else self.subject.exported.outside,
             skipped=(*unchecked, *staged.skipped),
             is_device_wrong=bool(on_cpu),
+            vacuous=vacuous,
         )
 
     def _overruled(self, unoptimized: Outputs) -> Outputs | None:
@@ -220,14 +230,16 @@ class Judge:
         staged = _Staged(deviations(before, actual, allowed), allowed, limit)
         for name in filter(is_written, actual.keys() - unoptimized.keys()):
             staged.found[name] = Deviation("dtype", "left alone", "written to")
-        can_rerun = not isinstance(self.subject.can.compiler, Unavailable)
-        if can_rerun and criterion.is_default:
+        if isinstance(actual, TracedOutputs) and isinstance(unoptimized, TracedOutputs):
+            staged.found |= other_form(unoptimized.form, actual.form)
+            staged.skipped += actual.skipped
+        if self._is_traced and criterion.is_default:
             staged.rounding = Rounding(self.subject, inputs, before, actual).excuse(
                 staged.found, allowed
             )
         if self._optimize is None or is_cpus:
             return staged
-        is_open = criterion.is_default and limit is None and not can_rerun
+        is_open = criterion.is_default and limit is None and not self._is_traced
         is_open &= any(each.verdict == "values" for each in staged.found.values())
         if is_open and rounds_anew(self._graph, lambda: self.optimized.graph):
             staged.limit, is_open = LOSSY_LIMIT, False

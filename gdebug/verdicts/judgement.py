@@ -49,6 +49,8 @@ class Judgement:
     result for them. The graphs may agree then, but on nothing that the model stands for."""
     is_device_wrong: bool = False
     """The device gets the unoptimized model wrong, so the CPU's outputs took the place of its."""
+    vacuous: str = ""
+    """Why agreeing says nothing about a compiler, as when no compiled code ran."""
 
     @property
     def ok(self) -> bool:

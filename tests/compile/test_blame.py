@@ -70,6 +70,7 @@ def test_blame_finds_the_stage_the_line_and_a_cure(compiled, stage):
     blame = session.blame()
     assert blame.stage == stage and line in blame.source.code
     assert not session.compare().ok
+    assert "wrong" in {row.status for row in session.compare().rows}
     if stage != "dynamo":
         session.passes.disable(*blame.passes)
         assert len(blame.passes) == 1 and session.compare().ok
@@ -146,23 +147,25 @@ class Storing(torch.nn.Module):
 
 
 @pytest.mark.parametrize(("last", "ok"), [(1.0, True), (100.0, False)])
-def test_what_a_call_stores_is_compared_and_its_state_is_said_to_be_reset(compiled, last, ok):
+def test_what_a_call_stores_is_compared_and_its_counter_is_carried(compiled, last, ok):
     x = torch.tensor([0.5, last])
     session = compiled(Storing(), (x, []))
     assert session.compare().ok == ok
-    assert "the first state" in " ".join(session.check([(x, [])]).skipped)
+    if ok:
+        report = session.check([(x, []), (x, [])])
+        assert "self.calls == 1" in report.rows[1].recompiled and "not carried" in report.skipped[0]
 
 
-def test_no_draw_excuses_a_nan_and_a_lost_hook_is_said(compiled):
+def test_no_draw_excuses_a_nan_and_a_hook_that_is_left_out_is_said(compiled):
     def faulty(graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
             node.target = torch.ops.aten.log.default
 
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Dropout(0.1))
-    model[0].weight.register_hook(torch.zeros_like)
+    model[0].weight.register_post_accumulate_grad_hook(print)
     options = {"train": True, "compile_options": {"post_grad_custom_post_pass": faulty}}
     with pytest.warns(match="fallback_random"):
         session = compiled(model, normal(4, 8), loss=torch.sum, **options)
     comparison = session.compare()
-    assert not comparison.ok and "Hooks on parameters" in " ".join(comparison.skipped)
+    assert not comparison.ok and "A hook on a parameter" in " ".join(comparison.skipped)
     assert session.blame().symptom == "nonfinite"

@@ -54,7 +54,7 @@ def test_a_break_in_a_loop_leaves_no_graph_and_no_claim(compiled):
     with pytest.warns(match="no graph"):
         session = compiled(halve, normal(4))
     assert session.breaks[0].skips_frame
-    assert "compared with itself" in session.compare().skipped[0]
+    assert "compared with itself" in session.compare().skipped[0] and not session.compare().ok
 
 
 def test_values_are_eagers_or_said_to_be_never_stored(block, session):

@@ -34,11 +34,30 @@ def test_a_step_gives_autograds_gradients_and_a_budget_saves_less(compiled):
     assert session.compare().ok
 
 
-def test_dropout_is_compared_only_where_the_draws_are_eagers(compiled):
-    model, x = network(0.5), normal(32, 8)
+def test_what_lies_behind_dropout_is_compared_and_blamed(compiled):
+    def careless(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+            node.target = torch.ops.aten.cos.default
+
+    def model(x):
+        h = nn.functional.dropout(x, 0.5)
+        h = h.sin()
+        return h * 2
+
+    options = {"post_grad_custom_post_pass": careless}
     with pytest.warns(match="fallback_random"):
-        session = compiled(model, x, train=True, loss=loss)
-    assert session.compare().skipped
-    session.configure(compile_options={"fallback_random": True})
+        session = compiled(model, normal(32), compile_options=options)
+    assert session.blame().source.code == "h = h.sin()" and not session.check().ok
+    session.passes.disable("post_grad_custom_post_pass")
     comparison = session.compare()
-    assert comparison.ok and not comparison.skipped and comparison.error < 1e-5
+    assert comparison.ok and comparison.error < 1e-5 and "only checked" in comparison.skipped[0]
+    session.passes.disable("inductor_random")
+    assert session.compare().ok and not session.compare().skipped
+
+
+def test_a_hook_on_a_parameter_changes_its_gradient(compiled):
+    model = nn.Linear(8, 2, bias=False)
+    model.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    session = compiled(model, x := normal(32, 8), train=True, loss=loss)
+    loss(model(x)).backward()
+    np.testing.assert_allclose(session.run().resume().gradients["weight"], model.weight.grad, 1e-5)

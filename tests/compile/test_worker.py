@@ -89,6 +89,8 @@ def test_every_hook_is_still_reached(session, compiled):
     frozen = compiled(layers, normal(1, 4, 5, 5), compile_options={"freezing": True})
     assert session.optimized and frozen.optimized
     compiled(lambda x: x @ x, normal(2, 2)).check([normal(3, 3)])
+    with torch._dynamo.config.patch(suppress_errors=True), pytest.warns():
+        compiled(lambda x: x @ x, normal(2, 2), compile_options={"post_grad_custom_pre_pass": abs})
     calls = engine_of(session).snapshot().backend._worker.call("counting", "hook_calls")
     assert len(calls) > 20 and [name for name, count in calls.items() if not count] == []
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ from gdebug.backend.capabilities import (
 from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.optimized import Optimized, StageInfo
 from gdebug.backend.protocol import Backend, BackendInfo, Exported
-from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.request import OpenRequest
 from gdebug.backend.samples import Binder, BoundSample
 from gdebug.backends.compile import switches
@@ -31,7 +31,6 @@ from gdebug.backends.compile.connection import Connection
 from gdebug.backends.compile.executor import CompileExecutor
 from gdebug.backends.compile.inputs import SentCall, SentInputs, bound_call
 from gdebug.backends.compile.messages import (
-    LEFT,
     Asked,
     Compiled,
     DynamoCapture,
@@ -43,13 +42,15 @@ from gdebug.backends.compile.options import CompileOptions
 from gdebug.backends.compile.parcels import pack
 from gdebug.backends.compile.private import state
 from gdebug.backends.compile.results import Address, optimized_from
+from gdebug.backends.compile.runs import OVER_LIMIT, WholeCalls
+from gdebug.backends.compile.script import write_script
 from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.axes import resized, resized_along, swept_axes
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, RunError, UsageError
-from gdebug.graph.model import Graph, Trait
+from gdebug.graph.model import Graph
 from gdebug.progress import report
 from gdebug.recompute.budget_planner import BudgetPlanner, budget_of
 from gdebug.workers.workspace import Workspace
@@ -58,13 +59,6 @@ _LEVELS: Mapping[tuple[str, ...] | None, Level] = {
     switches.STAGES[:1]: "aten",
     switches.STAGES[:2]: "post_grad",
 }
-_UNCOMPILED = "No compiled graph took part in this call, so eager mode was compared with itself."
-_HOOKED = "Hooks on parameters do not reach the worker, so the gradients are those without them."
-_DRAWN = "What the call stores in attributes or containers was not checked, as the draws differ."
-_STATEFUL = (
-    "The call changes attributes or containers, but each sample begins from the first state. A "
-    "recompile or a fault that only the changed state causes was not looked for."
-)
 _NO_STEPS = Unavailable('target="compile" checks one call at a time: steps= needs target="torch".')
 _BY_BUDGET = Recomputing(
     lambda _config, under: BudgetPlanner(under),
@@ -105,12 +99,8 @@ class CompileBackend:
             weakref.finalize(self, connection.leave, self._model),
         )
         try:
-            content = (
-                state.users_custom_ops(),
-                request.model,
-                request.loss,
-                state.Surroundings.now(),
-            )
+            self._surroundings = state.Surroundings.now()
+            content = state.users_custom_ops(), request.model, request.loss, self._surroundings
             pack(content, self._model, "The model")
         except BaseException:
             self.close()
@@ -120,9 +110,8 @@ class CompileBackend:
         self._captures: Cache[Hashable, _Capture] = Cache(8)
         self._switches: Cache[Hashable, Mapping[str, Switch]] = Cache(32)
         self._reruns: Cache[Hashable, Any] = request.caches.new(12)
+        self._generators: Cache[Hashable, str] = Cache(16)
         model = state.uncompiled(request.model)
-        parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
-        self._has_hooks = any(map(state.has_gradient_hooks, parameters))
         title = getattr(model, "__name__", type(model).__name__)
         self.info = BackendInfo(title, _versions, _choices, optimizes_by_running=True)
         self.can = Capabilities(
@@ -150,6 +139,8 @@ class CompileBackend:
                 lambda config: {n: it.places for n, it in self._switches_under(config).items()},
                 lambda config: self._call("running eagerly", "misread", self._asked(config)),
                 self._reproduce,
+                self._reproduce_tracing,
+                self._with_eager_draws,
             ),
         )
 
@@ -214,29 +205,23 @@ class CompileBackend:
             inputs,
             cache(lambda: str(self._call("hashing the weights", "digest", asked))),
             found.notices,
-            lambda: self._reference(asked, found, not found.has_graphs),
+            lambda: self._whole(found).reference(asked, self._eager(asked)),
             lambda: tf32_on([torch.device(asked.device)]),
             capture=capture,
         )
 
-    def _reference(self, asked: Asked, found: DynamoCapture, is_uncompiled: bool) -> EagerRecord:
-        results = self._call("running eagerly", "eager", asked)
-        outputs = [data for role, data in results.items() if role.startswith("output")]
-        skipped = [_UNCOMPILED] * is_uncompiled + [_HOOKED] * (asked.train and self._has_hooks)
-        if left := [role for role in results if role.startswith(LEFT)]:
-            skipped += [_DRAWN] * _draws(found) + [_STATEFUL] * bool(asked.after)
-            results = {r: it for r, it in results.items() if r not in left or not _draws(found)}
-        return EagerRecord(
-            {
-                found.names.get(role, role): it
-                for role, it in results.items()
-                if not is_written(role)
-            },
-            (),
-            writes={role: data for role, data in results.items() if is_written(role)},
-            skipped=skipped,
-            calls=lambda: self._call("running eagerly", "calls", asked, outputs),
-        )
+    def _eager(self, asked: Asked) -> Ran:
+        ran: Ran = self._call("running eagerly", "eager", asked)
+        self._generators.get((asked.inputs, asked.device), lambda: ran.generator)
+        return ran
+
+    def _whole(self, found: DynamoCapture) -> WholeCalls:
+        def generator_after(asked: Asked) -> str:
+            return (
+                self._generators.peek((asked.inputs, asked.device)) or self._eager(asked).generator
+            )
+
+        return WholeCalls(self._call, found, generator_after)
 
     def _listed(self, capture: _Capture) -> Mapping[str, Switch]:
         return self._switches.get(
@@ -260,13 +245,7 @@ class CompileBackend:
     def _runner(self, pipeline: Pipeline) -> Iterator[Runner]:
         config, found = pipeline.config, self._capture(pipeline.config).found
         level = _LEVELS.get(pipeline.stages, "kernels") if pipeline.optimize else "dynamo"
-
-        def run(inputs: Inputs) -> Mapping[str, Any]:
-            ran: Ran = self._call("running the model", "run", self._asked(config, inputs), level)
-            kept = (role for role in ran.results if not (role.startswith(LEFT) and _draws(found)))
-            return {found.names.get(role, role): ran.results[role] for role in kept}
-
-        yield run
+        yield lambda inputs: self._whole(found).outputs(self._asked(config, inputs), level)
 
     def _measure(self, doing: str, method: str, graph: Graph, inputs: Inputs, *more: Any) -> Any:
         return self._call(doing, method, *self._at(graph, inputs), *more)
@@ -277,7 +256,7 @@ class CompileBackend:
 
         def run() -> list[Any]:
             try:
-                results = self._call("running eagerly", method, asked, *more)
+                results = self._call("running eagerly", method, asked, *more).results
             except (ModelError, RunError):
                 return [None]
             return [{names.get(role, role): data for role, data in results.items()}]
@@ -292,6 +271,7 @@ class CompileBackend:
         own, found = self.export(config).inputs, self._capture(config).found
         assert isinstance(own, SentInputs) and own.sent
         example, history = own.sent, [own.sent]
+        carried = dict(self._eager(self._asked(config)).carried)
 
         def bind(given: GivenInputs, dims: Mapping[str, int]) -> BoundSample:
             call = self._bound(config, given)
@@ -300,18 +280,18 @@ class CompileBackend:
                 if example.call.signature(with_sizes=False) != call.signature(with_sizes=False):
                     axes = swept_axes(call, dims, {})
                 call = resized_along(call, axes, dims, self._request.limits)
-            sent = SentCall(self._workspace, self._request.model, call)
+            sent = SentCall(self._workspace, self._request.model, call, carried)
             inputs = SentInputs(sent.tensors, sent=sent, after=tuple(history))
-            asked = self._asked(config, inputs)
-            reference = self._reference(asked, found, is_uncompiled=False)
+            eager = self._eager(asked := self._asked(config, inputs))
+            reference = self._whole(found).reference(asked, eager)
             ran: Ran = self._call("compiling for a sample", "run", asked, "dynamo")
             history.extend([sent] if ran.recompiled else [])
+            carried.update(eager.carried)
             recompiled = ran.recompiled
-            if ran.is_uncompiled:
-                reference = replace(reference, skipped=[_UNCOMPILED, *reference.skipped])
-                if found.has_graphs:
-                    recompiled = "Dynamo's limit of recompiles is reached, so it runs eagerly"
-                    recompiled += f": {ran.recompiled}" if ran.recompiled else ""
+            if ran.is_uncompiled and ran.is_over_limit:
+                recompiled = ": ".join(
+                    filter(None, (f"{OVER_LIMIT}, so it runs eagerly", recompiled))
+                )
             return BoundSample(inputs, call.as_given(), reference, _NO_STEPS, recompiled=recompiled)
 
         return bind
@@ -328,13 +308,31 @@ class CompileBackend:
     def _reproduce(self, config: Config, *arguments: Any) -> Any:
         return self._call("writing a reproduction", "reproduce", self._asked(config), *arguments)
 
+    def _reproduce_tracing(
+        self, config: Config, bounds: tuple[float, float] | None, folder: Path
+    ) -> None:
+        arguments = config.options_as(CompileOptions).compile_options
+        write_script(
+            folder,
+            state.uncompiled(self._request.model),
+            self._bound(config, config.inputs),
+            config.train,
+            arguments.given.get("dynamic") if arguments else None,
+            self._surroundings.of_dynamo,
+            bounds,
+        )
+        if why := self._call("trying a reproduction", "try_script", folder / "repro.py"):
+            raise UsageError(
+                f"A script with your source does not show the fault, so none was written. {why}"
+            )
+
+    def _with_eager_draws(self, config: Config) -> Config:
+        draws = {switches.DRAWS} if self._capture(config).found.random else set()
+        return replace(config, disabled=config.disabled | draws)
+
     def close(self) -> None:
         self._leave()
         self._workspace.close()
-
-
-def _draws(found: DynamoCapture) -> bool:
-    return any(Trait.RANDOM in node.traits for node in found.graph.nodes)
 
 
 def _on(asked: Asked, inputs: Inputs) -> Asked:

@@ -10,6 +10,7 @@ import torch
 
 from gdebug.backend.capabilities import Inputs
 from gdebug.backends.arrays import copied
+from gdebug.backends.compile.messages import Carried
 from gdebug.backends.compile.parcels import pack
 from gdebug.backends.compile.private.state import uncompiled
 from gdebug.backends.pytorch.modules import Call, bind_call, call_of, tensors_in
@@ -19,10 +20,12 @@ from gdebug.workers.workspace import Workspace
 class SentCall:
     """Its file lasts as long as it does."""
 
-    def __init__(self, workspace: Workspace, model: Any, call: Call) -> None:
+    def __init__(
+        self, workspace: Workspace, model: Any, call: Call, carried: Carried | None = None
+    ) -> None:
         self.call, self.path = call, workspace.new_path(".inputs", self)
         self.tensors = _named(_forward(model), call)
-        pack((call.args, call.kwargs, self.tensors), self.path, "The inputs")
+        pack((call.args, call.kwargs, self.tensors, carried or {}), self.path, "The inputs")
 
 
 @dataclass(frozen=True, eq=False)

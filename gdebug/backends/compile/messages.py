@@ -12,6 +12,8 @@ LEFT = "what is left in "
 """Begins the role of a tensor or a number that a call stores in an attribute or a container."""
 Level = Literal["dynamo", "autograd", "aten", "post_grad", "kernels"]
 """How far the compiler's work is used. "autograd" is AOTAutograd alone, with no decomposition."""
+Carried = Mapping[tuple[str, str], Any]
+"""The counters and flags that calls have changed, by their holder and their name."""
 Kind = Literal["decomposition", "early pass", "pass", "pattern", "lowering", "fusion", "option"]
 
 
@@ -50,6 +52,10 @@ class DynamoCapture:
     """the role of a result, such as "output 0" → its value in the graph"""
     has_graphs: bool
     notices: tuple[str, ...]
+    random: frozenset[str]
+    """The values that depend on numbers which Inductor draws in its own way."""
+    unchecked: tuple[str, ...]
+    """A sentence for each thing that no verdict covers."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,15 @@ class Ran:
 
     results: Mapping[str, Any] = field(default_factory=dict)
     """Arrays, by role."""
+    form: Mapping[str, str] = field(default_factory=dict)
+    """What it returned, apart from the numbers."""
+    generator: str = ""
+    """A digest of the random generator's state after it."""
+    carried: Carried = field(default_factory=dict)
+    keeps_more: bool = False
+    """It also stored what is not carried."""
     recompiled: str | None = None
+    is_over_limit: bool = False
+    """Of recompiles, in this call or in one before it."""
     is_uncompiled: bool = False
     """No compiled graph took part."""

@@ -14,6 +14,7 @@ import sys
 import sysconfig
 import threading
 import types
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -49,7 +50,7 @@ def _is_users_file(file: str) -> bool:
     return path.suffix == ".py" and not is_installed
 
 
-def _is_users(name: Any) -> bool:
+def is_users(name: Any) -> bool:
     if not isinstance(name, str) or name.partition(".")[0] in ("torch", "numpy"):
         return False
     if (module := sys.modules.get(name)) is None or name == "__main__":
@@ -107,6 +108,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: list[torch.nn.Module] = []
         self.namespaces: dict[int, str] = {}
         """The id of a function's globals → its module's name."""
+        self.allowed: list[Any] = []
+        """The functions that `allow_in_graph` was given."""
         self.files: set[str] = set()
         self.registered: list[types.ModuleType] = []
         self.last: Any = None
@@ -132,17 +135,18 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced := state.reduced(item):
             return reduced
         if isinstance(item, types.ModuleType):
-            if not _is_users(item.__name__):
+            if not is_users(item.__name__):
                 return import_module, (item.__name__,)
             names = {n: it for n, it in vars(item).items() if not n.startswith("__")}
             return stand_in, _address(item.__name__), names, None, None, _fill
         if isinstance(item, torch.nn.Module):
             self.modules.append(item)
-        if isinstance(item, type | types.FunctionType) and _is_users(item.__module__):
+        if isinstance(item, type | types.FunctionType) and is_users(item.__module__):
             self._send_by_value(item.__module__)
+            self.allowed += [item] * state.is_allowed_in_graph(item)
         if isinstance(item, types.FunctionType):
             name = item.__globals__.get("__name__")
-            if isinstance(name, str) and _is_users(name):
+            if isinstance(name, str) and is_users(name):
                 self.namespaces[id(item.__globals__)] = name
         return super().reducer_override(item)
 
@@ -157,15 +161,20 @@ def _address(name: str) -> tuple[str, str | None, list[str] | None]:
     return name, known.get("__file__"), list(known.get("__path__") or ()) or None
 
 
-def pack(content: Any, path: Path, what: str) -> None:
+def pack(content: Any, path: Path, what: str, with_hooks: bool = True) -> None:
     """`what` completes "… cannot be sent"."""
     data = io.BytesIO()
-    packer = _Packer(data)
+    packer, is_at_hooks = _Packer(data), False
     try:
         with _REGISTRY:
             try:
                 packer.dump(content)
-                packer.dump(list(packer.modules))
+                modules, tensors = list(packer.modules), [t for _, t in packer.tensors.values()]
+                hooks = [(t, hook) for t in tensors for hook in state.gradient_hooks(t)]
+                is_at_hooks = with_hooks
+                packer.dump(hooks if with_hooks else [])
+                is_at_hooks = False
+                packer.dump((modules, list(packer.allowed)))
             finally:
                 for module in packer.registered:
                     cloudpickle.unregister_pickle_by_value(module)
@@ -173,12 +182,17 @@ def pack(content: Any, path: Path, what: str) -> None:
             "pickle": data.getvalue(),
             "tensors": [tensor for _, tensor in packer.tensors.values()],
             "shifts": [_shift(tensor) for _, tensor in packer.tensors.values()],
+            "has_lost_hooks": bool(hooks and not with_hooks)
+            or any(map(state.has_accumulation_hooks, tensors)),
             "lines": {name: linecache.getlines(name) for name in packer.files},
             "path": [str(Path(folder).absolute()) for folder in sys.path],
         }
-        with writing(path), path.open("wb") as file:
+        with writing(path), path.open("wb") as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "backward hook")  # those are in the pickle
             torch.save(parcel, file, pickle_protocol=5)
     except (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        if is_at_hooks:
+            return pack(content, path, what, with_hooks=False)
         raise ModelError(
             f"{what} cannot be sent to the process that compiles: {error}."
             f"{_holder_of(packer.last, packer.modules)} Remove what cannot be pickled, or use "
@@ -217,6 +231,7 @@ class Parcel:
     modules: list[torch.nn.Module]
     """All that it holds, however a function reaches them."""
     namespaces: list[dict[str, Any]]
+    has_lost_hooks: bool
 
 
 def read_tensors(path: Path, device: str, is_large: bool) -> dict[str, Any]:
@@ -239,4 +254,10 @@ def unpack(path: Path, device: str, is_large: bool = False) -> Parcel:
             return namespaces.setdefault(key[0], vars(stand_in(*key)))
 
     reader = Unpacker(io.BytesIO(parcel["pickle"]))
-    return Parcel(reader.load(), parcel["tensors"], reader.load(), list(namespaces.values()))
+    content, hooks, (modules, allowed) = reader.load(), reader.load(), reader.load()
+    for tensor, hook in hooks:
+        tensor.register_hook(hook)
+    for function in allowed:
+        torch.compiler.allow_in_graph(function)  # type: ignore[no-untyped-call]
+    spaces = list(namespaces.values())
+    return Parcel(content, parcel["tensors"], modules, spaces, parcel["has_lost_hooks"])

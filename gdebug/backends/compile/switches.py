@@ -10,8 +10,14 @@ from gdebug.backends.compile.messages import Switch
 
 DECOMPOSE, LOWER, FUSE = "decompose:", "lower:", "fuse:"
 PATTERNS, FUSIONS, VECTORIZE = "pattern_matcher", "fuse_kernels", "vectorize"
+DRAWS = "inductor_random"
 STAGES = ("decomposition", "pass", "lowering", "fusion", "codegen")
 BY_OPTION: Mapping[str, tuple[str, str, Mapping[str, Any]]] = {
+    DRAWS: (
+        "decomposition",
+        "Draws random numbers inside kernels, and so other ones than eager mode.",
+        {"fallback_random": True},
+    ),
     PATTERNS: ("pass", "Replaces known patterns of ops.", {"pattern_matcher": False}),
     "layout_optimization": (
         "lowering",
@@ -107,6 +113,7 @@ def early(disabled: Collection[str], switches: Mapping[str, Switch]) -> frozense
     """Those that act before there is an ATen graph, so that the model has to be traced again."""
     kinds = ("decomposition", "early pass")
     found = {name for name in disabled if name in switches and switches[name].kind in kinds}
+    found |= {DRAWS}.intersection(disabled)
     has_acted = any(it.kind == "early pass" and it.effect for it in switches.values())
     return frozenset(found | ({PATTERNS} if has_acted and PATTERNS in disabled else set()))
 
@@ -131,4 +138,5 @@ def rungs(switches: Mapping[str, Switch], is_joint: bool) -> list[Rung]:
         Rung("fusion", acting(FUSIONS)),
         Rung("codegen", acting("allow_buffer_reuse", "inplace_buffers")),
         Rung("lowering", (*lowerings, *acting("layout_optimization"))),
+        Rung("decomposition", acting(DRAWS)),
     ]

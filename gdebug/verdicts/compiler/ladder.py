@@ -21,6 +21,7 @@ from gdebug.verdicts.blaming import HARM, blame
 from gdebug.verdicts.compare import first_wrong
 from gdebug.verdicts.compiler.reproduction import CompiledRepro
 from gdebug.verdicts.compiler.rounding import Rounding
+from gdebug.verdicts.compiler.tracer import blame_tracer, node_near
 from gdebug.verdicts.criterion import Criterion, Outputs
 from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.trials import FAILURES, Outcome, Trials
@@ -32,7 +33,7 @@ def blame_compiler(
 ) -> Blame:
     found = blame(subject, criterion, optimize, lambda *known: _Ladder(*known).climb())
     if found.stage == "export":
-        return _in_tracer(subject, found)
+        return blame_tracer(subject, criterion, found)
     is_off = found.symptom == "none" and (found.error or 0) > 0  # NaN if nothing was compared
     if is_off and not any("float64" in warning for warning in found.warnings):
         with suppress(*FAILURES):
@@ -45,18 +46,6 @@ def blame_compiler(
 
 def _rounding(subject: Subject, expected: Outputs) -> Rounding:
     return Rounding(subject, subject.exported.inputs, expected, subject.outputs())
-
-
-def _in_tracer(subject: Subject, found: Blame) -> Blame:
-    finding = f"Dynamo's graph already gives {HARM.get(found.symptom, 'another result')}."
-    headline = found.headline.replace(found.finding, f"{finding} Inductor is not at fault.", 1)
-    found = replace(found, stage="dynamo", headline=headline, _reduction=None)
-    if misread := require(subject.can.compiler).misread(subject.config):
-        node = Node(f"line {misread[0].line}", "assignment", (), (), source=misread[0])
-        found = replace(found, node=node, detail=f"{misread[1]} {found.detail}")
-    return replace(
-        found, workaround="# Move that line out of the compiled function, or try dynamic=False."
-    )
 
 
 @dataclass(frozen=True)
@@ -139,7 +128,9 @@ class _Ladder:
             value=value,
             node=node,
             trials=trials.count,
-            _reduction=partial(CompiledRepro, trials, self._outcome, node),
+            _reduction=partial(
+                CompiledRepro, self._subject, trials.criterion, self._outcome.detail, node
+            ),
             stage=stage,
             node_graph="exported",
         )
@@ -155,7 +146,11 @@ class _Ladder:
                 f"Inductor gives {HARM[self._outcome.symptom]} from a graph that is right on "
                 "ATen's kernels, and no switch cures it."
             )
-        return self._blame(headline, stage, self._trials.exported.producers.get(value or ""), value)
+        graph, judgement = self._trials.exported, self._trials.judgement
+        node = graph.producers.get(value or "")
+        if judgement and not (node and node.source):
+            node = node_near(graph, judgement.worst_output) or node
+        return self._blame(headline, stage, node, value)
 
     def _verdict(self, suspects: list[_Suspect]) -> Blame:
         for suspect in suspects[:-1]:
@@ -188,6 +183,11 @@ class _Ladder:
         """The earliest exported value that a graph has, and has wrong."""
         with suppress(*FAILURES):
             optimized, subject = self._trials.judge.optimized, self._subject
+            if (alike := self._can.with_eager_draws(subject.config)) != subject.config:
+                subject, optimized = (
+                    Subject(subject.backend, alike),
+                    subject.backend.optimize(alike),
+                )
             right = optimized.earlier.get(graph, optimized.graph)
             walk = Walk(
                 subject, right, subject.exported.inputs, self._trials.criterion, False

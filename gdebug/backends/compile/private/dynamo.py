@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import linecache
 import re
 import traceback
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,9 @@ class Heard:
     """(file, line, variable) → the first number that was assigned there"""
     graphs_run: int = 0
     compilations: int = 0
+    is_over_limit: bool = False
+    suppressed: list[Break] = field(default_factory=list)
+    """Those of the breaks that are errors, which `suppress_errors` hid."""
 
 
 _heard = [Heard()]
@@ -63,6 +67,10 @@ def listening() -> Iterator[Heard]:
 def reset() -> None:
     torch._dynamo.reset()
     symbolic_convert._import_module.cache_clear()
+
+
+def suppresses_errors() -> bool:
+    return bool(torch._dynamo.config.suppress_errors)
 
 
 def compilation_id() -> Any:
@@ -116,6 +124,29 @@ def _break(original: Any, self: Any, code_options: Any, reason: str, exc: Any) -
     original(self, code_options, reason, exc)
 
 
+@hook(convert_frame, "format_error_msg")
+def _gives_up(original: Any, error: Exception, code: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(error, exc.Unsupported | exc.UserError):
+        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        line = linecache.getline(code.co_filename, code.co_firstlineno).strip()
+        found = Break(
+            f"An error that suppress_errors hides. {cause}",
+            Source(code.co_filename, code.co_firstlineno, line),
+            ("Open the session with suppress_errors off, and blame() looks for its cause.",),
+            skips_frame=True,
+        )
+        _heard[-1].breaks.append((found, None, _heard[-1].graphs_run))
+        _heard[-1].suppressed.append(found)
+    return original(error, code, *args, **kwargs)
+
+
+@hook(convert_frame, "exceeds_recompile_limit")
+def _limit(original: Any, *args: Any, **kwargs: Any) -> Any:
+    answer = original(*args, **kwargs)
+    _heard[-1].is_over_limit |= answer[0]
+    return answer
+
+
 @hook(guards.CheckFunctionManager, "__init__")
 def _guards(original: Any, self: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
     original(self, code, output, *args, **kwargs)
@@ -125,7 +156,8 @@ def _guards(original: Any, self: Any, code: Any, output: Any, *args: Any, **kwar
         texts = [name]
         if kind == "TENSOR_MATCH":
             form = output.input_source_to_sizes_strides.get(guard.originating_source, {})
-            sizes = ", ".join("any" if n is None else str(n) for n in form.get("size", ()))
+            fixed = guards.convert_to_concrete_values(form.get("size", ()))
+            sizes = ", ".join("any" if n is None else str(n) for n in fixed)
             texts = [f"{name} keeps its dtype, device, strides and the shape [{sizes}]"]
         elif kind in _BY_VALUE:
             parts = (text for text in guard.code_list or () if "___check_type_id" not in text)

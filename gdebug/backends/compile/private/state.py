@@ -59,6 +59,10 @@ class Surroundings:
             },
         )
 
+    @property
+    def of_dynamo(self) -> Mapping[str, Any]:
+        return self.configs.get(_CONFIGS[0], {})
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         if torch.get_num_threads() != self.threads:
@@ -79,10 +83,16 @@ def changed_in(config: Any) -> dict[str, Any]:
     return {name: value for name, value in changed.items() if not isinstance(value, set)}
 
 
+def _wrapping(item: Any) -> str | None:
+    """`torch.compile` and `torch.compiler.disable` put a module into the same class."""
+    is_wrapper = isinstance(item, torch.nn.Module) and type(item).__name__ == "OptimizedModule"
+    return type(item.dynamo_ctx).__name__ if is_wrapper else None
+
+
 def uncompiled(item: Any) -> Any:
     """What `torch.compile` was given, if `item` came from it."""
     if isinstance(item, torch.nn.Module):
-        return item._orig_mod if type(item).__name__ == "OptimizedModule" else item
+        return item._orig_mod if _wrapping(item) not in (None, "DisableContext") else item
     marks = vars(item) if isinstance(item, types.FunctionType) else {}
     is_compiled = "get_compiler_config" in marks and not marks.get("_torchdynamo_disable")
     return marks.get("_torchdynamo_orig_callable", item) if is_compiled else item
@@ -90,17 +100,30 @@ def uncompiled(item: Any) -> Any:
 
 def reduced(item: Any) -> tuple[Any, ...] | None:
     """How to pickle the objects of PyTorch's that cannot be pickled."""
-    if isinstance(item, types.FunctionType) and vars(item).get("_torchdynamo_disable"):
-        marks = vars(item)
-        if not marks["_torchdynamo_orig_callable"].__module__.startswith("torch."):
-            is_recursive = marks.get("_torchdynamo_disable_recursive", True)
-            return torch.compiler.disable, (marks["_torchdynamo_orig_callable"], is_recursive)
+    if _wrapping(item):
+        return _disabled, (item._orig_mod, True, item.dynamo_ctx.msg)
+    marks = vars(item) if isinstance(item, types.FunctionType) else {}
+    if marks.get("_torchdynamo_disable") and marks.get("_torchdynamo_wrapper_id") == id(item):
+        is_recursive, reason = (marks[f"_torchdynamo_disable_{it}"] for it in ("recursive", "msg"))
+        if not _is_pytorchs(item):
+            return _disabled, (marks["_torchdynamo_orig_callable"], is_recursive, reason)
     if isinstance(item, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return _operator, (str(item),)
     if isinstance(item, torch._library.custom_ops.CustomOpDef):
         parts = item._abstract_fn, item._backward_fn, item._setup_context_fn
         return _custom_op, (item._qualname, item._init_fn, item._schema, *parts)
     return None
+
+
+def _is_pytorchs(function: Any) -> bool:
+    found: Any = sys.modules.get(function.__module__)
+    for part in function.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is function and function.__module__.startswith("torch.")
+
+
+def _disabled(item: Any, is_recursive: bool, reason: str | None) -> Any:
+    return torch.compiler.disable(item, is_recursive, reason=reason)  # type: ignore[no-untyped-call]
 
 
 def users_custom_ops() -> list[Any]:
@@ -135,5 +158,14 @@ def _custom_op(name: str, function: Any, schema: str, fake: Any, backward: Any, 
     return op
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def is_allowed_in_graph(item: Any) -> bool:
+    rules = sys.modules.get("torch._dynamo.trace_rules")
+    return rules is not None and id(item) in rules._allowed_callable_ids

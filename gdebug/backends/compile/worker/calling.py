@@ -5,19 +5,20 @@ is kept apart from it, and serves again when the same graph is traced again.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
-from gdebug.backends.compile.messages import Asked, Level
+from gdebug.backends.compile.messages import Asked, Level, Ran
 from gdebug.backends.compile.parcels import unpack
 from gdebug.backends.compile.private import dynamo, inductor, lineage
 from gdebug.backends.compile.private.hooks import check_hurry
 from gdebug.backends.compile.private.inductor import Compilation, Unit
 from gdebug.backends.compile.private.watch import Watch
+from gdebug.backends.compile.switches import DRAWS
 from gdebug.backends.compile.worker.graphs.fx_routines import aten_routine, run_routine
 from gdebug.backends.compile.worker.graphs.kernel_routines import KernelRoutine
 from gdebug.backends.compile.worker.graphs.routines import Routine
@@ -25,7 +26,7 @@ from gdebug.backends.compile.worker.model import InputCopy, Results, SentModel
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.pytorch.modules import cause_of
 from gdebug.cache import Cache
-from gdebug.errors import GdebugError, RunError
+from gdebug.errors import GdebugError, OptimizerError, RunError
 from gdebug.graph.model import Source
 
 Place = tuple[tuple[str, ...], Source | None]
@@ -42,6 +43,8 @@ class Slot:
     born: Any = None
     """The compilation in which Dynamo last gave it."""
     compilations: dict[Hashable, Compilation] = field(default_factory=dict)
+    suppressed: GdebugError | None = None
+    """With `suppress_errors`: why it does not compile."""
 
     def compilation(self, asked: Asked, level: Level) -> Compilation | None:
         keys: list[Hashable] = (
@@ -89,6 +92,7 @@ class _Resident:
     history: tuple[Path, ...]
     disabled: frozenset[str]
     function: Callable[..., Any]
+    is_over_limit: bool = False
 
 
 _resident: list[_Resident] = []
@@ -117,8 +121,8 @@ class Program:
 
     def call(
         self, asked: Asked, level: Level, driver: Driver | None = None, is_fresh: bool = False
-    ) -> tuple[Results, dynamo.Heard]:
-        """Without a driver, the results are arrays. `is_fresh` has Dynamo trace it again."""
+    ) -> tuple[Ran, dynamo.Heard]:
+        """With a driver, no results are kept. `is_fresh` has Dynamo trace it again."""
         with (
             self.model.surroundings.applied(),
             inductor.configured(self.options, asked.disabled, asked.budget),
@@ -145,11 +149,11 @@ class Program:
         if now is None or now.program is not self or not now.history:
             return False
         is_same = now.history in (asked.after, (*asked.after, asked.inputs))
-        return is_same and (not asked.after or now.disabled == asked.disabled)
+        return is_same and (not asked.after or now.disabled ^ asked.disabled <= {DRAWS})
 
     def _call(
         self, asked: Asked, inputs: Path, level: Level, driver: Driver | None
-    ) -> tuple[Results, dynamo.Heard]:
+    ) -> tuple[Ran, dynamo.Heard]:
         model, now, first = self.model, _resident[0], (*asked.after, inputs)[0]
         signature = self._signatures.get(first, lambda: _signature(model.example(first)))
         slots, told = self._slots.get(signature, dict), driver or Driver()
@@ -160,14 +164,15 @@ class Program:
             return results
 
         with dynamo.listening() as heard:
-            self._now, results = (
-                _CallState(asked, level, told, heard, slots, now.history == (inputs,)),
-                {},
-            )
+            self._now = _CallState(asked, level, told, heard, slots, now.history == (inputs,))
+            ran = Ran()
             try:
                 example = model.example(inputs)
                 with model.calling(asked.train):
-                    results = work(example) if driver else model.arrays(work, inputs, example)
+                    if driver:
+                        work(example)
+                    else:
+                        ran = model.arrays(work, inputs, example)
             except Stop:
                 pass
             except BaseException as error:
@@ -176,9 +181,11 @@ class Program:
                 if isinstance(error, Exception) and not isinstance(error, GdebugError):
                     raise RunError(cause_of(error)) from None
                 raise
-        if (heard.compilations or not now.history) and inputs not in now.history:
+        is_new = heard.compilations or heard.is_over_limit or not now.history
+        if is_new and inputs not in now.history:
             now.history += (inputs,)
-        return results, heard
+        now.is_over_limit |= heard.is_over_limit
+        return replace(ran, is_over_limit=now.is_over_limit), heard
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         now, forms = self._now, lineage.label_dynamo(module)
@@ -189,13 +196,18 @@ class Program:
         owner = self.model.paths.get(id(dynamo.frames_self()), "")
         examples = [dynamo.example_of(node) for node in module.graph.find_nodes(op="placeholder")]
         key = repr((bodies, lines, owner, list(map(_described, examples)), torch.is_grad_enabled()))
-        if key not in now.slots:
+        if is_new := key not in now.slots:
             prefix = f"g{now.heard.graphs_run}." if now.heard.graphs_run else ""
             places = {node.name: self._place(node, owner) for node in module.graph.nodes}
             now.slots[key] = Slot(lineage.copy_of(module), prefix, places)
         slot = now.slots[key]
-        if dynamo.is_symbolic(module) or not slot.compilation(now.asked, now.level):
+        is_stale = dynamo.is_symbolic(module) or not slot.compilation(now.asked, now.level)
+        if is_stale and not slot.suppressed:
             self._compile(slot, module, inputs, forms)  # which also adds Inductor's guards
+        if is_new and dynamo.suppresses_errors():
+            slot.suppressed = _failure(slot.compilation(now.asked, now.level), now.asked)
+        if slot.suppressed:
+            raise slot.suppressed  # Dynamo then leaves the frame to Python
         slot.born = dynamo.compilation_id()
         return lambda *args: self._run_slot(slot, args)
 
@@ -246,6 +258,18 @@ class Program:
                 return run_routine(routine_of(unit, now.asked, now.level), given)
 
         return now.driver.visit(unit, args, run)
+
+
+def _failure(compilation: Compilation | None, asked: Asked) -> GdebugError | None:
+    """It builds the C++, since a plain `torch.compile` does that while Dynamo waits."""
+    if compilation is None or compilation.error:
+        return compilation.error if compilation else None
+    try:
+        for unit in compilation.units:
+            unit.build(asked.disabled).load()
+    except OptimizerError as error:
+        return error
+    return None
 
 
 def _signature(example: InputCopy) -> Hashable:

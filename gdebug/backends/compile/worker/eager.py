@@ -1,23 +1,19 @@
 """The model in eager mode: as it is, in float64, and with its roundings falling otherwise."""
 
 import contextlib
-import dis
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 
+from gdebug.backends.compile.messages import Ran
 from gdebug.backends.compile.private.hooks import check_hurry
 from gdebug.backends.compile.worker.model import InputCopy, Results, SentModel
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.modules import cause_of
 from gdebug.backends.pytorch.private import TorchDispatchMode, pytree
 from gdebug.errors import GdebugError, ModelError
-
-_Place = tuple[str, int, str]
 
 
 def run_eagerly(
@@ -26,7 +22,7 @@ def run_eagerly(
     train: bool,
     mode: contextlib.AbstractContextManager[Any] | None = None,
     is_exact: bool = False,
-) -> Results:
+) -> Ran:
     def work(example: InputCopy) -> Results:
         with mode or contextlib.nullcontext():
             return model.step(model.function, example, train)
@@ -115,38 +111,3 @@ class RoundingAnew(TorchDispatchMode):
                     other = self._moved(other, own.dtype)
                     own.copy_(torch.where(is_rounded & other.isfinite(), other, own))
         return result
-
-
-class Assignments:
-    """Notes the first number that Python assigns at each of some places."""
-
-    def __init__(self, places: Mapping[_Place, Any]) -> None:
-        self._places, self._files = places, {file for file, _, _ in places}
-        self.numbers: dict[_Place, Any] = {}
-
-    def __enter__(self) -> None:
-        sys.settrace(self._enter)
-
-    def __exit__(self, *_: object) -> None:
-        sys.settrace(None)
-
-    def _enter(self, frame: FrameType, _event: str, _argument: Any) -> Any:
-        code, pending = frame.f_code, list[_Place]()
-        if code.co_filename not in self._files:
-            return None
-        stores = {
-            it.offset: (code.co_filename, it.positions.lineno or 0, it.argval)
-            for it in dis.get_instructions(code)
-            if it.opname == "STORE_FAST" and it.positions
-        }
-
-        def follow(frame: FrameType, event: str, _argument: Any) -> Any:
-            while pending:
-                place = pending.pop()
-                self.numbers.setdefault(place, frame.f_locals.get(place[2]))
-            if event == "opcode" and stores.get(frame.f_lasti) in self._places:
-                pending.append(stores[frame.f_lasti])
-            return follow
-
-        frame.f_trace_opcodes = True
-        return follow

@@ -51,6 +51,7 @@ def fixes_a_float(guard: RawGuard) -> bool:
 
 
 def _readable(text: str) -> str:
+    text = re.sub(r"G\['__builtins_dict_+\d*'\]\['([^']*)'\]", r"\1", text)
     text = re.sub(r"G\['(?:__import_)?([^']*)'\]", lambda it: it[1].replace("_dot_", "."), text)
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", text)
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import hashlib
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,20 @@ import torch
 
 from gdebug.backend.reference import written
 from gdebug.backends.arrays import to_array
-from gdebug.backends.compile.messages import LEFT
+from gdebug.backends.compile.messages import LEFT, Carried, Ran
 from gdebug.backends.compile.parcels import read_tensors, unpack
 from gdebug.backends.compile.private.state import Surroundings
+from gdebug.backends.compile.worker.returned import form_of, leaves_of
 from gdebug.backends.pytorch.modules import Call, as_module, borrowed
 from gdebug.backends.pytorch.outputs import loss_of, tensors_of
 from gdebug.backends.pytorch.private import pytree, set_version, version_of
+from gdebug.backends.pytorch.randomness import random_state
 from gdebug.backends.pytorch.state import is_same_content
 from gdebug.errors import ModelError, UsageError
 
 LOSS, GRADIENT = "loss", "gradient of "
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_CARRIED = (bool, int, float, str)
 Results = dict[str, Any]
 """By role: "output 0", "loss", "gradient of w"."""
 
@@ -34,6 +38,10 @@ class InputCopy:
 
     call: Call
     tensors: dict[str, torch.Tensor]
+    carried: Carried
+    """What the calls before it have left."""
+    form: dict[str, str] = field(default_factory=dict)
+    """Of what the call on it returned."""
 
 
 class SentModel:
@@ -53,15 +61,16 @@ class SentModel:
         self.weights = {names.get(id(t), f"tensor_{at}"): t for at, t in enumerate(parcel.tensors)}
         self.paths = {id(part): name for name, part in self.module.named_modules()}
         self._globals = [(space, dict(space), _containers(space)) for space in parcel.namespaces]
+        self.has_lost_hooks = parcel.has_lost_hooks
         self._written: dict[Path, dict[str, None]] = {}
         """By inputs: the inputs and weights that any call on them has written to."""
 
     def example(self, inputs: Path) -> InputCopy:
         parcel = unpack(inputs, str(self.device))
-        args, kwargs, named = parcel.content
+        args, kwargs, named, carried = parcel.content
         known = set(map(id, named.values()))
         others = {f"input_{at}": t for at, t in enumerate(parcel.tensors) if id(t) not in known}
-        return InputCopy(Call(args, kwargs), named | others)
+        return InputCopy(Call(args, kwargs), named | others, carried)
 
     @contextlib.contextmanager
     def calling(self, train: bool) -> Iterator[None]:
@@ -101,10 +110,14 @@ class SentModel:
         """One call and, where there are gradients to take, its backward pass."""
         call, autocast = example.call, self.surroundings.autocast.get(self.device.type)
         differentiates = self.differentiates(example, train)
+        holders = self._holders() if example.carried else {}
+        for (holder, name), item in example.carried.items():
+            holders[holder][name] = item
         with torch.set_grad_enabled(differentiates):
             with torch.autocast(self.device.type, autocast, autocast is not None):
                 output = function(*call.args, **call.kwargs)
-                results = {f"output {at}": leaf for at, leaf in enumerate(_leaves(output))}
+                results = {f"output {at}": leaf for at, leaf in enumerate(leaves_of(output))}
+                example.form.update(form_of(output))
                 if not differentiates:
                     return results
                 loss = self._loss_of(output, example, train)
@@ -133,16 +146,13 @@ class SentModel:
             total = total + (tensor * weights.to(tensor.device)).real.sum()
         return total
 
-    def arrays(
-        self, work: Callable[[InputCopy], Results], inputs: Path, example: InputCopy | None = None
-    ) -> Results:
+    def arrays(self, work: Callable[[InputCopy], Results], inputs: Path, example: InputCopy) -> Ran:
         """The results of `work`, with what it left in inputs and buffers, and a zero for each
         gradient that it did not give. It is called inside `calling`."""
-        example = example or self.example(inputs)
         watched = dict(self.module.named_buffers()) | example.tensors
         before = {name: tensor.detach().clone() for name, tensor in watched.items()}
         versions = {name: version_of(tensor) for name, tensor in self.weights.items()}
-        stored = self._stored(example)
+        stored, flags, sizes = self._stored(example), self._flags(), self._sizes()
         results, changed = work(example), self._written.setdefault(inputs, {})
         now = self.weights | dict(self.module.named_buffers()) | example.tensors
         for name, tensor in now.items():
@@ -156,11 +166,36 @@ class SentModel:
             if LOSS in results and tensor.requires_grad and GRADIENT + name not in results:
                 results[GRADIENT + name] = torch.zeros_like(tensor)
         results |= {written(name): now[name] for name in changed if name in now}
+        keeps_more = self._sizes() != sizes
         for name, item in self._stored(example).items():
             old = stored.get(name)
             if item is not old and (torch.is_tensor(item) or torch.is_tensor(old) or item != old):
                 results[written(LEFT + name)] = item
-        return {role: as_array(data) for role, data in results.items()}
+                keeps_more |= torch.is_tensor(item) or name.endswith("]")
+        return Ran(
+            {role: as_array(data) for role, data in results.items()},
+            example.form,
+            hashlib.sha256(random_state(self.device).numpy().tobytes()).hexdigest(),
+            {key: it for key, it in self._flags().items() if flags.get(key, ...) != it},
+            keeps_more,
+        )
+
+    def _holders(self) -> dict[str, dict[str, Any]]:
+        """The attributes of each module, and the globals of the user's code."""
+        spaces = {space["__name__"]: space for space, _, _ in self._globals}
+        return spaces | {f".{path}": vars(part) for path, part in self.module.named_modules()}
+
+    def _own(self) -> Iterator[tuple[tuple[str, str], Any]]:
+        for holder, names in self._holders().items():
+            for name, item in names.items():
+                if name not in _OF_EVERY_MODULE and not name.startswith("__"):
+                    yield (holder, name), item
+
+    def _flags(self) -> Carried:
+        return {key: it for key, it in self._own() if it is None or type(it) in _CARRIED}
+
+    def _sizes(self) -> dict[tuple[str, str], int]:
+        return {key: len(it) for key, it in self._own() if isinstance(it, list | dict | set)}
 
     def _stored(self, example: InputCopy) -> dict[str, Any]:
         """The tensors and numbers in the modules' own attributes, and in the arguments."""
@@ -183,17 +218,6 @@ def as_array(data: Any) -> Any:
     if isinstance(data, torch.Tensor) and data.layout != torch.strided:
         data = data.to_dense()
     return to_array(data) if isinstance(data, torch.Tensor | int | float | complex) else None
-
-
-def _leaves(output: Any) -> Iterator[Any]:
-    """Its tensors and its numbers."""
-    for leaf in pytree.tree_leaves(output):
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
-            yield torch.tensor(leaf)
-        elif isinstance(leaf, int | float | complex):
-            yield leaf
-        else:
-            yield from tensors_of(leaf)
 
 
 def _containers(space: dict[str, Any]) -> list[tuple[Any, Any]]:

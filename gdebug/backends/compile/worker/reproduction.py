@@ -2,6 +2,7 @@
 
 import contextlib
 import runpy
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from torch import fx
 from gdebug.backends.compile.messages import Asked
 from gdebug.backends.compile.private.inductor import Unit
 from gdebug.backends.compile.private.lineage import BACKWARD
+from gdebug.backends.compile.script import DEFAULT_BOUNDS
 from gdebug.backends.compile.switches import options_without
 from gdebug.backends.compile.worker.calling import Driver, Slot, Stop, reset_dynamo
 from gdebug.backends.compile.worker.graphs.routines import plain_tensors, with_own_storage
 from gdebug.backends.compile.worker.trace import Trace
+from gdebug.backends.pytorch.modules import cause_of
 from gdebug.errors import UsageError
 
 _SCRIPT = '''\
@@ -55,9 +58,6 @@ if __name__ == "__main__":
     main()
     print("They agree.")
 '''
-_DEFAULT_BOUNDS = """\
-rtol = max(1e-4, 8 * torch.finfo(e.dtype).eps) if e.is_floating_point() else 0
-        atol = rtol and e.numel() and rtol * e.detach().nan_to_num(0, 0, 0).abs().max().item()"""
 
 
 class _Catcher(Driver):
@@ -169,7 +169,7 @@ def _script(code: Any, options: dict[str, Any], dynamic: bool | None, bounds: An
         imports=imports,
         function=function,
         arguments=f"dynamic={dynamic!r}, options={options!r}",
-        bounds=f"atol, rtol = {bounds!r}" if bounds else _DEFAULT_BOUNDS,
+        bounds=f"atol, rtol = {bounds!r}" if bounds else DEFAULT_BOUNDS,
     )
 
 
@@ -188,3 +188,17 @@ def _fails(script: Path) -> bool:
     finally:
         reset_dynamo()
     return False
+
+
+def why_not_failing(script: Path) -> str | None:
+    """None if a script for a fault of Dynamo's runs both ways, and finds a difference."""
+    reset_dynamo()
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except Exception as error:
+        frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+        is_compared = isinstance(error, AssertionError) and "_results" not in frames
+        return None if is_compared else cause_of(error)
+    finally:
+        reset_dynamo()
+    return "It agrees with eager mode."

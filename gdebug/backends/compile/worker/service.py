@@ -2,23 +2,21 @@
 
 import ast
 import gc
-import linecache
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gdebug.backend.reference import CallResult
 from gdebug.backends.compile.messages import Asked, DynamoCapture, Level, Ran
 from gdebug.backends.compile.private import hooks, inductor
-from gdebug.backends.compile.worker import measuring, reproduction, stepping
+from gdebug.backends.compile.worker import measuring, misreading, reproduction, stepping
 from gdebug.backends.compile.worker.calling import Program, reset_dynamo
-from gdebug.backends.compile.worker.eager import Assignments, RoundingAnew, run_eagerly
+from gdebug.backends.compile.worker.eager import RoundingAnew, run_eagerly
 from gdebug.backends.compile.worker.graphs.assembly import Assembled
 from gdebug.backends.compile.worker.model import SentModel
 from gdebug.backends.compile.worker.trace import Trace
 from gdebug.backends.digest import model_digest, wiring
-from gdebug.backends.frames import is_framework
 from gdebug.backends.pytorch.calls import trace_calls
 from gdebug.backends.pytorch.modules import cause_of
 from gdebug.cache import Cache
@@ -97,11 +95,11 @@ class _Methods:
         )
 
     def run(self, asked: Asked, level: Level) -> Ran:
-        results, heard = self._program(asked).call(asked, level)
+        ran, heard = self._program(asked).call(asked, level)
         reason = "; ".join(dict.fromkeys(heard.reasons)) or None
         if reason is None and heard.compilations and asked.after:
             reason = "Python reached code that had not been compiled"
-        return Ran(results, reason, not heard.graphs_run)
+        return replace(ran, recompiled=reason, is_uncompiled=not heard.graphs_run)
 
     def eager(self, asked: Asked) -> Any:
         return run_eagerly(self._model(asked), asked.inputs, asked.train)
@@ -118,19 +116,13 @@ class _Methods:
             return trace_calls(model.module, model.example(asked.inputs).call, outputs)
 
     def misread(self, asked: Asked) -> tuple[Source, str] | None:
-        """The first assignment whose number Dynamo takes for another than Python's."""
-        assumed = self._trace(asked).heard.numbers
-        run_eagerly(self._model(asked), asked.inputs, asked.train, seen := Assignments(assumed))
-        for (file, line, name), number in seen.numbers.items():
-            other = assumed[file, line, name]
-            is_number = isinstance(number, int | float) and not math.isnan(number)
-            if is_number and not math.isclose(number, other) and not is_framework(file):
-                source = Source(file, line, linecache.getline(file, line).strip())
-                return source, f"Dynamo takes {name} to be {other!r}, where Python has {number!r}."
-        return None
+        return misreading.misread(self._trace(asked), asked)
 
     def reproduce(self, asked: Asked, *arguments: Any) -> Any:
         return reproduction.write(self._trace(asked), asked, *arguments)
+
+    def try_script(self, script: Path) -> str | None:
+        return reproduction.why_not_failing(script)
 
     def profile(self, asked: Asked, level: Level, warmup: int, repeats: int) -> Any:
         trace = self._trace(asked)

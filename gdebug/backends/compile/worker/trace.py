@@ -12,6 +12,7 @@ from gdebug.backends.compile.messages import Asked, Compiled, DynamoCapture, Lev
 from gdebug.backends.compile.private import dynamo, inductor
 from gdebug.backends.compile.private.inductor import Unit
 from gdebug.backends.compile.private.watch import SwitchRecord, Watch
+from gdebug.backends.compile.switches import DRAWS
 from gdebug.backends.compile.worker.calling import Program, Slot, routine_of
 from gdebug.backends.compile.worker.graphs.assembly import Assembled, Assembler, Lineage, Setting
 from gdebug.backends.compile.worker.guards import fixes_a_float, grouped
@@ -23,9 +24,14 @@ from gdebug.graph.model import Break, Tracing, Trait
 from gdebug.tables import counted
 
 _RANDOM = (
-    "The model draws random numbers, and Inductor draws other ones than eager mode, so what "
-    'depends on them is not compared. With compile_options={"fallback_random": True} it is.'
+    "The model draws random numbers, and Inductor draws other ones than eager mode, so verdicts "
+    f"compile it a second time with {DRAWS} off, which is fallback_random=True."
 )
+_HOOKED = (
+    "A hook on a parameter is left out, as it runs after accumulation or cannot be pickled. The "
+    "gradients are those without it."
+)
+_SUPPRESSED = "A function does not compile, and suppress_errors runs it eagerly. See the breaks."
 _NO_GRAPH = "Dynamo captured no graph, so all of the model runs in eager mode. See the breaks."
 _GRADIENTS = (
     "An input requires a gradient, so the backward pass is compiled and compared too. Without a "
@@ -61,6 +67,7 @@ class Trace:
         self.level: Level = "autograd" if self._differentiates else "dynamo"
         """Of the exported graph."""
         self.exported = self._assemble(plain, self.level)
+        self._drawing = [n.name for n in self.exported.graph.nodes if Trait.RANDOM in n.traits]
 
     def captured(self) -> DynamoCapture:
         graph = replace(self.exported.graph, tracing=self.tracing)
@@ -68,15 +75,23 @@ class Trace:
         text = repr((described, graph.values, self.tracing.breaks))
         notices = (
             not self.tape.slots and _NO_GRAPH,
-            any(Trait.RANDOM in node.traits for node in graph.nodes) and _RANDOM,
+            bool(self.heard.suppressed) and _SUPPRESSED,
+            bool(self._drawing) and _RANDOM,
             self._differentiates and not self._plain.train and _GRADIENTS,
         )
+        random = set[str]()
+        for node in graph.nodes:
+            is_drawn = Trait.RANDOM in node.traits or not random.isdisjoint(node.reads)
+            random.update(node.writes if is_drawn else ())
+        lacks_hooks = self._differentiates and self.program.model.has_lost_hooks
         return DynamoCapture(
             graph,
             hashlib.sha256(text.encode()).hexdigest(),
             self.lineage.results,
             bool(self.tape.slots),
             tuple(notice for notice in notices if notice),
+            frozenset(random),
+            (_HOOKED,) * lacks_hooks + (_SUPPRESSED,) * bool(self.heard.suppressed),
         )
 
     @contextlib.contextmanager
@@ -128,7 +143,9 @@ class Trace:
 
         function = self.program.model.function
         title = getattr(function, "__name__", type(function).__name__)
-        return Assembler(self._setting, tape, routines, replay, level == self.level).assemble(title)
+        setting = self._setting
+        setting = replace(setting, draws_as_eager=True) if DRAWS in asked.disabled else setting
+        return Assembler(setting, tape, routines, replay, level == self.level).assemble(title)
 
     def load(self, asked: Asked, level: Level) -> None:
         """Compiles the C++ that a level needs."""
@@ -157,6 +174,9 @@ class Trace:
             slots = self.tape_of(asked, "aten").slots
         has_failed = any((made := slot.compilation(asked, "aten")) and made.error for slot in slots)
         merged: dict[str, SwitchRecord] = {}
+        if self._drawing:
+            acted = () if DRAWS in asked.disabled else self._drawing
+            merged[DRAWS] = SwitchRecord("option", places=[(name,) for name in acted])
         for turn, watch in self._watches(slots, asked):
             for name, changes in watch.seen.items():
                 whole = merged.setdefault(name, SwitchRecord(changes.kind))

@@ -1,0 +1,93 @@
+"""Whole calls of the model in the worker, as verdicts take them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gdebug.backend.capabilities import TracedOutputs
+from gdebug.backend.reference import EagerRecord, is_written
+from gdebug.backends.compile.messages import Asked, DynamoCapture, Level, Ran
+from gdebug.backends.compile.switches import DRAWS
+
+_NO_GRAPH = "No compiled graph took part in this call, so eager mode was compared with itself."
+OVER_LIMIT = "Dynamo's limit of recompiles is reached"
+_PARTLY_EAGER = (
+    f"{OVER_LIMIT}. From then on, a function runs eagerly where no compiled version fits."
+)
+_OTHER_DRAWS = (
+    "Inductor draws other random numbers than eager mode, so its own draws were only checked for "
+    f"NaN. What depends on them was compared with {DRAWS} off, which is fallback_random=True."
+)
+_UNALIGNED = (
+    "Even with fallback_random=True, the compiled model draws other numbers than eager mode."
+)
+_STATEFUL = (
+    "The call stores tensors or fills containers, and those are not carried from sample to sample. "
+    "A recompile or a fault that only they cause was not looked for."
+)
+
+
+def with_eager_draws(asked: Asked) -> Asked:
+    return replace(asked, disabled=asked.disabled | {DRAWS}, early=asked.early | {DRAWS})
+
+
+@dataclass(frozen=True)
+class WholeCalls:
+    call: Callable[..., Any]
+    """Of the worker."""
+    found: DynamoCapture
+    generator_after: Callable[[Asked], str]
+    """The digest of the random generator's state after eager mode's call."""
+
+    def named(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.found.names.get(role, role): data for role, data in results.items()}
+
+    def reference(self, asked: Asked, eager: Ran) -> EagerRecord:
+        results = eager.results
+        outputs = [data for role, data in results.items() if role.startswith("output")]
+        return EagerRecord(
+            self.named({role: data for role, data in results.items() if not is_written(role)}),
+            (),
+            writes={role: data for role, data in results.items() if is_written(role)},
+            skipped=[*self.found.unchecked, *[_STATEFUL] * bool(asked.after and eager.keeps_more)],
+            calls=lambda: self.call("running eagerly", "calls", asked, outputs),
+            form=eager.form,
+        )
+
+    def outputs(self, asked: Asked, level: Level) -> TracedOutputs:
+        own: Ran = self.call("running the model", "run", asked, level)
+        results, skipped = self.named(own.results), list[str]()
+        form: Mapping[str, str] | None = own.form
+        is_compiled = level != "dynamo" and not own.is_uncompiled
+        has_own_draws = bool(self.found.random) and DRAWS not in asked.disabled
+        if is_compiled and (has_own_draws or own.generator != self.generator_after(asked)):
+            alike = own
+            if DRAWS not in asked.disabled:
+                alike = self.call("running the model", "run", with_eager_draws(asked), level)
+            is_aligned = alike.generator == self.generator_after(asked)
+            results = self._merged(results, self.named(alike.results), is_aligned)
+            form, skipped = (alike.form, [_OTHER_DRAWS]) if is_aligned else (None, [_UNALIGNED])
+        idle = ""
+        if own.is_uncompiled:
+            is_over = self.found.has_graphs and own.is_over_limit
+            idle = f"{OVER_LIMIT}, so the model ran eagerly." if is_over else _NO_GRAPH
+        skipped += [idle] if idle else [_PARTLY_EAGER] * own.is_over_limit
+        return TracedOutputs(results, form, skipped, idle)
+
+    def _merged(
+        self, own: Mapping[str, Any], alike: Mapping[str, Any], is_aligned: bool
+    ) -> dict[str, Any]:
+        """The real kernels' results where no draw matters, and where a NaN is theirs alone."""
+        fixed = set(self.found.graph.outputs) - self.found.random if self.found.random else set()
+        real = {
+            name: data
+            for name, data in own.items()
+            if name in fixed or (_has_nan(data) and not _has_nan(alike.get(name)))
+        }
+        return {**alike, **real} if is_aligned else real
+
+
+def _has_nan(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and bool((data != data).any())

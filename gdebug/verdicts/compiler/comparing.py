@@ -1,0 +1,56 @@
+"""`compare()` for a compiler: no row may agree with what is itself wrong or unchecked."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from gdebug.backend.capabilities import require
+from gdebug.backend.optimized import Optimized
+from gdebug.backend.reference import EagerRecord
+from gdebug.backend.subject import Subject
+from gdebug.verdicts.compare import compare
+from gdebug.verdicts.comparison import ComparedValue, Comparison
+from gdebug.verdicts.criterion import Criterion
+from gdebug.verdicts.scoring import deviations
+
+
+def compare_compiled(
+    subject: Subject, criterion: Criterion, optimize: Callable[[], Optimized]
+) -> Comparison:
+    found = compare(subject, criterion, optimize)
+    if found.export and not found.export.ok:
+        return _held_to_eager(subject, found)
+    if found.first_bad:
+        return _behind_draws(subject, criterion, found)
+    if found.judgement and found.judgement.vacuous:
+        return replace(found, rows=tuple(row.incomparable() for row in found.rows))
+    return found
+
+
+def _behind_draws(subject: Subject, criterion: Criterion, found: Comparison) -> Comparison:
+    """The first wrong value may be one that only the graph with eager mode's draws can show."""
+    config = require(subject.can.compiler).with_eager_draws(subject.config)
+    if config == subject.config:
+        return found
+    alike = Subject(subject.backend, config)
+    other = compare(alike, criterion, lambda: alike.backend.optimize(config))
+    nodes = {row.name: row.node for row in found.rows}
+    rows = tuple(replace(row, node=nodes.get(row.name)) for row in other.rows)
+    return replace(found, rows=rows, first_bad=other.first_bad) if other.first_bad else found
+
+
+def _held_to_eager(subject: Subject, found: Comparison) -> Comparison:
+    """Dynamo's graph is wrong. The outputs are held to eager mode's, and the values behind the
+    fault are not comparable."""
+    graph, record = subject.exported.graph, subject.exported.reference()
+    assert found.export and found.judgement and isinstance(record, EagerRecord)
+    outputs = deviations(record.outputs, subject.outputs(), found.judgement.tolerances)
+    behind = set(graph.node(found.export.node).writes if found.export.node else graph.values)
+    for node in graph.nodes:
+        behind.update(() if behind.isdisjoint(node.reads) else node.writes)
+
+    def held(row: ComparedValue) -> ComparedValue:
+        if (own := outputs.get(row.name)) and own.verdict != "none":
+            return replace(row, **vars(own), status="wrong")
+        return row.incomparable() if row.ok and not own and row.name in behind else row
+
+    return replace(found, rows=tuple(map(held, found.rows)))
