@@ -9,8 +9,14 @@ interface Descent {
   heirs: Map<string, string[]>;
 }
 
+/** A switch leaves the left graph as it is. */
+const descents = new WeakMap<GraphDoc, Descent>();
+
 function descentOf(graph: GraphDoc | null): Descent {
+  const known = graph && descents.get(graph);
+  if (known) return known;
   const { origins, heirs }: Descent = { origins: new Map(), heirs: new Map() };
+  if (graph) descents.set(graph, { origins, heirs });
   for (const node of graph?.nodes ?? []) {
     const own = graph?.name === "exported" ? [node.name] : (node.origins ?? []);
     origins.set(node.name, own);
@@ -34,19 +40,22 @@ export class Lineage {
     private readonly diff: DiffDoc | null,
   ) {
     this.descent = { left: descentOf(left), right: descentOf(right) };
-    const changes = new Map<string, Selection>();
+    const changes: Selection[] = [];
+    const seen = { left: new Set<string>(), right: new Set<string>() };
     const note = (side: Side, name: string) => {
-      if (this.stateOf(side, name)) changes.set(`${side}:${name}`, { side, name });
+      if (seen[side].has(name) || !this.stateOf(side, name)) return;
+      seen[side].add(name);
+      changes.push({ side, name });
     };
     for (const { name, constant } of (diff && left?.nodes) ?? []) {
-      this.passed.set(name, changes.size);
+      this.passed.set(name, changes.length);
       if (constant) continue;
       const heirs = this.counterparts({ side: "left", name });
       if (!heirs.length) note("left", name);
       for (const heir of heirs) note("right", heir);
     }
     for (const { name, constant } of right?.nodes ?? []) if (!constant) note("right", name);
-    this.changes = [...changes.values()];
+    this.changes = changes;
   }
 
   /** The nodes of the other pane that this one came from, or became. */

@@ -4,22 +4,32 @@ import { clip, shapeText } from "../format";
 import type { BoxDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
 import { isPartition } from "./ops";
 
-export interface Item {
-  key: string;
-  kind: "box" | "node" | "input" | "output";
-  label: string;
-  /** The constants and saved activations that a node holds, or the shape of an input or output. */
-  detail: string;
+export class Item {
   /** The scope of a node that is alone in it. */
-  note: string;
-  parent: Item | null;
-  children: Item[];
-  links: Link[];
+  note = "";
+  parent: Item | null = null;
+  children: Item[] = [];
+  links: Link[] = [];
   /** The keys of the boxes that it stands for, outermost first. */
   keys: string[];
-  size: number;
+  size = 0;
   node?: NodeDoc;
   box?: BoxDoc;
+
+  /** `describe` waits until it is drawn, which most items of a large graph never are. */
+  constructor(
+    readonly kind: "box" | "node" | "input" | "output",
+    readonly key: string,
+    public label: string,
+    private readonly describe?: (item: Item) => string,
+  ) {
+    this.keys = [key];
+  }
+
+  /** The constants and saved activations that a node holds, or the shape of an input or output. */
+  get detail(): string {
+    return this.describe?.(this) ?? "";
+  }
 }
 
 /** A missing end is the wall of the box. */
@@ -49,11 +59,6 @@ export function ancestors(item: Item): Item[] {
   return found;
 }
 
-function makeItem(kind: Item["kind"], key: string, label: string, more: Partial<Item>): Item {
-  const blank = { detail: "", note: "", parent: null, children: [], links: [], size: 0 };
-  return { kind, key, label, keys: [key], ...blank, ...more };
-}
-
 function heldConstants(doc: GraphDoc, node: NodeDoc): string {
   const held = node.inputs.flatMap((at) => doc.values[at] ?? []);
   const text = (value: ValueDoc) =>
@@ -76,7 +81,7 @@ function foldEnds(ends: Item[]): Item[] {
   const count = (item: Item): number => item.children.reduce((sum, c) => sum + count(c), 0) || 1;
   function fold(children: Item[], what: string): Item {
     const [{ kind, key }] = children as [Item];
-    const item = makeItem(kind, `${key}+`, "", { children });
+    const item = Object.assign(new Item(kind, `${key}+`, ""), { children });
     item.label = `${count(item)} × ${what}`;
     return item;
   }
@@ -97,11 +102,22 @@ function foldEnds(ends: Item[]): Item[] {
 }
 
 export function buildTree(doc: GraphDoc): Tree {
-  const root = makeItem("box", "root", "", {});
-  const boxes = doc.boxes.map((box) => makeItem("box", `box:${box.id}`, box.label, { box }));
-  const items = new Map<string, Item>();
+  const root = new Item("box", "root", "");
+  const boxes = doc.boxes.map((box) => {
+    const item = new Item("box", `box:${box.id}`, box.label);
+    item.box = box;
+    return item;
+  });
+  const [nodes, items] = [new Map<string, NodeDoc>(), new Map<string, Item>()];
+  const producers = new Map<number, NodeDoc>();
   const makers = new Map<number, Item>();
-  const reads: [number, Item][] = [];
+  const users = new Map<number, Item[]>();
+  const describe = ({ node }: Item) =>
+    !node || isPartition(node) ? "compiled as one" : heldConstants(doc, node);
+
+  function read(value: number, user: Item) {
+    if (!users.get(value)?.push(user)) users.set(value, [user]);
+  }
 
   function attach(item: Item, parent: Item) {
     item.parent = parent;
@@ -116,24 +132,26 @@ export function buildTree(doc: GraphDoc): Tree {
     const ends = values.map((at, position) => {
       const value = doc.values[at] as ValueDoc;
       const key = `${kind}:${parent.key}:${position}`;
-      const item = makeItem(kind, key, value.name, { detail: value.literal ?? shapeText(value) });
+      const item = new Item(kind, key, value.name, () => value.literal ?? shapeText(value));
       if (kind === "input") makers.set(at, item);
-      else reads.push([at, item]);
+      else read(at, item);
       return item;
     });
     for (const item of foldEnds(ends)) attach(item, parent);
   }
 
   addEnds("input", doc.inputs, root);
-  for (const node of doc.nodes.filter((node) => !node.constant)) {
-    const item = makeItem("node", `node:${node.name}`, isPartition(node) ? node.name : node.op, {
-      node,
-      detail: isPartition(node) ? "compiled as one" : heldConstants(doc, node),
-    });
+  for (const node of doc.nodes) {
+    nodes.set(node.name, node);
+    for (const value of node.outputs) producers.set(value, node);
+    if (node.constant) continue;
+    const label = isPartition(node) ? node.name : node.op;
+    const item = new Item("node", `node:${node.name}`, label, describe);
+    item.node = node;
     items.set(node.name, item);
     attach(item, boxes[node.box ?? -1] ?? root);
     for (const value of node.outputs) makers.set(value, item);
-    for (const value of node.inputs) reads.push([value, item]);
+    for (const value of node.inputs) read(value, item);
   }
   for (const body of boxes) {
     addEnds("input", body.box?.inputs ?? [], body);
@@ -142,32 +160,19 @@ export function buildTree(doc: GraphDoc): Tree {
   addEnds("output", doc.outputs, root);
   simplify(root, makers);
 
-  const users = new Map<number, Item[]>();
-  for (const [value, user] of reads) if (!users.get(value)?.push(user)) users.set(value, [user]);
   for (const [value, readers] of users) {
-    const maker = makers.get(value);
+    const [maker, producer] = [makers.get(value), producers.get(value)];
     if (maker) addLinks(value, maker, readers);
+    else if (producer && !items.has(producer.name)) items.set(producer.name, readers[0] as Item);
   }
-  const producers = new Map(
-    doc.nodes.flatMap((node) => node.outputs.map((at) => [at, node] as const)),
-  );
-  for (const [value, user] of reads) {
-    const name = producers.get(value)?.name;
-    if (name !== undefined && !items.has(name)) items.set(name, user);
-  }
-  return {
-    doc,
-    root,
-    items,
-    producers,
-    nodes: new Map(doc.nodes.map((node) => [node.name, node])),
-  };
+  return { doc, root, items, producers, nodes };
 }
 
 /** Drop the boxes that would hide nothing, and merge those that hold only another box. */
 function simplify(item: Item, makers: Map<number, Item>) {
-  item.children = item.children.flatMap((child) => {
-    simplify(child, makers);
+  item.size = item.node ? 1 : 0;
+  if (!item.children.length) return;
+  const standIns = (child: Item) => {
     const inside = child.children;
     const [only] = inside;
     if (!only || (child.box?.kind !== "scope" && child.box?.kind !== "block")) return [child];
@@ -185,13 +190,22 @@ function simplify(item: Item, makers: Map<number, Item>) {
     only.label = only.box?.kind === "scope" ? `${child.label}.${only.label}` : only.label;
     only.keys = [...child.keys, ...only.keys];
     return inside;
-  });
-  for (const child of item.children) child.parent = item;
-  item.size = item.children.reduce((sum, child) => sum + child.size, item.node ? 1 : 0);
+  };
+  const children = [];
+  for (const child of item.children) {
+    simplify(child, makers);
+    for (const kept of standIns(child)) children.push(kept);
+  }
+  item.children = children;
+  for (const child of children) {
+    child.parent = item;
+    item.size += child.size;
+  }
 }
 
 function addLinks(value: number, maker: Item, users: Item[]) {
-  const up = [maker, ...ancestors(maker)];
+  const up = [];
+  for (let at: Item | null = maker; at; at = at.parent) up.push(at);
   const reached = new Set<Item>();
   let left = 0;
   for (const user of users) {

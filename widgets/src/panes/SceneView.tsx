@@ -17,7 +17,7 @@ export function SceneView({ store, side, focused }: Props & { side: Side; focuse
   const pane = store.viewports.panes[side];
   const arrow = `gd-arrow-${useId()}-${side}`;
   const tree = useComputed(() => pane.scene.value?.tree);
-  const diff = useComputed(
+  const tallyOf = useComputed(
     () => tree.value && tallies(tree.value, side, store.lineage.value),
   ).value;
   const marks = useComputed(() => tree.value && overlay(store, tree.value, side)).value;
@@ -99,7 +99,7 @@ export function SceneView({ store, side, focused }: Props & { side: Side; focuse
             key={item.key}
             placed={one}
             state={item.node && store.lineage.value.stateOf(side, item.node.name)}
-            tally={diff?.get(item)}
+            tally={one.open ? undefined : tallyOf?.(item)}
             mark={marks?.get(item)}
             pin={store.needs.value && pinned?.get(item) === "off" ? undefined : pinned?.get(item)}
             roles={(roles.get(item) ?? "") + ahead}

@@ -32,23 +32,21 @@ function gather(
   return totals;
 }
 
-export function tallies(tree: Tree, side: Side, lineage: Lineage): Map<Item, Tally> {
+/** Counts an item's nodes when it is first asked for, since few items are ever drawn. */
+export function tallies(tree: Tree, side: Side, lineage: Lineage): (item: Item) => Tally {
   const found = new Map<Item, Tally>();
-  for (const { name } of tree.doc.nodes.filter((node) => !node.constant)) {
-    const state = lineage.stateOf(side, name);
-    const offDevice = entry(tree.doc.offDevice, name);
-    for (
-      let item: Item | null | undefined = tree.items.get(name);
-      item && (state || offDevice);
-      item = item.parent
-    ) {
-      const tally = found.get(item) ?? { added: 0, changed: 0, removed: 0, offDevice: 0 };
-      if (state) tally[state]++;
-      if (offDevice) tally.offDevice++;
-      found.set(item, tally);
-    }
+  function add({ node, children }: Item, tally: Tally): Tally {
+    const state = node && lineage.stateOf(side, node.name);
+    if (state) tally[state]++;
+    if (node && entry(tree.doc.offDevice, node.name)) tally.offDevice++;
+    for (const child of children) add(child, tally);
+    return tally;
   }
-  return found;
+  return (item) => {
+    const tally = found.get(item) ?? add(item, { added: 0, changed: 0, removed: 0, offDevice: 0 });
+    found.set(item, tally);
+    return tally;
+  };
 }
 
 /** What waits for the backward pass, what is made again, and where gradients stop. */
