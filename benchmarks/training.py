@@ -157,11 +157,13 @@ def watching(name: str, task: Task) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
+    eager = partial(llama, attn_implementation="eager")
     for name, make in (
         ("BERT", bert),
         ("GPT-2", gpt2),
         ("Llama", llama),
-        ("Llama, eager attention", partial(llama, attn_implementation="eager")),
+        ("Llama, eager attention", eager),
+        ("Llama, eager attention with dropout", partial(eager, attention_dropout=0.1)),
         ("ResNet", resnet),
     ):
         task = make()

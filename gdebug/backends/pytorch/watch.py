@@ -1,6 +1,7 @@
 """Watching a training loop, to stop it before a non-finite update and keep the batch at fault."""
 
 import functools
+import math
 import sys
 import warnings
 from collections import deque
@@ -18,7 +19,7 @@ from gdebug.errors import RunError, UsageError
 
 _MOST_BATCHES = 1024
 """Of one step. A loop whose optimizer never steps must not fill the memory."""
-_SMALL = 4096
+_SMALL = 16384
 """Elements of a gradient that is quicker to copy than to sum by a call of its own."""
 
 
@@ -27,7 +28,7 @@ class _Seen:
     batch: MicroBatch
     output: torch.Tensor | None = None
     """The sum of its first differentiable output."""
-    norm: torch.Tensor | None = None
+    norm: torch.Tensor | float | None = None
     """Of all gradients, after its backward pass."""
     had_backward: bool = False
 
@@ -155,7 +156,7 @@ class LoopWatch:
     def _after_step(self, *_: Any) -> None:
         self._seen.clear()
         self.steps += 1
-        if self._narrow and not _norm(self._narrow).isfinite() and (name := self._spoiled()):
+        if self._narrow and not _is_finite(_norm(self._narrow)) and (name := self._spoiled()):
             raise RunError(
                 f'The update of step {self.steps} made "{name}" NaN or Inf, though its gradients '
                 "were finite. An optimizer's eps and squares underflow in float16: keep the "
@@ -168,7 +169,7 @@ class LoopWatch:
 
     def _check(self) -> None:
         gradients = self._gradients()
-        if not gradients or _norm(gradients).isfinite():
+        if not gradients or _is_finite(_norm(gradients)):
             return
         if getattr(self._optimizer, "found_inf", False):  # a fused optimizer skips it by itself
             return
@@ -227,8 +228,7 @@ def _ignore(*_: Any) -> None:
     return None
 
 
-@torch.no_grad()
-def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor | float:
     """Finite only if they all are. On the CPU a sum is the quickest such figure."""
     small, large = list[torch.Tensor](), list[torch.Tensor]()
     for g in gradients:
@@ -236,11 +236,13 @@ def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
             return torch.nn.utils.get_total_norm(gradients)
         (small if g.numel() <= _SMALL else large).append(g)
     large += [private.flattened(small)] if small else []
-    return torch.stack([piece.sum() for piece in large]).abs().sum()
+    return sum(abs(piece.sum().item()) for piece in large)
 
 
-def _is_finite(figure: torch.Tensor | None) -> bool:
-    return figure is not None and bool(figure.isfinite())
+def _is_finite(figure: torch.Tensor | float | None) -> bool:
+    if isinstance(figure, torch.Tensor):
+        return bool(figure.isfinite())
+    return figure is not None and math.isfinite(figure)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
