@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError as MagicError
 
 from gdebug.api import debug
+from gdebug.backend.request import for_a_page
 from gdebug.engine.settings import declarations
 from gdebug.errors import GdebugError, UsageError, suggestion
 from gdebug.flags import flag_of, parse_dims, parse_limits, unquoted
@@ -176,6 +177,14 @@ def debug_arguments(line: str, namespace: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
+def _debug_for_a_page(arguments: Mapping[str, Any]) -> Session:
+    token = for_a_page.set(True)
+    try:
+        return debug(**arguments)
+    finally:
+        for_a_page.reset(token)
+
+
 def register(shell: Any) -> None:
     def gdebug(line: str) -> Session:
         try:
@@ -183,7 +192,7 @@ def register(shell: Any) -> None:
             with status_line(after=0) as show:
                 if callable(arguments["model"]):
                     show("Exporting the model")
-                return debug(**arguments)
+                return _debug_for_a_page(arguments)
         except GdebugError as error:
             raise MagicError(str(error)) from None  # IPython shows this without a traceback
 

@@ -1,6 +1,7 @@
 """What a backend is opened with."""
 
 import os
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ from gdebug.cache import Caches
 from gdebug.errors import UsageError
 from gdebug.files import SourceFiles
 from gdebug.limits import Limits
+
+for_a_page = ContextVar("for_a_page", default=False)
+"""Set while a session is opened whose page follows, and so will want the optimized graph."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,7 @@ class OpenRequest:
     caches: Caches = field(default_factory=Caches)
     """Where the backend keeps what `clear_cache` should forget."""
     sources: SourceFiles = field(default_factory=SourceFiles)
+    is_for_a_page: bool = field(default_factory=for_a_page.get)
 
     def __post_init__(self) -> None:
         if not (self.parallelize is None or callable(self.parallelize)):

@@ -39,6 +39,8 @@ from gdebug.ui.protocol.state import StatusDoc
 _STATUS_SECONDS, _FRAME_SECONDS = 0.1, 0.03
 _DRAWING_SECONDS = 70e-6
 """What the browser needs for each node. Background work leaves it the cores for that long."""
+_MANY_NODES = 5_000
+"""Above it, the picture does not wait for the list of changes."""
 
 
 def message_of(error: Exception) -> str:
@@ -232,7 +234,8 @@ class Presenter:
         with gc_paused():
             documents = self.panes.documents(now, optimized)
             documents["state"] = state.state_document(self.engine, now, list(optimized.graphs))
-            documents["attribution"] = state.early_attribution(optimized)
+            is_large = len(optimized.result.graph.nodes) > _MANY_NODES
+            documents["attribution"] = None if is_large else state.early_attribution(optimized)
             documents["status"] = {"busy": False}
             drawn_at = time.monotonic() + _DRAWING_SECONDS * len(optimized.result.graph.nodes)
             self.background.submit(Job(lambda: _wait_until(drawn_at), "draw", True))
@@ -242,6 +245,7 @@ class Presenter:
     def _attribute(self, now: Snapshot, optimized: Optimization) -> None:
         document = state.early_attribution(optimized)
         try:
+            self.publish(now, attribution=document)
             for _ in state.attribute(optimized, document):
                 self.publish(now, attribution=document)
         except Cancelled:

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
@@ -82,6 +82,8 @@ class Worker:
         self.released: list[tuple[int, int | str]] = []
         """(generation, key) of what it holds, to free with the next call."""
         self._deferred: list[tuple[str, tuple[Any, ...]]] = []
+        self._begun: dict[tuple[str, tuple[Any, ...]], int] = {}
+        """The numbers of the calls that were sent before anyone asked for their results."""
         self._keys = itertools.count(-1, -1)
         self.pinned = weakref.WeakSet[Any]()
         """Handles of values that cannot be computed again. While there is one, the worker stays."""
@@ -154,6 +156,7 @@ class Worker:
             if self._process is not None:
                 self._workspace.dismiss(self._process)
                 self._process = self._abandoned = None
+                self._begun.clear()
                 self._stop_file.unlink(missing_ok=True)
 
     def defer(self, method: str, *arguments: Any) -> int:
@@ -163,6 +166,35 @@ class Worker:
             key = next(self._keys)
             self._deferred.append((method, (*arguments, key)))
             return key
+
+    def begin(self, method: str, *arguments: Hashable) -> None:
+        """Send a call now. The same `call` collects its result, and any other ends its work."""
+        with holding(self._lock):
+            self.start()
+            self._send([(method, arguments)])
+            self._begun[method, arguments] = self._calls
+
+    def _begun_as(self, method: str, arguments: tuple[Any, ...]) -> int | None:
+        for call in self._begun:
+            if call == (method, arguments):
+                return self._begun.pop(call)
+        if self._begun and not self._replies.has_ended(self._calls):
+            self.stop()
+            self.start()
+        return None
+
+    def _send(self, calls: list[tuple[str, tuple[Any, ...]]]) -> None:
+        assert self._process is not None and self._process.stdin is not None
+        with contextlib.suppress(OSError, ValueError):  # its death is reported with the reply
+            pickle.dump(calls, self._process.stdin, protocol=5)
+            self._process.stdin.flush()
+        self._calls += 1
+
+    def _with_pending(self, method: str, arguments: Any) -> list[tuple[str, tuple[Any, ...]]]:
+        gone = [self.released.pop() for _ in range(len(self.released))]
+        keys = [key for generation, key in gone if generation == self.generation]
+        deferred, self._deferred = self._deferred, []
+        return [*deferred, *([("free", (keys,))] if keys else []), (method, arguments)]
 
     def release(self, key: int | str) -> None:
         """Free something large now. If that is cancelled, the next call does it."""
@@ -178,18 +210,13 @@ class Worker:
             self.start()
             if self._abandoned:
                 self._settle(*self._abandoned)
-            assert self._process is not None and self._process.stdin is not None
-            gone = [self.released.pop() for _ in range(len(self.released))]
-            keys = [key for generation, key in gone if generation == self.generation]
-            calls = [*self._deferred, *([("free", (keys,))] if keys else []), (method, arguments)]
-            self._deferred = []
-            number, self._used = self._calls + 1, inf
+            number = self._begun_as(method, arguments) or self._calls + 1
+            assert self._process is not None
+            self._used = inf
             try:
-                with contextlib.suppress(OSError, ValueError):  # its death is reported below
-                    pickle.dump(calls, self._process.stdin, protocol=5)
-                    self._process.stdin.flush()
-                self._calls = number
-                reply = self._wait()
+                if number > self._calls:
+                    self._send(self._with_pending(method, arguments))
+                reply = self._wait(number)
             except BaseException:  # interrupted or cancelled: only killing stops native code
                 if self._spec.keys_in and self._calls == number:
                     self._abandoned = method, time.monotonic()
@@ -209,14 +236,14 @@ class Worker:
             raise reply
         return reply[0]
 
-    def _wait(self) -> Any:
+    def _wait(self, call: int) -> Any:
         task, deadline = current_task(), None
-        while not self._replies.has_ended(self._calls):
+        while not self._replies.has_ended(call):
             if task is not None and task.cancelled:
                 deadline = deadline or time.monotonic() + _GRACE_SECONDS
                 if time.monotonic() >= deadline:
                     check_cancelled()
-        return self._replies.unread.pop(self._calls, None)
+        return self._replies.unread.pop(call, None)
 
     def _settle(self, method: str, since: float) -> None:
         """Wait for the cancelled call, and free what it made."""
@@ -290,5 +317,5 @@ class _Replies:
     def has_ended(self, call: int) -> bool:
         """Whether it was answered or the process died. This waits a moment for either."""
         with contextlib.suppress(queue.Empty):
-            self._news.get(timeout=0.05)
+            self._news.get(block=self._count < call, timeout=0.05)
         return self._count >= call or self._is_closed

@@ -28,6 +28,7 @@ from gdebug.backend.tuner import Tuner
 from gdebug.backends.onnx import repro
 from gdebug.backends.onnx.exports import Exports, place_of
 from gdebug.backends.onnx.fusions.stages import OrtFusionsStage, TransformersStage
+from gdebug.backends.onnx.head_start import may_start_ahead
 from gdebug.backends.onnx.model.digest import digest_of
 from gdebug.backends.onnx.model.origin import FixedOrigin, Origin, open_origin
 from gdebug.backends.onnx.model.source import ModelFile, OnnxSource, Store, read_model
@@ -66,7 +67,10 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
         origin = open_origin(request.model, store)
         origin.bind(config.inputs, dict(config.dims))
         second = None if against is None else read_model(against, store)
-        return OnnxBackend(origin, runtime, request.caches, second)
+        backend = OnnxBackend(origin, runtime, request.caches, second)
+        if request.is_for_a_page and request.is_onnx and second is None:
+            backend.begin_optimizing(backend.resolve(config))
+        return backend
 
 
 def _libraries(custom_ops: Any) -> tuple[str, ...]:
@@ -176,6 +180,14 @@ class OnnxBackend:
             return exported.digest() + digest_of(other)
 
         return replace(exported, digest=digest)
+
+    def begin_optimizing(self, config: Config) -> None:
+        """Give the runtime a file that no earlier stage changes, while its graph is described."""
+        file = self._origin.bind(config.inputs, dict(config.dims)).source.file
+        options, limits = config.options_as(InferenceOptions), self._origin.store.limits
+        is_first = self._runtime.is_installed and options.precision is None
+        if is_first and may_start_ahead(file, limits):
+            self._running.begin_rewrite(file, self._session.all_on(config).handed())
 
     def optimize(self, config: Config) -> Optimized:
         self._origin.store.workspace.check_open()

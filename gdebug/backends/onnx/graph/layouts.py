@@ -32,6 +32,8 @@ def follow_layouts(before: Graph, model: ModelProto) -> Layouts:
     present = {name for node in model.graph.node for name in node.output[:]}
     for node in model.graph.node:
         result = next(iter(node.output), "")
+        if result in before.values and node.name in before.by_name and node.domain != NCHWC:
+            continue
         old = _replaced(node, before)
         if old is not None and old.name != node.name:
             found.pairs[node.name] = old.name

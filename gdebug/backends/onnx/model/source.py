@@ -19,6 +19,7 @@ from gdebug.backends.onnx.model.weights import Weights, pieces_of, total_bytes
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
 from gdebug.errors import ModelError, OptimizerError, RunError
 from gdebug.files import note_read, writing
+from gdebug.gc_pause import gc_paused
 from gdebug.limits import Limits
 from gdebug.workers.workspace import Workspace
 
@@ -88,6 +89,7 @@ def is_onnx(model: object) -> bool:
     return isinstance(model, str | os.PathLike | ModelProto)
 
 
+@gc_paused()
 def read_model(model: str | os.PathLike[str] | ModelProto, store: Store) -> OnnxSource:
     path = None
     if isinstance(model, ModelProto):

@@ -186,6 +186,10 @@ class Weights:
         with self._lock:  # not in the middle of a copy
             self._workspace.close()
 
+    @property
+    def is_ready(self) -> bool:
+        return not (self._uncopied or self._nowhere)
+
     def ready(self) -> None:
         """Make every tensor readable in the workspace."""
         with self._lock:

@@ -55,6 +55,13 @@ def _advising(file: ModelFile) -> Iterator[None]:
         raise OptimizerError(f"{error}{opset_advice(file.model)}") from None
 
 
+def _optimizing(
+    file: ModelFile, settings: SessionSettings, weights: NewWeights | None
+) -> tuple[str, str, SessionSettings, NewWeights | None, bool]:
+    is_heavy = len(file.model.graph.initializer) > _MANY_WEIGHTS or file.weight_bytes > _HEAVY_BYTES
+    return "optimize", file.path, settings, weights, is_heavy
+
+
 class OnnxRunning:
     def __init__(self, runtime: OnnxRuntime, caches: Caches, limits: Limits) -> None:
         self.runtime, self.limits = runtime, limits
@@ -67,16 +74,17 @@ class OnnxRunning:
         self, file: ModelFile, settings: SessionSettings, weights: NewWeights | None = None
     ) -> tuple[ModelProto, list[tuple[str, bool]]]:
         """What ONNX Runtime makes of a model, and for each pass that ran whether it fired."""
-        is_heavy = (
-            len(file.model.graph.initializer) > _MANY_WEIGHTS or file.weight_bytes > _HEAVY_BYTES
-        )
+        worker = self.runtime.worker(settings.build)
         with _advising(file):
-            data, log = self.runtime.worker(settings.build).call(
-                "optimizing the model", "optimize", file.path, settings, weights, is_heavy
-            )
+            data, log = worker.call("optimizing the model", *_optimizing(file, settings, weights))
         model = ModelProto.FromString(data)
         drop_repeated_constants(model)
         return model, log
+
+    def begin_rewrite(self, file: ModelFile, settings: SessionSettings) -> None:
+        """Set the worker to it without waiting. `rewrite` then takes up the result."""
+        self.runtime.begin_asking(settings)
+        self.runtime.worker(settings.build).begin(*_optimizing(file, settings, None))
 
     @contextmanager
     def before_stepping(self, graph: str) -> Iterator[None]:

@@ -52,6 +52,11 @@ def _trivial_model(length: int = 1) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def _listing(settings: SessionSettings) -> tuple[str, bytes, SessionSettings]:
+    """A provider's options may fit only the user's model."""
+    return "list_passes", _trivial_model(), settings.plain().handed()
+
+
 class OnnxRuntime:
     """Two workers for each build. One optimizes and runs whole models, and may be killed at any
     time. The other holds the tensors of stepped runs, which so outlive a crash or a cancel."""
@@ -134,10 +139,17 @@ class OnnxRuntime:
             return []
         worker = self.worker(settings.build)
         if worker not in self._passes:
-            place = settings.plain().handed()  # a provider's options may fit only the user's model
-            found = worker.call("starting", "list_passes", _trivial_model(), place)
+            found = worker.call("starting", *_listing(settings))
             self._passes[worker] = runtime_passes.listed(*found)
         return self._passes[worker]
+
+    def begin_asking(self, settings: SessionSettings) -> None:
+        """Send the questions that a page opens with, so that longer work can follow at once."""
+        worker = self.worker(settings.build)
+        if worker not in self._abouts:
+            worker.begin("about")
+        if worker not in self._passes:
+            worker.begin(*_listing(settings))
 
     def source_of(self, device: str) -> tuple[installs.Runtime, str | None]:
         """Its build, and its provider's full name unless that is a plugin."""

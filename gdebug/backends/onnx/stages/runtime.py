@@ -38,10 +38,15 @@ class RuntimeStage:
             return None
         return StageInfo(passes.STAGE, tuple(self._runtime.passes_for(place)))
 
+    def all_on(self, config: Config) -> SessionSettings:
+        """Unlike `settings`, this does not wait for the runtime to list its passes."""
+        options = config.options_as(OnnxOptions)
+        return replace(place_of(config), level=options.level, order=options.order)
+
     def settings(self, config: Config) -> SessionSettings:
-        options, place = config.options_as(OnnxOptions), place_of(config)
-        off = tuple(p.name for p in self._runtime.passes_for(place) if p.name in config.disabled)
-        return replace(place, level=options.level, order=options.order, disabled=off)
+        known = self._runtime.passes_for(place_of(config))
+        off = tuple(info.name for info in known if info.name in config.disabled)
+        return replace(self.all_on(config), disabled=off)
 
     def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
         file = self._running.materialized(program) if program.is_rewritten else program.file
