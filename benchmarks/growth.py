@@ -5,9 +5,15 @@
 SIZE (2,000) counts nodes, or the nodes that a loop runs; modules and stages get a tenth as many.
 Time is the processor's, of the kernel's process and its workers together. Memory is the most that
 they hold during the operation, beyond what they hold for 20 nodes. Each size has a new process.
+
+A full collection of Python's heap takes longer than many operations, and falls on whichever one
+crosses its threshold. So these are taken out of each, and summed in a line of their own. The lines
+that begin with "plain" are ONNX Runtime, onnxscript and PyTorch on the same model, without gdebug.
 """
 
+import gc
 import random
+import resource
 import sys
 import tempfile
 import time
@@ -23,11 +29,13 @@ import psutil
 
 import gdebug
 from benchmarks.generated import looping, tangle, transformer, wide, with_fault
-from benchmarks.operations import Operations, on_onnx, on_stages, on_torch
+from benchmarks.operations import on_onnx, on_stages, on_torch
+from benchmarks.plain_tools import PLAIN, Operations
 from benchmarks.scale import alone
 
 GOAL = 13
-_LEAST_SECONDS, _LEAST_MEGABYTES = 0.02, 5  # a worker's clock ticks at 0.01 s; less is noise
+_LEAST_SECONDS, _LEAST_MEGABYTES = 0.02, 5  # less is noise
+_COLLECTIONS = "the full collections of all these"
 
 
 class Cost(NamedTuple):
@@ -82,12 +90,24 @@ KINDS: dict[str, Callable[[int, Path], Operations]] = {
 
 
 def _worker_seconds() -> float:
-    own = psutil.Process()
-    total = sum(own.cpu_times()[2:4])  # those that have ended
-    for child in own.children():
-        with suppress(psutil.Error):
-            total += sum(child.cpu_times()[:2])
+    total = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])  # those that have ended
+    for child in psutil.Process().children():
+        with suppress(OSError):
+            total += time.clock_gettime(~child.pid << 3 | 2)  # Linux's CPU clock of a process
     return float(total)
+
+
+class _Collections:
+    """The time that full collections have taken."""
+
+    def __init__(self) -> None:
+        self.seconds = self._started = 0.0
+
+    def __call__(self, phase: str, details: Mapping[str, int]) -> None:
+        if phase == "start":
+            self._started = time.thread_time()
+        elif details["generation"] == 2:
+            self.seconds += time.thread_time() - self._started
 
 
 def _take_peak(process: psutil.Process) -> float:
@@ -101,16 +121,23 @@ def _take_peak(process: psutil.Process) -> float:
 
 def _measured(kind: str, size: int) -> Iterator[tuple[str, Cost, float]]:
     """Each operation, its cost without the workers' megabytes, and those."""
-    own = psutil.Process()
+    own, collections, collecting = psutil.Process(), _Collections(), 0.0
+    gc.collect()
+    gc.callbacks.append(collections)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         _take_peak(own)
         before = _take_peak(own)
         for name, operation in KINDS[kind](size, Path(folder)):
             workers, started = _worker_seconds(), time.process_time()
+            collections.seconds = 0
             operation()
-            seconds, workers = time.process_time() - started, _worker_seconds() - workers
+            seconds = time.process_time() - started - collections.seconds
+            workers = _worker_seconds() - workers
+            collecting += 0 if name.startswith(PLAIN) else collections.seconds
             cost = Cost(seconds + workers, workers, _take_peak(own) - before)
             yield name, cost, sum(map(_take_peak, own.children()))
+    gc.callbacks.remove(collections)
+    yield _COLLECTIONS, Cost(collecting, 0, 0), 0
 
 
 def _costs(kind: str, size: int, smaller: Mapping[str, Cost]) -> dict[str, Cost]:
@@ -120,12 +147,14 @@ def _costs(kind: str, size: int, smaller: Mapping[str, Cost]) -> dict[str, Cost]
     for name, cost, workers in _measured(kind, size):
         costs[name] = cost._replace(megabytes=cost.megabytes + max(workers - at_rest[name], 0))
         if smaller:
-            print(f"{kind}: {name}: {_growth(smaller[name], costs[name])}", flush=True)
+            print(f"{kind}: {name}: {_growth(name, smaller[name], costs[name])}", flush=True)
     return costs
 
 
-def _growth(small: Cost, large: Cost) -> str:
+def _growth(name: str, small: Cost, large: Cost) -> str:
     slower = large.seconds / max(small.seconds, _LEAST_SECONDS)
+    if name.startswith(PLAIN):
+        return f"{large.seconds:.2f} s, {slower:.1f}×"
     larger = large.megabytes / max(small.megabytes, _LEAST_MEGABYTES)
     own = (large.seconds - large.in_workers) / max(small.seconds - small.in_workers, _LEAST_SECONDS)
     verdict = "met" if max(slower, larger) <= GOAL else "MISSED"

@@ -1,6 +1,6 @@
 """Every public operation, in the order of one long session, for `benchmarks.growth` to measure."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 import gdebug
-
-Operations = Iterator[tuple[str, Callable[[], object]]]
+from benchmarks.plain_tools import Operations, quantizers_alone, runtime_alone, torch_alone
 
 
 def _quiet(_line: str) -> None:
@@ -95,7 +94,12 @@ def _sharing(s: gdebug.Session, folder: Path, model: Any, **options: Any) -> Ope
 
 
 def _ending(s: gdebug.Session) -> Operations:
-    yield "widget", lambda: s.widget.left
+    def show() -> None:
+        presenter = s.widget._presenter
+        presenter.jobs.wait()
+        presenter.background.wait()  # or the operations that follow would be charged with it
+
+    yield "widget", show
     yield "clear_cache", s.clear_cache
     yield "close", s.close
 
@@ -136,6 +140,7 @@ def on_onnx(path: Path) -> Operations:
     yield "blame a fault", lambda: found.append(s.blame(progress=_quiet))
     yield "save_repro", lambda: found[0].save_repro(folder / "repro")
     yield from _ending(s)
+    yield from runtime_alone(path)
 
 
 def on_stages(path: Path) -> Operations:
@@ -147,6 +152,7 @@ def on_stages(path: Path) -> Operations:
         for precision in ("fp16", "int4", "int8-static", "int8"):
             yield precision, partial(_configured, s, precision=precision)
         yield "tune", lambda: s.tune(progress=_quiet)
+    yield from quantizers_alone(path)
 
 
 def on_torch(module: Any, x: Any, folder: Path) -> Operations:
@@ -174,3 +180,4 @@ def on_torch(module: Any, x: Any, folder: Path) -> Operations:
     yield "code", lambda: (s.recompute.code(), s.recompute.checkpoint_code())
     yield from _sharing(s, folder, module)
     yield from _ending(s)
+    yield from torch_alone(module, x, folder)

@@ -30,6 +30,8 @@ class NodeSession:
         inputs, outputs = session.get_inputs(), session.get_outputs()
         self._session, self._device = session, model.settings.device
         self._inputs, self._outputs = ([end.name for end in ends] for ends in (inputs, outputs))
+        # Every input is always fed. Python's check of that is quadratic in their number.
+        session._validate_input = lambda _names: None
         is_plain = all(values.is_plain_tensor(end.type) for end in (*inputs, *outputs))
         is_foreign = is_plain and any(values.is_foreign_type(end.type) for end in outputs)
         self._view_shapes: dict[tuple[Any, ...], tuple[int, ...]] = {}
