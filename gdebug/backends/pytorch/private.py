@@ -56,6 +56,10 @@ def marked(tensor: torch.Tensor, marks: Marks) -> torch.Tensor:
     return tensor.requires_grad_() if marks.requires_grad else tensor
 
 
+def fills_own_storage(tensor: torch.Tensor) -> bool:
+    return not tensor._is_view() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 def has_elements(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 

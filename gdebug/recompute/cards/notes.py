@@ -32,11 +32,6 @@ def notes_on(
         yield f"Recompute cannot lower a peak in the optimizer's step.{fused}"
     elif one_op := _one_op(graph, node, found.at_peak):
         yield one_op
-    if node and (size := _sum_of_gradients(graph, node)) > least:
-        yield (
-            f'Where autograd adds the gradients of "{node.name}" in place, the peak is up to '
-            f"{format_bytes(size)} lower."
-        )
     if training.output_bytes > least:
         yield (
             "A loop that holds the model's outputs, and not only the loss, needs up to "
@@ -61,12 +56,6 @@ def advice(found: Footprint, card: int) -> str:
     if found.peak_at == "the optimizer's step" and most == "temporaries":
         most = "optimizer state"
     return _ADVICE.get(most, "Try smaller inputs with gradient accumulation, or mixed precision.")
-
-
-def _sum_of_gradients(graph: Graph, node: Node) -> int:
-    """Under a dispatch mode, as in a recording, autograd adds into a new tensor."""
-    is_sum = node.phase == "backward" and node.op == "add"
-    return (graph.values[node.outputs[0]].nbytes or 0) if is_sum else 0
 
 
 def _one_op(graph: Graph, node: Node, at_peak: Mapping[str, int]) -> str:

@@ -9,6 +9,7 @@ import torch
 from gdebug.backends.pytorch import private
 
 _DEEPEST = 3  # containers within containers
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 class Holdings:
@@ -56,7 +57,7 @@ def _attributes(module: torch.nn.Module) -> dict[tuple[Any, ...], torch.Tensor]:
         place: tensor
         for part in module.modules()
         for name, item in vars(part).items()
-        if not any(item is table for table in private.own_tensors(part))
+        if name not in _OF_EVERY_MODULE
         for place, tensor in _within(item, (id(part), name), _DEEPEST)
     }
 
@@ -64,6 +65,9 @@ def _attributes(module: torch.nn.Module) -> dict[tuple[Any, ...], torch.Tensor]:
 def _within(item: Any, place: tuple[Any, ...], depth: int) -> Iterator[tuple[Any, torch.Tensor]]:
     if isinstance(item, torch.Tensor):
         yield place, item
+    elif isinstance(item, torch.nn.Module):  # in a list, it is no child
+        for name, tensor in (*item.named_parameters(), *item.named_buffers()):
+            yield (*place, name), tensor
     elif depth and isinstance(item, list | tuple | dict):
         for key, inner in item.items() if isinstance(item, Mapping) else enumerate(item):
             yield from _within(inner, (*place, key), depth - 1)

@@ -54,6 +54,17 @@ class RealIndices(private.TorchDispatchMode):
             if self._is_known(rows) and rows.numel() and (last := int(rows.max())) >= count:
                 raise IndexError(f"index {last} is beyond an embedding of {count} rows")
 
+    def _ctc(self, name: str, args: Sequence[Any]) -> Any:
+        """The CTC loss has no fake kernel, since the longest target sets the size of its table."""
+        if name == "_ctc_loss_backward":
+            return args[1].new_empty(args[1].shape)
+        if name != "_ctc_loss" or not all(map(self._is_known, tensors_in(args[3]))):
+            return None
+        with private.plain_dispatch():
+            longest = int(max(args[3]))
+        frames, batch, _ = args[0].shape
+        return args[0].new_empty(batch), args[0].new_empty(batch, frames, 2 * longest + 1)
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -67,10 +78,8 @@ class RealIndices(private.TorchDispatchMode):
             self._check_rows(len(args[0]), args[1])
         if func is _aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
             return _grouped_product(*args, **kwargs)
-        if func is _aten._ctc_loss.Tensor and all(map(self._is_known, args[2:4])):
-            with private.plain_dispatch():
-                lengths = [tensor.tolist() for tensor in args[2:4]]
-            return _aten._ctc_loss.default(*args[:2], *lengths, *args[4:], **kwargs)
+        if self._stands_alone and (found := self._ctc(ops.name_of(func), args)) is not None:
+            return found
         given, written = tensors_in((args, kwargs)), ops.written(func, args, kwargs)
         is_literal = func is _aten.lift_fresh_copy.default and is_index(given[0])
         is_known = all(map(self._is_known, given)) and not ops.is_random(func, args, kwargs)

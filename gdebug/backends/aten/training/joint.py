@@ -276,6 +276,7 @@ def _differentiate(
     outputs = {"": recorder.mark(markers.loss, loss)}
     recorder.is_backward = True
     recorder.lifetimes.begin_backward()
+    recorder.sums.follow(loss)
     sources = dict(recorder.sources)
     found: Any = torch.autograd.grad(loss, list(sources.values()), allow_unused=True)
     for (name, source), gradient in zip(sources.items(), found, strict=True):

@@ -3,6 +3,8 @@
 import operator
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -10,13 +12,14 @@ import torch
 from torch import fx
 
 from gdebug.backends.aten.capture import hold
-from gdebug.backends.aten.shapes import FORM, forms_of
+from gdebug.backends.aten.shapes import FORM, Form, forms_of
 from gdebug.backends.aten.tracing import Recorder
 from gdebug.backends.aten.training import markers
 from gdebug.backends.aten.training.exposure import Exposure
 from gdebug.backends.aten.training.keys import KeyCounter
 from gdebug.backends.aten.training.lifetimes import Lifetimes
 from gdebug.backends.aten.training.runtime.repeats import _is_plain
+from gdebug.backends.aten.training.sums import SUM, GradientSums
 from gdebug.backends.pytorch import ops, private
 from gdebug.backends.pytorch.modules import tensors_in
 from gdebug.progress import check_cancelled
@@ -41,6 +44,7 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         """What the step is differentiated by."""
         self.is_backward = self._is_paused = False
         self.keys, self.lifetimes, self.exposure = KeyCounter(), Lifetimes(), Exposure()
+        self.sums = GradientSums()
         self._forward: list[fx.Node] = []
         self._counts: list[int] = []
 
@@ -125,6 +129,8 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         if not self.is_backward:
             is_plain = all(map(_is_plain, given)) and not private.is_in_autograd_function()
             self.keys.count(func, node, is_plain and name != "lift_fresh")
+        elif self.sums.is_in_place(func, args) and all(map(_is_plain, given)):
+            node.meta[SUM] = True
         if name in _READS_DATA:
             guard = self.graph.call_function(markers.expect, (node, result))
             guard.meta.update(self._place())
@@ -159,6 +165,10 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str | None = None
     ) -> tuple[Any, fx.Node]:
         result, node = super().record(func, args, kwargs, name)
+        if getattr(func, "is_view", False) and id(args[0]) in self.outside:
+            # It is the view of a fake copy, whose storage is another.
+            shared = private.pytree.tree_map_only(Form, partial(replace, shares=0), node.meta[FORM])
+            node.meta["gdebug_seen"] = node.meta[FORM] = shared
         if not self.is_backward:
             self._forward.append(node)
             self._counts.append(private.autograd_count())

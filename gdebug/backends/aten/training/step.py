@@ -18,6 +18,7 @@ from gdebug.backends.aten.training.exposure import EXPOSED
 from gdebug.backends.aten.training.keys import keys_of
 from gdebug.backends.aten.training.lifetimes import KEPT, with_holds
 from gdebug.backends.aten.training.recorder import COPIED, FORWARD, STOP
+from gdebug.backends.aten.training.sums import SUM, summed_in_place
 from gdebug.backends.pytorch.randomness import random_state, set_random_state
 from gdebug.errors import OptimizerError
 from gdebug.graph.model import Graph, Node, Training, Trait, Value
@@ -107,7 +108,10 @@ def step_graph(
         pinned=_pinned(graph, keys),
         keys=keys,
     )
-    return replace(graph, nodes=with_holds(graph), training=training)
+    graph = replace(graph, nodes=with_holds(graph), training=training)
+    return summed_in_place(
+        graph, {name for name, step in program.steps.items() if SUM in step.meta}
+    )
 
 
 def _seeded(

@@ -13,6 +13,7 @@ from gdebug.backends.aten.training.forecast.rank_recorder import RankOp, RankRec
 from gdebug.backends.aten.training.forecast.ranks import RankJob
 from gdebug.backends.aten.training.joint import without_gradient
 from gdebug.backends.aten.training.keys import key_of
+from gdebug.backends.aten.training.sums import SUM, summed_in_place
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.pytorch import ops, private
 from gdebug.graph.model import Graph, Node, Training, Trait
@@ -50,7 +51,8 @@ def rank_graph(recorder: RankRecorder, job: RankJob, facts: Training, costs: Cos
     outputs = (recorder.loss, *recorder.gradients.values())
     used = {*inputs, *(name for node in nodes for name in node.reads + node.writes)}
     values = {name: replace(value, origin=name) for name, value in values.items() if name in used}
-    return Graph(nodes, values, inputs, outputs, job.title, training=training)
+    graph = Graph(nodes, values, inputs, outputs, job.title, training=training)
+    return summed_in_place(graph, {op.name for op in recorder.ops if op.meta.get(SUM)})
 
 
 def _forms(tree: Any) -> list[Form]:

@@ -21,6 +21,7 @@ from gdebug.backends.aten.program import dtype_name
 from gdebug.backends.aten.shapes import Form
 from gdebug.backends.aten.tracing import Recorder
 from gdebug.backends.aten.training.keys import KeyCounter
+from gdebug.backends.aten.training.sums import SUM, GradientSums
 from gdebug.backends.pytorch import ops, private
 from gdebug.backends.pytorch.modules import tensors_in
 from gdebug.graph.model import Kind, Phase, Value
@@ -66,7 +67,7 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
         self.loss = ""
         self.outside: dict[int, torch.Tensor] = {}
         """By id: what it has read that is no weight, no input and no op's result."""
-        self._keys, self._names = KeyCounter(), Counter[str]()
+        self._keys, self._names, self._sums = KeyCounter(), Counter[str](), GradientSums()
         self._lives: weakref.WeakKeyDictionary[Any, _Life] = weakref.WeakKeyDictionary()
         self._phase: Phase = "forward"
         self._is_paused, self._epoch = False, 0
@@ -206,6 +207,7 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
     ) -> Any:
         kwargs, name = kwargs or {}, ops.name_of(func)
         if any(map(private.is_distributed_type, types)):
+            self._sums.pass_over()
             return NotImplemented  # it comes back as ops on local tensors
         if name == "wait_tensor":
             return args[0]
@@ -234,6 +236,7 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
             )
             op.inputs = [] if name == "empty_like" else list(map(self._read, given))
             self._note_results(op, made, written)
+            op.meta[SUM] = self._sums.is_in_place(func, args)
             can_repeat = func.namespace == "aten" and not private.is_in_autograd_function()
             self._keys.count(func, op, can_repeat and kwargs.get("generator") is None)
             place = place if self._phase == "backward" else place | {"forward": op.name}
@@ -266,6 +269,7 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
         """What Python still holds cannot be dropped."""
         self.loss, self._phase = self._life(loss).name, "backward"
         self.pinned.update(life.base for life in self._lives.values())
+        self._sums.follow(loss)
 
     def end(self, module: torch.nn.Module) -> None:
         self._keys.end()

@@ -5,7 +5,7 @@ import gc
 import io
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,6 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 
 from gdebug.backends.aten.training import caveats
 from gdebug.backends.aten.training.costs import Costs
@@ -57,6 +56,8 @@ _OFFLOADED = (
 def start(_log: Path) -> Service:
     for kind, message in ((DistributedDataParallel, _DDP), (FullyShardedDataParallel, _FSDP1)):
         mock.patch.object(kind, "__init__", side_effect=UsageError(message)).start()
+    # FSDP pins what it offloads, which takes a card.
+    mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor).start()
     return Service({"record": record})
 
 
@@ -95,22 +96,13 @@ def _record(data: bytes, world_size: int, sees_card: bool) -> tuple[Graph, list[
 def _shard(job: RankJob, world_size: int) -> None:
     """Outside the fake mode, in which no mesh can be made."""
     mesh = init_device_mesh("cpu", (world_size,))
-    with _failing(f"The model cannot be sharded over {world_size} ranks. "), _Unpinned():
+    with _failing(f"The model cannot be sharded over {world_size} ranks. "):
         sharded = (job.parallelize or _shard_layers)(job.module, mesh)
     if isinstance(sharded, torch.nn.Module) and sharded is not job.module:
         raise UsageError(
             "parallelize= must shard the model in place, as fully_shard and parallelize_module do, "
             f"and it gave a {type(sharded).__name__}."
         )
-
-
-class _Unpinned(TorchFunctionMode):
-    """FSDP pins what it offloads, which takes a card."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return args[0] if func is torch.Tensor.pin_memory else func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
