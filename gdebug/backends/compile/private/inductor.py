@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch._dynamo.utils import get_metrics_context
 from torch._functorch import config as autograd_config
 from torch._functorch.partitioners import default_partition
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
-from torch._inductor import codecache, compile_fx, config, cpp_builder, cpu_vec_isa, exc
+from torch._inductor import codecache, compile_fx, config, cpp_builder, exc
 from torch._inductor.virtualized import V
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
@@ -40,16 +39,6 @@ def use_cache_folder(folder: Path) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     codecache._HEADER_DIR = str(folder / "precompiled_headers")
     codecache._HEADER_LOCK_DIR = str(folder / "precompiled_headers" / "locks")
-
-
-def probe_processor() -> None:
-    """Inductor finds the vector instructions by test compiles, which can run beside the tracing."""
-
-    def probe() -> None:
-        with contextlib.suppress(Exception):  # the first compile meets it again
-            cpu_vec_isa.valid_vec_isa_list()
-
-    threading.Thread(target=probe, daemon=True).start()
 
 
 def options_of(arguments: CompileArguments | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gdebug.backend.reference import CallResult
 from gdebug.backends.compile.messages import Asked, DynamoCapture, Level, Ran
-from gdebug.backends.compile.private import hooks, inductor
+from gdebug.backends.compile.private import hooks, inductor, processor
 from gdebug.backends.compile.worker import measuring, misreading, reproduction, stepping
 from gdebug.backends.compile.worker.calling import Program, reset_dynamo
 from gdebug.backends.compile.worker.eager import RoundingAnew, run_eagerly
@@ -79,8 +79,11 @@ class _Methods:
 
     def capture(self, asked: Asked) -> DynamoCapture:
         self._program(asked)
-        run_eagerly(self._model(asked), asked.inputs, asked.train)  # its error is the clearest
-        return self._trace(asked).captured()
+        try:
+            return self._trace(asked).captured()
+        except GdebugError:
+            self.eager(asked)  # if that fails too, its error is the clearest
+            raise
 
     def switches(self, asked: Asked) -> Any:
         return self._trace(asked).switches(asked)
@@ -175,7 +178,7 @@ class _Methods:
 
 def service(cache: Path) -> Service:
     inductor.use_cache_folder(cache)
-    inductor.probe_processor()
+    processor.probe_processor()
     methods = _Methods()
     named: dict[str, Callable[..., Any]] = {
         name: hooks.cancellable(getattr(methods, name))
