@@ -155,7 +155,8 @@ class Judge:
         compared = {name: data for name, data in eager.items() if name in found}
         overall = found | deviations(compared, actual, staged.allowed)
         if record and isinstance(unoptimized, TracedOutputs):
-            overall |= (misformed := other_form(record.form, unoptimized.form))
+            misformed = other_form(record.form, unoptimized.form) | _new_writes(eager, unoptimized)
+            overall |= misformed
             export = ExportCheck(*worst_of(misformed)) if misformed else export
         figures, figure = scoring.figures(before | eager, actual, overall), 0.0
         if limit is not None:  # what a wrong export adds is not the stages' error
@@ -228,8 +229,7 @@ class Judge:
         if self._explained and not self._flips:
             allowed |= self._explained
         staged = _Staged(deviations(before, actual, allowed), allowed, limit)
-        for name in filter(is_written, actual.keys() - unoptimized.keys()):
-            staged.found[name] = Deviation("dtype", "left alone", "written to")
+        staged.found |= _new_writes(unoptimized, actual)
         if isinstance(actual, TracedOutputs) and isinstance(unoptimized, TracedOutputs):
             staged.found |= other_form(unoptimized.form, actual.form)
             staged.skipped += actual.skipped
@@ -298,6 +298,11 @@ class Judge:
             gradients = {parameter: actual[name] for parameter, name in names if name in actual}
             return check_gradients(record, gradients, self.is_lossy) or check
         return check
+
+
+def _new_writes(expected: Outputs, actual: Outputs) -> Deviations:
+    names = (name for name in actual if is_written(name) and name not in expected)
+    return dict.fromkeys(names, Deviation("dtype", "left alone", "written to"))
 
 
 def _is_lossy(stage: StageInfo, exported: Graph) -> bool:

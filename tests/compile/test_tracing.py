@@ -1,14 +1,19 @@
 """What Dynamo is told to leave alone, and faults of its own, planted through `is_compiling`."""
 
+import contextlib
+import functools
 import runpy
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import disable, is_compiling
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 import gdebug
-from tests.compile.models import normal
+from tests.compile.models import calls_of, normal
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:An input requires a gradient")]
 SCALE = 3
@@ -60,6 +65,18 @@ def test_none_and_strings_are_compared(compiled):
     assert "'dog' instead of 'cat'" in rows[1].cause
 
 
+@pytest.mark.parametrize("when", [True, False])
+def test_a_write_that_only_one_side_makes_is_wrong(compiled, when):
+    def model(x, total):
+        if is_compiling() == when:
+            total.addmm_(x, x)
+        return x @ x
+
+    session = compiled(model, (normal(2, 2), torch.zeros(2, 2)))
+    assert session.blame().stage == "dynamo"
+    assert [row.name for row in session.compare().rows if not row.ok] == ["total (written)"]
+
+
 def test_rows_past_the_limit_of_recompiles_do_not_pass(compiled):
     with torch._dynamo.config.patch(recompile_limit=1):
         session = compiled(lambda x, _: x @ x if _ else x, (normal(2, 2), "a"))
@@ -78,6 +95,67 @@ def test_a_disabled_module_breaks_the_graph_and_an_allowed_function_does_not(com
     session = compiled(lambda x: part(noisy(x)), normal(2, 2))
     assert [node.op for node in session.exported.nodes] == ["noisy", "graph break"]
     assert "mine" in session.breaks[0].reason
+
+
+def captured(model, x):
+    """The ops in each graph that a plain torch.compile captures."""
+    graphs = []
+
+    def backend(module, _inputs):
+        graphs.append([node.name for node in module.graph.nodes if node.op.startswith("call")])
+        return module
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.compile(model, backend=backend)(x)
+    return graphs
+
+
+def flipped(original):
+    @functools.wraps(original)
+    def forward(self, x):
+        return original(self, x).t()
+
+    return forward
+
+
+@contextlib.contextmanager
+def disallowed(function):
+    torch._dynamo.disallow_in_graph(function)
+    yield
+    torch._dynamo.allow_in_graph(function)
+
+
+SETTINGS = {
+    "stance": lambda: torch.compiler.set_stance("force_eager"),
+    "set": lambda: torch._dynamo.config.patch(reorderable_logging_functions={print}),
+    "rule": lambda: disallowed(torch.mm),
+    "patch": lambda: patch.object(nn.Linear, "forward", flipped(nn.Linear.forward)),
+    "disable": lambda: patch.object(nn.Linear, "forward", disable(nn.Linear.forward)),
+    "hook": lambda: nn.modules.module.register_module_forward_hook(lambda _m, _x, y: y.t()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.compile is switched off", "ignore:Dynamo does not know")
+def test_what_is_set_in_the_process_gives_the_graphs_of_a_plain_compile(compiled):
+    def model(x):
+        h = torch.mm(layer(x @ x), x)
+        print(end="")
+        return h @ h
+
+    layer, x, seen = nn.Linear(2, 2), normal(2, 2), []
+    for setting in (*SETTINGS.values(), contextlib.nullcontext):
+        with setting():
+            expected, nodes = captured(model, x), compiled(model, x).exported.nodes
+        own = [n.name.rpartition(".")[2] for n in nodes if n.op not in ("graph break", "Python")]
+        assert own == [name for graph in expected for name in graph] and expected not in seen
+        seen.append(expected)
+
+
+def test_the_choice_of_attention_kernels_is_the_callers(compiled):
+    with sdpa_kernel(SDPBackend.MATH):
+        session = compiled(lambda q: scaled_dot_product_attention(q, q, q), normal(1, 1, 4, 8))
+    assert "extern_kernels.bmm" in calls_of(session.optimized)
 
 
 def test_suppress_errors_leaves_the_function_to_eager_mode_and_says_so(compiled):

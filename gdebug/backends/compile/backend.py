@@ -101,7 +101,7 @@ class CompileBackend:
         try:
             self._surroundings = state.Surroundings.now()
             content = state.users_custom_ops(), request.model, request.loss, self._surroundings
-            pack(content, self._model, "The model")
+            pack(content, self._model, "The model", is_model=True)
         except BaseException:
             self.close()
             raise

@@ -9,15 +9,12 @@ import io
 import linecache
 import marshal
 import pickle
-import site
 import sys
-import sysconfig
 import threading
 import types
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -25,7 +22,9 @@ from typing import Any
 import cloudpickle
 import torch
 
+from gdebug.backends.compile.changes import Changes, is_written_by_user
 from gdebug.backends.compile.private import state
+from gdebug.backends.compile.users_code import is_users
 from gdebug.backends.pytorch.private import has_elements
 from gdebug.errors import ModelError
 from gdebug.files import writing
@@ -33,32 +32,6 @@ from gdebug.files import writing
 _ALIGNMENT = 64
 _REGISTRY = threading.Lock()
 """cloudpickle's list of the modules that go by value is the whole process's."""
-
-
-@cache
-def _library_folders() -> tuple[Path, ...]:
-    named = (sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-    folders = *named, *site.getsitepackages(), site.getusersitepackages()
-    return (*(Path(folder).resolve() for folder in folders), Path(__file__).resolve().parents[2])
-
-
-@cache
-def _is_users_file(file: str) -> bool:
-    path = Path(file).resolve()
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    is_installed |= any(path.is_relative_to(folder) for folder in _library_folders())
-    return path.suffix == ".py" and not is_installed
-
-
-def is_users(name: Any) -> bool:
-    if not isinstance(name, str) or name.partition(".")[0] in ("torch", "numpy"):
-        return False
-    if (module := sys.modules.get(name)) is None or name == "__main__":
-        return True
-    file = vars(module).get("__file__")
-    if file is None:  # a builtin module has a spec, and one that was made by hand has none
-        return type(module) is types.ModuleType and module.__spec__ is None and "." not in name
-    return _is_users_file(file)
 
 
 def stand_in(name: str, file: str | None, folders: list[str] | None) -> types.ModuleType:
@@ -108,8 +81,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: list[torch.nn.Module] = []
         self.namespaces: dict[int, str] = {}
         """The id of a function's globals → its module's name."""
-        self.allowed: list[Any] = []
-        """The functions that `allow_in_graph` was given."""
+        self.own: list[Any] = []
+        """The user's functions and classes."""
+        self.imported: list[types.ModuleType] = []
         self.files: set[str] = set()
         self.registered: list[types.ModuleType] = []
         self.last: Any = None
@@ -136,6 +110,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if isinstance(item, types.ModuleType):
             if not is_users(item.__name__):
+                self.imported.append(item)
                 return import_module, (item.__name__,)
             names = {n: it for n, it in vars(item).items() if not n.startswith("__")}
             return stand_in, _address(item.__name__), names, None, None, _fill
@@ -143,11 +118,13 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.append(item)
         if isinstance(item, type | types.FunctionType) and is_users(item.__module__):
             self._send_by_value(item.__module__)
-            self.allowed += [item] * state.is_allowed_in_graph(item)
+            self.own.append(item)
         if isinstance(item, types.FunctionType):
             name = item.__globals__.get("__name__")
             if isinstance(name, str) and is_users(name):
                 self.namespaces[id(item.__globals__)] = name
+                if is_written_by_user(item):  # by name, a patch would arrive as what it replaces
+                    return self._dynamic_function_reduce(item)
         return super().reducer_override(item)
 
     def _send_by_value(self, name: str) -> None:
@@ -161,8 +138,10 @@ def _address(name: str) -> tuple[str, str | None, list[str] | None]:
     return name, known.get("__file__"), list(known.get("__path__") or ()) or None
 
 
-def pack(content: Any, path: Path, what: str, with_hooks: bool = True) -> None:
-    """`what` completes "… cannot be sent"."""
+def pack(
+    content: Any, path: Path, what: str, is_model: bool = False, with_hooks: bool = True
+) -> None:
+    """`what` completes "… cannot be sent". A model takes the changes to its libraries along."""
     data = io.BytesIO()
     packer, is_at_hooks = _Packer(data), False
     try:
@@ -174,7 +153,10 @@ def pack(content: Any, path: Path, what: str, with_hooks: bool = True) -> None:
                 is_at_hooks = with_hooks
                 packer.dump(hooks if with_hooks else [])
                 is_at_hooks = False
-                packer.dump((modules, list(packer.allowed)))
+                changes = Changes.around(modules, packer.imported, packer.own) if is_model else None
+                whole, what = what, "A function or a hook that was put into a library"
+                packer.dump((modules, changes))
+                what = whole
             finally:
                 for module in packer.registered:
                     cloudpickle.unregister_pickle_by_value(module)
@@ -192,7 +174,7 @@ def pack(content: Any, path: Path, what: str, with_hooks: bool = True) -> None:
             torch.save(parcel, file, pickle_protocol=5)
     except (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         if is_at_hooks:
-            return pack(content, path, what, with_hooks=False)
+            return pack(content, path, what, is_model, with_hooks=False)
         raise ModelError(
             f"{what} cannot be sent to the process that compiles: {error}."
             f"{_holder_of(packer.last, packer.modules)} Remove what cannot be pickled, or use "
@@ -232,6 +214,7 @@ class Parcel:
     """All that it holds, however a function reaches them."""
     namespaces: list[dict[str, Any]]
     has_lost_hooks: bool
+    changes: Changes
 
 
 def read_tensors(path: Path, device: str, is_large: bool) -> dict[str, Any]:
@@ -254,10 +237,8 @@ def unpack(path: Path, device: str, is_large: bool = False) -> Parcel:
             return namespaces.setdefault(key[0], vars(stand_in(*key)))
 
     reader = Unpacker(io.BytesIO(parcel["pickle"]))
-    content, hooks, (modules, allowed) = reader.load(), reader.load(), reader.load()
+    content, hooks, (modules, changes) = reader.load(), reader.load(), reader.load()
     for tensor, hook in hooks:
         tensor.register_hook(hook)
-    for function in allowed:
-        torch.compiler.allow_in_graph(function)  # type: ignore[no-untyped-call]
-    spaces = list(namespaces.values())
-    return Parcel(content, parcel["tensors"], modules, spaces, parcel["has_lost_hooks"])
+    spaces, has_lost_hooks = list(namespaces.values()), parcel["has_lost_hooks"]
+    return Parcel(content, parcel["tensors"], modules, spaces, has_lost_hooks, changes or Changes())

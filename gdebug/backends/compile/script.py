@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from gdebug.backends.compile.parcels import is_users
+from gdebug.backends.compile.users_code import is_users
 from gdebug.backends.pytorch.modules import Call
 from gdebug.errors import UsageError
 

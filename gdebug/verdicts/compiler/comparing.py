@@ -1,12 +1,13 @@
 """`compare()` for a compiler: no row may agree with what is itself wrong or unchecked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from gdebug.backend.capabilities import require
 from gdebug.backend.optimized import Optimized
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
+from gdebug.tensors.deviation import Deviation
 from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import ComparedValue, Comparison
 from gdebug.verdicts.criterion import Criterion
@@ -17,13 +18,32 @@ def compare_compiled(
     subject: Subject, criterion: Criterion, optimize: Callable[[], Optimized]
 ) -> Comparison:
     found = compare(subject, criterion, optimize)
+    assert found.judgement
     if found.export and not found.export.ok:
         return _held_to_eager(subject, found)
     if found.first_bad:
-        return _behind_draws(subject, criterion, found)
-    if found.judgement and found.judgement.vacuous:
+        found = _behind_draws(subject, criterion, found)
+    elif found.judgement.vacuous:
         return replace(found, rows=tuple(row.incomparable() for row in found.rows))
-    return found
+    assert found.judgement
+    return _with_rows(found, found.judgement.outputs)
+
+
+def _with_rows(found: Comparison, results: Mapping[str, Deviation]) -> Comparison:
+    """For results that are no value of a graph, such as a written argument or a lost gradient."""
+    known = {row.name for row in found.rows}
+    more = (
+        ComparedValue(
+            **vars(own),
+            name=name,
+            node=None,
+            scope="",
+            status="agrees" if own.verdict == "none" else "wrong",
+        )
+        for name, own in results.items()
+        if name not in known
+    )
+    return replace(found, rows=(*found.rows, *more))
 
 
 def _behind_draws(subject: Subject, criterion: Criterion, found: Comparison) -> Comparison:
@@ -43,7 +63,10 @@ def _held_to_eager(subject: Subject, found: Comparison) -> Comparison:
     fault are not comparable."""
     graph, record = subject.exported.graph, subject.exported.reference()
     assert found.export and found.judgement and isinstance(record, EagerRecord)
-    outputs = deviations(record.outputs, subject.outputs(), found.judgement.tolerances)
+    allowed = found.judgement.tolerances
+    eager = {n: data for n, data in {**record.outputs, **record.writes}.items() if n in allowed}
+    outputs = deviations(eager, subject.outputs(), allowed)
+    outputs.setdefault(found.export.output, found.export.deviation)
     behind = set(graph.node(found.export.node).writes if found.export.node else graph.values)
     for node in graph.nodes:
         behind.update(() if behind.isdisjoint(node.reads) else node.writes)
@@ -53,4 +76,4 @@ def _held_to_eager(subject: Subject, found: Comparison) -> Comparison:
             return replace(row, **vars(own), status="wrong")
         return row.incomparable() if row.ok and not own and row.name in behind else row
 
-    return replace(found, rows=tuple(map(held, found.rows)))
+    return _with_rows(replace(found, rows=tuple(map(held, found.rows))), outputs)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, exc, guards, symbolic_convert
+from torch._dynamo import convert_frame, exc, guards, symbolic_convert, trace_rules
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._guards import CompileContext, TracingContext
@@ -24,6 +24,7 @@ from gdebug.graph.model import Break, Source
 FOR_DYNAMO = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
 """A backend raises these to make Dynamo trace again, or leave a frame to Python."""
 _Translator: Any = symbolic_convert.InstructionTranslatorBase
+trace_rules.get_torch_obj_rule_map()  # it is made once, so before any session's patch to PyTorch
 _BY_VALUE = ("CONSTANT_MATCH", "EQUALS_MATCH", "SHAPE_ENV", "SEQUENCE_LENGTH")
 
 

@@ -3,8 +3,9 @@
 import contextlib
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -18,7 +19,40 @@ _CONFIGS = (
     "torch._functorch.config",
     "torch._inductor.config",
     "torch.fx.experimental._config",
+    "torch.compiler.config",
 )
+_USERS_SETS = (
+    "reorderable_logging_functions",
+    "ignore_logging_functions",
+    "traceable_tensor_subclasses",
+    "nontraceable_tensor_subclasses",
+)
+"""Dynamo fills the other sets of its config by itself, as it runs."""
+_RULES = ("_allowed_callable_ids", "_disallowed_callable_ids", "_nonstrict_trace_callable_ids")
+_cuda, _mha = torch.backends.cuda, torch.backends.mha
+_FLAGS: Mapping[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "deterministic": (
+        torch.are_deterministic_algorithms_enabled,
+        torch._C._set_deterministic_algorithms,
+    ),
+    "oneDNN": (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    "cuDNN": (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    "fast path of attention": (_mha.get_fastpath_enabled, _mha.set_fastpath_enabled),
+    "flash attention": (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
+    "efficient attention": (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
+    "cuDNN attention": (_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
+    "plain attention": (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
+    **{
+        f"precision of {op} in {library}": (
+            partial(torch._C._get_fp32_precision_getter, library, op),
+            partial(torch._C._set_fp32_precision_setter, library, op),
+        )
+        for library in ("cuda", "mkldnn")
+        for op in ("matmul", "conv", "rnn")
+    },
+}
+"""How to read and to set each setting of the whole process."""
 
 
 def check_version() -> None:
@@ -35,23 +69,21 @@ class Surroundings:
     configs: Mapping[str, Mapping[str, Any]]
     """By module: the settings that were changed."""
     threads: int
-    matmul: str
-    dtype: torch.dtype
-    is_deterministic: bool
-    uses_onednn: bool
+    flags: Mapping[str, Any]
+    stance: str
+    """Of `torch.compiler.set_stance`."""
     autocast: Mapping[str, torch.dtype]
     """By the device types that it is on for."""
 
     @staticmethod
     def now() -> "Surroundings":
         """A config that was never imported has its defaults."""
+        stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
         return Surroundings(
             {name: changed_in(sys.modules[name]) for name in _CONFIGS if name in sys.modules},
             torch.get_num_threads(),
-            torch.backends.cuda.matmul.fp32_precision,
-            torch.get_default_dtype(),
-            torch.are_deterministic_algorithms_enabled(),
-            bool(torch.backends.mkldnn.enabled),
+            {name: read() for name, (read, _) in _FLAGS.items()},
+            "default" if stance is None else "force_backend" if stance.backend else stance.stance,
             {
                 k: torch.get_autocast_dtype(k)
                 for k in ("cpu", "cuda")
@@ -63,24 +95,28 @@ class Surroundings:
     def of_dynamo(self) -> Mapping[str, Any]:
         return self.configs.get(_CONFIGS[0], {})
 
+    @property
+    def is_switched_off(self) -> bool:
+        return self.stance == "force_eager" or bool(self.of_dynamo.get("disable"))
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)
-        torch.backends.cuda.matmul.fp32_precision = self.matmul
-        torch.set_default_dtype(self.dtype)
-        torch._C._set_deterministic_algorithms(self.is_deterministic)
-        torch._C._set_mkldnn_enabled(self.uses_onednn)
+        for name, (read, write) in _FLAGS.items():
+            if read() != self.flags[name]:
+                write(self.flags[name])
         with contextlib.ExitStack() as stack:
+            if self.stance == "force_eager":
+                stack.enter_context(torch.compiler.set_stance(self.stance))
             for name, settings in self.configs.items():
                 stack.enter_context(import_module(name).patch(dict(settings)))
             yield
 
 
 def changed_in(config: Any) -> dict[str, Any]:
-    """Dynamo keeps modules and functions in sets, which it fills by itself as it runs."""
     changed = config._get_dict(skip_default=True, readonly_values=False)
-    return {name: value for name, value in changed.items() if not isinstance(value, set)}
+    return {n: it for n, it in changed.items() if n in _USERS_SETS or not isinstance(it, set)}
 
 
 def _wrapping(item: Any) -> str | None:
@@ -101,18 +137,24 @@ def uncompiled(item: Any) -> Any:
 def reduced(item: Any) -> tuple[Any, ...] | None:
     """How to pickle the objects of PyTorch's that cannot be pickled."""
     if _wrapping(item):
-        return _disabled, (item._orig_mod, True, item.dynamo_ctx.msg)
-    marks = vars(item) if isinstance(item, types.FunctionType) else {}
-    if marks.get("_torchdynamo_disable") and marks.get("_torchdynamo_wrapper_id") == id(item):
-        is_recursive, reason = (marks[f"_torchdynamo_disable_{it}"] for it in ("recursive", "msg"))
-        if not _is_pytorchs(item):
-            return _disabled, (marks["_torchdynamo_orig_callable"], is_recursive, reason)
+        return disabled, (item._orig_mod, True, item.dynamo_ctx.msg)
+    inner, is_recursive = under_disable(item)
+    if inner is not item and not _is_pytorchs(item):
+        return disabled, (inner, is_recursive, item._torchdynamo_disable_msg)
     if isinstance(item, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return _operator, (str(item),)
     if isinstance(item, torch._library.custom_ops.CustomOpDef):
         parts = item._abstract_fn, item._backward_fn, item._setup_context_fn
         return _custom_op, (item._qualname, item._init_fn, item._schema, *parts)
     return None
+
+
+def under_disable(item: Any) -> tuple[Any, bool]:
+    """The function that `torch.compiler.disable` was given and its `recursive`, or else `item`."""
+    marks = vars(item) if type(item) is types.FunctionType else {}
+    if marks.get("_torchdynamo_disable") and marks.get("_torchdynamo_wrapper_id") == id(item):
+        return marks["_torchdynamo_orig_callable"], marks["_torchdynamo_disable_recursive"]
+    return item, False
 
 
 def _is_pytorchs(function: Any) -> bool:
@@ -122,7 +164,7 @@ def _is_pytorchs(function: Any) -> bool:
     return found is function and function.__module__.startswith("torch.")
 
 
-def _disabled(item: Any, is_recursive: bool, reason: str | None) -> Any:
+def disabled(item: Any, is_recursive: bool, reason: str | None = None) -> Any:
     return torch.compiler.disable(item, is_recursive, reason=reason)  # type: ignore[no-untyped-call]
 
 
@@ -166,6 +208,25 @@ def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
-def is_allowed_in_graph(item: Any) -> bool:
-    rules = sys.modules.get("torch._dynamo.trace_rules")
-    return rules is not None and id(item) in rules._allowed_callable_ids
+def global_hooks() -> list[tuple[Any, str, Any]]:
+    """Where `register_module_forward_hook` and its kin have put some."""
+    home = torch.nn.modules.module
+    tables = ((name, it) for name, it in vars(home).items() if name.startswith("_global_"))
+    return [(home, name, table) for name, table in tables if table and "registration" not in name]
+
+
+def rules_for(items: Iterable[Any]) -> list[tuple[Any, str]]:
+    """Those that `allow_in_graph`, `disallow_in_graph` or `nonstrict_trace` has marked."""
+    rules, items = sys.modules.get("torch._dynamo.trace_rules"), list(items)
+    marked = {rule: getattr(rules, rule)() for rule in _RULES} if rules else {}
+    return [(item, rule) for rule, ids in marked.items() for item in items if id(item) in ids]
+
+
+@contextlib.contextmanager
+def ruled(rules: Iterable[tuple[Any, str]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for item, rule in rules:
+            if id(item) not in (ids := getattr(import_module("torch._dynamo.trace_rules"), rule)):
+                ids.add(id(item))
+                stack.callback(ids.remove, id(item))
+        yield

@@ -109,7 +109,7 @@ class Program:
     def __init__(self, model: SentModel, asked: Asked) -> None:
         self.model, arguments = model, unpack(asked.arguments, asked.device).content
         self.arguments = arguments.given if arguments else {}
-        with model.surroundings.applied():
+        with model.surrounded():
             self.options = inductor.options_of(arguments)
             with inductor.configured(self.options, frozenset()):
                 self.draws_as_eager = inductor.draws_as_eager()
@@ -124,7 +124,7 @@ class Program:
     ) -> tuple[Ran, dynamo.Heard]:
         """With a driver, no results are kept. `is_fresh` has Dynamo trace it again."""
         with (
-            self.model.surroundings.applied(),
+            self.model.surrounded(),
             inductor.configured(self.options, asked.disabled, asked.budget),
         ):
             if not is_fresh and self._is_resident(asked):

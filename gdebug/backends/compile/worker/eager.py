@@ -32,7 +32,7 @@ def run_eagerly(
     tensors = [*model.weights.values(), *example.tensors.values()] if is_exact else []
     try:
         with (
-            model.surroundings.applied(),
+            model.surrounded(),
             torch.compiler.set_stance("force_eager"),
             _in_float64(tensors) if is_exact else contextlib.nullcontext(),
             model.calling(train),

@@ -50,6 +50,7 @@ class SentModel:
         parcel = unpack(path, device, is_large=True)
         _custom_ops, self.function, self._loss, surroundings = parcel.content
         self.surroundings: Surroundings = surroundings
+        self._changes = parcel.changes
         self.module = as_module(self.function)
         if self.module is not self.function:
             held = set(self.module.modules())
@@ -64,6 +65,12 @@ class SentModel:
         self.has_lost_hooks = parcel.has_lost_hooks
         self._written: dict[Path, dict[str, None]] = {}
         """By inputs: the inputs and weights that any call on them has written to."""
+
+    @contextlib.contextmanager
+    def surrounded(self) -> Iterator[None]:
+        """The process is as the user's was."""
+        with self.surroundings.applied(), self._changes.applied():
+            yield
 
     def example(self, inputs: Path) -> InputCopy:
         parcel = unpack(inputs, str(self.device))
@@ -96,6 +103,9 @@ class SentModel:
                 if version_of(tensor) != versions[name]:
                     tensor.data.copy_(content)
                     set_version(tensor, versions[name])
+
+    def knows_writes(self, inputs: Path) -> bool:
+        return inputs in self._written
 
     def differentiates(self, example: InputCopy, train: bool) -> bool:
         return train or any(tensor.requires_grad for tensor in example.tensors.values())

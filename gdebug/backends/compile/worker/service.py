@@ -1,6 +1,7 @@
 """What the worker answers. One worker serves all the open sessions of a kernel."""
 
 import ast
+import contextlib
 import gc
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -98,6 +99,9 @@ class _Methods:
         )
 
     def run(self, asked: Asked, level: Level) -> Ran:
+        if not self._model(asked).knows_writes(asked.inputs):
+            with contextlib.suppress(ModelError):  # a write that only eager mode makes is compared
+                self.eager(asked)
         ran, heard = self._program(asked).call(asked, level)
         reason = "; ".join(dict.fromkeys(heard.reasons)) or None
         if reason is None and heard.compilations and asked.after:
@@ -115,7 +119,7 @@ class _Methods:
 
     def calls(self, asked: Asked, outputs: Sequence[Any]) -> Sequence[CallResult]:
         model = self._model(asked)
-        with model.surroundings.applied(), model.calling(train=False):
+        with model.surrounded(), model.calling(train=False):
             return trace_calls(model.module, model.example(asked.inputs).call, outputs)
 
     def misread(self, asked: Asked) -> tuple[Source, str] | None:

@@ -33,6 +33,8 @@ _HOOKED = (
 )
 _SUPPRESSED = "A function does not compile, and suppress_errors runs it eagerly. See the breaks."
 _NO_GRAPH = "Dynamo captured no graph, so all of the model runs in eager mode. See the breaks."
+_SWITCHED_OFF = "torch.compile is switched off in this process, so the model runs in eager mode."
+_STANCE = 'The stance "{}" is not followed: this is what the default one compiles.'
 _GRADIENTS = (
     "An input requires a gradient, so the backward pass is compiled and compared too. Without a "
     "loss, that is for a weighted sum of the outputs."
@@ -73,8 +75,10 @@ class Trace:
         graph = replace(self.exported.graph, tracing=self.tracing)
         described = [(n.name, n.op, n.reads, n.attributes, n.source) for n in graph.nodes]
         text = repr((described, graph.values, self.tracing.breaks))
+        around = self.program.model.surroundings
         notices = (
-            not self.tape.slots and _NO_GRAPH,
+            not self.tape.slots and (_SWITCHED_OFF if around.is_switched_off else _NO_GRAPH),
+            around.stance not in ("default", "force_eager") and _STANCE.format(around.stance),
             bool(self.heard.suppressed) and _SUPPRESSED,
             bool(self._drawing) and _RANDOM,
             self._differentiates and not self._plain.train and _GRADIENTS,
@@ -97,7 +101,7 @@ class Trace:
     @contextlib.contextmanager
     def configured(self, asked: Asked) -> Iterator[None]:
         with (
-            self.program.model.surroundings.applied(),
+            self.program.model.surrounded(),
             inductor.configured(self.program.options, asked.disabled, asked.budget),
         ):
             yield
