@@ -25,6 +25,7 @@ from gdebug.errors import (
 if TYPE_CHECKING:
     from gdebug.api import debug, load
     from gdebug.backend.optimized import NearMiss
+    from gdebug.backends.stand_in import stand_in_loss
     from gdebug.check.report import CheckReport, CheckRow
     from gdebug.engine.switches import Pass
     from gdebug.execution.profile import Profile
@@ -85,6 +86,7 @@ __all__ = [
     "load",
     "load_ipython_extension",
     "pack",
+    "stand_in_loss",
     "unload_ipython_extension",
     "watch",
 ]
@@ -92,6 +94,7 @@ __all__ = [
 # Imported on first use: the worker process imports this package too, and must start quickly.
 _HOMES = {
     "backend.optimized": ("NearMiss",),
+    "backends.stand_in": ("stand_in_loss",),
     "faster.choice": ("FasterChoice",),
     "check.report": ("CheckReport", "CheckRow"),
     "tuning.result": ("Tuning",),

@@ -134,12 +134,14 @@ class Session:
         calibration: Any = _KEEP,
         trainable: Collection[str] | None = _KEEP,
         inputs: Any = _KEEP,
+        loss: Callable[[Any], Any] | str | None = _KEEP,
         **options: Any,
     ) -> None:
         """Change settings. If one of them is refused, none changes.
 
         Each target and mode keeps its own settings and recompute plan for when you come back.
         `inputs` are as for `debug`; a module is exported again only if their shapes demand it.
+        `loss` is too, and can be given until the first training step is recorded.
         `level` is disable, basic, extended, layout or all, and `order` is default or priority.
         `provider_options` are the device's own, and are dropped when the device changes.
         `dims` adds to the sizes given before; inputs are repeated or cut to fit.

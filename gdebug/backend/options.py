@@ -50,6 +50,10 @@ class Option:
     """The heading of its control beside the passes; '' for the header, None for no control."""
     none_is: str = ""
     """The choice that stands for None."""
+    empty_is: str = "none"
+    """What its box on the page reads while it is empty."""
+    takes_samples: bool = False
+    """Its box on the page takes the name of one of the notebook's variables too."""
     is_shared: bool = False
     """The other mode of the same target begins with its value."""
     advice: str = ""

@@ -123,7 +123,8 @@ def bind_to_own_export(sample: Given, bind: Callable[[Any], BoundSample]) -> Bou
     if bound.other:
         raise InputError(
             f"{sample.name} needs another export than the session's, {bound.other.words}. Open the "
-            'axes that vary, as with dims={"batch": 8, "seq": 16}, or give samples of one shape.'
+            'axes that vary, as with dims={"batch": 8, "seq": 16} or with "+ axis" on the page, '
+            "or give samples of one shape."
         )
     return bound
 

@@ -14,6 +14,7 @@ from gdebug.backend.planner import Plan
 from gdebug.backend.protocol import Backend
 from gdebug.backend.request import OpenRequest
 from gdebug.backends import registry
+from gdebug.backends.stand_in import STAND_IN_NOTICE, stand_in_loss
 from gdebug.engine.analyses import ANALYSES, Question
 from gdebug.engine.cursor import Cursor
 from gdebug.engine.events import Closed, ConfigChanged, Events, ResultStored
@@ -119,10 +120,46 @@ class Engine:
                 sizes = sizes_in(old, given.data)
                 config = replace(config, inputs=given, dims=tuple(sizes.items()))
             has_plan = mode == old.mode or mode in self._left
-            after = self._prepared(with_changes(config, changes), before.switches, has_plan)
+            with self._taking_loss(changes.pop("loss", self.request.loss)):
+                after = self._prepared(with_changes(config, changes), before.switches, has_plan)
             self._left[old.mode] = old
             self._change(lambda now: replace(now, opened=after.opened, base=after.base))
         return [text for text in after.exported.notices if text not in before.exported.notices]
+
+    def notices(self, now: Snapshot) -> list[str]:
+        """What a page or a file says of this setting as a whole."""
+        has_stand_in = now.base.train and self.request.loss is stand_in_loss
+        return [*now.exported.notices, *[STAND_IN_NOTICE] * has_stand_in]
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether a training step has been recorded, which fixes the loss."""
+        return any(train for _, train in (self._now.base.mode, *self._left))
+
+    @contextmanager
+    def _taking_loss(self, loss: Any) -> Iterator[None]:
+        """The loss stays only if the block ends well."""
+
+        def take(request: OpenRequest) -> None:
+            self.request = request
+            for mode in [mode for mode in self._opened if mode[1]]:  # their step was refused
+                self._opened.pop(mode).backend.close()
+
+        before = self.request
+        if loss is before.loss:
+            yield
+            return
+        if self.has_trained or not self.is_live:
+            raise UsageError(
+                "The loss is fixed once a training step is recorded. For another, call "
+                "gdebug.debug again with loss=."
+            )
+        take(replace(before, loss=loss))
+        try:
+            yield
+        except BaseException:
+            take(before)
+            raise
 
     def _entering(self, mode: Mode, old: Config) -> Config:
         """Options and the plan are each mode's own. The device and the inputs are the model's."""

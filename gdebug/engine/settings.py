@@ -58,7 +58,7 @@ def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
 def _refuse_unless_idle(name: str, given: Any) -> None:
     known = declarations()
     if name not in known:
-        names = ("target", "train", "device", "dims", "inputs", *known)
+        names = ("target", "train", "device", "dims", "inputs", "loss", *known)
         raise UsageError(f"There is no setting {name}=.{suggestion(name, names)}")
     option = next(iter(known[name].values()))
     if name in _EVERYWHERE and option.read(name, given) == option.default:

@@ -72,7 +72,7 @@ def archive_of(engine: Engine, now: Snapshot, with_inputs: bool) -> tuple[bytes,
         title=now.backend.info.title,
         model_digest=exported.digest(),
         versions=now.backend.info.versions(),
-        notices=tuple(exported.notices),
+        notices=tuple(engine.notices(now)),
         config=SavedConfig(
             *config.mode,
             config.device,

@@ -249,7 +249,7 @@ class _Tune:
             claim = f"It is no faster than float32 {where}"
             if time.noise > _TOO_NOISY and time.ratio * (1 - time.noise) < 1:
                 claim = f"It may be no faster than float32 {where}, which is too busy to tell"
-            figures = f"{time.ratio:.2f} times its time, give or take {time.noise:.0%}"
+            figures = f"{time.ratio:.0%} ± {time.ratio * time.noise:.0%} of its time"
             self._warnings.insert(0, f"{claim}: {figures}.")
         if unreached := self._unreached(lab.candidate(chosen)):
             self._warnings.append(

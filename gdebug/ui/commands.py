@@ -11,6 +11,7 @@ import msgspec
 
 from gdebug.backend.capabilities import require
 from gdebug.backend.planner import Loop
+from gdebug.backends.stand_in import stand_in_loss
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.switches import PassList, choose_faster
 from gdebug.engine.tuning import set_blocked, tune_and_apply
@@ -27,10 +28,10 @@ from gdebug.ui.cells import between_cells, watch_cells
 from gdebug.ui.documents.values import inspected_document, parse_number
 from gdebug.ui.export.page import page_html
 from gdebug.ui.presenter import Presenter, message_of
-from gdebug.ui.protocol.messages import Download, Reply
+from gdebug.ui.protocol.messages import Download, Reply, Written
 from gdebug.ui.protocol.names import Side
 from gdebug.ui.protocol.values import InspectedDoc, WindowRequest
-from gdebug.ui.protocol.verdicts import ReproDoc
+from gdebug.ui.variables import function_named, metric_named, samples_named
 from gdebug.verdicts.repro.folder import holds_repro
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -113,7 +114,7 @@ class Commands:
             ) from None
         # An export and a run of an ATen graph share PyTorch's global state with the user's cells.
         exports = (
-            method in ("configure", "check", "faster", "follow", "tune")
+            method in ("configure", "check", "faster", "follow", "train", "tune")
             and self._engine.request.is_pytorch
         )
         shares_state = exports or self._engine.snapshot().backend.info.runs_in_kernel
@@ -161,7 +162,30 @@ class Commands:
 
     @command("Changing the setting", changes_config=True)
     def configure(self, settings: dict[str, str | bool | dict[str, int]]) -> None:
-        self._change(lambda: self._engine.configure(settings))
+        def change() -> None:
+            options = self._engine.snapshot().base.options.declared()
+            samples = {
+                name: samples_named(str(text))
+                for name, text in settings.items()
+                if name in options and options[name].takes_samples
+            }
+            self._engine.configure(settings | samples)
+
+        self._change(change)
+
+    @command("Recording a training step", changes_config=True)
+    def train(self, loss: str = "", stand_in: bool = False) -> None:
+        """In PyTorch's own ops, where the model has them. `loss` names a notebook's function."""
+
+        def change() -> None:
+            settings: dict[str, Any] = {"train": True}
+            if ("torch", True) in self._engine.modes:
+                settings["target"] = "torch"
+            if loss or stand_in:
+                settings["loss"] = stand_in_loss if stand_in else function_named(loss)
+            self._engine.configure(settings)
+
+        self._change(change)
 
     def _change(self, change: Callable[[], object]) -> None:
         """Asking for it has cancelled a redraw, which a refusal must not leave undone."""
@@ -250,31 +274,25 @@ class Commands:
     def check(self, samples: str, sweep: str, steps: str, metric: str, limit: str) -> None:
         """Each is as it was typed, and '' leaves the default."""
         try:
-            count, bound = int(steps or 1), float(limit) if limit else None
+            count = int(steps.strip() or 1)
         except ValueError:
-            raise UsageError("Steps are a whole number, and a limit is one such as 0.05.") from None
-        asked: dict[str, Any] = {
-            "samples": unquoted(samples) or None,
-            "dims": parse_sweep([sweep]),
-            "steps": count,
-        }
-        now = self._engine.snapshot()
-        self._engine.analyze("check", now, metric=metric or None, limit=bound, **asked)
+            raise UsageError("Steps are a whole number.") from None
+        asked = _judged_by(samples, metric, limit) | {"dims": parse_sweep([sweep]), "steps": count}
+        self._engine.analyze("check", self._engine.snapshot(), **asked)
 
     @command("Timing the switches", cancel_on_change=True)
     def faster(self, samples: str, metric: str, limit: str) -> None:
         """The check of each winner is as the Check tab has it typed."""
-        bound = _limit(limit)
+        asked = _judged_by(samples, metric, limit)
         self._page.background.wait()  # its work would show in the timings
-        given = unquoted(samples) or None
-        choose_faster(self._engine, samples=given, metric=metric or None, limit=bound)
+        choose_faster(self._engine, **asked)
 
     @command("Tuning")
     def tune(self, samples: str, metric: str, limit: str) -> None:
         """Each is as it was typed. Cancel ends it with the best plan so far."""
-        bound = _limit(limit)
+        asked = _judged_by(samples, metric, limit)
         self._page.background.wait()
-        tune_and_apply(self._engine, unquoted(samples) or None, metric=metric or None, limit=bound)
+        tune_and_apply(self._engine, **asked)
 
     @command("Changing the setting", changes_config=True)
     def adopt(self, plan: int) -> None:
@@ -300,12 +318,14 @@ class Commands:
         return require(now.can.tune).code(now.config, None)
 
     @command("Saving the model")
-    def save_model(self, path: str, graph: str) -> str:
-        """Returns where it is."""
+    def save_model(self, path: str, graph: str, overwrite: bool = False) -> Written:
         now, path = self._engine.snapshot(), unquoted(path)
+        self._engine.request.sources.check_spares(output_path(path))
+        if output_path(path).is_file() and not overwrite:
+            return {"is_saved": False, "text": f"{path} exists."}
         with replacing(path, self._engine.request.sources) as file:
             require(now.can.save_model)(now.graph(graph), now.exported.inputs, file)
-        return str(output_path(path).absolute())
+        return {"is_saved": True, "text": f"Saved {output_path(path)}"}
 
     @command("Changing the inputs", changes_config=True)
     def follow(self, row: int) -> None:
@@ -322,7 +342,7 @@ class Commands:
     @command("Reducing the model", cancel_on_change=True)
     def repro(
         self, folder: str, passes: list[str] | None = None, overwrite: bool = False
-    ) -> ReproDoc:
+    ) -> Written:
         """`passes` picks the latest blame of those, which may have been switched off since."""
         results = self._engine.results
         stored = [*results.all(), *results.under(self._engine.snapshot().config)]
@@ -399,11 +419,13 @@ class Commands:
         return {"data": base64.b64encode(data).decode(), "omissions": omissions}
 
 
-def _limit(text: str) -> float | None:
+def _judged_by(samples: str, metric: str, limit: str) -> dict[str, Any]:
+    """The arguments that these fields of the page stand for."""
     try:
-        return float(text) if text else None
+        bound = float(limit) if limit.strip() else None
     except ValueError:
         raise UsageError("A limit is a number such as 0.05.") from None
+    return {"samples": samples_named(samples), "metric": metric_named(metric), "limit": bound}
 
 
 _SHOWN_IN_THE_PANE = (OptimizerError, CrashError)

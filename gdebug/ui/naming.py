@@ -13,6 +13,8 @@ from IPython.core.getipython import get_ipython
 
 from gdebug.backend.request import OpenRequest
 from gdebug.ui.protocol.messages import Documents
+from gdebug.ui.protocol.state import VariablesDoc
+from gdebug.ui.variables import variables_document
 
 _FILE = '"model.onnx"'
 _EXPORTED_FILE = '"gdebug-exported.onnx"'
@@ -25,6 +27,7 @@ class Names:
     """The role, session or model → what the notebook calls it"""
     file: str | None = None
     """The model's path, if it has one."""
+    offered: VariablesDoc | None = None
 
     def in_code(self, code: str) -> str:
         if _FILE in code and self.file is None and self.variables:
@@ -97,7 +100,7 @@ class NameWatcher:
             names[role] = own[0] if own else self._spare[role]
             if not own:
                 self._shell.push({names[role]: wanted}, interactive=False)
-        self._tell(Names(names, self._file))
+        self._tell(Names(names, self._file, variables_document()))
 
     def stop(self) -> None:
         if self._shell is not None and self._objects:

@@ -139,6 +139,7 @@ class Presenter:
             if names != self._names:
                 self._names, shown = names, self.documents
                 self.publish(recompute=shown.get("recompute"), blame=shown.get("blame"))
+                self.publish(variables=names.offered)
 
     def submit(
         self,

@@ -18,6 +18,7 @@ Metric = str | Callable[[dict[str, Any], dict[str, Any]], float]
 LOSSY_LIMIT = 0.05
 """The relative error that the outputs may have behind a stage that loses precision."""
 _TITLES = {"relative": "relative error", "cosine": "cosine error", "top1": "top-1 error"}
+METRICS = tuple(_TITLES)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,11 @@ def switch(debugger, name):
     return debugger.get_by_role("checkbox", name=name, exact=True)
 
 
+def suggested(debugger, label, offer):
+    """Picks from the list behind the arrow of a box."""
+    debugger.get_by_label(label, exact=True).locator("+ select").select_option(offer)
+
+
 def inspector(debugger):
     return debugger.get_by_role("complementary", name="Inspector")
 

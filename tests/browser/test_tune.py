@@ -46,5 +46,13 @@ def test_a_model_is_tuned_and_its_nodes_are_kept_by_mouse(notebook, lab):
     expect(debugger).to_contain_text("'/block.3/down/MatMul'")
     button(debugger, "Save model").click()
     expect(debugger).to_contain_text("Saved ")
-    assert (lab.folder / "model.int8.onnx").exists()
+    saved = lab.folder / "model.int8.onnx"
+    written = saved.read_bytes()
+    saved.write_text("mine")
+    button(debugger, "Save model").click()
+    expect(debugger.get_by_role("alert")).to_contain_text("model.int8.onnx exists")
+    assert saved.read_text() == "mine"
+    button(debugger, "Overwrite").click()
+    expect(debugger).to_contain_text("Saved ")
+    assert saved.read_bytes() == written
     expect(book.run(3)).to_contain_text("['block.3.down']")

@@ -4,8 +4,6 @@ import json
 
 import onnx
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 
 from tests.models import transposed_matvec
 
@@ -15,21 +13,6 @@ build = lambda: nn.Sequential(*(m for _ in range(3) for m in (nn.Linear(8, 8), n
 opened = lambda m: gdebug.debug(m, torch.ones(4, 8), train=True, loss=torch.sum)
 model = session = "something else"
 """
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    InteractiveShell.clear_instance()
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
-
-    def run_cell(code):
-        shell.run_cell(code).raise_error()
-        return shell.user_ns
-
-    yield run_cell
-    InteractiveShell.clear_instance()
 
 
 def offered(session, document):

@@ -11,7 +11,7 @@ import { PartitionsPanel } from "./partitions/PartitionsPanel";
 import { ProfilePanel } from "./profile/ProfilePanel";
 import { RecomputePanel } from "./recompute/RecomputePanel";
 import { RunPanel } from "./run/RunPanel";
-import { type Props, TABS } from "./store";
+import { type Props, TABS, type Tab } from "./store";
 import { TunePanel } from "./tune/TunePanel";
 
 const PANELS = {
@@ -27,6 +27,9 @@ const PANELS = {
   Recompute: RecomputePanel,
   Profile: ProfilePanel,
 };
+
+/** Until the divider is dragged. */
+const FIRST_HEIGHTS: Partial<Record<Tab, string>> = { Run: "short", Recompute: "tall" };
 
 const NOTES = {
   kernel: "A saved page: faded controls need a running kernel",
@@ -84,7 +87,7 @@ export function Dock({ store }: Props) {
     <>
       {!isFolded.value && <Divider label="Height of the panel" sizes="below" share={share} />}
       <div
-        class={`gd-panel ${open === "Run" && share.value === null ? "short" : ""}`}
+        class={`gd-panel ${share.value === null ? (FIRST_HEIGHTS[open] ?? "") : ""}`}
         style={{ "--gd-panel": asPercent(share) }}
         role="tabpanel"
         aria-label={open}

@@ -9,6 +9,7 @@ export const DOCUMENT_NAMES = [
   "generation",
   "attribution",
   "activity",
+  "variables",
   "selection",
   "run",
   "breakpoints",
@@ -197,9 +198,10 @@ export interface ControlDoc {
   choices: string[];
   group: string;
   help: string;
-  kind: "choice" | "flag" | "names";
+  kind: "choice" | "flag" | "names" | "samples";
   label: string;
   name: string;
+  placeholder: string;
   value: string | boolean;
 }
 
@@ -258,6 +260,7 @@ export interface Documents {
   tune?: {
     [k: string]: TuneDoc;
   } | null;
+  variables?: VariablesDoc | null;
 }
 
 export interface Download {
@@ -610,11 +613,6 @@ export interface ReproArguments {
   overwrite?: boolean;
 }
 
-export interface ReproDoc {
-  is_saved: boolean;
-  text: string;
-}
-
 export interface Requests {
   adopt: {
     arguments: AdoptArguments;
@@ -690,7 +688,7 @@ export interface Requests {
   };
   repro: {
     arguments: ReproArguments;
-    result: ReproDoc;
+    result: Written;
   };
   resend: {
     arguments: ResendArguments;
@@ -702,7 +700,7 @@ export interface Requests {
   };
   save_model: {
     arguments: SaveModelArguments;
-    result: string;
+    result: Written;
   };
   select: {
     arguments: SelectArguments;
@@ -719,6 +717,10 @@ export interface Requests {
   trace: {
     arguments: TraceArguments;
     result: {};
+  };
+  train: {
+    arguments: TrainArguments;
+    result: null;
   };
   tune: {
     arguments: TuneArguments;
@@ -759,6 +761,7 @@ export interface RunDoc {
 export interface SaveModelArguments {
   path: string;
   graph: string;
+  overwrite?: boolean;
 }
 
 export interface SelectArguments {
@@ -804,9 +807,13 @@ export interface StandingDoc {
 }
 
 export interface StateDoc {
+  canChooseLoss: boolean;
   canTrain: boolean;
   controls: ControlDoc[];
   dims: {
+    [k: string]: number;
+  };
+  fixedAxes: {
     [k: string]: number;
   };
   graphs: string[];
@@ -891,6 +898,11 @@ export interface TracingDoc {
   guards: GuardDoc[];
 }
 
+export interface TrainArguments {
+  loss?: string;
+  stand_in?: boolean;
+}
+
 export interface TrainingDoc {
   differentiates: {
     [k: string]: string;
@@ -946,6 +958,12 @@ export interface ValueDoc {
   strides?: number[];
 }
 
+export interface VariablesDoc {
+  losses: string[];
+  metrics: string[];
+  samples: string[];
+}
+
 export interface WindowDoc {
   axes: number[];
   cells: (number | boolean | string | null)[][];
@@ -957,4 +975,9 @@ export interface WindowRequest {
   axes?: number[];
   item?: number;
   start?: number[];
+}
+
+export interface Written {
+  is_saved: boolean;
+  text: string;
 }

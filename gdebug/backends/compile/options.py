@@ -28,7 +28,7 @@ def _arguments(given: Any) -> CompileArguments | None:
     example = '{"cpp.simdlen": 1, "dynamic": true}'
     if isinstance(given, str):
         try:
-            given = None if given == "None" else json.loads(given)
+            given = None if given.strip() in ("", "None") else json.loads(given)
         except ValueError:
             raise UsageError(f"As text, compile_options is JSON, such as {example}.") from None
     if given is None or isinstance(given, CompileArguments):
@@ -45,10 +45,11 @@ def _arguments(given: Any) -> CompileArguments | None:
 class CompileOptions(Options):
     compile_options: CompileArguments | None = option(  # noqa: RUF009
         None,
-        "Compile options",
+        "Options",
         "torch.compile's options=, with its mode, dynamic and fullgraph, as JSON",
         parse=_arguments,
-        group=None,
+        group="torch.compile",
+        empty_is="JSON",
         is_shared=True,
     )
 

@@ -179,8 +179,9 @@ class InferenceOptions(OnnxOptions):
     calibration: Calibration | None = option(  # noqa: RUF009
         None,
         "Calibration",
-        "for int8-static: samples of your data, such as a folder or glob of input files",
+        "for int8-static: samples of your data, such as a list or a folder of input files",
         parse=Calibration.parse,
+        takes_samples=True,
         group=_GROUP,
     )
     calibration_method: str = option(
@@ -228,7 +229,11 @@ class InferenceOptions(OnnxOptions):
         group=_GROUP,
     )
     quantize_ops: frozenset[str] = option(
-        frozenset(), "Op types", "the op types to quantize; none leaves the default", group=_GROUP
+        frozenset(),
+        "Quantize only",
+        "the op types to quantize, such as MatMul, Gather; else the tool's own list",
+        group=_GROUP,
+        empty_is="its usual ops",
     )
 
     def settings_in_use(self) -> dict[str, Any]:

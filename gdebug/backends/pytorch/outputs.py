@@ -46,7 +46,7 @@ def loss_of(output: Any, loss: Loss | None) -> torch.Tensor:
             raise UsageError(
                 f"A training step needs a loss, and the model returns {shapes}: no .loss, and "
                 "not exactly one scalar. Pass loss=, a function from the outputs to a scalar, "
-                "or give the model its labels."
+                "or give the model its labels. To plan memory, gdebug.stand_in_loss will do."
             )
         found = scalars[0] if found is None else found
     if not isinstance(found, torch.Tensor) or found.numel() != 1:

@@ -1,5 +1,6 @@
 """The documents of the header, the pass list and the cursor."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from gdebug.engine.engine import Engine
 from gdebug.engine.near_misses import without_reason
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.snapshot import Snapshot
+from gdebug.graph.model import Graph
 from gdebug.ui.documents.tracing import tracing_document
 from gdebug.ui.documents.tuning import lowering_document
 from gdebug.ui.protocol.state import (
@@ -30,20 +32,37 @@ from gdebug.ui.protocol.state import (
 
 def early_state(engine: Engine, now: Snapshot) -> StateDoc:
     """What is known without waiting for the runtime to start."""
+    graph, is_module = now.exported.graph, callable(engine.request.model)
+    dims = dict(now.base.dims if is_module else ()) | dict(graph.dims)
+    axes = _usual_axes(graph) if is_module and engine.request.against is None else {}
     return {
         "title": now.backend.info.title,
         "isPair": engine.request.against is not None,
         "train": now.base.train,
         "canTrain": any(train for _, train in engine.modes),
-        "dims": dict(now.exported.graph.dims),
+        "canChooseLoss": is_module and engine.request.loss is None and not engine.has_trained,
+        "dims": dims,
+        "fixedAxes": {name: size for name, size in axes.items() if name not in dims},
         "controls": [],
         "graphs": ["exported", "optimized"],
-        "notices": list(now.exported.notices),
+        "notices": engine.notices(now),
         "passes": [],
-        "tracing": tracing_document(now.exported.graph),
+        "tracing": tracing_document(graph),
         "unavailable": now.can.missing(),
         "needs": None if engine.is_live else "model",
     }
+
+
+def _usual_axes(graph: Graph) -> dict[str, int]:
+    """Told by the first input: token ids, a sequence of vectors, or images."""
+    values = (graph.values[name] for name in graph.inputs)
+    first = next((value for value in values if value.kind == "input" and value.shape), None)
+    if first is None or first.shape is None:
+        return {}
+    is_float = "float" in (first.dtype or "")
+    usual = {3: {"seq": 1}, 4: {"height": 2, "width": 3}} if is_float else {2: {"seq": 1}}
+    places = {"batch": 0, **usual.get(len(first.shape), {})}
+    return {name: size for name, at in places.items() if isinstance(size := first.shape[at], int)}
 
 
 def state_document(engine: Engine, now: Snapshot, graphs: Sequence[str]) -> StateDoc:
@@ -93,6 +112,8 @@ def _control(name: str, option: Option, value: Any, choices: Sequence[str]) -> C
     is_number = type(option.default) is int and not choices
     if option.kind == "pairs":
         value = str(pairs_from(name, value))
+    elif isinstance(value, Mapping):
+        value = json.dumps(value)
     elif option.kind != "flag":
         value = (
             ", ".join(value)
@@ -101,12 +122,14 @@ def _control(name: str, option: Option, value: Any, choices: Sequence[str]) -> C
             if value is None
             else str(value)
         )
+    kind = "names" if option.kind in ("pairs", "text") or is_number else option.kind
     return {
         "name": name,
         "label": option.label,
         "help": option.help,
-        "kind": "names" if option.kind in ("pairs", "text") or is_number else option.kind,
+        "kind": "samples" if option.takes_samples else kind,
         "value": value,
+        "placeholder": option.empty_is,
         "choices": list(dict.fromkeys([*choices, value])) if option.kind == "choice" else [],
         "group": option.group or "",
     }

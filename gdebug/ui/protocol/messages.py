@@ -16,6 +16,7 @@ from gdebug.ui.protocol.state import (
     SelectionDoc,
     StateDoc,
     StatusDoc,
+    VariablesDoc,
 )
 from gdebug.ui.protocol.tuning import TuneDoc
 from gdebug.ui.protocol.verdicts import BlameDoc, CompareDoc
@@ -33,6 +34,7 @@ class Documents(TypedDict, total=False):
     """Goes up with each change of setting, also one that changes no other document."""
     attribution: AttributionDoc | None
     activity: str | None
+    variables: VariablesDoc | None
     selection: SelectionDoc | None
     run: RunDoc | None
     breakpoints: dict[Name, list[BreakpointDoc]] | None
@@ -59,6 +61,12 @@ class Reply(TypedDict):
     result: NotRequired[Any]
     error: NotRequired[str]
     cancelled: NotRequired[bool]
+
+
+class Written(TypedDict):
+    is_saved: bool
+    """If not, `text` says what would be overwritten."""
+    text: str
 
 
 class Download(TypedDict):

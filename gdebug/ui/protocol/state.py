@@ -25,8 +25,9 @@ class ControlDoc(TypedDict):
     name: Name
     label: Name
     help: str
-    kind: Literal["choice", "flag", "names"]
+    kind: Literal["choice", "flag", "names", "samples"]
     value: str | bool
+    placeholder: str
     choices: list[str]
     group: Name
     """Its heading beside the passes; empty for the header."""
@@ -47,7 +48,11 @@ class StateDoc(TypedDict):
     """The optimized graph began as a second model of the user's."""
     train: bool
     canTrain: bool
+    canChooseLoss: bool
+    """It is a module or a function, and no training step of it has been recorded."""
     dims: dict[Name, int]
+    fixedAxes: dict[Name, int]
+    """Of a module: the usual axes that `dims` could name and does not, with their sizes."""
     controls: list[ControlDoc]
     graphs: list[Name]
     """Those that a pane can show."""
@@ -59,6 +64,14 @@ class StateDoc(TypedDict):
     lowering: NotRequired[LoweringDoc | None]
     needs: Literal["kernel", "model"] | None
     """What a saved page, or a session from a file, lacks."""
+
+
+class VariablesDoc(TypedDict):
+    """The notebook's names that a field of the page can take. No saved page holds them."""
+
+    samples: list[Name]
+    metrics: list[Name]
+    losses: list[Name]
 
 
 class StatusDoc(TypedDict):

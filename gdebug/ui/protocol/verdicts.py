@@ -51,9 +51,3 @@ class BlameDoc(HeadlineDoc):
     source: SourceDoc | None
     workaround: str
     reproducible: bool
-
-
-class ReproDoc(TypedDict):
-    is_saved: bool
-    """If not, `text` asks whether to overwrite."""
-    text: str

@@ -93,7 +93,17 @@ export function CheckPanel({ store }: Props) {
   const [finding, ...basis] = report?.headline.split(/(?<=\.) /) ?? [];
   return (
     <div class="gd-check">
-      {!store.needs.value && <CheckForm store={store} isFirst={!report} />}
+      {!store.needs.value && (
+        <CheckForm
+          store={store}
+          action="Check"
+          capability="run"
+          isFirst={!report}
+          sweeps
+          defaultLimit="auto"
+          onAsk={(asked) => store.ask("check", asked)}
+        />
+      )}
       {report ? (
         <>
           <p>
@@ -118,7 +128,7 @@ export function CheckPanel({ store }: Props) {
         <p class="gd-muted">
           {store.needs.value
             ? "No check on many inputs was saved."
-            : "Judges the outputs on many inputs. From Python, check() also takes a list or a DataLoader."}
+            : "Judges the outputs on many inputs: a list or DataLoader of the notebook, a folder of input files, or the present input at other sizes."}
         </p>
       )}
     </div>

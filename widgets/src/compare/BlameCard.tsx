@@ -1,7 +1,7 @@
+import { SaveForm } from "../controls/SaveForm";
 import type { BlameDoc } from "../protocol";
 import type { Props } from "../store";
 import { Headline } from "./Headline";
-import { ReproForm } from "./ReproForm";
 
 interface CardProps extends Props {
   blame: BlameDoc;
@@ -35,7 +35,20 @@ export function BlameCard({ store, blame, isEarlier }: CardProps) {
             Switch {blame.passes.length > 1 ? "them" : "it"} off
           </button>
         )}
-        {blame.reproducible && !store.needs.value && <ReproForm store={store} blame={blame} />}
+        {blame.reproducible && !store.needs.value && (
+          <SaveForm
+            action="Save a reproduction"
+            label="Folder for the reproduction"
+            path={store.reproFolder}
+            write={(overwrite) =>
+              store.ask("repro", {
+                folder: store.reproFolder.value,
+                passes: blame.passes,
+                overwrite,
+              })
+            }
+          />
+        )}
       </div>
       {node && !isEarlier && (
         <p>

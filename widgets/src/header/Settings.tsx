@@ -1,5 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { useLayoutEffect, useRef } from "preact/hooks";
+import { Suggestions } from "../controls/Suggestions";
 import type { ConfigureArguments, ControlDoc } from "../protocol";
 import type { Props, Store } from "../store";
 
@@ -34,17 +35,24 @@ function useBox(value: string, change: (text: string) => Promise<boolean>) {
 interface ControlProps extends Props {
   control: ControlDoc;
   toSetting?(chosen: string): string | boolean;
+  onRefused?(): void;
 }
 
 /** One of the backend's options. After a refusal it shows what is really set. */
-export function Control({ store, control, toSetting = (chosen) => chosen }: ControlProps) {
-  const { name, label, help, kind, value, choices } = control;
+export function Control({
+  store,
+  control,
+  toSetting = (chosen) => chosen,
+  onRefused,
+}: ControlProps) {
+  const { name, label, help, kind, value, choices, placeholder } = control;
   const box = useBox(String(value), (text) => configure(store, { [name]: toSetting(text) }));
 
   async function set({ currentTarget }: Event) {
     const input = currentTarget as HTMLInputElement;
     const wanted = kind === "flag" ? input.checked : toSetting(input.value);
     if (await configure(store, { [name]: wanted })) return;
+    onRefused?.();
     if (typeof value === "boolean") input.checked = value;
     else input.value = value;
   }
@@ -56,7 +64,14 @@ export function Control({ store, control, toSetting = (chosen) => chosen }: Cont
       {typeof value === "boolean" ? (
         <input type="checkbox" checked={value} onChange={set} />
       ) : kind === "names" ? (
-        <input type="text" placeholder="none" {...box} />
+        <input type="text" placeholder={placeholder} {...box} />
+      ) : kind === "samples" ? (
+        <Suggestions
+          offers={store.docs.variables.value?.samples ?? []}
+          onPick={(variable) => configure(store, { [name]: variable })}
+        >
+          <input type="text" placeholder={placeholder} {...box} />
+        </Suggestions>
       ) : (
         <select aria-label={label} value={value} onChange={set}>
           {choices.map((choice) => (
@@ -82,6 +97,29 @@ function Size({ store, name, size }: Props & { name: string; size: number }) {
   );
 }
 
+/** Exports a module again with one more axis dynamic, at the size that it has. */
+function OpenAxis({ store, axes }: Props & { axes: Record<string, number> }) {
+  return (
+    <select
+      aria-label="Open an axis"
+      title="Export the model with this axis dynamic, so that its size can change"
+      value=""
+      onChange={({ currentTarget }) => {
+        const name = currentTarget.value;
+        currentTarget.value = "";
+        configure(store, { dims: { [name]: axes[name] ?? 1 } });
+      }}
+    >
+      <option value="" hidden>
+        + axis
+      </option>
+      {Object.keys(axes).map((name) => (
+        <option key={name}>{name}</option>
+      ))}
+    </select>
+  );
+}
+
 /** The options that belong in the header, the mode, and the symbolic sizes. */
 export function Settings({ store }: Props) {
   const showsAll = useSignal(false);
@@ -94,6 +132,7 @@ export function Settings({ store }: Props) {
     help: "inference, or a training step",
     kind: "choice",
     value: state.train ? "train" : "eval",
+    placeholder: "",
     choices: ["eval", "train"],
     group: "",
   };
@@ -105,11 +144,19 @@ export function Settings({ store }: Props) {
           <Control key={control.name} store={store} control={control} />
         ))}
       {state.canTrain && !state.isPair && (
-        <Control store={store} control={mode} toSetting={(chosen) => chosen === "train"} />
+        <Control
+          store={store}
+          control={mode}
+          toSetting={(chosen) => chosen === "train"}
+          onRefused={() => {
+            if (state.canChooseLoss) store.tab.value = "Recompute";
+          }}
+        />
       )}
       {sizes.slice(0, showsAll.value ? undefined : FIRST_SIZES).map(([name, size]) => (
         <Size key={name} store={store} name={name} size={size} />
       ))}
+      {Object.keys(state.fixedAxes).length > 0 && <OpenAxis store={store} axes={state.fixedAxes} />}
       {sizes.length > FIRST_SIZES && (
         <button
           type="button"

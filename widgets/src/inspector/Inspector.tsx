@@ -1,5 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { Fragment } from "preact";
+import { breakable } from "../controls/breakable";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
 import { entry, type Selection } from "../documents";
@@ -118,7 +119,8 @@ function Values({ store, selection, node, graph }: NodeProps) {
           >
             <small>{way}</small>
             <span>
-              {value.name} <code>{value.literal ?? typeText(value.dtype, value.shape)}</code>
+              {breakable(value.name)}{" "}
+              <code>{value.literal ?? typeText(value.dtype, value.shape)}</code>
               {run?.replaced.includes(value.name) && <em> replaced</em>}
             </span>
           </button>
@@ -217,7 +219,9 @@ export function Inspector({ store }: Props) {
       <div class={isRunning ? "gd-scroll running" : "gd-scroll"}>
         <div class="gd-story">
           {(node.scope || node.domain) && (
-            <p class="gd-muted">{[node.scope, node.domain].filter(Boolean).join(" · ")}</p>
+            <p class="gd-muted">
+              {breakable([node.scope, node.domain].filter(Boolean).join(" · "))}
+            </p>
           )}
           <StoppedPatterns store={store} selection={selection} />
           <Lineage store={store} selection={selection} />

@@ -1,3 +1,4 @@
+import { breakable } from "../controls/breakable";
 import { Live } from "../controls/Live";
 import type { Selection } from "../documents";
 import type { NodeDoc } from "../protocol";
@@ -51,7 +52,7 @@ export function Precision({
                 store.ask("block", { entries, on: !isOn });
               }}
             />
-            {label}
+            <span>{breakable(label)}</span>
           </label>
         ))}
       </Live>

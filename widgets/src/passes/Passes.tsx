@@ -1,5 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { useRef } from "preact/hooks";
+import { breakable } from "../controls/breakable";
 import { Live } from "../controls/Live";
 import { entry } from "../documents";
 import { signed } from "../format";
@@ -9,10 +10,6 @@ import { askWhyNot, isNotable, notableMisses } from "./misses";
 import { OptionGroup, OptionGroups } from "./OptionGroups";
 import { FasterButton } from "./Timings";
 import { useHeldValue } from "./useHeldValue";
-
-/** Lets a long name wrap between its words. */
-const breakable = (name: string) =>
-  name.split(/(?<=[a-z])(?=[A-Z])|(?<=_)/).flatMap((word) => [word, <wbr key={word} />]);
 
 export function Passes({ store }: Props) {
   /** Switches that the kernel has not confirmed yet, each with the click that set it. */

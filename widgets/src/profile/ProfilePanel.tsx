@@ -1,4 +1,5 @@
 import { useSignal } from "@preact/signals";
+import { breakable } from "../controls/breakable";
 import { Choice } from "../controls/Choice";
 import { Live } from "../controls/Live";
 import { SIDES, type Side } from "../documents";
@@ -143,7 +144,7 @@ export function ProfilePanel({ store }: Props) {
                   <tr key={row.name}>
                     <td>
                       <button type="button" class="gd-link plain" onClick={() => show(row)}>
-                        {row.name}
+                        {breakable(row.name)}
                       </button>
                     </td>
                     {SIDES.map((side) => (

@@ -7,9 +7,9 @@ import type { PlanProps } from "./RecomputePanel";
 
 const FOOT = 14;
 const PHASES = [
-  { name: "forward", from: 0, to: 0.34 },
-  { name: "backward", from: 0.34, to: 0.86 },
-  { name: "optimizer", from: 0.86, to: 1 },
+  { name: "forward", short: "forward", from: 0, to: 0.34 },
+  { name: "backward", short: "backward", from: 0.34, to: 0.86 },
+  { name: "optimizer", short: "opt.", from: 0.86, to: 1 },
 ];
 const COLOURS: Record<string, [light: string, dark: string]> = {
   weights: ["#a9b2bf", "#5b6573"],
@@ -65,7 +65,8 @@ export function Iteration({ store, plan }: PlanProps) {
       context.font = "10.5px system-ui, sans-serif";
       context.textAlign = "center";
       for (let x = 0; x < width; x += 6) context.fillRect(x, 0, 3, 1);
-      for (const { name, from, to } of PHASES) {
+      for (const { name: whole, short, from, to } of PHASES) {
+        const name = width < 320 ? short : whole;
         if (from) context.fillRect(from * width, floor, 1, 5);
         const half = context.measureText(name).width / 2;
         context.fillText(name, Math.min(((from + to) / 2) * width, width - half), height - 2);

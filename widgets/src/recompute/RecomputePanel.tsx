@@ -1,15 +1,17 @@
 import { useEffect } from "preact/hooks";
 import { Choice } from "../controls/Choice";
+import { Code } from "../controls/Code";
 import { Live } from "../controls/Live";
+import { Suggestions } from "../controls/Suggestions";
 import { bytes, percent } from "../format";
 import type { RecomputeDoc } from "../protocol";
 import type { Props, Store } from "../store";
-import { Code } from "./Code";
 import { Curve } from "./Curve";
 import { choicesOf } from "./choices";
 import { Footprint } from "./Footprint";
 import { Frontier } from "./Frontier";
 import { Options } from "./Options";
+import { StartTraining } from "./StartTraining";
 
 export interface PlanProps extends Props {
   plan: RecomputeDoc;
@@ -34,6 +36,10 @@ function Levels({ store, plan }: PlanProps) {
     </button>
   );
 }
+
+const CARDS = [8, 12, 16, 24, 32, 40, 48, 80, 96].map((size) => `${size} GiB`);
+const sharesOf = (peak: number) =>
+  [0.75, 0.5, 0.35, 0.25].map((share) => bytes(Math.round(share * peak)));
 
 function Fit({ store, plan }: PlanProps) {
   const { what, size, axis, largest } = choicesOf(store);
@@ -62,16 +68,23 @@ function Fit({ store, plan }: PlanProps) {
         <option value="budget">Peak of</option>
         <option value="total">Card of</option>
       </select>
-      <input
-        type="text"
-        aria-label="Budget"
-        placeholder="24 GiB"
-        required
-        value={size}
-        onInput={({ currentTarget }) => {
-          size.value = currentTarget.value;
+      <Suggestions
+        offers={what.value === "total" ? CARDS : sharesOf(plan.unplanned_peak_bytes)}
+        onPick={(offer) => {
+          size.value = offer;
         }}
-      />
+      >
+        <input
+          type="text"
+          aria-label="Budget"
+          placeholder="24 GiB"
+          required
+          value={size}
+          onInput={({ currentTarget }) => {
+            size.value = currentTarget.value;
+          }}
+        />
+      </Suggestions>
       <button type="submit" class="primary">
         Fit
       </button>
@@ -124,16 +137,6 @@ function Planning({ store, plan }: PlanProps) {
             Keep all
           </button>
         </Live>
-        <button
-          type="button"
-          class="gd-take"
-          aria-pressed={showsCode.value}
-          onClick={() => {
-            showsCode.value = !showsCode.value;
-          }}
-        >
-          Take it to training
-        </button>
       </div>
       <div class="gd-row">
         <output class="gd-outcome" aria-label="Predicted peak">
@@ -145,10 +148,20 @@ function Planning({ store, plan }: PlanProps) {
             </span>
           )}
         </output>
-        {largest.value?.total === plan.footprint.total_bytes && (
-          <output aria-label="Largest size">{largest.value.text}</output>
-        )}
+        <button
+          type="button"
+          class="gd-take"
+          aria-pressed={showsCode.value}
+          onClick={() => {
+            showsCode.value = !showsCode.value;
+          }}
+        >
+          Take it to training
+        </button>
       </div>
+      {largest.value?.total === plan.footprint.total_bytes && (
+        <output aria-label="Largest size">{largest.value.text}</output>
+      )}
       {showsCode.value && <Code pieces={plan.code} />}
       <div class="gd-columns">
         <Options store={store} plan={plan} />
@@ -169,20 +182,12 @@ function whyEmpty({ docs }: Store) {
 }
 
 export function RecomputePanel({ store }: Props) {
-  const [plan, state] = [store.docs.recompute.value, store.docs.state.value];
+  const plan = store.docs.recompute.value;
   if (plan) return <Planning store={store} plan={plan} />;
-  const targets = state?.controls.find(({ name }) => name === "target")?.choices;
-  const settings = { train: true, ...(targets?.includes("torch") && { target: "torch" }) };
   return (
     <div>
       <div class="gd-row">
-        {state?.canTrain && !state.train && !state.isPair && (
-          <Live store={store}>
-            <button type="button" onClick={() => store.ask("configure", { settings })}>
-              Show a training step
-            </button>
-          </Live>
-        )}
+        <StartTraining store={store} />
         <span class="gd-muted">{whyEmpty(store)}</span>
       </div>
     </div>

@@ -7,6 +7,12 @@ export function Effects({ store, tuning }: Props & { tuning: TuneDoc }) {
   const blocked = new Set(store.docs.state.value?.lowering?.blocked);
   const sizes = tuning.layers.map(({ effect }) => (typeof effect === "number" ? effect : 0));
   const largest = Math.max(...sizes) || 1;
+  const side = store.sideOf("exported");
+  /** An exporter's own names, such as node_MatMul_728, do not say where in the model a node is. */
+  function titleOf(name: string) {
+    const node = side && store.nodeOf({ side, name });
+    return node?.scope && !name.includes("/") ? `${node.scope} · ${node.op}` : name;
+  }
   return (
     <figure>
       <figcaption>Each layer's own {tuning.layerMetric}: tick to keep it in float32</figcaption>
@@ -29,7 +35,7 @@ export function Effects({ store, tuning }: Props & { tuning: TuneDoc }) {
                 title={`${op} ${name}`}
                 onClick={() => store.selectIn("exported", nodes[0] ?? null)}
               >
-                <bdi>{name}</bdi>
+                <bdi>{titleOf(name)}</bdi>
               </button>
               <code style={{ "--gd-strength": `${Math.round(100 * share)}%` }}>
                 {figure(effect)}
