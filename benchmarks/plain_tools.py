@@ -42,7 +42,7 @@ def runtime_alone(path: Path) -> Operations:
 def quantizers_alone(path: Path) -> Operations:
     from onnxruntime import quantization
 
-    class Reader(quantization.CalibrationDataReader):
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
         def __init__(self) -> None:
             self._samples = iter([_feeds(onnx.load(path))])
 

@@ -277,8 +277,8 @@ class Commands:
             count = int(steps.strip() or 1)
         except ValueError:
             raise UsageError("Steps are a whole number.") from None
-        asked = _judged_by(samples, metric, limit) | {"dims": parse_sweep([sweep]), "steps": count}
-        self._engine.analyze("check", self._engine.snapshot(), **asked)
+        asked, now = _judged_by(samples, metric, limit), self._engine.snapshot()
+        self._engine.analyze("check", now, dims=parse_sweep([sweep]), steps=count, **asked)
 
     @command("Timing the switches", cancel_on_change=True)
     def faster(self, samples: str, metric: str, limit: str) -> None:

@@ -36,7 +36,8 @@ class Changes:
         classes = dict.fromkeys(base for part in modules for base in type(part).__mro__)
         homes = [sys.modules.get(kind.__module__) for kind in classes]
         found = Changes(state.global_hooks(), [], state.rules_for(own))
-        for owner in dict.fromkeys((*classes, *filter(None, homes), *imported, *_ALWAYS)):
+        owners: list[Any] = [*classes, *filter(None, homes), *imported, *_ALWAYS]
+        for owner in dict.fromkeys(owners):
             home = owner.__module__ if isinstance(owner, type) else owner.__name__
             if not is_users(home) and _package(home) not in sys.stdlib_module_names:
                 found._search(owner, _package(home))

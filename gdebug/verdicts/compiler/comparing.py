@@ -18,12 +18,11 @@ def compare_compiled(
     subject: Subject, criterion: Criterion, optimize: Callable[[], Optimized]
 ) -> Comparison:
     found = compare(subject, criterion, optimize)
-    assert found.judgement
     if found.export and not found.export.ok:
         return _held_to_eager(subject, found)
     if found.first_bad:
         found = _behind_draws(subject, criterion, found)
-    elif found.judgement.vacuous:
+    elif found.judgement and found.judgement.vacuous:
         return replace(found, rows=tuple(row.incomparable() for row in found.rows))
     assert found.judgement
     return _with_rows(found, found.judgement.outputs)
