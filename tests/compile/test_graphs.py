@@ -21,6 +21,41 @@ def test_the_kernels_and_their_stepped_outputs_are_stocks(block, session):
     np.testing.assert_array_equal(run.value("counter"), 0)
 
 
+@pytest.mark.parametrize("graph", ["exported", "optimized"])
+def test_a_program_that_steps_gets_true_values_and_no_custom_op_runs_early(
+    compiled, tmp_path, graph
+):
+    log = tmp_path / "calls"
+
+    @torch.library.custom_op(f"stepped_{graph}::noted", mutates_args=())
+    def noted(x: torch.Tensor) -> torch.Tensor:
+        log.touch()
+        return x.clone()
+
+    def model(x):
+        for _ in range(24):
+            x = x @ turn
+        return noted(x) @ turn
+
+    noted.register_fake(torch.empty_like)
+    turn, x = torch.eye(4).roll(1, 0), normal(4, 4)
+    run = compiled(model, x).run(graph)
+    log.unlink(missing_ok=True)
+    for _ in range(24):
+        run.step()
+    assert not log.exists()
+    for done in range(24, 0, -1):
+        np.testing.assert_array_equal(run.value(run.node.outputs[0]), x.roll(-done, 1))
+        run.back()
+    np.testing.assert_array_equal(*run.resume().outputs.values(), x.roll(-25, 1))
+    assert log.exists()
+
+
+def test_the_breakpoint_for_nan_stops_at_its_kernel(compiled):
+    run = compiled(lambda x: (x @ x @ x).log() @ x @ x, -torch.ones(2, 2)).run()
+    assert "log" in run.break_on(nonfinite=True).resume().node.op and run.position == 3
+
+
 def test_a_kernel_leads_to_its_code_its_nodes_and_its_line(session):
     kernel = next(node for node in session.optimized.nodes if "layer_norm" in node.op)
     assert 'extern "C"' in kernel.code and "var_mean" in kernel.attributes["ATen nodes"]

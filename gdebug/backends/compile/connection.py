@@ -30,6 +30,8 @@ def cache_folder(workspace: Workspace) -> Path:
 
 
 def _keys_in(method: str, result: Any) -> list[int]:
+    if method == "run_batch":
+        return [each[0] for each in result[2].values()]
     described = result if method == "run_node" else [result] * (method in ("put", "reshape"))
     return [each[0] for each in described]
 

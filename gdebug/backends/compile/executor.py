@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gdebug.backend.executor import BodyCall, Handle, Placement, ValuesLostError
+from gdebug.backend.executor import Batch, BatchResult, BodyCall, Handle, Placement, ValuesLostError
 from gdebug.backends.compile.messages import Asked, Level
+from gdebug.errors import CrashError
 from gdebug.graph.model import Graph, Node
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.tensors.summary import Nonfinite, Summary
@@ -44,11 +45,18 @@ def _reference(handle: Handle) -> Any:
     return handle.reference
 
 
+def _keys(values: Mapping[str, Handle]) -> dict[str, int]:
+    """The worker finds inputs and weights by itself."""
+    references = {name: _reference(handle) for name, handle in values.items()}
+    return {name: key for name, key in references.items() if isinstance(key, int)}
+
+
 class CompileExecutor:
     def __init__(self, worker: Worker, asked: Asked, level: Level, keeps: object) -> None:
         """`keeps` owns the files that `asked` names."""
         self._worker, self._address, self._keeps = worker, (asked, level), keeps
         self._bytes, self._device = [0], asked.device
+        self._has_crashed = False
 
     @property
     def held_bytes(self) -> int:
@@ -63,10 +71,26 @@ class CompileExecutor:
         return WorkerValue((key, value.dtype, value.sizes, self._device, value.nbytes or 0), None)
 
     def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
-        fed = {name: _reference(handle) for name, handle in values.items()}
-        fed = {name: key for name, key in fed.items() if isinstance(key, int)}
+        fed = _keys(values)
         made = self._worker.call(f"running {node.name}", "run_node", *self._address, node.name, fed)
         return list(map(self._held, made))
+
+    def expect_repeats(self) -> None:
+        """Compiled kernels take their weights as they are."""
+
+    def can_batch(self, node: Node) -> bool:
+        """The worker ends a batch before any of the user's own code."""
+        return not self._has_crashed
+
+    def run_batch(self, batch: Batch) -> BatchResult:
+        limits = batch.seconds, batch.most_bytes, batch.only_finite
+        asked = [node.name for node in batch.nodes], _keys(batch.values), batch.drops, limits
+        try:
+            count, is_stuck, made = self._worker.call("", "run_batch", *self._address, *asked)
+        except CrashError:
+            self._has_crashed = True  # one node at a time, a second crash names its node
+            raise ValuesLostError("The process that held the values crashed.") from None
+        return BatchResult(count, {name: self._held(it) for name, it in made.items()}, is_stuck)
 
     def next_body(
         self,

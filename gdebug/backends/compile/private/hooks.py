@@ -24,8 +24,12 @@ def hurry() -> None:
     _hurry.set()
 
 
+def is_hurried() -> bool:
+    return _hurry.is_set()
+
+
 def check_hurry() -> None:
-    if _hurry.is_set():
+    if is_hurried():
         raise Hurried
 
 

@@ -146,6 +146,11 @@ class _Methods:
         self._trace(asked).load(asked, level)
         return self._held.run(graph, node, fed)
 
+    def run_batch(self, asked: Asked, level: Level, *batch: Any) -> Any:
+        graph = self._graph(asked, level)
+        self._trace(asked).load(asked, level)
+        return self._held.run_batch(graph, *batch)
+
     def put(self, data: Any, device: str) -> Any:
         return self._held.put(data, device)
 

@@ -1,12 +1,14 @@
-"""Running single nodes, on values that stay in the worker."""
+"""Running nodes, on values that stay in the worker."""
 
 import itertools
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from gdebug.backends.compile.private.hooks import is_hurried
 from gdebug.backends.compile.worker.graphs.assembly import Assembled
 from gdebug.backends.compile.worker.graphs.between import Past
 from gdebug.backends.compile.worker.graphs.routines import (
@@ -19,6 +21,7 @@ from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.private import storage_id
 from gdebug.errors import RunError
 from gdebug.graph.model import Value
+from gdebug.tensors.summary import count_nonfinite
 
 Described = tuple[int, str, tuple[int, ...] | None, str, int, bool]
 """key, dtype, shape, device, bytes, and whether those are in a new storage"""
@@ -73,6 +76,40 @@ class ValueStore:
             found.append(self.keep(data, is_new=not own <= old))
             old |= own
         return found
+
+    def run_batch(
+        self,
+        program: Assembled,
+        nodes: Sequence[str],
+        fed: Mapping[str, int],
+        drops: Sequence[Sequence[str]],
+        limits: tuple[float, float, bool],
+    ) -> tuple[int, bool, dict[str, Described]]:
+        """How many of the nodes ran, whether the next must run alone, and the results left."""
+        seconds, room, only_finite = limits
+        deadline, keys = time.perf_counter() + seconds, dict(fed)
+        made: dict[str, Described] = {}
+        for count, node in enumerate(nodes):
+            if count and (room < 0 or is_hurried() or time.perf_counter() > deadline):
+                return count, False, made
+            if not program.steps[node].is_pure:
+                return count, True, made
+            try:
+                results = self.run(program, node, keys)
+            except Exception:  # it fails again when it runs alone, and is reported then
+                return count, True, made
+            if only_finite and not all(self._is_finite(key) for key, *_ in results):
+                self.free(key for key, *_ in results)
+                return count, True, made
+            for name, result in zip(program.steps[node].gives.values(), results, strict=True):
+                made[name], keys[name] = result, result[0]
+                room -= 0 if drops else result[4] * result[5]
+            if drops and count:
+                self.free(made.pop(name)[0] for name in drops[count - 1] if name in made)
+        return len(nodes), False, made
+
+    def _is_finite(self, key: int) -> bool:
+        return not any(count_nonfinite(fetched(self._values[key])))
 
 
 def fetched(data: Any) -> Any:

@@ -28,6 +28,7 @@ from gdebug.backends.pytorch.randomness import random_state
 from gdebug.graph.model import Trait
 
 _DRAWS = ("inductor_seeds", "inductor_seed")
+_OWN_OPS = ("aten", "prims", "inductor", "mkldnn", "mkl", "onednn")
 _MODES = ("_enter_autocast", "_exit_autocast", "_set_grad_enabled", "_log_api_usage_once")
 """Each node runs in the modes that it was seen in, so these are no steps."""
 
@@ -62,7 +63,16 @@ def _instruction(routine: Routine, module: fx.GraphModule, node: fx.Node) -> Ins
         origins=lineage.origins_of([node]),
         traits=ops.traits_of(op),
         attributes={name: str(value) for name, value in is_setting if value is not None},
+        is_pure=is_pure(node),
     )
+
+
+def is_pure(node: fx.Node) -> bool:
+    """A custom op, a body or a function of the user's may have state or side effects."""
+    home = str(getattr(node.target, "__module__", ""))
+    if home.startswith(("torch._ops.", "torch.ops.")):
+        return home.rpartition(".")[2] in _OWN_OPS and ops.name_of(node.target) != "_print"
+    return node.op == "call_method" or home.partition(".")[0] in ("torch", "_operator", "math")
 
 
 def _mentions_node(argument: Any) -> bool:

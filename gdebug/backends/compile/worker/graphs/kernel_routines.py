@@ -10,7 +10,7 @@ from torch import fx
 
 from gdebug.backends.compile.private import lineage
 from gdebug.backends.compile.private.generated import Generated
-from gdebug.backends.compile.worker.graphs.fx_routines import example_variable, flops_of, is_random
+from gdebug.backends.compile.worker.graphs.fx_routines import example_variable, flops_of, is_pure, is_random
 from gdebug.backends.compile.worker.graphs.routines import (
     Fixed,
     Instruction,
@@ -169,4 +169,5 @@ class KernelRoutine:
                 if at in self.marks
             ],
             flops=sum(map(flops_of, nodes)),
+            is_pure=all(map(is_pure, nodes)),
         )

@@ -44,6 +44,8 @@ class Instruction:
     apart: Sequence[tuple[int, str]] = ()
     """An instruction, with why it is not fused with this one."""
     flops: int = 0
+    is_pure: bool = False
+    """It runs none of the user's code, so it may run before its step is asked for."""
 
 
 @dataclass(frozen=True)

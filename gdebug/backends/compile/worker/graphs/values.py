@@ -23,6 +23,7 @@ class BoundStep:
     gives: Mapping[str, str]
     copies: Sequence[str] = ()
     """The variables whose storage it writes to."""
+    is_pure: bool = False
 
 
 @dataclass
@@ -127,4 +128,4 @@ class Renamer:
             gives[name] = self.now[name] = draft.add(f"{wanted}@{node}", variable, alias=old.name)
         copies = [name for name in sharing if name in reads]
         unread = [reads[name] for name in renewed if name not in step.reads]
-        return BoundStep(step.run, reads, gives, copies), unread
+        return BoundStep(step.run, reads, gives, copies, step.is_pure), unread
