@@ -13,7 +13,7 @@ from gdebug.ui.protocol.messages import DOCUMENT_TYPES, Documents, PageData, Pan
 
 WIDGETS = Path(__file__).parents[1] / "widgets"
 TARGET = WIDGETS / "src" / "protocol.ts"
-_BANNER = "// Generated from gdebug/ui/protocol/ and gdebug/ui/commands.py by `make protocol`."
+_BANNER = "// Generated from gdebug/ui/protocol/ and gdebug/ui/commands/ by `make protocol`."
 
 
 def _record(fields: dict[str, Any]) -> dict[str, Any]:

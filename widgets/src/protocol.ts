@@ -1,4 +1,4 @@
-// Generated from gdebug/ui/protocol/ and gdebug/ui/commands.py by `make protocol`.
+// Generated from gdebug/ui/protocol/ and gdebug/ui/commands/ by `make protocol`.
 
 export const DOCUMENT_NAMES = [
   "left",

@@ -10,7 +10,12 @@ from torch import fx
 
 from gdebug.backends.compile.private import lineage
 from gdebug.backends.compile.private.generated import Generated
-from gdebug.backends.compile.worker.graphs.fx_routines import example_variable, flops_of, is_pure, is_random
+from gdebug.backends.compile.worker.graphs.fx_routines import (
+    example_variable,
+    flops_of,
+    is_pure,
+    is_random,
+)
 from gdebug.backends.compile.worker.graphs.routines import (
     Fixed,
     Instruction,
