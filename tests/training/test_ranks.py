@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import gdebug
 from tests.training import gloo_rank
@@ -115,12 +116,17 @@ def test_what_cannot_be_sharded_is_a_clear_error(ranked, debug):
     for shard, message in (
         (lambda model, mesh: 1 / 0, "cannot be sharded over 2 ranks. ZeroDivisionError"),
         (lambda model, mesh: nn.Sequential(model), "in place"),
+        (lambda model, mesh: nn.parallel.DistributedDataParallel(model), "DDP shards nothing"),
         (lambda model, mesh: lock.locked(), "cannot be pickled"),
     ):
         with pytest.raises(gdebug.GdebugError, match=message):
             ranked[1](shard)
     with pytest.warns(UserWarning, match="sharded no parameter"):
         ranked[1](lambda model, mesh: None)
+    with pytest.warns(UserWarning, match="CPU offload is not followed"):
+        ranked[1](
+            lambda model, mesh: fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy())
+        )
     for options, message in (
         ({"parallelize": print}, "needs train=True and world_size="),
         ({"world_size": 0}, "whole number"),
