@@ -30,8 +30,8 @@ def spread(_model, h):
 
 
 def aligned(_model, h):
-    scores, lengths = h.view(64, 4, 64).log_softmax(-1), (64,) * 4
-    return ctc_loss(scores, torch.ones(4, 24, dtype=torch.long), lengths, (24, 3, 9, 1))
+    scores, lengths = h.view(64, 4, 64).log_softmax(-1), torch.tensor([24, 3, 9, 1])
+    return ctc_loss(scores, torch.ones(4, 24, dtype=torch.long), torch.full((4,), 64), lengths)
 
 
 @pytest.mark.parametrize(("step", "plan_for"), [(spread, None), (aligned, "cuda")])

@@ -44,9 +44,10 @@ def of_padding(
         return
     masks = {n: t for n, t in zip(names, call.tensors(), strict=True) if "mask" in n}
     full = [name for name, mask in masks.items() if private.has_elements(mask) and mask.all()]
+    has_images = any(tensor.ndim == 4 for tensor in call.tensors())
     if full:
         yield f"At this size, {full[0]} hides nothing. {_PADDING}: give a padded example."
-    elif not masks and "attention_mask" in _parameters(module):
+    elif not (masks or has_images) and "attention_mask" in _parameters(module):
         yield f"The example has no attention_mask. {_PADDING}: if yours are, give a padded example."
 
 

@@ -119,6 +119,8 @@ def _ruled(program: AtenProgram, node: Node) -> int:
         # cuDNN's tensor cores work channels-last, on copies of all that it reads and writes.
         forms = _forms(program, node.inputs + node.writes)
         return sum(form.nbytes for form in forms) if first.is_contiguous() else 0
+    if node.op == "_ctc_loss_backward":  # a second table, like the forward pass's
+        return sum(form.nbytes for form in _forms(program, node.inputs[-1:]))
     if first is None or first.device.type != "cpu" or node.op not in _CPU_SCRATCH:
         return node.scratch_bytes
     return _CPU_SCRATCH[node.op] * first.nbytes

@@ -117,6 +117,8 @@ def _scratch(program: AtenProgram, node: Node) -> int:
     given = [program.forms[name] for name in node.inputs if name in program.forms]
     if node.op == "_softmax_backward_data":  # it multiplies the gradient by the result first
         return given[0].nbytes
+    if node.op == "_ctc_loss_backward":  # a second table, like the forward pass's
+        return given[-1].nbytes
     if not node.op.endswith("attention_backward") or given[1].dtype.itemsize > 2:
         return 0
     query, key = given[1:3]  # its gradient is summed in float32, and theirs for each of its heads
