@@ -15,7 +15,7 @@ from gdebug.execution.machine import NodeError, State
 from gdebug.execution.playhead import Playhead
 from gdebug.execution.replacement import fitted, why_fixed
 from gdebug.execution.run_table import table_of, warnings_of
-from gdebug.execution.watch import Watch
+from gdebug.execution.watch import BreakpointWatch
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import holding
 from gdebug.tables import Result, Table
@@ -51,7 +51,7 @@ class Run(Result):
         self._head = Playhead(self.graph, self._executor, self._budget)
         self.finding: str | None = None
         """At the end: where an output's NaN or Inf came from, or that there is none."""
-        self._watch = Watch(self._head)
+        self._watch = BreakpointWatch(self._head)
 
     @property
     def _state(self) -> State:

@@ -9,7 +9,7 @@ from gdebug.execution.run_table import listed
 from gdebug.graph.model import Node
 
 
-class Watch:
+class BreakpointWatch:
     def __init__(self, head: Playhead) -> None:
         self._head = head
         self.harmless: dict[str, None] = {}

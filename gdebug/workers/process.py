@@ -71,7 +71,7 @@ class Worker:
         self._lock = threading.RLock()
         self._process: Process | None = None
         self._replies: _Replies
-        self._calls = 0
+        self._calls = self._awaited = 0
         self._abandoned: tuple[str, float] | None = None
         """The method that was cancelled and may still be running, and when."""
         self._log = workspace.new_path(".log")
@@ -210,13 +210,13 @@ class Worker:
             self.start()
             if self._abandoned:
                 self._settle(*self._abandoned)
-            number = self._begun_as(method, arguments) or self._calls + 1
+            self._awaited = number = self._begun_as(method, arguments) or self._calls + 1
             assert self._process is not None
             self._used = inf
             try:
                 if number > self._calls:
                     self._send(self._with_pending(method, arguments))
-                reply = self._wait(number)
+                reply = self._wait()
             except BaseException:  # interrupted or cancelled: only killing stops native code
                 if self._spec.keys_in and self._calls == number:
                     self._abandoned = method, time.monotonic()
@@ -236,14 +236,14 @@ class Worker:
             raise reply
         return reply[0]
 
-    def _wait(self, call: int) -> Any:
+    def _wait(self) -> Any:
         task, deadline = current_task(), None
-        while not self._replies.has_ended(call):
+        while not self._replies.has_ended(self._awaited):
             if task is not None and task.cancelled:
                 deadline = deadline or time.monotonic() + _GRACE_SECONDS
                 if time.monotonic() >= deadline:
                     check_cancelled()
-        return self._replies.unread.pop(call, None)
+        return self._replies.unread.pop(self._awaited, None)
 
     def _settle(self, method: str, since: float) -> None:
         """Wait for the cancelled call, and free what it made."""

@@ -103,7 +103,7 @@ def captured(model, x):
 
     def backend(module, _inputs):
         graphs.append([node.name for node in module.graph.nodes if node.op.startswith("call")])
-        return module
+        return module.forward
 
     torch.compiler.reset()
     with torch.no_grad():

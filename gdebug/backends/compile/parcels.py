@@ -22,7 +22,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from gdebug.backends.compile.changes import Changes, is_written_by_user
+from gdebug.backends.compile.patches import Patches, is_written_by_user
 from gdebug.backends.compile.private import state
 from gdebug.backends.compile.users_code import is_users
 from gdebug.backends.pytorch.private import has_elements
@@ -141,7 +141,7 @@ def _address(name: str) -> tuple[str, str | None, list[str] | None]:
 def pack(
     content: Any, path: Path, what: str, is_model: bool = False, with_hooks: bool = True
 ) -> None:
-    """`what` completes "… cannot be sent". A model takes the changes to its libraries along."""
+    """`what` completes "… cannot be sent". A model takes the patches to its libraries along."""
     data = io.BytesIO()
     packer, is_at_hooks = _Packer(data), False
     try:
@@ -153,9 +153,9 @@ def pack(
                 is_at_hooks = with_hooks
                 packer.dump(hooks if with_hooks else [])
                 is_at_hooks = False
-                changes = Changes.around(modules, packer.imported, packer.own) if is_model else None
+                patches = Patches.around(modules, packer.imported, packer.own) if is_model else None
                 whole, what = what, "A function or a hook that was put into a library"
-                packer.dump((modules, changes))
+                packer.dump((modules, patches))
                 what = whole
             finally:
                 for module in packer.registered:
@@ -214,7 +214,7 @@ class Parcel:
     """All that it holds, however a function reaches them."""
     namespaces: list[dict[str, Any]]
     has_lost_hooks: bool
-    changes: Changes
+    patches: Patches
 
 
 def read_tensors(path: Path, device: str, is_large: bool) -> dict[str, Any]:
@@ -237,8 +237,8 @@ def unpack(path: Path, device: str, is_large: bool = False) -> Parcel:
             return namespaces.setdefault(key[0], vars(stand_in(*key)))
 
     reader = Unpacker(io.BytesIO(parcel["pickle"]))
-    content, hooks, (modules, changes) = reader.load(), reader.load(), reader.load()
+    content, hooks, (modules, patches) = reader.load(), reader.load(), reader.load()
     for tensor, hook in hooks:
         tensor.register_hook(hook)
     spaces, has_lost_hooks = list(namespaces.values()), parcel["has_lost_hooks"]
-    return Parcel(content, parcel["tensors"], modules, spaces, has_lost_hooks, changes or Changes())
+    return Parcel(content, parcel["tensors"], modules, spaces, has_lost_hooks, patches or Patches())

@@ -70,7 +70,7 @@ def _is_near(expected: Any, actual: Any) -> bool:
 
 
 @dataclass(eq=False)
-class _Seen:
+class _Sighting:
     """A tensor and, after the backward pass, its gradient, as sketches."""
 
     shape: torch.Size
@@ -81,9 +81,9 @@ class _Seen:
     readers: list[Source] = field(default_factory=list)
 
     @staticmethod
-    def watching(tensor: torch.Tensor, source: Source | None = None) -> "_Seen":
+    def watching(tensor: torch.Tensor, source: Source | None = None) -> "_Sighting":
         value = sketch(to_array(tensor))
-        seen = _Seen(tensor.shape, value, np.zeros_like(value), tensor.requires_grad, source)
+        seen = _Sighting(tensor.shape, value, np.zeros_like(value), tensor.requires_grad, source)
 
         def note(gradient: torch.Tensor | None) -> None:
             for data in plain_tensors(gradient):
@@ -94,32 +94,32 @@ class _Seen:
             edge.node.register_prehook(lambda gradients: note(gradients[edge.output_nr]))
         return seen
 
-    def holds(self, other: "_Seen") -> bool:
+    def holds(self, other: "_Sighting") -> bool:
         return self.shape == other.shape and _is_near(self.value, other.value)
 
 
 class _EagerCalls(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.seen: list[_Seen] = []
+        self.seen: list[_Sighting] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.seen += map(_Seen.watching, plain_tensors(result))
+        self.seen += map(_Sighting.watching, plain_tensors(result))
         return result
 
 
 class _DynamoNodes(Driver):
     def __init__(self) -> None:
-        self.seen: list[_Seen] = []
+        self.seen: list[_Sighting] = []
 
     def visit(
         self, callee: Slot | Unit, args: list[Any], run: Callable[[list[Any]], Sequence[Any]]
     ) -> Sequence[Any]:
         assert isinstance(callee, Slot)
-        places, seen, made = callee.places, self.seen, dict[fx.Node, list[_Seen]]()
+        places, seen, made = callee.places, self.seen, dict[fx.Node, list[_Sighting]]()
 
         class Watcher(fx.Interpreter):
             def run_node(self, node: fx.Node) -> Any:
@@ -127,7 +127,7 @@ class _DynamoNodes(Driver):
                 if node.op.startswith("call") and source:
                     for read in (it for n in node.all_input_nodes for it in made.get(n, ())):
                         read.readers.append(source)
-                    made[node] = [_Seen.watching(it, source) for it in plain_tensors(result)]
+                    made[node] = [_Sighting.watching(it, source) for it in plain_tensors(result)]
                     seen.extend(made[node])
                 return result
 

@@ -50,7 +50,7 @@ class SentModel:
         parcel = unpack(path, device, is_large=True)
         _custom_ops, self.function, self._loss, surroundings = parcel.content
         self.surroundings: Surroundings = surroundings
-        self._changes = parcel.changes
+        self._patches = parcel.patches
         self.module = as_module(self.function)
         if self.module is not self.function:
             held = set(self.module.modules())
@@ -69,7 +69,7 @@ class SentModel:
     @contextlib.contextmanager
     def surrounded(self) -> Iterator[None]:
         """The process is as the user's was."""
-        with self.surroundings.applied(), self._changes.applied():
+        with self.surroundings.applied(), self._patches.applied():
             yield
 
     def example(self, inputs: Path) -> InputCopy:

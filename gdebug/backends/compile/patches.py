@@ -21,7 +21,7 @@ _disabled = cache(state.disabled)
 
 
 @dataclass(frozen=True)
-class Changes:
+class Patches:
     replaced: list[tuple[Any, str, Any]] = field(default_factory=list)
     """A library's class or module, a name in it, and what is there."""
     disabled: list[tuple[Any, str, bool]] = field(default_factory=list)
@@ -31,11 +31,11 @@ class Changes:
     @staticmethod
     def around(
         modules: Iterable[torch.nn.Module], imported: Iterable[Any], own: Iterable[Any]
-    ) -> "Changes":
+    ) -> "Patches":
         """Of the libraries that a model uses. `own` are the user's functions and classes."""
         classes = dict.fromkeys(base for part in modules for base in type(part).__mro__)
         homes = [sys.modules.get(kind.__module__) for kind in classes]
-        found = Changes(state.global_hooks(), [], state.rules_for(own))
+        found = Patches(state.global_hooks(), [], state.rules_for(own))
         owners: list[Any] = [*classes, *filter(None, homes), *imported, *_ALWAYS]
         for owner in dict.fromkeys(owners):
             home = owner.__module__ if isinstance(owner, type) else owner.__name__
