@@ -42,8 +42,9 @@ def against_stock(name: str) -> None:
     outputs, calls = with_calls(lambda: compiled(**inputs))
     cold, started = time.perf_counter() - started, time.perf_counter()
     with gdebug.debug(model, inputs, target="compile") as session:
+        show(f"{name}: Dynamo's graph, the first picture", time.perf_counter() - started, cold, 0.5)
         graph = session.optimized
-        show(f"{name}: both graphs", time.perf_counter() - started, cold, 0.5)
+        show("  both graphs", time.perf_counter() - started, cold, None)
         lined = sum(node.source is not None for node in graph.nodes)
         print(f"  stock's kernels: {calls_of(graph) == calls}; {lined} of {len(calls)} have a line")
         fired = [each for each in session.passes if each.fired and each.stage in ("pass", "fusion")]
@@ -75,7 +76,7 @@ def against_stock(name: str) -> None:
         started = time.perf_counter()
         with gdebug.debug(model, inputs, target="compile") as second:
             assert second.optimized
-            show("  both graphs, with the worker up", time.perf_counter() - started, cold, 0.5)
+            show("  both graphs, with the worker up", time.perf_counter() - started, cold, None)
 
 
 def agrees(function: Callable[..., Any], make: Callable[[], Any]) -> bool:

@@ -20,7 +20,16 @@ const BreakRow = ({ store, found }: Props & { found: BreakDoc }) => (
       {found.reason}
       {found.skipsFrame && <strong> The whole function runs uncompiled.</strong>}
     </p>
-    {found.hints.length > 0 && <p class="gd-muted">{found.hints.join(" ")}</p>}
+    {found.hints.length > 0 && (
+      <details class="gd-hints">
+        <summary>What Dynamo suggests</summary>
+        {found.hints.map((hint) => (
+          <p key={hint} class="gd-muted">
+            {hint}
+          </p>
+        ))}
+      </details>
+    )}
   </li>
 );
 

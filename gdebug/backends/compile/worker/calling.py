@@ -229,7 +229,7 @@ class Program:
             made.trace_alone(module, inputs)
             return
         made = Compilation(watch, self._run_unit, inductor.is_replayable(module))
-        made.is_deferred = level in ("aten", "post_grad")
+        made.is_deferred = level != "kernels"
         made.compile(module, inputs)
         is_shared = made.is_replayable and not made.error
         slot.compilations[asked.early if is_shared else (asked.disabled, asked.budget)] = made
