@@ -8,7 +8,7 @@ they hold during the operation, beyond what they hold for 20 nodes. Each size ha
 
 A full collection of Python's heap takes longer than many operations, and falls on whichever one
 crosses its threshold. So these are taken out of each, and summed in a line of their own. The lines
-that begin with "plain" are ONNX Runtime, onnxscript and PyTorch on the same model, without gdebug.
+that begin with "plain" are ONNX Runtime and PyTorch on the same model, without gdebug.
 """
 
 import gc

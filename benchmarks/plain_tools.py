@@ -19,7 +19,6 @@ def _feeds(model: onnx.ModelProto) -> dict[str, Any]:
 
 def runtime_alone(path: Path) -> Operations:
     import onnxruntime as ort
-    import onnxscript.optimizer
 
     model = onnx.load(path)
 
@@ -36,7 +35,6 @@ def runtime_alone(path: Path) -> Operations:
     yield PLAIN + "ONNX Runtime, a session and a run", lambda: run(optimizes=True)
     yield PLAIN + "ONNX Runtime, not optimizing", lambda: run(optimizes=False)
     yield PLAIN + "ONNX Runtime, profiling", lambda: run(optimizes=True, profiles=True)
-    yield PLAIN + "onnxscript", lambda: onnxscript.optimizer.optimize(model)
 
 
 def quantizers_alone(path: Path) -> Operations:
