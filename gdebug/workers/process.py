@@ -30,9 +30,9 @@ _GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call i
 _PATIENCE_SECONDS = 30.0  # for a cancelled call to end by itself
 # Without this, glibc gives each freed tensor back to the system, and the next faults it in again.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-# Optimizing a large graph takes a third longer with fast bins, which fragment the heap, and a
-# fifth longer without huge pages.
-_MALLOC["GLIBC_TUNABLES"] = "glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
+# Optimizing a large graph takes a third longer with fast bins, which fragment the heap. Huge pages
+# stay off: in a virtual machine, faulting them in can triple the time to optimize BERT-base.
+_MALLOC["GLIBC_TUNABLES"] = "glibc.malloc.mxfast=0"
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
     "from gdebug.workers.serve import serve; serve(*sys.argv[2:])"
