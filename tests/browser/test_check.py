@@ -54,3 +54,6 @@ def test_a_module_is_checked_and_fitted_with_nothing_typed(notebook):
     book.debugger().get_by_label("Budget").locator("+ select").select_option(index=1)
     button(debugger, "Fit").click()
     expect(debugger.get_by_label("Predicted peak")).to_contain_text("more FLOPs")
+    debugger.get_by_label("What must fit").select_option("total")
+    button(debugger, "Plan for a CUDA card").click()
+    expect(debugger.get_by_label("Plan for")).to_have_value("cuda")

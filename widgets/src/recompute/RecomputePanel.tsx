@@ -110,6 +110,29 @@ function Fit({ store, plan }: PlanProps) {
   );
 }
 
+/** A card's size is easily given to a step that was recorded for the CPU. */
+function ForTheCpu({ store }: Props) {
+  const controls = store.docs.state.value?.controls ?? [];
+  const has = (name: string, value: string) =>
+    controls.some((control) => control.name === name && control.value === value);
+  const asksForCard = choicesOf(store).what.value === "total";
+  if (!asksForCard || !has("device", "cpu") || !has("plan_for", "device")) return null;
+  return (
+    <div class="gd-row">
+      <span class="gd-muted">This counts the CPU's kernels, and no margin.</span>
+      <Live store={store}>
+        <button
+          type="button"
+          class="gd-link"
+          onClick={() => store.ask("configure", { settings: { plan_for: "cuda" } })}
+        >
+          Plan for a CUDA card
+        </button>
+      </Live>
+    </div>
+  );
+}
+
 function Planning({ store, plan }: PlanProps) {
   const { largest, showsCode } = choicesOf(store);
   const status = store.docs.status.value;
@@ -162,6 +185,7 @@ function Planning({ store, plan }: PlanProps) {
       {largest.value?.total === plan.footprint.total_bytes && (
         <output aria-label="Largest size">{largest.value.text}</output>
       )}
+      <ForTheCpu store={store} />
       {showsCode.value && <Code pieces={plan.code} />}
       <div class="gd-columns">
         <Options store={store} plan={plan} />
