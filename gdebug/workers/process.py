@@ -30,9 +30,9 @@ _GRACE_SECONDS = 0.25  # about what a restart costs, so a nearly finished call i
 _PATIENCE_SECONDS = 30.0  # for a cancelled call to end by itself
 # Without this, glibc gives each freed tensor back to the system, and the next faults it in again.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-# Optimizing a large graph takes a third longer with fast bins, which fragment the heap. Huge pages
-# stay off: in a virtual machine, faulting them in can triple the time to optimize BERT-base.
+# Optimizing a large graph takes a third longer with fast bins, which fragment the heap.
 _MALLOC["GLIBC_TUNABLES"] = "glibc.malloc.mxfast=0"
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"}
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
     "from gdebug.workers.serve import serve; serve(*sys.argv[2:])"
@@ -61,6 +61,9 @@ class WorkerSpec:
 
     Such a worker is not killed to cancel a call. The call is left to end and its results are
     freed, and its service is told to `hurry`."""
+    has_huge_pages: bool = False
+    """They make it cheaper to keep many tensors. In a virtual machine, they can triple the time
+    that ONNX Runtime takes to optimize BERT-base."""
 
 
 class Worker:
@@ -106,6 +109,7 @@ class Worker:
             folder = str(self._spec.folder or "")
             stop_file = str(self._stop_file) if self._spec.keys_in else ""
             service = self._spec.title, self._spec.entry, folder, str(self._log), stop_file
+            malloc = _MALLOC | (_HUGE_PAGES if self._spec.has_huge_pages else {})
             with writing(self._log), self._log.open("ab") as log, self._starting():
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _START, search, *service, *self._spec.arguments],
@@ -113,7 +117,7 @@ class Worker:
                     stdout=subprocess.PIPE,
                     stderr=log,
                     cwd=self._workspace.folder,
-                    env=_MALLOC | dict(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},
+                    env=malloc | dict(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},
                 )
             self._workspace.adopt(self._process)
             assert self._process.stdout is not None

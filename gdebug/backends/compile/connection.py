@@ -44,6 +44,7 @@ class Connection:
             "gdebug.backends.compile.worker.start:start",
             (str(cache_folder(self._workspace)),),
             keys_in=_keys_in,
+            has_huge_pages=True,
         )
         self.worker = Worker(self._workspace, spec)
 
