@@ -17,6 +17,7 @@ from gdebug.check.checking import check
 from gdebug.check.report import CheckReport
 from gdebug.check.running import binder_of
 from gdebug.errors import Cancelled, InputError, UsageError
+from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Node, Trait
 from gdebug.progress import current_task, report
 from gdebug.tables import counted
@@ -28,7 +29,6 @@ from gdebug.tuning.search import Search
 from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, has_no_number
 from gdebug.verdicts.float16.ranges import ValueRange, ranges, widest
 from gdebug.verdicts.scoring import Scoring
-from gdebug.verdicts.tolerances import random_values
 from gdebug.verdicts.trials import FAILURES, repeated
 
 Configuring = Callable[[Mapping[str, Any]], tuple[Subject, Callable[[], Optimized]]]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from gdebug.backend.capabilities import require
 from gdebug.backend.optimized import Optimized
 from gdebug.backend.subject import Subject
+from gdebug.graph.dependence import descendants, random_values
 from gdebug.graph.model import Graph
 from gdebug.progress import report
 from gdebug.verdicts.comparison import ComparedValue, Comparison, Status, Suspect
@@ -15,7 +16,6 @@ from gdebug.verdicts.export_fault import locate
 from gdebug.verdicts.float16.overflow import stepped_outputs
 from gdebug.verdicts.judge import Judge
 from gdebug.verdicts.judgement import Judgement
-from gdebug.verdicts.tolerances import random_values
 from gdebug.verdicts.walk import Walk
 
 MOST_OF_IT = 2 / 3
@@ -49,7 +49,7 @@ def explain(judge: Judge, judgement: Judgement, unoptimized: Outputs) -> Compari
     overflow = judgement.overflow
     overflowing = overflow.value if overflow and overflow.is_fault else None
     if overflow and overflow.value and not overflow.is_fault:
-        behind = _descendants(left, overflow.value)
+        behind = descendants(left, [overflow.value])
         rows = {n: row.incomparable() if row.name in behind else row for n, row in rows.items()}
     for name in () if overflow and overflow.is_fault else right.outputs:
         if name in rows and (found := judgement.outputs.get(rows[name].name)):
@@ -64,7 +64,7 @@ def explain(judge: Judge, judgement: Judgement, unoptimized: Outputs) -> Compari
         cause = overflowing or next((suspect.value for suspect in suspects), None)
         first_bad = cause or _first(walk, rows, wrong) or judgement.worst_output
         if cause:
-            behind = _descendants(left, first_bad)
+            behind = descendants(left, [first_bad])
             differing = (n for n, row in rows.items() if row.verdict != "none")
             wrong = {n for n in differing if rows[n].name in behind or n in right.output_set}
         wrong |= {name for name, row in rows.items() if row.name == first_bad}
@@ -86,14 +86,6 @@ def _held_to(limit: float, row: ComparedValue) -> ComparedValue:
     if (row.relative or 0.0) > limit:
         return replace(row, verdict="values", status="no effect")
     return replace(row, verdict="none", wrong=0, status="agrees")
-
-
-def _descendants(graph: Graph, value: str) -> set[str]:
-    found = {value}
-    for node in graph.nodes:
-        if not found.isdisjoint(node.reads):
-            found.update(node.writes)
-    return found
 
 
 def _suspects(

@@ -11,6 +11,7 @@ from typing import Any
 
 from gdebug.backend.executor import Handle
 from gdebug.execution.evaluation import Evaluation
+from gdebug.graph.dependence import descendants
 from gdebug.graph.sizes import is_float
 from gdebug.progress import report
 from gdebug.verdicts.criterion import Outputs
@@ -70,10 +71,7 @@ class _Hybrid:
         self._kept_bytes = 0
 
     def outputs(self, lossy: Collection[str]) -> dict[str, Any]:
-        touched = set(lossy)
-        for node in self._left.nodes:
-            if not touched.isdisjoint(node.reads):
-                touched.update(node.writes)
+        touched = descendants(self._left, lossy)
 
         def is_fixed(key: _Key) -> bool:
             return key[1] in self._sides[True].graph.constants if key[0] else key[1] not in touched

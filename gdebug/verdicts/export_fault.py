@@ -9,13 +9,14 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.reference import CallResult, EagerRecord
 from gdebug.backend.subject import Subject
 from gdebug.execution.evaluation import Evaluation, ancestors
+from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import report
 from gdebug.tensors.deviation import Tolerance, deviation
 from gdebug.tensors.sketch import sketch
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.eager import ExportCheck
-from gdebug.verdicts.tolerances import OutputTolerances, random_values
+from gdebug.verdicts.tolerances import OutputTolerances
 
 _NEGLIGIBLE = 1e-3
 """Of the outputs' error: a value that is off by less is not its cause."""

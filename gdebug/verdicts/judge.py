@@ -15,6 +15,7 @@ from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, PrecisionLo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
+from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Graph, Trait
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
 from gdebug.verdicts.compiler.form import other_form
@@ -33,7 +34,7 @@ from gdebug.verdicts.judgement import (
 from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
-from gdebug.verdicts.tolerances import OutputTolerances, random_values
+from gdebug.verdicts.tolerances import OutputTolerances
 from gdebug.verdicts.walk import Walk
 
 _FLIPPED = (

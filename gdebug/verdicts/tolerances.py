@@ -132,15 +132,6 @@ def for_gradients(
     }
 
 
-def random_values(graph: Graph) -> set[str]:
-    """The values that depend on a random node."""
-    found: set[str] = set()
-    for node in graph.nodes:
-        if Trait.RANDOM in node.traits or not found.isdisjoint(node.reads):
-            found.update(node.writes)
-    return found
-
-
 class OutputTolerances:
     """For the results of whole runs of one graph."""
 

@@ -10,11 +10,12 @@ from gdebug.backend.optimized import Optimized
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
 from gdebug.errors import CrashError, GdebugError, OptimizerError, RunError
+from gdebug.graph.dependence import random_values
 from gdebug.tensors.deviation import Tolerance
 from gdebug.verdicts.criterion import Criterion, Outputs
 from gdebug.verdicts.judge import Judge
 from gdebug.verdicts.judgement import Judgement
-from gdebug.verdicts.tolerances import OutputTolerances, random_values
+from gdebug.verdicts.tolerances import OutputTolerances
 
 Found = TypeVar("Found")
 Symptom = Literal["none", "values", "shape", "dtype", "nonfinite", "load", "run", "crash"]

@@ -252,14 +252,15 @@ class CompileBackend:
 
     def _rerun(self, method: str, config: Config, inputs: Inputs, *more: Any) -> Any:
         """None if the model does not run in that way."""
-        asked, names = _on(self._capture(config).asked, inputs), self._capture(config).found.names
+        capture = self._capture(config)
+        asked = _on(capture.asked, inputs)
 
         def run() -> list[Any]:
             try:
                 results = self._call("running eagerly", method, asked, *more).results
             except (ModelError, RunError):
                 return [None]
-            return [{names.get(role, role): data for role, data in results.items()}]
+            return [self._whole(capture.found).named(results)]
 
         return self._reruns.get((method, asked, more), run)[0]
 

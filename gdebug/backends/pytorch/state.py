@@ -6,6 +6,8 @@ import torch
 
 from gdebug.backends.pytorch.private import has_elements, set_version, version_of
 
+OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+"""The attributes that PyTorch itself gives a module."""
 _SMALL_BYTES = 16 << 20
 
 

@@ -7,6 +7,7 @@ from gdebug.backend.capabilities import require
 from gdebug.backend.optimized import Optimized
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
+from gdebug.graph.dependence import descendants
 from gdebug.tensors.deviation import Deviation
 from gdebug.verdicts.compare import compare
 from gdebug.verdicts.comparison import ComparedValue, Comparison
@@ -66,9 +67,8 @@ def _held_to_eager(subject: Subject, found: Comparison) -> Comparison:
     eager = {n: data for n, data in {**record.outputs, **record.writes}.items() if n in allowed}
     outputs = deviations(eager, subject.outputs(), allowed)
     outputs.setdefault(found.export.output, found.export.deviation)
-    behind = set(graph.node(found.export.node).writes if found.export.node else graph.values)
-    for node in graph.nodes:
-        behind.update(() if behind.isdisjoint(node.reads) else node.writes)
+    wrong = graph.node(found.export.node).writes if found.export.node else graph.values
+    behind = descendants(graph, wrong)
 
     def held(row: ComparedValue) -> ComparedValue:
         if (own := outputs.get(row.name)) and own.verdict != "none":

@@ -5,6 +5,7 @@ from functools import partial
 
 from gdebug.backend.capabilities import require
 from gdebug.backend.subject import Subject
+from gdebug.execution.evaluation import ancestors
 from gdebug.graph.model import Graph, Node
 from gdebug.verdicts.blame import Blame
 from gdebug.verdicts.blaming import HARM
@@ -40,9 +41,4 @@ def node_near(graph: Graph, output: str) -> Node | None:
     if output.startswith(_GRADIENT):
         readers = graph.consumers.get(output.removeprefix(_GRADIENT), ())
         return next((node for node in readers if node.source), None)
-    queue = [output]
-    for name in queue:
-        if (node := graph.producers.get(name)) and node.source:
-            return node
-        queue += [read for read in (node.reads if node else ()) if read not in queue]
-    return None
+    return next((node for node in ancestors(graph, [output]) if node.source), None)

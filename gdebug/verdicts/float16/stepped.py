@@ -6,6 +6,7 @@ from functools import cached_property
 from gdebug.backend.capabilities import Capabilities, Inputs, Unavailable, require
 from gdebug.backend.optimized import PRECISION, PrecisionLoss, StageInfo
 from gdebug.errors import OptimizerError, RunError
+from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Graph
 from gdebug.progress import report
 from gdebug.tensors.deviation import Tolerance, worst_of
@@ -13,7 +14,7 @@ from gdebug.verdicts.criterion import LOSSY_LIMIT, Outputs
 from gdebug.verdicts.float16.overflow import Overflow, first_overflow, has_float16, stepped_outputs
 from gdebug.verdicts.float16.ranges import ValueRange, ranges
 from gdebug.verdicts.scoring import Scoring, deviations
-from gdebug.verdicts.tolerances import OutputTolerances, random_values
+from gdebug.verdicts.tolerances import OutputTolerances
 
 _NOTICEABLE = 0.01  # several times what float16's rounding gives a deep model
 

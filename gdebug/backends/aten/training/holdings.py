@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch.state import OF_EVERY_MODULE
 
 _DEEPEST = 3  # containers within containers
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 class Holdings:
@@ -57,7 +57,7 @@ def _attributes(module: torch.nn.Module) -> dict[tuple[Any, ...], torch.Tensor]:
         place: tensor
         for part in module.modules()
         for name, item in vars(part).items()
-        if name not in _OF_EVERY_MODULE
+        if name not in OF_EVERY_MODULE
         for place, tensor in _within(item, (id(part), name), _DEEPEST)
     }
 

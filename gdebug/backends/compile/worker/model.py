@@ -22,11 +22,10 @@ from gdebug.backends.pytorch.modules import Call, as_module, borrowed
 from gdebug.backends.pytorch.outputs import loss_of, tensors_of
 from gdebug.backends.pytorch.private import pytree, set_version, version_of
 from gdebug.backends.pytorch.randomness import random_state
-from gdebug.backends.pytorch.state import is_same_content
+from gdebug.backends.pytorch.state import OF_EVERY_MODULE, is_same_content
 from gdebug.errors import ModelError, UsageError
 
 LOSS, GRADIENT = "loss", "gradient of "
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _CARRIED = (bool, int, float, str)
 Results = dict[str, Any]
 """By role: "output 0", "loss", "gradient of w"."""
@@ -198,7 +197,7 @@ class SentModel:
     def _own(self) -> Iterator[tuple[tuple[str, str], Any]]:
         for holder, names in self._holders().items():
             for name, item in names.items():
-                if name not in _OF_EVERY_MODULE and not name.startswith("__"):
+                if name not in OF_EVERY_MODULE and not name.startswith("__"):
                     yield (holder, name), item
 
     def _flags(self) -> Carried:
@@ -212,7 +211,7 @@ class SentModel:
         holders = {f"argument {at}": item for at, item in enumerate(example.call.args)}
         holders |= example.call.kwargs
         for path, part in self.module.named_modules():
-            own = (name for name in vars(part) if name not in _OF_EVERY_MODULE)
+            own = (name for name in vars(part) if name not in OF_EVERY_MODULE)
             holders |= {f"{path}.{name}".lstrip("."): vars(part)[name] for name in own}
         return {
             name + f"[{at}]" * (leaf is not holder): leaf

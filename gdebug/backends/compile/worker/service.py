@@ -141,15 +141,16 @@ class _Methods:
         level = trace.level if level == "dynamo" else level
         return measuring.watch_allocator(trace, asked, level, reuse)
 
-    def run_node(self, asked: Asked, level: Level, node: str, fed: Mapping[str, int]) -> Any:
+    def _runnable(self, asked: Asked, level: Level) -> Assembled:
         graph = self._graph(asked, level)
         self._trace(asked).load(asked, level)
-        return self._held.run(graph, node, fed)
+        return graph
+
+    def run_node(self, asked: Asked, level: Level, node: str, fed: Mapping[str, int]) -> Any:
+        return self._held.run(self._runnable(asked, level), node, fed)
 
     def run_batch(self, asked: Asked, level: Level, *batch: Any) -> Any:
-        graph = self._graph(asked, level)
-        self._trace(asked).load(asked, level)
-        return self._held.run_batch(graph, *batch)
+        return self._held.run_batch(self._runnable(asked, level), *batch)
 
     def put(self, data: Any, device: str) -> Any:
         return self._held.put(data, device)

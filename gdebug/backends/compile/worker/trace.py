@@ -20,6 +20,7 @@ from gdebug.backends.compile.worker.scratch import with_scratch
 from gdebug.backends.compile.worker.tape import Finished, Replayer, Tape, TapeRecorder
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, OptimizerError, RunError
+from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Break, Tracing, Trait
 from gdebug.tables import counted
 
@@ -83,10 +84,6 @@ class Trace:
             bool(self._drawing) and _RANDOM,
             self._differentiates and not self._plain.train and _GRADIENTS,
         )
-        random = set[str]()
-        for node in graph.nodes:
-            is_drawn = Trait.RANDOM in node.traits or not random.isdisjoint(node.reads)
-            random.update(node.writes if is_drawn else ())
         lacks_hooks = self._differentiates and self.program.model.has_lost_hooks
         return DynamoCapture(
             graph,
@@ -94,7 +91,7 @@ class Trace:
             self.lineage.results,
             bool(self.tape.slots),
             tuple(notice for notice in notices if notice),
-            frozenset(random),
+            frozenset(random_values(graph)),
             (_HOOKED,) * lacks_hooks + (_SUPPRESSED,) * bool(self.heard.suppressed),
         )
 
