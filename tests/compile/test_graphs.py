@@ -138,6 +138,14 @@ def test_each_kind_of_switch_changes_the_kernels(session):
     assert code() == usual
 
 
+def test_a_decomposition_can_be_switched_off_in_a_ci_job(debug, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    session = debug(torch.nn.Linear(4, 4, bias=False), normal(2, 4), target="compile")
+    session.passes.disable("decompose:aten.t.default")
+    assert session.optimized.nodes[0].op == "torch.ops.aten.t.default"
+    assert session.compare().ok
+
+
 def test_a_switch_that_is_an_option_gives_that_options_kernels(block, session):
     assert "{'max_fusion_size': 1}" in session.passes["fuse_kernels"].description
     session.passes.disable("fuse_kernels")

@@ -89,6 +89,9 @@ def test_every_hook_is_still_reached(session, compiled):
     frozen = compiled(layers, normal(1, 4, 5, 5), compile_options={"freezing": True})
     assert session.optimized and frozen.optimized
     compiled(lambda x: x @ x, normal(2, 2)).check([normal(3, 3)])
+    transposing = compiled(lambda x: x.t() + 1, normal(2, 2))
+    transposing.passes.disable("decompose:aten.t.default")
+    assert transposing.optimized
     with torch._dynamo.config.patch(suppress_errors=True), pytest.warns():
         compiled(lambda x: x @ x, normal(2, 2), compile_options={"post_grad_custom_pre_pass": abs})
     calls = engine_of(session).snapshot().backend._worker.call("counting", "hook_calls")

@@ -13,7 +13,7 @@ import platformdirs
 from gdebug.workers.process import Worker, WorkerSpec
 from gdebug.workers.workspace import Workspace
 
-_SETTINGS = ("PATH", "CXX", "TORCH", "OMP_", "MKL_", "ATEN_", "CUDA", "TRITON", "XDG_CACHE_HOME")
+_SETTINGS = ("PATH", "CXX", "TORCH", "OMP_", "MKL_", "ATEN_", "CUDA", "TRITON", "XDG_CACHE", "CI")
 """The variables that a worker reads once. With other values, a session gets another worker."""
 _shared: WeakValueDictionary[Any, "Connection"] = WeakValueDictionary()
 _lock = threading.RLock()  # a finalizer can run while it is held

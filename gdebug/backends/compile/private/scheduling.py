@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 from gdebug.backends.compile.private import lineage
 from gdebug.backends.compile.private.hooks import hook
 from gdebug.backends.compile.private.watch import current
-from gdebug.backends.compile.switches import FUSE, FUSIONS, LOWER
+from gdebug.backends.compile.switches import DECOMPOSE, FUSE, FUSIONS, LOWER
 
 BEGINS, ENDS = "# gdebug: call begins", "# gdebug: call ends"
 SWITCHED_OFF = "that fusion is switched off"
@@ -81,6 +81,14 @@ def _lowering(original: Any, node: fx.Node, *args: Any, **kwargs: Any) -> bool:
     if name not in watch.disabled:
         changes.places.append(lineage.origins_of([node]))
     return name in watch.disabled
+
+
+@hook(lowering_graph, "make_fallback")
+def _fallback(original: Any, op: Any, *args: Any, **kwargs: Any) -> None:
+    """Where the variable CI is set, Inductor refuses to call an op that it could decompose."""
+    if f"{DECOMPOSE}{op}" in current().disabled:
+        kwargs["warn"] = False
+    original(op, *args, **kwargs)
 
 
 @hook(scheduler.Scheduler, "can_fuse")
