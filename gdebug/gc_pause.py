@@ -2,28 +2,46 @@
 
 import _thread
 import gc
-import threading
+import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_holder = threading.Lock()
+_pauses: set[object] = set()
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Each collection walks all that was built so far, though none of it is garbage."""
-    is_first = _holder.acquire(blocking=False)
-    pauses = is_first and gc.isenabled()
+    """Each collection walks all that was built so far, though none of it is garbage.
+
+    The collector comes back when the last thread's pause ends, unless the user had turned it off.
+    """
+    pause = object()
     try:
-        if pauses:
+        if _pauses or gc.isenabled():
+            _pauses.add(pause)
             gc.disable()
         yield
     finally:
-        if pauses:
+        _end(pause)
+
+
+def _end(pause: object) -> None:
+    if pause in _pauses:
+        _pauses.remove(pause)
+        if not _pauses:
             gc.enable()
-        if is_first:
-            _holder.release()
+
+
+def _end_all() -> None:
+    """A forked child, such as a data loader, lacks the threads that would end them."""
+    for pause in list(_pauses):
+        _end(pause)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_end_all)
 
 
 def collect_soon() -> None:

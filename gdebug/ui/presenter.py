@@ -37,6 +37,7 @@ from gdebug.ui.protocol.names import Side
 from gdebug.ui.protocol.state import StatusDoc
 
 _STATUS_SECONDS, _FRAME_SECONDS = 0.1, 0.03
+_UNDER_WAY_SECONDS = 3.0
 _DRAWING_SECONDS = 70e-6
 """What the browser needs for each node. Background work leaves it the cores for that long."""
 _MANY_NODES = 5_000
@@ -63,6 +64,7 @@ def _optimize_quietly(now: Snapshot) -> None:
         now.optimize()
 
 
+@gc_paused()  # a collection would hold up the thread that sends the documents
 def _wait_until(moment: float) -> None:
     with suppress(Cancelled):
         while time.monotonic() < moment:
@@ -79,7 +81,8 @@ class Presenter:
         self.texts = dict.fromkeys(DOCUMENT_TYPES, "null")
         """The documents as JSON."""
         self.revision = 0
-        self._changed: set[str] = set()
+        self._sent_at: dict[str, float] = {}
+        """Of the documents that have changed since the start."""
         self.send: Callable[[Mapping[str, str], int], None] = lambda _texts, _revision: None
         self.jobs = JobThread()
         self._followed_at = 0.0
@@ -99,7 +102,7 @@ class Presenter:
         )
 
     def start(self) -> None:
-        self._changed.clear()
+        self._sent_at.clear()
         self.engine.events.subscribe(self._on_event)
         self.refresh()
 
@@ -124,15 +127,18 @@ class Presenter:
             self.documents.update(documents)
             if changed := {name: text for name, text in texts.items() if text != self.texts[name]}:
                 self.texts.update(changed)
-                self._changed.update(changed)
+                self._sent_at.update(dict.fromkeys(changed, time.monotonic()))
                 self.revision += 1
                 self.send(changed, self.revision)
 
-    def resend(self) -> None:
-        """All that has changed since the start."""
+    def resend(self, is_lost: bool) -> None:
+        """All that has changed since the start. A page that only waits gets nothing twice that
+        may still be on its way."""
         with self._lock:
+            settled = time.monotonic() - _UNDER_WAY_SECONDS
+            names = [name for name, at in self._sent_at.items() if is_lost or at < settled]
             self.revision += 1
-            self.send({name: self.texts[name] for name in self._changed}, self.revision)
+            self.send({name: self.texts[name] for name in names}, self.revision)
 
     def rename(self, names: Names) -> None:
         with self._lock:

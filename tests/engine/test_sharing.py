@@ -4,6 +4,8 @@ import copy
 import gc
 import multiprocessing
 import pickle
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,3 +68,21 @@ def test_a_forgotten_session_ends_without_waiting_for_a_collection():
 def test_a_session_says_that_it_cannot_go_to_another_process(fake, duplicate):
     with pytest.raises(gdebug.UsageError, match=r"save\(\)"):
         duplicate(fake)
+
+
+def test_the_collector_is_back_when_the_last_pause_ends_unless_the_user_turned_it_off():
+    script = """
+import gc
+from gdebug.gc_pause import gc_paused
+first, second = gc_paused(), gc_paused()
+first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+print(gc.isenabled())
+second.__exit__(None, None, None)
+print(gc.isenabled())
+gc.disable()
+with gc_paused():
+    pass
+print(gc.isenabled())
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert said.split() == ["False", "True", "False"]

@@ -14,6 +14,7 @@ from gdebug.examples import small_cnn
 from gdebug.progress import check_cancelled
 from gdebug.session import engine_of
 from gdebug.ui import cells
+from gdebug.ui import presenter
 from gdebug.ui.commands import Commands
 from gdebug.ui.jobs import Job, JobThread
 from gdebug.ui.presenter import Presenter
@@ -225,3 +226,18 @@ def test_the_page_chooses_the_loop_and_finds_the_largest_batch(debug):
     assert f"is {size};" in said and shown["sizes"] == {"batch": size}
     tops = map(sum, zip(*shown["iteration"]["parts"].values(), strict=True))
     assert max(tops) == session.recompute.footprint("sgd", 2).total_bytes <= 200 << 10
+
+
+def test_a_page_that_only_waits_gets_nothing_twice_that_is_on_its_way(fake, monkeypatch):
+    monkeypatch.setattr(presenter, "_UNDER_WAY_SECONDS", 3600)
+    page = Page(fake)
+    assert page["right"]["count"] == 2
+
+    def resent(is_lost):
+        page.messages.clear()
+        page.ask("resend", is_lost=is_lost)
+        return any("right" in message for message in page.messages)
+
+    assert (resent(False), resent(True)) == (False, True)
+    monkeypatch.setattr(presenter, "_UNDER_WAY_SECONDS", 0)
+    assert resent(False)

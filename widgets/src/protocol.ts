@@ -728,7 +728,9 @@ export interface Requests {
   };
 }
 
-export interface ResendArguments {}
+export interface ResendArguments {
+  is_lost: boolean;
+}
 
 export interface RetryArguments {}
 

@@ -23,9 +23,9 @@ class SettingCommands(CommandGroup):
         self._page.jobs.cancel(everything=True)
 
     @command(is_queued=False)
-    def resend(self) -> None:
+    def resend(self, is_lost: bool) -> None:
         """For a page that may have missed documents while it opened."""
-        self._page.resend()
+        self._page.resend(is_lost)
 
     @command(is_queued=False)
     def retry(self) -> None:

@@ -40,7 +40,8 @@ export function reconnect(model: AnyModel): () => void {
     if (await bypassTimeout(model).catch(() => false)) isMissing = true;
     const status: StatusDoc | null = JSON.parse(model.get("status"));
     if (isStopped || !(isMissing || status?.busy)) return;
-    if (isMissing || !isFirst) model.send({ id: "resend", method: "resend", arguments: {} });
+    const request = { id: "resend", method: "resend", arguments: { is_lost: isMissing } };
+    if (isMissing || !isFirst) model.send(request);
     timer = setTimeout(() => look(false), wait);
     wait = Math.min(2 * wait, LONGEST_WAIT_MS);
   }
