@@ -8,6 +8,8 @@ from gdebug.tables import Result, Row, Table, counted
 
 BREAK, PYTHON = "graph break", "Python"
 """The ops of a break's own node, and of any other place where Python runs between two graphs."""
+GRADIENT = "gradient of "
+"""Before a tensor's name, it names a result of a compiled training step."""
 NOT_FUSED = "not fused with "
 """It begins the name of an attribute, and an earlier node's name ends it."""
 OWN_LOOPS = "loops not fused"

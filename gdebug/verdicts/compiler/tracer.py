@@ -7,12 +7,11 @@ from gdebug.backend.capabilities import require
 from gdebug.backend.subject import Subject
 from gdebug.execution.evaluation import ancestors
 from gdebug.graph.model import Graph, Node
+from gdebug.graph.tracing import GRADIENT
 from gdebug.verdicts.blame import Blame
 from gdebug.verdicts.blaming import HARM
 from gdebug.verdicts.compiler.reproduction import CompiledRepro
 from gdebug.verdicts.criterion import Criterion
-
-_GRADIENT = "gradient of "
 
 
 def blame_tracer(subject: Subject, criterion: Criterion, found: Blame) -> Blame:
@@ -38,7 +37,7 @@ def blame_tracer(subject: Subject, criterion: Criterion, found: Blame) -> Blame:
 def node_near(graph: Graph, output: str) -> Node | None:
     """The nearest node with a line that leads to an output or, for a gradient that the graph does
     not give, the first that reads its tensor."""
-    if output.startswith(_GRADIENT):
-        readers = graph.consumers.get(output.removeprefix(_GRADIENT), ())
+    if output.startswith(GRADIENT):
+        readers = graph.consumers.get(output.removeprefix(GRADIENT), ())
         return next((node for node in readers if node.source), None)
     return next((node for node in ancestors(graph, [output]) if node.source), None)

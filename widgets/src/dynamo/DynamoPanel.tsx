@@ -65,9 +65,7 @@ export function DynamoPanel({ store }: Props) {
       <section>
         <p>
           <strong>{counted(breaks.length, "graph break")}</strong>{" "}
-          <span class="gd-muted">
-            {breaks.length ? "Nothing is fused across one." : "The model is compiled as one graph."}
-          </span>
+          {breaks.length > 0 && <span class="gd-muted">Nothing is fused across one.</span>}
         </p>
         <ul aria-label="Graph breaks">
           {breaks.map((found, at) => (

@@ -24,8 +24,9 @@ from gdebug.backends.pytorch.private import pytree, set_version, version_of
 from gdebug.backends.pytorch.randomness import random_state
 from gdebug.backends.pytorch.state import OF_EVERY_MODULE, is_same_content
 from gdebug.errors import ModelError, UsageError
+from gdebug.graph.tracing import GRADIENT
 
-LOSS, GRADIENT = "loss", "gradient of "
+LOSS = "loss"
 _CARRIED = (bool, int, float, str)
 Results = dict[str, Any]
 """By role: "output 0", "loss", "gradient of w"."""

@@ -15,11 +15,11 @@ from gdebug.backends.compile.worker.graphs.routines import (
     variable_for,
 )
 from gdebug.backends.compile.worker.graphs.values import BoundStep, Draft, Renamer
-from gdebug.backends.compile.worker.model import GRADIENT, LOSS, SentModel
+from gdebug.backends.compile.worker.model import LOSS, SentModel
 from gdebug.backends.compile.worker.tape import End, Finished, Link, Replayer, Tape, Visit
 from gdebug.backends.pytorch.randomness import random_state, set_random_state
 from gdebug.graph.model import Break, Graph, Node, Phase, Training, Trait
-from gdebug.graph.tracing import BREAK, NOT_FUSED, OWN_LOOPS, PYTHON
+from gdebug.graph.tracing import BREAK, GRADIENT, NOT_FUSED, OWN_LOOPS, PYTHON
 
 
 @dataclass
