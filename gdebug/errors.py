@@ -63,6 +63,10 @@ class CrashError(GdebugError):
     """The runtime's process died. The next call starts a new one."""
 
 
+class KilledError(CrashError):
+    """The runtime's process was ended from outside, which says nothing about the model."""
+
+
 class Cancelled(GdebugError):
     """The work was stopped before it finished."""
 

@@ -53,7 +53,7 @@ def writing(path: Path | str) -> Iterator[None]:
         raise StorageError(f"Cannot write to {path}: {error.strerror or error}.{hint}") from None
 
 
-def _identity(path: Path | str) -> tuple[int, ...] | None:
+def identity_of(path: Path | str) -> tuple[int, ...] | None:
     """The same through any link, and after a rename. A new file on the old inode has another."""
     try:
         found = os.stat(path)
@@ -114,19 +114,19 @@ class SourceFiles:
             _recording.reset(token)
 
     def add(self, path: Path | str) -> None:
-        name, identity = os.path.abspath(path), _identity(path)
+        name, identity = os.path.abspath(path), identity_of(path)
         if self._read.get(name) != identity and (found := _fingerprint(path)):
             self._fingerprints.add(found)
         self._read[name] = identity
 
     def check_spares(self, path: Path, is_archive: bool = False) -> None:
-        if (target := _identity(path)) is None:
+        if (target := identity_of(path)) is None:
             return
         read = dict(self._read)
         if self.archive and not is_archive:
             read[str(self.archive)] = None
         for name, then in read.items():
-            if target in (then, _identity(name)):
+            if target in (then, identity_of(name)):
                 known_as = "" if name == os.path.abspath(path) else f" (as {name})"
                 raise UsageError(
                     f"{path} is a file that is being debugged{known_as}. Choose another path."
@@ -137,7 +137,7 @@ class SourceFiles:
                 f"{path} is a file that the saved session came from, or a copy of one. "
                 "Choose another path."
             )
-        is_own = self.archive is not None and target == _identity(self.archive)
+        is_own = self.archive is not None and target == identity_of(self.archive)
         if self.lacks_model and not is_own and _may_be_model_data(path):
             raise UsageError(
                 f"{path} may be the model of this saved session, or its weights or inputs. "

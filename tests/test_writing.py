@@ -2,6 +2,9 @@
 
 import os
 import re
+import subprocess
+import sys
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -222,3 +225,52 @@ def test_a_reproduction_replaces_only_its_own_files_and_keeps_names_as_text(debu
             found.save_repro(tmp_path)
         assert contents(tmp_path) == before
         (tmp_path / name).write_bytes(kept)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mapped files")
+def test_the_file_behind_a_mapped_tensor_or_weight_is_spared(debug, tmp_path):
+    model, weights, sample = nn.Linear(4, 2), tmp_path / "w.pt", tmp_path / "x.npy"
+    torch.save(model.state_dict(), weights)
+    model.load_state_dict(torch.load(weights, mmap=True), assign=True)
+    np.save(sample, normal(3, 4))
+    session = debug(model, torch.from_numpy(np.load(sample, mmap_mode="c")), target="torch")
+    for path in (weights, sample):
+        with pytest.raises(gdebug.UsageError, match="being debugged"):
+            session.save_model(path)
+
+
+def test_a_named_tuple_goes_live_again(debug, tmp_path):
+    class Model(nn.Module):
+        def forward(self, pair):
+            return pair.first * 2 + pair.second
+
+    pair = namedtuple("Pair", "first second")(torch.ones(2), torch.full((2,), 5.0))
+    debug(Model(), (pair,), target="torch").save(tmp_path / "s.gdebug")
+    with gdebug.load(tmp_path / "s.gdebug", Model()) as loaded:
+        np.testing.assert_array_equal(*loaded.run().resume().outputs.values(), [7, 7])
+
+
+def test_a_string_is_saved_whole(debug, tmp_path):
+    model = parse("g (string[1] x) => (string[1] y) { y = Identity(x) }")
+    debug(model, np.array(["a\0"], object)).save(tmp_path / "s.gdebug")
+    with gdebug.load(tmp_path / "s.gdebug", model) as loaded:
+        assert inputs_of(loaded)["x"].tolist() == ["a\0"]
+
+
+@pytest.mark.slow
+def test_control_characters_in_names_stay_out_of_headlines_and_reproductions(debug, tmp_path):
+    model, suffix = faulty_fusion(), "\x1b[31m\0z"
+    graph = model.graph
+    for names in (names for node in graph.node for names in (node.input, node.output)):
+        names[:] = [name + suffix for name in names]
+    for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+        value.name += suffix
+    session = debug(model)
+    session.passes.enable("onnxscript")
+    blame = session.blame()
+    blame.save_repro(tmp_path)
+    command = [sys.executable, tmp_path / "repro.py"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "The optimized model is wrong." in done.stdout
+    for text in (done.stdout, blame.headline, session.compare().headline, session.check().headline):
+        assert "\x1b" not in text and "\0" not in text

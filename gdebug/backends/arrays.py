@@ -5,19 +5,22 @@ import math
 import os
 import zipfile
 from collections import UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
+from gdebug.backends.mapped import note_files_behind
 from gdebug.errors import InputError
 from gdebug.files import note_read
 from gdebug.limits import Limits, how_to_raise, over
 from gdebug.tensors.arrays import Array, numpy_dtype
 
 _MARKS = ("_dynamo", "_has_dynamo", "_specialize_on")
+_STRING_BYTES = 56
+"""What Python takes for a string, however short."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ def stored_arrays(
         )
         if dtype.hasobject or min(shape, default=0) < 0:
             raise ValueError("not a plain array")
-        return StoredArray(path, member, shape, math.prod(shape) * dtype.itemsize)
+        least = _STRING_BYTES if dtype.kind in "US" else 1
+        return StoredArray(path, member, shape, math.prod(shape) * max(dtype.itemsize, least))
 
     with _opened(path) as file:
         is_zip = file.read(2) == b"PK"
@@ -96,20 +100,6 @@ def in_order_if_unnamed(found: Any) -> Any:
     names = list(found) if isinstance(found, dict) else []
     is_unnamed = names and names == [f"arr_{at}" for at in range(len(names))]
     return tuple(found.values()) if is_unnamed else found
-
-
-def note_files_behind(inputs: Any) -> None:
-    """What `numpy.load` gives for an .npz file, or with `mmap_mode`, stays in the user's file."""
-    if isinstance(inputs, np.lib.npyio.NpzFile):
-        if inputs.zip and inputs.zip.filename:
-            note_read(inputs.zip.filename)
-    elif isinstance(inputs, np.memmap) and inputs.filename:
-        note_read(inputs.filename)
-    elif isinstance(inputs, np.ndarray):
-        note_files_behind(inputs.base)
-    elif isinstance(inputs, Mapping | tuple):
-        for item in inputs.values() if isinstance(inputs, Mapping) else inputs:
-            note_files_behind(item)
 
 
 def to_array(data: Any) -> Array:

@@ -9,6 +9,7 @@ from gdebug.backend.config import Config, Mode
 from gdebug.backend.options import Options
 from gdebug.backend.protocol import Backend
 from gdebug.backend.request import OpenRequest
+from gdebug.backends.mapped import note_files_behind
 from gdebug.errors import SetupError, UsageError
 
 BACKENDS: dict[Mode, str] = {  # a model's default target is the first that accepts it
@@ -49,5 +50,7 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
         raise SetupError(
             f'target="{config.target}" needs {error.name}: `pip install {error.name}`. {error}'
         ) from None
+    if hasattr(request.model, "named_buffers"):  # a module, or an ExportedProgram
+        note_files_behind((*request.model.parameters(), *request.model.buffers()))
     backend: Backend = module.open_backend(request, config)
     return backend

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -18,11 +19,19 @@ from gdebug.backend.samples import BoundSample, DimensionError
 from gdebug.backend.subject import Subject
 from gdebug.backends.arrays import to_array
 from gdebug.backends.sample_sources import Given, Samples
-from gdebug.check.kept import KeptInputs
+from gdebug.check.kept import KeptInputs, unless_written, while_unchanged
 from gdebug.check.report import CheckReport, CheckRow
 from gdebug.check.running import Bench, Benches, binder_of
 from gdebug.check.steps import Carry
-from gdebug.errors import Cancelled, GdebugError, InputError, SetupError, StorageError, UsageError
+from gdebug.errors import (
+    Cancelled,
+    GdebugError,
+    InputError,
+    KilledError,
+    SetupError,
+    StorageError,
+    UsageError,
+)
 from gdebug.progress import check_cancelled, report
 from gdebug.tables import counted
 from gdebug.verdicts.criterion import Criterion
@@ -32,7 +41,7 @@ from gdebug.verdicts.trials import FAILURES
 
 _FATAL = (Cancelled, SetupError, StorageError)
 """No other sample would fare better."""
-_MOST_SENTENCES = 12
+_MOST_SENTENCES, _MOST_SIZES = 12, 1_000_000
 _BAR_CELLS, _BAR_SECONDS = 20, 0.1
 _NO_LAST_STEP = "The step before it gave no result."
 _ALL_NAN = "Its outputs are NaN on both sides, so there is no number to compare."
@@ -64,7 +73,12 @@ def _combinations(dims: Any) -> list[dict[str, int]]:
         return [{}]
     if not isinstance(dims, Mapping):
         raise InputError(f'dims takes sizes by name, such as {{"seq": [1, 7, 512]}}, not {dims!r}.')
-    lists = {n: list(s) if isinstance(s, Iterable) else [s] for n, s in dims.items()}
+    lists = {
+        name: list(itertools.islice(s if isinstance(s, Iterable) else [s], _MOST_SIZES + 1))
+        for name, s in dims.items()
+    }
+    if math.prod(map(len, lists.values())) > _MOST_SIZES:
+        raise InputError(f"dims gives over {_MOST_SIZES:,} combinations of sizes. Choose fewer.")
     for name, sizes in lists.items():
         if not sizes or not all(isinstance(n, Integral) and int(n) >= 0 for n in sizes):
             raise InputError(
@@ -215,10 +229,13 @@ class _Check:
             yield replace(row, _inputs=self._keeping(data, row, is_changed))
 
     def _keeping(self, data: Any, row: CheckRow, is_changed: bool) -> Callable[[], Any]:
-        is_held = self._samples is None or self._samples.are_held
-        if isinstance(data, Unavailable) or (is_held and not is_changed):
+        if isinstance(data, Unavailable) or (self._samples is None and not is_changed):
             return partial(require, data)
-        return self._kept.keep(data, row.rank)
+        if isinstance(data, str | os.PathLike):
+            return while_unchanged(data)
+        copy = self._kept.keep(data, row.rank)
+        is_held = self._samples and self._samples.are_held and not is_changed
+        return unless_written(data, copy) if is_held else copy
 
     def _judged(
         self, name: str, bound: BoundSample, states: tuple[Outputs, Outputs]
@@ -229,6 +246,8 @@ class _Check:
             try:
                 inputs = replace(bound.inputs, values={**bound.inputs.values, **state})
                 results.append(bench.run(optimize, inputs))
+            except KilledError as error:
+                return CheckRow(name, False, math.inf, str(error), checked=False), None
             except FAILURES as error:
                 who = bench.judge.candidate if optimize else bench.judge.original
                 cause = f"{who.capitalize()} gives no result. {error}"

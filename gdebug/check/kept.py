@@ -3,14 +3,19 @@
 import heapq
 import io
 import itertools
+import os
 import pickle
 import tempfile
+import zlib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from gdebug.backends.arrays import to_array
+from gdebug.backends.mapped import leaves
 from gdebug.errors import UsageError
+from gdebug.files import identity_of
 
 MOST_BYTES = 512 << 20
 
@@ -21,6 +26,36 @@ class _Pickler(pickle.Pickler):
         if hasattr(item, "untyped_storage") and not isinstance(item, type):
             return item.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
+
+
+def while_unchanged(path: str | os.PathLike[str]) -> Callable[[], Any]:
+    """The way to a sample that is a file, or a folder of them."""
+    place = Path(os.path.expanduser(path)).absolute()
+
+    def identities() -> list[Any]:
+        return list(map(identity_of, sorted(place.rglob("*.pb")) or [place]))
+
+    def get() -> Any:
+        if identities() != then:
+            raise UsageError(f"{path} has changed since this row was checked.")
+        return path
+
+    then = identities()
+    return get
+
+
+def unless_written(sample: Any, copy: Callable[[], Any]) -> Callable[[], Any]:
+    """The way to the caller's own sample or, once that has been written to, to its copy."""
+
+    def content() -> list[Any] | None:
+        try:
+            arrays = (to_array(leaf) for leaf in leaves(sample))
+            return [(array.shape, zlib.crc32(array.tobytes())) for array in arrays]
+        except (ValueError, TypeError, RuntimeError):  # it is no plain data
+            return None
+
+    then = content()
+    return lambda: sample if content() == then else copy()
 
 
 class KeptInputs:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from gdebug.errors import UsageError
+from gdebug.errors import UsageError, printable
 from gdebug.graph.model import LIVE_ONLY
 from gdebug.tables import Result, Row, Table, counted, plain
 from gdebug.verdicts.float16.ranges import ValueRange
@@ -119,7 +119,7 @@ class CheckReport(Result):
             sentences.append(f"{self.compared}: {figure}, held to {self.standard}.")
         if self.skipped and not unchecked:
             sentences.append(f"{counted(len(self.skipped), 'check')} could not run.")
-        return " ".join([*sentences, *self.warnings[:2]])
+        return printable(" ".join([*sentences, *self.warnings[:2]]))
 
     def table(self) -> Table:
         return self._table(self.rows, [])

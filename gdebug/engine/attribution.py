@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from gdebug.backend.config import Config
 from gdebug.backend.optimized import PROVIDER, Effect, Optimized, PassInfo
-from gdebug.errors import CrashError, OptimizerError
+from gdebug.errors import CrashError, KilledError, OptimizerError
 from gdebug.graph.model import Node
 from gdebug.verdicts.trials import repeated
 
@@ -56,6 +56,8 @@ class Attribution:
         config = replace(self._config, disabled=disabled, options=options)
         try:
             return repeated(lambda: self._optimize(config))
+        except KilledError:
+            raise
         except (OptimizerError, CrashError):
             return None
 

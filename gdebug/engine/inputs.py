@@ -5,7 +5,10 @@ from typing import Any
 
 from gdebug.backend.config import GivenInputs
 from gdebug.backend.request import OpenRequest
-from gdebug.backends.arrays import copied, note_files_behind, read_file
+from gdebug.backends.arrays import copied, read_file
+from gdebug.backends.mapped import leaves, note_files_behind
+from gdebug.errors import InputError
+from gdebug.limits import Limits, how_to_raise, over
 
 
 def given_inputs(request: OpenRequest, inputs: Any) -> GivenInputs:
@@ -13,7 +16,20 @@ def given_inputs(request: OpenRequest, inputs: Any) -> GivenInputs:
     another target is opened or the session is saved. An ONNX model's are copied as they are bound,
     which checks a file's shapes before it is read."""
     note_files_behind(inputs)
+    _check_broadcasts(inputs, request.limits)
     if request.is_onnx:
         return GivenInputs(inputs)
     is_file = isinstance(inputs, str | os.PathLike)
     return GivenInputs(read_file(inputs, request.limits) if is_file else copied(inputs))
+
+
+def _check_broadcasts(inputs: Any, limits: Limits) -> None:
+    """A broadcast view takes no memory until it is copied."""
+    for item in leaves(inputs):
+        is_tensor = str(getattr(item, "layout", "")) == "torch.strided" and not item.is_nested
+        strides = item.stride() if is_tensor else getattr(item, "strides", ())
+        if 0 in strides and item.nbytes > limits.input_bytes:
+            raise InputError(
+                f"A copy of the broadcast input of shape {list(item.shape)} would take "
+                f"{over(item.nbytes, limits.input_bytes)}. {how_to_raise('input_bytes')}"
+            )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import namedtuple
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -37,7 +38,8 @@ def inputs_used(request: OpenRequest, now: Snapshot) -> Any:
 def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
     """The tree, its members and a digest of both."""
     members: dict[str, bytes] = {}
-    leaves, marks = list[dict[str, Any]](), list[Marks]()
+    later: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    """Parts of the tree, with what they get after the digest: those of older files lack it."""
 
     def visit(item: Any) -> Any:
         if isinstance(item, os.PathLike) or (
@@ -53,17 +55,20 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
         if isinstance(item, Mapping):
             return {"named": {str(key): visit(item[key]) for key in item}}
         if isinstance(item, list | tuple):
-            return {"tuple" if isinstance(item, tuple) else "list": list(map(visit, item))}
+            branch = {"tuple" if isinstance(item, tuple) else "list": list(map(visit, item))}
+            if hasattr(item, "_fields"):
+                later.append((branch, {"fields": list(item._fields)}))
+            return branch
         if not hasattr(item, "dtype"):
             raise TypeError(type(item).__name__)
         array = to_array(item)
         if array.dtype.kind in "OUS":
-            return {"texts": array.astype(str).tolist()}
+            return {"texts": np.asarray(np.frompyfunc(_text, 1, 1)(array), object).tolist()}
         name = f"inputs/{len(members)}.bin"
         members[name] = array.tobytes()
-        leaves.append(leaf := {"member": name, "dtype": array.dtype.name, "shape": [*array.shape]})
-        leaf.update(_order(item))
-        marks.append(marks_of(item))
+        leaf = {"member": name, "dtype": array.dtype.name, "shape": [*array.shape], **_order(item)}
+        if (marks := marks_of(item)) != Marks():
+            later.append((leaf, {"marks": json.loads(json.dumps(asdict(marks)))}))
         return leaf
 
     if isinstance(inputs, Withheld):
@@ -75,9 +80,13 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
     except (TypeError, RuntimeError, InputError):  # a class of the user's own, or no data
         return None, {}, UNKNOWN
     digest = hashlib.sha256(b"".join([json.dumps(tree).encode(), *members.values()]))
-    for leaf, own in zip(leaves, marks, strict=True):  # the digests of older files lack them
-        leaf.update({"marks": json.loads(json.dumps(asdict(own)))} if own != Marks() else {})
+    for part, more in later:
+        part.update(more)
     return tree, members, digest.hexdigest()
+
+
+def _text(item: Any) -> str:
+    return item.decode() if isinstance(item, bytes) else str(item)
 
 
 def _order(item: Any) -> dict[str, list[int]]:
@@ -94,6 +103,9 @@ def restore(tree: Any, read: Callable[[str], bytes]) -> Any:
         return {key: restore(item, read) for key, item in tree["named"].items()}
     if "pairs" in tree:
         return {restore(key, read): restore(item, read) for key, item in tree["pairs"]}
+    if "fields" in tree:  # no class is imported for a file
+        kind: Any = namedtuple("Inputs", tree["fields"], rename=True)  # type: ignore[misc]
+        return kind(*(restore(item, read) for item in tree["tuple"]))
     for key, collect in (("tuple", tuple), ("list", list)):
         if key in tree:
             return collect(restore(item, read) for item in tree[key])

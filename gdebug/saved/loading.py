@@ -15,7 +15,7 @@ from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.engine import Engine
 from gdebug.engine.inputs import given_inputs
 from gdebug.engine.settings import with_changes
-from gdebug.errors import Cancelled, GdebugError, ModelError, UsageError
+from gdebug.errors import Cancelled, GdebugError, InputError, ModelError, UsageError
 from gdebug.limits import limits_from
 from gdebug.recompute.cards.iteration import OPTIMIZERS
 from gdebug.saved import inputs as stored_inputs
@@ -26,6 +26,10 @@ from gdebug.saved.rerecorded import Rerecorded, is_of_version_1
 
 _NAMES_A_FILE = re.compile(
     r"[/\\]|\.(so|dll|dylib|json)\b|(?<![a-z])(path|dir|folder|file|lib)", re.IGNORECASE
+)
+_PLAIN_INPUTS = (
+    "A file holds its inputs as plain tuples, dicts and tensors. If the model needs their own "
+    "classes, give them as inputs=."
 )
 _PLACE = ("device", "provider_options")
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits", "parallelize")
@@ -56,7 +60,12 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
         config = with_changes(config, {name: options[name] for name in _PLACE if name in options})
         if "provider_options" not in options:
             _refuse_paths(config)
-        engine = Engine(request, config, has_plan=True)
+        try:
+            engine = Engine(request, config, has_plan=True)
+        except (ModelError, InputError) as error:
+            if inputs is None and request.is_pytorch and contents.inputs:
+                raise type(error)(f"{error}\n{_PLAIN_INPUTS}") from None
+            raise
     try:
         contents = _with_newer_passes(engine, _for_model(engine, archive, contents))
         _restore_choices(engine, contents)

@@ -14,6 +14,7 @@ MASKED = -9e3
 """The smallest mask in use is -10,000, with a score added to it."""
 SURELY_MASKED = -1e8
 """From here down it is no quantity, and any other mask may stand in for it."""
+_TINY = 1e-140
 SEVERITY: tuple[Verdict, ...] = ("none", "values", "nonfinite", "shape", "dtype")
 
 
@@ -137,6 +138,15 @@ def _magnitudes(expected: Array) -> tuple[float, float]:
     return float(np.sqrt(np.mean(usual**2))), float(usual[-1])
 
 
+def _norm(vector: Array) -> float:
+    """The squares of a float64 can overflow, or vanish."""
+    norm = math.sqrt(np.einsum("i,i->", vector, vector))
+    if _TINY < norm < math.inf:
+        return norm
+    largest = float(np.abs(vector).max(initial=0))
+    return largest * float(np.linalg.norm(vector / largest)) if 0 < largest < math.inf else largest
+
+
 def _numeric(
     expected: Array, actual: Array, tolerance: Tolerance, types: tuple[str, str]
 ) -> Deviation:
@@ -146,7 +156,7 @@ def _numeric(
     floor, _ = tolerance.bounds(expected)
     exact = is_integral(expected) and floor == 0 and tolerance.rtol == 0
     counts = np.zeros(4, np.int64)
-    sums, masked_sums = np.zeros(4), np.zeros(2)
+    norms, product, masked_sums = np.zeros(3), 0.0, np.zeros(2)
     worst, wrong, misplaced, is_masked = 0.0, 0, 0, has_mask(expected)
     for left, right in zip(chunks(expected), chunks(actual), strict=True):
         a, b = as_real(left).astype(np.float64), as_real(right).astype(np.float64)
@@ -166,9 +176,11 @@ def _numeric(
             doubtful = ~shown & (a > SURELY_MASKED)
             masked_sums += [np.square(side[doubtful]).sum() for side in (a, gap)]
             a, b, gap = a[shown], b[shown], gap[shown]
-        sums += [np.einsum("i,i->", x, y) for x, y in ((a, a), (b, b), (a, b), (gap, gap))]
-    norm_a, norm_b, norm_gap = np.sqrt(sums[[0, 1, 3]]).tolist()
-    relative = norm_gap / norm_a if norm_a else (math.inf if norm_gap else 0.0)
+        norms = np.hypot(norms, [_norm(a), _norm(b), _norm(gap)])
+        product += float(np.einsum("i,i->", a, b))
+    norm_a, norm_b, norm_gap = norms.tolist()
+    relative = norm_gap / norm_a if 0 < norm_a < math.inf else (math.inf if norm_gap else 0.0)
+    has_angle = _TINY**2 < norm_a * norm_b < math.inf
     if masked_sums[0]:
         relative = max(relative, math.sqrt(masked_sums[1] / masked_sums[0]))
     verdict: Verdict = "values" if wrong > tolerance.outliers * expected.size else "none"
@@ -178,7 +190,7 @@ def _numeric(
         *types,
         absolute=worst,
         relative=relative,
-        cosine=min(1.0, float(sums[2]) / (norm_a * norm_b)) if norm_a and norm_b else None,
+        cosine=min(1.0, product / (norm_a * norm_b)) if has_angle else None,
         wrong=wrong + misplaced,
         nan=(nan_a, nan_b),
         inf=(inf_a, inf_b),

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from gdebug.check.report import CheckReport
+from gdebug.errors import printable
 from gdebug.graph.model import LIVE_ONLY
 from gdebug.tables import Result, Row, Table, counted, format_bytes, format_seconds, plain
 from gdebug.verdicts.float16.ranges import ValueRange, describe_ranges
@@ -132,7 +133,7 @@ class Tuning(Result):
     @property
     def headline(self) -> str:
         """The verdict with its figures, and all that qualifies it."""
-        return " ".join([self.finding, *self.warnings])
+        return printable(" ".join([self.finding, *self.warnings]))
 
     def table(self) -> Table:
         def cells(plan: PrecisionPlan) -> tuple[Any, ...]:

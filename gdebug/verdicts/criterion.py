@@ -121,8 +121,9 @@ def _cosine(expected: Array, actual: Array) -> Array:
         is_same = (expected <= SURELY_MASKED) | np.isclose(as_real(actual), as_real(expected), 0.01)
         finite &= (expected > MASKED) | (actual > MASKED) | ~is_same
     a, b = (np.where(finite, side, 0).astype(np.float64) for side in (expected, actual))
-    norms = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
-    errors = np.where(norms > 0, 1 - np.einsum("ij,ij->i", a, b) / norms, 1.0)
+    x, y = (side / np.abs(side).max(-1, keepdims=True) for side in (a, b))  # or squares overflow
+    norms = np.linalg.norm(x, axis=-1) * np.linalg.norm(y, axis=-1)
+    errors = np.where(norms > 0, 1 - np.einsum("ij,ij->i", x, y) / norms, 1.0)
     return np.where((a == b).all(-1), 0.0, np.maximum(errors, 0.0))
 
 

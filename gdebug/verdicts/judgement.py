@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gdebug.backend.capabilities import Inputs, Unavailable
 from gdebug.backend.reference import EagerRecord
+from gdebug.errors import printable
 from gdebug.tables import counted
 from gdebug.tensors.deviation import Deviation, Tolerance, Verdict, worst_of
 from gdebug.verdicts.criterion import Outputs, has_no_number
@@ -90,7 +91,7 @@ class Judgement:
 def headline_of(finding: str, basis: str, warnings: Sequence[str], skipped: Sequence[str]) -> str:
     """The finding, what it rests on, and all that qualifies it."""
     unchecked = f"{counted(len(skipped), 'check')} could not run." if skipped else ""
-    return " ".join(filter(None, (finding, basis, *warnings, unchecked)))
+    return printable(" ".join(filter(None, (finding, basis, *warnings, unchecked))))
 
 
 def describe_inputs(inputs: Inputs) -> str:
@@ -100,7 +101,7 @@ def describe_inputs(inputs: Inputs) -> str:
     ]
     listed = ", ".join(shapes[:2]) + (f" and {len(shapes) - 2} more" if len(shapes) > 2 else "")
     kind = "generated inputs" if inputs.is_synthetic else "the given inputs"
-    return f"{kind} ({listed})" if shapes else "no inputs"
+    return f"{kind} ({printable(listed)})" if shapes else "no inputs"
 
 
 def describe_nonfinite(outputs: Mapping[str, Deviation]) -> str:

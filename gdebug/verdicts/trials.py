@@ -9,7 +9,7 @@ from gdebug.backend.capabilities import Pipeline, Unavailable, require
 from gdebug.backend.optimized import Optimized
 from gdebug.backend.reference import EagerRecord
 from gdebug.backend.subject import Subject
-from gdebug.errors import CrashError, GdebugError, OptimizerError, RunError
+from gdebug.errors import CrashError, GdebugError, KilledError, OptimizerError, RunError
 from gdebug.graph.dependence import random_values
 from gdebug.tensors.deviation import Tolerance
 from gdebug.verdicts.criterion import Criterion, Outputs
@@ -36,6 +36,8 @@ class Outcome:
 
 
 def outcome_of(error: GdebugError) -> Outcome:
+    if isinstance(error, KilledError):
+        raise error
     if isinstance(error, CrashError):
         return Outcome("crash", str(error).partition(" The next call")[0])
     return Outcome("load" if isinstance(error, OptimizerError) else "run", str(error))

@@ -19,7 +19,7 @@ from math import inf
 from pathlib import Path
 from typing import IO, Any
 
-from gdebug.errors import Cancelled, CrashError, GdebugError, SetupError, StorageError
+from gdebug.errors import Cancelled, CrashError, GdebugError, KilledError, SetupError, StorageError
 from gdebug.files import writing
 from gdebug.progress import check_cancelled, current_task, holding
 from gdebug.workers.workspace import Process, Workspace
@@ -282,8 +282,12 @@ class Worker:
             how = signal.Signals(-code).name
         except ValueError:
             how = f"exit code {code}"
-        if how == "SIGKILL":
-            how += ", as when memory runs out"
+        if how in ("SIGKILL", "SIGTERM", "SIGHUP"):
+            return KilledError(
+                f"{self._spec.title} was ended from outside ({how}"
+                f"{', as when memory runs out' * (how == 'SIGKILL')}) while {doing}. "
+                "That says nothing about the model. The next call starts it again."
+            )
         text = re.sub(r"\x1b\[[\d;]*m", "", self._log.read_text(errors="replace")[-4000:])
         lines = filter(str.strip, text.splitlines()[1:])
         last = [line for line in lines if not re.search(self._spec.log_noise, line)][-3:]

@@ -235,3 +235,13 @@ def test_a_tokenizers_output_is_fitted_to_the_model(taken):
         assert plain_run(decoder(), inputs)["y"].shape == (1, 2, 3, 3)
     with pytest.raises(gdebug.InputError, match="padding=True"):
         taken(decoder(), tokenizer(["a", "a b"]))
+
+
+def test_inputs_that_are_small_only_until_they_are_read_are_refused(debug, tmp_path):
+    with (tmp_path / "x.npy").open("wb") as file:
+        header = {"descr": "<U0", "fortran_order": False, "shape": (10**10,)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(gdebug.InputError, match="input_bytes"):
+        debug(parse("g (string[n] x) => (string[n] y) { y = Identity(x) }"), tmp_path / "x.npy")
+    with pytest.raises(gdebug.InputError, match=r"broadcast input.*input_bytes"):
+        debug(parse(PAIR), (np.broadcast_to(np.float32(1), (10**11, 2)), K))

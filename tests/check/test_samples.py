@@ -173,3 +173,20 @@ def test_progress_has_a_bar_and_steps_that_carry_nothing_say_so(pair):
     report = pair.check([filled(1)] * 2, steps=2, progress=lines.append)
     assert "░ row 1 of 4" in lines[0]
     assert report.ok and "No step after the first" in report.skipped[0]
+
+
+def test_a_row_keeps_the_inputs_that_it_was_checked_on(pair, tmp_path):
+    sample, path = filled(9), tmp_path / "sample.npz"
+    np.savez(path, x=sample)
+    in_memory, in_a_file = pair.check([sample, path]).rows
+    assert in_memory.inputs is sample and in_a_file.inputs == path
+    sample[:] = 1
+    np.savez(path, x=sample[:1])
+    np.testing.assert_array_equal(in_memory.inputs, filled(9))
+    with pytest.raises(gdebug.UsageError, match="has changed since"):
+        _ = in_a_file.inputs
+
+
+def test_a_sweep_without_end_is_refused(pair):
+    with pytest.raises(gdebug.InputError, match="over 1,000,000 combinations"):
+        pair.check(dims={"batch": range(1, 10**12)})

@@ -107,3 +107,14 @@ def test_a_modules_output_keys_pair_with_a_second_models_names(debug, y, z):
     second = parse(f"g (float[4] x) => (float[4] z, float[4] y) {{ z = {z}(x) y = {y}(x) }}")
     s = debug(lambda x: {"y": x.relu(), "z": x.tanh()}, normal(4), against=second)
     assert s.compare().ok == s.check().ok == (y == "Relu")
+
+
+@pytest.mark.parametrize("scale", [1e160, 1e-170])
+def test_a_float64_whose_square_does_not_fit_has_its_true_error(debug, scale):
+    first, second = (
+        parse(f"g (double[3] x) => (double[3] y) {{ y = {op}(x) }}") for op in ("Identity", "Neg")
+    )
+    s = debug(first, np.array([1.0, 2, 3]) * scale, against=second)
+    for metric in ("relative", "cosine"):
+        found = s.compare(metric=metric, limit=0.01)
+        assert (found.ok, found.error) == (False, pytest.approx(2))

@@ -103,3 +103,20 @@ def test_a_cleaned_temporary_folder_is_named_and_is_no_finding(debug, tmp_path, 
     for call in (s.blame, s.compare, s.diff, s.profile, lambda: s.save_model(tmp_path / "m")):
         with pytest.raises(gdebug.StorageError, match="temporary files were removed"):
             call()
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_killed_every_time_gives_no_verdict(debug, monkeypatch):
+    s, wait = debug(conv_bn_relu()), Worker._wait
+    assert s.optimized
+
+    def killing_wait(worker):
+        worker._process.kill()
+        worker._process.wait()
+        wait(worker)
+
+    monkeypatch.setattr(Worker, "_wait", killing_wait)
+    with pytest.raises(gdebug.CrashError, match="says nothing about the model"):
+        s.blame()
+    (row,) = s.check().rows
+    assert not row.checked and "ended from outside" in row.cause

@@ -72,7 +72,8 @@ for output, want, got in zip(model.graph.output, expected, actual):
         same = np.array_equal(got, want)
     if not same:
         failed = True
-        print(f"{output.name} differs.\\nexpected {want.dtype}{list(want.shape)}\\n{want}")
+        name = repr(output.name)[1:-1]
+        print(f"{name} differs.\\nexpected {want.dtype}{list(want.shape)}\\n{want}")
         print(f"got {got.dtype}{list(got.shape)}\\n{got}")
 print("The $candidate is wrong." if failed else "The $candidate agrees.")
 sys.exit(int(failed))
@@ -144,7 +145,8 @@ def write_repro(
             return f"[{', '.join(stored(f'{name}.{at}', item) for at, item in enumerate(data))}]"
         if data is None:
             return "None"
-        key = f"_{name}" if name in ("file", "allow_pickle") else name
+        is_fit = name.isprintable() and name not in ("file", "allow_pickle")
+        key = name if is_fit else f"_{len(arrays)}"
         arrays[key] = data.astype(str) if data.dtype == object else data
         return f"stored[{key!r}]" + (".astype(object)" if data.dtype == object else "")
 
