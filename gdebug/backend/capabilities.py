@@ -180,6 +180,10 @@ class Capabilities:
     run: Callable[[Pipeline], AbstractContextManager[Runner]] | Unavailable = Unavailable(
         "This target cannot run a model."
     )
+    notice_writes: Callable[[Config], None] | Unavailable = Unavailable(
+        "This target borrows no weights."
+    )
+    """Before a verdict: reads borrowed weights, to find writes that nothing has counted."""
     step: Callable[[Graph, Inputs], Executor] | Unavailable = Unavailable(
         "This target cannot run single nodes."
     )

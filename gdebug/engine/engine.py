@@ -218,7 +218,10 @@ class Engine:
         self, name: str, snapshot: Snapshot, graph: str = "optimized", **parameters: Any
     ) -> Any:
         """Compute a result and store it. Where it cannot be computed, the stored one."""
-        analysis, graph = ANALYSES[name], snapshot.graph_name(graph)
+        analysis, notice_writes = ANALYSES[name], snapshot.can.notice_writes
+        if analysis.needs == "run" and not isinstance(notice_writes, Unavailable):
+            notice_writes(snapshot.base)
+        graph = snapshot.graph_name(graph)
         keys = {  # a file holds them, so a function goes by its name
             key: getattr(value, "__name__", repr(value)) if callable(value) else value
             for key in analysis.keyed_by

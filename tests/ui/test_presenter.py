@@ -13,8 +13,7 @@ import gdebug
 from gdebug.examples import small_cnn
 from gdebug.progress import check_cancelled
 from gdebug.session import engine_of
-from gdebug.ui import cells
-from gdebug.ui import presenter
+from gdebug.ui import cells, presenter
 from gdebug.ui.commands import Commands
 from gdebug.ui.jobs import Job, JobThread
 from gdebug.ui.presenter import Presenter

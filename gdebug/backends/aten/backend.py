@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -27,7 +28,7 @@ from gdebug.backends.pytorch.bounds import within
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.private import version_of
-from gdebug.backends.pytorch.state import is_same_content
+from gdebug.backends.pytorch.state import checksums, is_same_content
 from gdebug.cache import Cache, Caches
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph, Node
@@ -72,11 +73,15 @@ class TorchBackend(AtenBackend):
     ) -> None:
         super().__init__(title, users, caches, limits)
         self._source, self._revision = source, 0
+        self._contents: WeakKeyDictionary[Graph, Hashable] = WeakKeyDictionary()
+        """Of each graph's weights, when they were last read."""
+        self._uncounted_writes = 0
         self._recordings: Cache[Hashable, _Recording] = Cache(_MOST_SHAPES)
         self._exports: Cache[Hashable, Exported] = Cache(4)
         self.can = replace(
             self.can,
             samples=self._binder,
+            notice_writes=lambda config: self._notice_writes(self.export(config).graph),
             reduce=Reducing(self._extract, self._write_repro),
             save_model=_save,
             scratch=TriedScratch().of,
@@ -89,7 +94,7 @@ class TorchBackend(AtenBackend):
             present = {node.op for node in graph.walk()}
             if name := min(unknown - present, default=None):
                 raise UsageError(f'There is no op "{name}".' + suggestion(name, present))
-        revision = sum(_versions(graph))
+        revision = sum(self._versions(graph))
         if revision != self._revision:
             self._folded.clear()
             self._revision = revision
@@ -108,7 +113,16 @@ class TorchBackend(AtenBackend):
     def _export(self, config: Config) -> Exported:
         call = self._source.call(config.inputs, dict(config.dims))
         eager = self._run_eagerly(call, config.inputs if config.dims else None)
-        return self._bound(call, find_device(config.device), eager)
+        return self._bound(call, find_device(config.device), eager, is_watched=True)
+
+    def _versions(self, graph: Graph) -> list[int]:
+        return [*map(version_of, graph.program.stored.values()), self._uncounted_writes]
+
+    def _notice_writes(self, graph: Graph) -> None:
+        program: AtenProgram = graph.program
+        now = self._source.weights(program.device), *checksums(program.stored.values())
+        self._uncounted_writes += self._contents.get(graph, now) != now
+        self._contents[graph] = now
 
     def _run_eagerly(
         self, call: Call, resized_from: GivenInputs | None, *state: Any
@@ -122,6 +136,7 @@ class TorchBackend(AtenBackend):
         device: torch.device,
         eager: EagerRun | Unavailable | None,
         may_share: bool = False,
+        is_watched: bool = False,
     ) -> Exported:
         key = self._source.signature(call, device), device
         recording = self._recordings.peek(key)
@@ -130,13 +145,16 @@ class TorchBackend(AtenBackend):
         recording = recording or self._recordings.get(
             key, lambda: self._record(call, device, may_share)
         )
-        graph, versions = recording.graph, _versions(recording.graph)
+        if is_watched:
+            self._notice_writes(recording.graph)
+        graph, versions = recording.graph, self._versions(recording.graph)
         values = graph.program.inputs if recording.call is call else inputs_from(call, graph)
 
         def reference() -> EagerRecord | Unavailable | None:
             if not isinstance(eager, EagerRun):
                 return eager
-            return _held(eager, graph, values) if versions == _versions(graph) else WEIGHTS_CHANGED
+            is_current = versions == self._versions(graph)
+            return _held(eager, graph, values) if is_current else WEIGHTS_CHANGED
 
         exported = exported_for(graph, values, recording.notices, reference)
         return replace(exported, outside=self._source.outside(call))
@@ -222,10 +240,6 @@ def _held(eager: EagerRun, graph: Graph, inputs: Mapping[str, Any]) -> EagerReco
     before = {**program.stored, **inputs}
     left = {written(name): to_array(before[name]) for name in program.mutated}
     return replace(record, writes={**left, **record.writes})
-
-
-def _versions(graph: Graph) -> list[int]:
-    return [version_of(tensor) for tensor in graph.program.stored.values()]
 
 
 def _save(graph: Graph, inputs: Inputs, path: Path) -> None:

@@ -32,6 +32,10 @@ class AtenSource(Protocol):
         self, call: Call, after: EagerRun | None = None, keeps_state: bool = False
     ) -> EagerRun | Unavailable | None: ...
 
+    def weights(self, device: torch.device) -> Hashable:
+        """Changes when a capture on that device no longer has the model's weights."""
+        return None
+
     def outside(self, call: Call) -> str:
         """A sentence, if the call's sizes are outside the constraints of a program."""
         return ""
@@ -65,7 +69,10 @@ class _ModuleSource(AtenSource):
         return resized(self._calls.get(given), dims, limits=self._limits)
 
     def signature(self, call: Call, device: torch.device) -> Hashable:
-        return call.signature(), modules.weights_signature(self._module, device)
+        return call.signature(), self.weights(device)
+
+    def weights(self, device: torch.device) -> Hashable:
+        return modules.weights_signature(self._module, device)
 
     def run_eagerly(
         self, call: Call, after: EagerRun | None = None, keeps_state: bool = False
@@ -92,7 +99,7 @@ class _ModuleSource(AtenSource):
         key = (
             call.signature(with_sizes=False),
             small,
-            modules.weights_signature(self._module, device),
+            self.weights(device),
         )
         if not all(tensor.is_contiguous() for tensor in call.tensors()):
             return None

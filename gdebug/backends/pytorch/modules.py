@@ -21,7 +21,7 @@ from gdebug.backend.config import GivenInputs
 from gdebug.backends.arrays import in_order_if_unnamed, marks_of, read_file
 from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.private import has_elements, is_sharded, marked, pytree, version_of
-from gdebug.backends.pytorch.state import ModuleState, is_same_content
+from gdebug.backends.pytorch.state import ModuleState, is_plain, is_same_content
 from gdebug.errors import InputError, ModelError, suggestion
 
 WEIGHTS_CHANGED = Unavailable("The model's weights have changed since it was exported.")
@@ -77,8 +77,8 @@ class Call:
             if isinstance(leaf, torch.Tensor):
                 strides = leaf.stride() if leaf.layout == torch.strided else leaf.layout
                 return leaf.dtype, leaf.device, (leaf.shape, strides) if with_sizes else leaf.ndim
-            is_plain = leaf is None or isinstance(leaf, int | float | str)
-            return repr(leaf) if is_plain else _Identity(leaf)
+            is_simple = leaf is None or isinstance(leaf, int | float | str)
+            return repr(leaf) if is_simple else _Identity(leaf)
 
         leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
         return str(structure), tuple(map(describe, leaves))
@@ -159,7 +159,8 @@ def weights_signature(module: torch.nn.Module, device: torch.device) -> Hashable
     """Changes when a graph on `device` no longer has the module's weights: one was replaced, or
     one that it holds a copy of was written to."""
     weights = (*module.parameters(), *module.buffers())
-    return tuple((id(t), None if t.device == device else version_of(t)) for t in weights)
+    places = (p.data_ptr() for p in module.parameters() if is_plain(p))  # after `p.data = …`
+    return *((id(t), None if t.device == device else version_of(t)) for t in weights), *places
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -1,6 +1,6 @@
 """What a call can change in a module, so that it can be put back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -9,6 +9,7 @@ from gdebug.backends.pytorch.private import has_elements, set_version, version_o
 OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 """The attributes that PyTorch itself gives a module."""
 _SMALL_BYTES = 16 << 20
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _guarded_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -42,6 +43,32 @@ def is_same_content(one: torch.Tensor, other: torch.Tensor) -> bool:
     if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
         return False
     return torch.equal(one, other) or bool(((one == other) | (one != one) & (other != other)).all())
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in a storage of its own."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter) and has_elements(tensor)
+
+
+def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """They change with a write through `.data` or numpy too, which PyTorch does not count."""
+    return [_checksum(tensor.detach()) for tensor in tensors if is_plain(tensor)]
+
+
+def stamps(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """They change with any write."""
+    listed = list(tensors)
+    return [*map(version_of, listed), *checksums(listed)]
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """The sum of all bits, taken on the device. It is blind to order and to signs in pairs, so a
+    few elements count as they are."""
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    bits = real.resolve_neg().view(_INTEGERS[real.element_size()]).reshape(-1)
+    total = bits.sum(dtype=bits.dtype).item()
+    return hash((total, *bits[:: len(bits) // 61 + 1].tolist()))
 
 
 class ModuleState:

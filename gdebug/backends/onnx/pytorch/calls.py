@@ -1,7 +1,5 @@
 """Between a PyTorch call and the inputs and outputs of its export."""
 
-import zlib
-
 import torch
 
 from gdebug.backend.capabilities import Unavailable
@@ -11,7 +9,7 @@ from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.model.source import OnnxSource
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import Call
-from gdebug.backends.pytorch.private import has_elements, version_of
+from gdebug.backends.pytorch.state import checksums, stamps
 
 
 def feeds_of(source: OnnxSource, call: Call) -> feeds.Feeds | None:
@@ -40,7 +38,5 @@ def held_to(source: OnnxSource, eager: EagerRun | Unavailable) -> EagerRecord | 
 
 
 def weight_versions(module: torch.nn.Module) -> list[int]:
-    """Buffers go by content: a batch norm writes to its own without counting that."""
-    buffers = (b for b in module.buffers() if b.layout == torch.strided and has_elements(b))
-    contents = (zlib.crc32(to_array(buffer).tobytes()) for buffer in buffers)
-    return [*map(version_of, module.parameters()), *contents]
+    """Buffers go by content alone: a batch norm writes to its own without counting that."""
+    return [*stamps(module.parameters()), *checksums(module.buffers())]

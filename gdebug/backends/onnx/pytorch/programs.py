@@ -18,8 +18,8 @@ from gdebug.backends.onnx.pytorch.calls import call_with, feeds_of, held_to
 from gdebug.backends.pytorch.axes import swept_axes
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call, tensors_in
-from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.programs import ProgramReference
+from gdebug.backends.pytorch.state import stamps
 
 _NO_EXAMPLE = Unavailable("The program has no example inputs that its ONNX model takes.")
 
@@ -33,7 +33,7 @@ class ProgramOrigin(FixedOrigin):
         source = adopt_export(type(program).__name__, proto, store)
         program = program.exported_program if is_onnx else program
         self._weights = list(program.state_dict.values()) if program else []
-        self._versions = list(map(version_of, self._weights))
+        self._versions = stamps(self._weights)
         self._reference = program and ProgramReference(program)
         example = program and program.example_inputs
         self._example = Call(*example).copy() if example else None
@@ -73,7 +73,7 @@ class ProgramOrigin(FixedOrigin):
             eager = Unavailable("The ONNXProgram does not hold its ExportedProgram.")
         elif self._example and self.source.example is not None:
             call = call_with(self.source, self._example, inputs.values)
-            is_same = self._versions == list(map(version_of, self._weights))
+            is_same = self._versions == stamps(self._weights)
             eager = self._reference.run(call, after, is_followed) if is_same else WEIGHTS_CHANGED
             outside = self._reference.outside(call)
 

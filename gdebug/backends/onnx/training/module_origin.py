@@ -18,9 +18,9 @@ from gdebug.backends.pytorch.axes import Axes
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.outputs import Loss
-from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.programs import Constraints
 from gdebug.backends.pytorch.reference import autograd_step
+from gdebug.backends.pytorch.state import stamps
 
 
 class LossModuleOrigin(ModuleOrigin):
@@ -47,7 +47,7 @@ class LossModuleOrigin(ModuleOrigin):
         """A step is run only when it is compared, from the random state of that moment."""
 
     def versions(self) -> list[int]:
-        return list(map(version_of, self.module.parameters()))
+        return stamps(self.module.parameters())
 
     def _reference(self, call: Call, export: ModuleExport, eager: EagerRun | None) -> Reference:
         def run() -> EagerRecord | Unavailable:
