@@ -41,7 +41,7 @@ def note_files_behind(inputs: Any) -> None:
         elif isinstance(item, np.memmap) and item.filename:
             note_read(item.filename)
         elif hasattr(item, "untyped_storage") and not isinstance(item, type):
-            with suppress(RuntimeError, NotImplementedError):  # it has no storage of its own
+            with suppress(RuntimeError, ValueError):  # it has no storage of its own
                 if item.is_cpu and not (storage := item.untyped_storage()).resizable():
                     addresses.append(storage.data_ptr())
     for start, end, path in _mappings() if addresses else ():

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gdebug.backend.capabilities import Unavailable, require
 from gdebug.backend.config import Config, Mode
 from gdebug.backend.executor import KERNEL_STATE
@@ -78,6 +80,7 @@ class Engine:
         with (
             holding(KERNEL_STATE) if shares_state else nullcontext(),
             self.request.sources.recording(),
+            np.errstate(all="warn", under="ignore"),  # numpy's defaults, whatever the user has set
         ):
             yield
 

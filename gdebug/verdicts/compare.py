@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from gdebug.backend.capabilities import require
+from gdebug.backend.capabilities import Unavailable, require
 from gdebug.backend.optimized import Optimized
 from gdebug.backend.subject import Subject
+from gdebug.errors import RunError
+from gdebug.execution.machine import NodeError
 from gdebug.graph.dependence import descendants, random_values
 from gdebug.graph.model import Graph
 from gdebug.progress import report
@@ -26,13 +28,32 @@ def compare(
     subject: Subject, criterion: Criterion, optimize: Callable[[], Optimized]
 ) -> Comparison:
     judge, exported = Judge(subject, criterion, optimize), subject.exported
-    judge.walk(exported.inputs)  # first, since a node that fails is then named
+    try:
+        judge.walk(exported.inputs)  # first, since a node that fails is then named
+    except NodeError as error:
+        if isinstance(subject.can.compiler, Unavailable):
+            raise
+        return _by_whole_runs(judge, error)
     report("Running the whole model")
     unoptimized = subject.outputs(optimize=False)
     reference = exported.reference()
     judgement = judge.verdict(exported.inputs, unoptimized, subject.outputs(), reference)
     export = locate(subject, criterion, reference, judgement.export)
     return explain(judge, replace(judgement, export=export), unoptimized)
+
+
+def _by_whole_runs(judge: Judge, error: NodeError) -> Comparison:
+    """Python between two compiled graphs can need autograd, which a stepped run lacks."""
+    subject, exported = judge.subject, judge.subject.exported
+    try:
+        runs = subject.outputs(optimize=False), subject.outputs()
+    except RunError:
+        raise error from None
+    found = judge.verdict(exported.inputs, *runs, exported.reference())
+    unstepped = f"The model cannot be stepped, so only its outputs were compared. {error}"
+    found = replace(found, skipped=(*found.skipped, unstepped))
+    first_bad = None if found.fault == "none" else found.worst_output
+    return Comparison((), first_bad, found.export, dict(found.tolerances), found)
 
 
 def explain(judge: Judge, judgement: Judgement, unoptimized: Outputs) -> Comparison:

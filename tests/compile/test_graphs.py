@@ -176,3 +176,13 @@ def test_a_file_and_a_page_keep_kernels_breaks_and_guards(session, tmp_path):
     assert loaded.breaks == session.breaks and loaded.guards == session.guards
     assert [n.code for n in loaded.optimized.nodes] == [n.code for n in session.optimized.nodes]
     loaded.to_html(tmp_path / "a.html")
+
+
+def test_a_function_that_cannot_be_stepped_is_compared_by_its_outputs(compiled):
+    def slope(x):
+        x = x.detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(x.sin().sum(), x)[0]
+
+    found = compiled(slope, normal(4, 8)).compare()
+    assert found.ok and found.error < 1e-6 and "only its outputs" in " ".join(found.skipped)

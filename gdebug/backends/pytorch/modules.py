@@ -8,7 +8,7 @@ import re
 import threading
 import traceback
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,7 +21,7 @@ from gdebug.backend.config import GivenInputs
 from gdebug.backends.arrays import in_order_if_unnamed, marks_of, read_file
 from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.private import has_elements, is_sharded, marked, pytree, version_of
-from gdebug.backends.pytorch.state import ModuleState, is_plain, is_same_content
+from gdebug.backends.pytorch.state import ModuleState, is_plain, is_same_content, settings_of
 from gdebug.errors import InputError, ModelError, suggestion
 
 WEIGHTS_CHANGED = Unavailable("The model's weights have changed since it was exported.")
@@ -271,6 +271,12 @@ def bind_call(module: torch.nn.Module, inputs: Any) -> Call:
     return call
 
 
+def refuse_lazy(module: torch.nn.Module) -> None:
+    """A call would build its layers, and that cannot be undone."""
+    if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        raise ModelError("The model has lazy layers that are not yet built. Call it once first.")
+
+
 def _adopt_called_modules(wrapper: torch.nn.Module, call: Call) -> None:
     """A function may reach modules through a dict, an object or a decorator. One guarded run
     finds them, so that they too are put into eval mode and restored."""
@@ -302,13 +308,31 @@ def trains_already(module: torch.nn.Module) -> bool:
     return any(part.training for part in (module.children() if is_wrapper(module) else [module]))
 
 
+def training_setup(module: torch.nn.Module, device: torch.device) -> dict[str, Any]:
+    """All of a module that a recorded step depends on and does not follow, each with its name."""
+    trains = trains_already(module)
+    modes = {
+        f'the mode of "{path}"': part.training or not trains
+        for path, part in module.named_modules()
+        if path and hasattr(part, "training")
+    }
+    settings = {f'"{path}"': repr(item) for path, item in settings_of(module).items()}
+    return {"its weights": weights_signature(module, device), **modes, **settings}
+
+
 @contextlib.contextmanager
-def borrowed(module: torch.nn.Module, train: bool = False) -> Iterator[ModuleState]:
+def borrowed(
+    module: torch.nn.Module, train: bool = False, written: Collection[str] | None = None
+) -> Iterator[ModuleState]:
     """The module in eval or training mode. Attributes, buffers, hooks and the random state are
-    put back. One that trains already keeps its parts as they are, a frozen batch norm too."""
+    put back. One that trains already keeps its parts as they are, a frozen batch norm too.
+
+    A training step that runs on the real parameters names those that it is known to write to.
+    """
     if is_sharded(module):  # putting its attributes back would undo what FSDP sets up in a step
         raise ModelError(_SHARDED)
-    state = ModuleState(module, with_parameters=not train)
+    refuse_lazy(module)
+    state = ModuleState(module, written if train else ())
     trains = trains_already(module)
     cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     try:

@@ -28,6 +28,24 @@ class RandomStates:
         states = {device: random_state(device) for device in {torch.device("cpu"), *devices}}
         return RandomStates(states, random.getstate(), np.random.get_state())
 
+    @staticmethod
+    def outside_torch() -> "RandomStates":
+        return RandomStates({}, random.getstate(), np.random.get_state())
+
+    def has_drawn(self) -> bool:
+        """Whether Python's or numpy's generator has moved on since."""
+        is_same = all(map(np.array_equal, self.numpy, np.random.get_state()))
+        return not is_same or self.python != random.getstate()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        before = RandomStates.now(self.devices)
+        try:
+            self.restore()
+            yield
+        finally:
+            before.restore()
+
     def restore(self) -> None:
         for device, state in self.devices.items():
             set_random_state(device, state)

@@ -1,6 +1,6 @@
 """What plain autograd gives for one step, from the present random state or a pinned one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ def autograd_step(
     device: torch.device,
     autocast: torch.dtype | None,
     moment: Moment | None = None,
+    written: Collection[str] = (),
 ) -> tuple[Any, dict[str, Any]] | Unavailable:
     """The loss, and the gradients by name.
 
@@ -36,7 +37,12 @@ def autograd_step(
     step = _Step(module, loss, device, autocast)
 
     def once(work: Callable[[Call], Found]) -> Found:
-        with borrowed(module, train=True), as_at(moment), torch.enable_grad():
+        with (
+            torch.inference_mode(False),
+            borrowed(module, True, written),
+            as_at(moment),
+            torch.enable_grad(),
+        ):
             return work(call.copy())
 
     def by_grad(own: Call) -> tuple[Any, Sequence[Any]] | None:

@@ -1,6 +1,7 @@
 """What a call can change in a module, so that it can be put back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -12,7 +13,9 @@ _SMALL_BYTES = 16 << 20
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _guarded_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+def _guarded_parameters(
+    module: torch.nn.Module, written: Collection[str]
+) -> list[tuple[str, torch.Tensor]]:
     """Copying all of a large model's for each call would double its memory and its time."""
     plain = [(n, p) for n, p in module.named_parameters() if type(p) is torch.nn.Parameter]
     if sum(p.numel() * p.element_size() for _, p in plain) <= _SMALL_BYTES:
@@ -20,14 +23,14 @@ def _guarded_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor
     renormed = {
         id(p) for part in module.modules() if vars(part).get("max_norm") for p in part.parameters()
     }
-    return [(name, p) for name, p in plain if id(p) in renormed]
+    return [(name, p) for name, p in plain if id(p) in renormed or name in written]
 
 
 def _held_tensors(
-    module: torch.nn.Module, with_parameters: bool
+    module: torch.nn.Module, written: Collection[str] | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Its buffers, and the tensors that are plain attributes, by path."""
-    parameters = _guarded_parameters(module) if with_parameters else []
+    parameters = [] if written is None else _guarded_parameters(module, written)
     plain = (
         (f"{prefix}.{name}".lstrip("."), value)
         for prefix, part in module.named_modules()
@@ -53,7 +56,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
     """They change with a write through `.data` or numpy too, which PyTorch does not count."""
-    return [_checksum(tensor.detach()) for tensor in tensors if is_plain(tensor)]
+    return [_checksum(tensor) for tensor in tensors if is_plain(tensor)]
 
 
 def stamps(tensors: Iterable[torch.Tensor]) -> list[int]:
@@ -62,20 +65,42 @@ def stamps(tensors: Iterable[torch.Tensor]) -> list[int]:
     return [*map(version_of, listed), *checksums(listed)]
 
 
+def glimpse(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The bits of a few elements. They change with any write to most of it."""
+    bits = _bits(tensor) if is_plain(tensor) else torch.empty(0)
+    return tuple(bits[:: len(bits) // 61 + 1].tolist())
+
+
 def _checksum(tensor: torch.Tensor) -> int:
-    """The sum of all bits, taken on the device. It is blind to order and to signs in pairs, so a
-    few elements count as they are."""
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    bits = real.resolve_neg().view(_INTEGERS[real.element_size()]).reshape(-1)
-    total = bits.sum(dtype=bits.dtype).item()
-    return hash((total, *bits[:: len(bits) // 61 + 1].tolist()))
+    """A sum, taken on the device. That alone is blind to order, and to signs in pairs."""
+    bits = _bits(tensor)
+    return hash((bits.sum(dtype=bits.dtype).item(), glimpse(bits)))
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    real = tensor.detach().resolve_conj().resolve_neg()
+    real = torch.view_as_real(real) if real.is_complex() else real
+    return real.view(_INTEGERS[real.element_size()]).reshape(-1)
+
+
+def settings_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The numbers, flags and texts that its parts hold, such as a dropout's `p`, by path."""
+    return {
+        f"{path}.{name}".lstrip("."): item
+        for path, part in module.named_modules()
+        for name, item in vars(part).items()
+        if isinstance(item, int | float | str) and name not in OF_EVERY_MODULE
+    }
 
 
 class ModuleState:
     """Attributes, hooks, modes and buffers at one moment."""
 
-    def __init__(self, module: torch.nn.Module, with_parameters: bool = True) -> None:
-        self._with_parameters = with_parameters
+    def __init__(self, module: torch.nn.Module, written: Collection[str] | None = ()) -> None:
+        """`written` are parameters that a call is known to write to. None leaves them all out."""
+        self._written = written
+        parameters = () if written is None else filter(is_plain, module.parameters())
+        self._storages = [(parameter, parameter.data) for parameter in parameters]
         self._attributes = [(part, dict(vars(part))) for part in module.modules()]
         self.modes = [(p, p.training) for p in module.modules() if hasattr(p, "training")]
         self._containers = [
@@ -86,14 +111,14 @@ class ModuleState:
         ]
         self._tensors = {
             path: (tensor, tensor.detach().clone(), version_of(tensor))
-            for path, tensor in _held_tensors(module, with_parameters)
+            for path, tensor in _held_tensors(module, written)
         }
 
     def written_since(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         """The tensors that it had then, and that have been written to or replaced."""
         return {
             path: now
-            for path, now in _held_tensors(module, self._with_parameters)
+            for path, now in _held_tensors(module, self._written)
             if path in self._tensors
             for tensor, content, version in [self._tensors[path]]
             if version_of(tensor) != version or not is_same_content(now, content)
@@ -108,6 +133,9 @@ class ModuleState:
         for container, items in self._containers:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(items)
+        for parameter, data in self._storages:
+            if parameter.data_ptr() != data.data_ptr():
+                parameter.data = data
         for tensor, content, version in self._tensors.values():
             if tensor.shape != content.shape:
                 tensor.data = content.clone()

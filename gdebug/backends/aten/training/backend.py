@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -153,14 +155,15 @@ class TorchTrainingBackend(AtenBackend):
             find_device(config.device), LOW.get(options.precision or ""), self._loss, moment
         )
         setup, example = replace(setup, for_card=bool(options.plan_for)), self._example(config)
+        modules.refuse_lazy(self._module)
         call = example.at(dict(config.dims), self._limits)
         if options.world_size > 1:
             job = RankJob(self.info.title, self._module, call, setup, self._parallelize)
             graph, notices = self._ranks.record(job, options.world_size)
             exported = Exported(graph, Inputs({}), lambda: model_digest(wiring(graph), ()), notices)
             return _Recorded(call, setup, None, graph, notices), exported
-        weights = modules.weights_signature(self._module, setup.device)
-        key = call.signature(), weights, setup.device, options, config.context, moment
+        state = modules.training_setup(self._module, setup.device)
+        key = call.signature(), tuple(state.items()), setup.device, options, config.context, moment
         record = partial(self._record, example, call, setup)
         recorded = self._steps.peek(key)
         if recorded and recorded.joint and recorded.joint.is_trace:  # it holds for its own data
@@ -171,7 +174,7 @@ class TorchTrainingBackend(AtenBackend):
             graph.program.inputs if recorded.call is call else inputs_from(call.sorted(), graph)
         )
         notices = [*recorded.notices, *([] if setup.for_card else self._elsewhere(setup.device))]
-        reference = partial(self._autograd, call, setup, graph)
+        reference = partial(self._autograd, recorded, call, state)
         return recorded, exported_for(graph, values, notices, reference)
 
     def _record(self, example: Resizable, call: Call, setup: Setup) -> _Recorded:
@@ -228,11 +231,29 @@ class TorchTrainingBackend(AtenBackend):
             return unplanned
         return with_repeats(unplanned, with_plan(unplanned.graph, config.recompute))
 
-    def _autograd(self, call: Call, setup: Setup, graph: Graph) -> EagerRecord | Unavailable:
+    def _autograd(
+        self, recorded: _Recorded, call: Call, state: Mapping[str, Any]
+    ) -> EagerRecord | Unavailable:
+        """`state` is the module's, when the step was recorded."""
+        setup, graph = recorded.setup, recorded.graph
         check_values(graph, self._limits)
-        found = autograd_step(
-            self._module, call, setup.loss, setup.device, setup.autocast, setup.moment
-        )
+        now = modules.training_setup(self._module, setup.device)
+        if changed := next((name for name in state if now.get(name) != state[name]), None):
+            return Unavailable(
+                f"The model has changed in {changed} since this step was recorded. Call "
+                "gdebug.debug again."
+            )
+        draws = recorded.joint and recorded.joint.draws
+        with draws.applied() if draws else nullcontext():
+            found = autograd_step(
+                self._module,
+                call,
+                setup.loss,
+                setup.device,
+                setup.autocast,
+                setup.moment,
+                graph.program.mutated,
+            )
         if isinstance(found, Unavailable):
             return found
         assert graph.training is not None
@@ -264,7 +285,8 @@ class TorchTrainingBackend(AtenBackend):
         if why_not_run(recorded.graph):
             return CodeTrial(skipped="this step is a forecast for other devices.")
         peak = GraphPlanner(self._unplanned(config), dict).price(Plan()).peak_bytes
-        return try_on_model(self._module, recorded.call, recorded.setup, peak, code)
+        written = recorded.graph.program.mutated
+        return try_on_model(self._module, recorded.call, recorded.setup, peak, code, written)
 
     def _checkpoint_caveats(self) -> Sequence[str]:
         lines = [

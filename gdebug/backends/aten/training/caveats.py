@@ -14,6 +14,10 @@ OWN_CHECKPOINTS = (
     "The model's own checkpoint calls are left out: the plan replaces them. "
     "Switch them off before you train with it."
 )
+ONE_DRAW = (
+    "The model draws from Python's or numpy's random numbers. This step holds one such draw: "
+    "another may take other branches, and need more memory."
+)
 SPARSE = "A sparse gradient counts as a dense one, so the real total is lower."
 _PADDING = "Padded batches may take another attention kernel, which needs more"
 

@@ -7,7 +7,7 @@ functions and tensor hooks are in it. `torch.export` would drop both without a w
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from gdebug.backends.aten.capture import Captured
 from gdebug.backends.aten.training import markers
 from gdebug.backends.aten.training.calls import Calls
-from gdebug.backends.aten.training.caveats import OWN_CHECKPOINTS, SPARSE
+from gdebug.backends.aten.training.caveats import ONE_DRAW, OWN_CHECKPOINTS, SPARSE
 from gdebug.backends.aten.training.forecast.card import CardKernels
 from gdebug.backends.aten.training.forecast.card_view import (
     SEES_A_CPU,
@@ -31,7 +31,7 @@ from gdebug.backends.aten.training.indices import RealIndices, is_index
 from gdebug.backends.aten.training.recorder import COPIED, StepRecorder, place_of
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
-from gdebug.backends.pytorch.moment import Moment, as_at
+from gdebug.backends.pytorch.moment import Moment, RandomStates, as_at
 from gdebug.backends.pytorch.outputs import Loss, loss_of, tensors_of
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.backends.quiet import quiet
@@ -96,6 +96,8 @@ class Joint:
     way: Way
     setup: Setup
     notices: list[str] = field(default_factory=list)
+    draws: RandomStates | None = None
+    """Python's and numpy's generators before the step, if it draws from them."""
 
     @property
     def is_trace(self) -> bool:
@@ -144,14 +146,17 @@ def record_step(
     return replace(joint, facts=facts, notices=[*joint.notices, *caveats])
 
 
+def _is_small(tensors: Iterable[torch.Tensor]) -> bool:
+    return sum(t.numel() * t.element_size() for t in tensors) <= _MOST_BYTES_TO_RUN
+
+
 def _by_first_way(module: torch.nn.Module, call: Call, setup: Setup, only: Way | None) -> Joint:
     tensors = (*module.parameters(), *module.buffers(), *call.tensors())
     ways = [Way.FAKE, Way.AS_WHEN_COMPILING]
     if only or setup.for_card or not all(map(private.has_elements, tensors)):
         ways, setup = [only] if only else ways, replace(setup, may_run=False)
     else:
-        is_small = sum(t.numel() * t.element_size() for t in tensors) <= _MOST_BYTES_TO_RUN
-        ways.insert(1 if is_small else 2, Way.REAL)
+        ways.insert(1 if _is_small(tensors) else 2, Way.REAL)
     reasons: dict[Way, str] = {}
     for way in ways:
         try:
@@ -187,6 +192,7 @@ def record(
             stack.enter_context(guard)
         stack.enter_context(own_randomness(device, device.type != "cpu"))
         stack.enter_context(as_at(setup.moment))
+        draws = RandomStates.outside_torch()
         fed, inputs = _feed(module, call, recorder, device, mode, indices)
         recorder.follow_scopes(module)
         recorder.keys.follow(module)
@@ -218,6 +224,8 @@ def record(
         recorder.end()
         weight_bytes = holdings.weight_bytes(recorder.outside.values())
         lasting_bytes = holdings.lasting_bytes(fed.tensors())
+        has_drawn = draws.has_drawn()
+    caveats += [ONE_DRAW] * has_drawn
     recorder.graph.output(tuple(outputs.values()))
     captured = Captured(private.uncompiled(recorder.root, recorder.graph), inputs)
     facts = Training(
@@ -230,7 +238,8 @@ def record(
         output_bytes=output_bytes,
         caveats=tuple(dict.fromkeys(caveats)),
     )
-    return Joint(captured, facts, way, setup, [OWN_CHECKPOINTS] * bool(checkpoints))
+    notices = [OWN_CHECKPOINTS] * bool(checkpoints) + [ONE_DRAW] * has_drawn
+    return Joint(captured, facts, way, setup, notices, draws if has_drawn else None)
 
 
 def without_gradient(module: torch.nn.Module, gradients: Collection[str]) -> dict[str, str]:
@@ -303,10 +312,11 @@ def _on(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return _stand_in(tensor, device, private.FakeTensorMode()).detach()
 
 
-def _stand_in(tensor: torch.Tensor, device: torch.device, mode: Any) -> torch.Tensor:
+def _stand_in(
+    tensor: torch.Tensor, device: torch.device, mode: Any, copy: bool = True
+) -> torch.Tensor:
     if mode is None:
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        made = tensor.detach().to(device, copy=not is_parameter)
+        made = tensor.detach().to(device, copy=copy)
     else:
         shape, stride, dtype = tensor.shape, tensor.stride(), tensor.dtype
         with mode:
@@ -322,7 +332,7 @@ def _swap_in_stand_ins(
 ) -> list[_Entry]:
     """Tied weights share one stand-in. Returns the places of the buffers."""
     made: dict[int, torch.Tensor] = {}
-    buffers = []
+    buffers, is_small = [], _is_small(module.parameters())
     for prefix, part in module.named_modules():
         parameters, own_buffers = private.own_tensors(part)
         for table in (parameters, own_buffers, vars(part)):
@@ -330,7 +340,8 @@ def _swap_in_stand_ins(
                 if not isinstance(tensor, torch.Tensor) or tensor.grad_fn is not None:
                     continue
                 if id(tensor) not in made:
-                    made[id(tensor)] = _stand_in(tensor, device, mode)
+                    is_copied = is_small or table is not parameters
+                    made[id(tensor)] = _stand_in(tensor, device, mode, is_copied)
                     path = f"{prefix}.{key}".lstrip(".")
                     recorder.weights[id(made[id(tensor)])] = path, _on(tensor.detach(), device)
                 table[key] = made[id(tensor)]

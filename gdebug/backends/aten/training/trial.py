@@ -1,6 +1,7 @@
 """Trying generated code on the user's model, against eager's gradients."""
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ def try_on_model(
     setup: Setup,
     peak_bytes: int,
     code: str,
+    written: Collection[str],
 ) -> CodeTrial:
     """`peak_bytes` is what a plain step needs. The model is left as it was."""
     tensors = (*module.parameters(), *call.tensors())
@@ -32,11 +34,11 @@ def try_on_model(
     if setup.device.type == "cpu" and 2 * peak_bytes > host_bytes():
         return CodeTrial(skipped="a plain step needs too much of this machine's memory.")
     try:
-        expected, buffers = _step(module, call, setup, "")
+        expected, buffers = _step(module, call, setup, "", written)
     except Exception as error:
         return CodeTrial(skipped=f"a plain step fails with {cause_of(error)}")
     try:
-        actual, changed = _step(module, call, setup, code)
+        actual, changed = _step(module, call, setup, code, written)
     except Exception as error:
         return CodeTrial(fault=f"a step fails with {cause_of(error)}")
     share, worst = 1e-5 if setup.autocast is None else 1e-2, 0.0
@@ -61,14 +63,15 @@ def caching_configs(module: torch.nn.Module) -> dict[str, Any]:
     return dict(found.values())
 
 
+@torch.inference_mode(False)
 def _step(
-    module: torch.nn.Module, call: Call, setup: Setup, code: str
+    module: torch.nn.Module, call: Call, setup: Setup, code: str, written: Collection[str]
 ) -> tuple[_Tensors, _Tensors]:
     """The gradients, and the buffers afterwards."""
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     call, configs = call.copy().map(lambda t: t.to(setup.device)), caching_configs(module)
     try:
-        with borrowed(module, train=True), as_at(setup.moment), torch.enable_grad(), quiet():
+        with borrowed(module, True, written), as_at(setup.moment), torch.enable_grad(), quiet():
             exec(code, {"model": module})
             with torch.autocast(setup.device.type, setup.autocast, setup.autocast is not None):
                 loss = loss_of(module(*call.args, **call.kwargs), setup.loss)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import hashlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from gdebug.backends.pytorch.modules import Call, as_module, borrowed
 from gdebug.backends.pytorch.outputs import loss_of, tensors_of
 from gdebug.backends.pytorch.private import pytree, set_version, version_of
 from gdebug.backends.pytorch.randomness import random_state
-from gdebug.backends.pytorch.state import OF_EVERY_MODULE, is_same_content
+from gdebug.backends.pytorch.state import OF_EVERY_MODULE, glimpse, is_same_content
 from gdebug.errors import ModelError, UsageError
 from gdebug.graph.tracing import GRADIENT
 
@@ -86,7 +86,7 @@ class SentModel:
             for container, items in containers:
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(items)
-        versions = {name: version_of(tensor) for name, tensor in self.weights.items()}
+        stamps = self._stamps()
         try:
             with borrowed(self.module, train):
                 torch.manual_seed(0)
@@ -94,15 +94,19 @@ class SentModel:
                 np.random.seed(0)
                 yield
         finally:
-            self._restore(versions)
+            self._restore(stamps)
 
-    def _restore(self, versions: dict[str, int]) -> None:
-        if any(version_of(t) != versions[name] for name, t in self.weights.items()):
+    def _stamps(self) -> dict[str, tuple[int, Hashable]]:
+        """Eager mode does not count a write through `.data`, and compiled code does."""
+        return {name: (version_of(t), glimpse(t)) for name, t in self.weights.items()}
+
+    def _restore(self, stamps: dict[str, tuple[int, Hashable]]) -> None:
+        if (now := self._stamps()) != stamps:
             sent = read_tensors(self._path, str(self.device), is_large=True)["tensors"]
             for (name, tensor), content in zip(self.weights.items(), sent, strict=True):
-                if version_of(tensor) != versions[name]:
+                if now[name] != stamps[name]:
                     tensor.data.copy_(content)
-                    set_version(tensor, versions[name])
+                    set_version(tensor, stamps[name][0])
 
     def knows_writes(self, inputs: Path) -> bool:
         return inputs in self._written
@@ -161,7 +165,7 @@ class SentModel:
         gradient that it did not give. It is called inside `calling`."""
         watched = dict(self.module.named_buffers()) | example.tensors
         before = {name: tensor.detach().clone() for name, tensor in watched.items()}
-        versions = {name: version_of(tensor) for name, tensor in self.weights.items()}
+        stamps = self._stamps()
         stored, flags, sizes = self._stored(example), self._flags(), self._sizes()
         results, changed = work(example), self._written.setdefault(inputs, {})
         now = self.weights | dict(self.module.named_buffers()) | example.tensors
@@ -171,7 +175,7 @@ class SentModel:
             if name in before:
                 has_changed = not is_same_content(tensor, before[name])
             else:
-                has_changed = version_of(tensor) != versions.get(name)
+                has_changed = (version_of(tensor), glimpse(tensor)) != stamps.get(name)
             changed.update({name: None} if has_changed else {})
             if LOSS in results and tensor.requires_grad and GRADIENT + name not in results:
                 results[GRADIENT + name] = torch.zeros_like(tensor)

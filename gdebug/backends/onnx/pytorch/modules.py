@@ -1,13 +1,14 @@
 """A module or a function as an origin."""
 
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.protocol import Reference
+from gdebug.backend.reference import EagerRecord
 from gdebug.backend.samples import Binder
 from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.model import torch_export
@@ -27,6 +28,7 @@ from gdebug.errors import InputError, ModelError
 from gdebug.progress import report
 
 _MOST_EXPORTS = 16
+_EARLIER_WEIGHTS = f"{WEIGHTS_CHANGED.reason} Its present ones were not checked."
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +89,13 @@ class ModuleOrigin(Origin):
         if export.versions != self.versions():
             return lambda: WEIGHTS_CHANGED
         record = held_to(export.source, eager or tried_eagerly(self.module, call))
-        return lambda: record
+
+        def reference() -> EagerRecord | Unavailable:
+            if isinstance(record, Unavailable) or export.versions == self.versions():
+                return record
+            return replace(record, skipped=[*record.skipped, _EARLIER_WEIGHTS])
+
+        return reference
 
     def _try_eagerly(self, call: Call) -> EagerRun | None:
         """Inputs that PyTorch itself refuses get its error, and not the exporter's."""
