@@ -50,7 +50,7 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
         raise SetupError(
             f'target="{config.target}" needs {error.name}: `pip install {error.name}`. {error}'
         ) from None
-    if hasattr(request.model, "named_buffers"):  # a module, or an ExportedProgram
+    if hasattr(request.model, "named_buffers") and not isinstance(request.model, type):
         note_files_behind((*request.model.parameters(), *request.model.buffers()))
     backend: Backend = module.open_backend(request, config)
     return backend

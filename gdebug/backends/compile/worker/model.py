@@ -18,7 +18,7 @@ from gdebug.backends.compile.messages import LEFT, Carried, Ran
 from gdebug.backends.compile.parcels import read_tensors, unpack
 from gdebug.backends.compile.private.state import Surroundings
 from gdebug.backends.compile.worker.returned import form_of, leaves_of
-from gdebug.backends.pytorch.modules import Call, as_module, borrowed
+from gdebug.backends.pytorch.modules import Call, as_module, borrowed, refuse_lazy
 from gdebug.backends.pytorch.outputs import loss_of, tensors_of
 from gdebug.backends.pytorch.private import pytree, set_version, version_of
 from gdebug.backends.pytorch.randomness import random_state
@@ -57,6 +57,7 @@ class SentModel:
             for part in (part for part in parcel.modules if part not in held):
                 held.update(part.modules())
                 self.module.add_module(f"{type(part).__name__.lower()}_{len(held)}", part)
+        refuse_lazy(self.module)
         named = (*self.module.named_parameters(), *self.module.named_buffers())
         names = {id(tensor): name for name, tensor in named}
         self.weights = {names.get(id(t), f"tensor_{at}"): t for at, t in enumerate(parcel.tensors)}
