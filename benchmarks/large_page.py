@@ -10,12 +10,13 @@ import time
 from pathlib import Path
 
 import onnx
+import onnxruntime as ort
 from playwright.sync_api import Locator
 from playwright.sync_api import TimeoutError as TookTooLong
 
 from benchmarks.drawing import BOTH_DRAWN, NETRON_SECONDS, netron_seconds, wait_until_there
 from benchmarks.generated import LARGE
-from benchmarks.measure import show
+from benchmarks.measure import seconds, show
 from scripts.lab import Lab, jupyter_lab
 
 # Resolves with the milliseconds from an action until the frame after the page has settled.
@@ -91,6 +92,13 @@ def pictures(lab: Lab, path: Path) -> tuple[float, float]:
         return exported, elapsed
 
 
+def optimizer_seconds(path: Path) -> float:
+    """ONNX Runtime's own passes, with the machine to themselves. Both graphs cannot be sooner."""
+    level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    compiler = ort.ModelCompiler(ort.SessionOptions(), path, graph_optimization_level=level)
+    return seconds(compiler.compile_to_bytes)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, jupyter_lab() as lab:
         for kind in sys.argv[1:] or LARGE:
@@ -104,6 +112,7 @@ def main() -> None:
                 theirs = NETRON_SECONDS
             show(f"{kind}: the exported graph, against Netron", exported, theirs, 0.2)
             show(f"{kind}: both graphs, against Netron's one", both, theirs, 0.3)
+            show(f"{kind}: ONNX Runtime's optimizer alone", optimizer_seconds(path), theirs, None)
 
 
 if __name__ == "__main__":

@@ -283,10 +283,10 @@ class Worker:
         except ValueError:
             how = f"exit code {code}"
         if how in ("SIGKILL", "SIGTERM", "SIGHUP"):
+            how += ", as when memory runs out" * (how == "SIGKILL")
             return KilledError(
-                f"{self._spec.title} was ended from outside ({how}"
-                f"{', as when memory runs out' * (how == 'SIGKILL')}) while {doing}. "
-                "That says nothing about the model. The next call starts it again."
+                f"{self._spec.title} crashed ({how}) while {doing}. It was ended from outside, "
+                "which says nothing about the model. The next call starts it again."
             )
         text = re.sub(r"\x1b\[[\d;]*m", "", self._log.read_text(errors="replace")[-4000:])
         lines = filter(str.strip, text.splitlines()[1:])
