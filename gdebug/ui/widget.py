@@ -15,6 +15,7 @@ from gdebug.ui.colab import MainThreadRelay, in_colab
 from gdebug.ui.commands import Commands
 from gdebug.ui.display import Preview
 from gdebug.ui.naming import NameWatcher
+from gdebug.ui.packing import packed_if_large
 from gdebug.ui.presenter import Presenter
 from gdebug.ui.protocol.messages import DOCUMENT_TYPES
 
@@ -49,7 +50,7 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
             _css=asset("widget.css"),
             revision=presenter.revision,
             layout={"width": "100%"},
-            **presenter.texts,
+            **{name: packed_if_large(text) for name, text in presenter.texts.items()},
         )
         commands = Commands(presenter)
         if in_colab():
@@ -79,6 +80,7 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
         return self._preview.beside(bundle[0]), bundle[1]
 
     def _push(self, texts: Mapping[str, str], revision: int) -> None:
+        texts = {name: packed_if_large(text) for name, text in texts.items()}
         if unchanged := [name for name, text in texts.items() if getattr(self, name) == text]:
             self.send_state(unchanged)  # asked for again, and a trait sends only changes
         with self.hold_sync():

@@ -15,12 +15,10 @@ import {
   type SwitchArguments,
 } from "./protocol";
 import type { Source } from "./source";
-import { unpack } from "./startup/unpack";
+import { parse } from "./startup/unpack";
 
 const NEEDS_KERNEL =
   "This needs a running kernel, and this is a saved page. Open the model with gdebug to go on.";
-
-const read = <Data>(packed = ""): Promise<Data> => unpack(packed).json();
 
 export function openSaved({ common, settings }: PageData): Source {
   const documents: Record<string, Signal<unknown>> = Object.fromEntries(
@@ -56,24 +54,24 @@ export function openSaved({ common, settings }: PageData): Source {
   }
 
   /** A setting that lacks one of the wanted graphs shows the first pair. */
-  async function show(setting: StoredSetting, wanted: Record<Side, string>) {
+  function show(setting: StoredSetting, wanted: Record<Side, string>) {
     const isHeld = Object.values(wanted).every((name) => setting.graphs.includes(name));
     const { left, right } = isHeld && setting.packedChoices ? wanted : FIRST_PAIR;
     [current, pair] = [setting, { left, right }];
-    const own = { ...(setting.documents ?? (await read<Documents>(setting.packed))) };
+    const own = { ...(setting.documents ?? parse<Documents>(setting.packed ?? "")) };
     if (left !== FIRST_PAIR.left || right !== FIRST_PAIR.right) {
-      const choices = await read<PaneChoices>(setting.packedChoices);
+      const choices = parse<PaneChoices>(setting.packedChoices ?? "");
       const graphs = [own.left ?? common.left, own.right, ...choices.graphs];
       [own.left, own.right] = [left, right].map((name) => graphs.find((it) => it?.name === name));
       own.diff = entry(entry(choices.diffs, left), right);
     }
-    if (current === setting && pair.left === left && pair.right === right) publish(own);
+    publish(own);
   }
 
   function showIn({ side, graph }: ShowArguments) {
     const other = otherSide(side);
     const beside = pair[other] === graph ? pair[side] : pair[other];
-    return show(current, { ...pair, [side]: graph, [other]: beside });
+    show(current, { ...pair, [side]: graph, [other]: beside });
   }
 
   function switchPasses({ names, on }: SwitchArguments) {
@@ -83,21 +81,21 @@ export function openSaved({ common, settings }: PageData): Source {
         `This page holds ${settings.length} settings of the passes, and another needs a running kernel. Reset goes back to the first.`,
       );
     }
-    return show(setting, pair);
+    show(setting, pair);
   }
 
-  async function reveal({ graph, name }: SelectArguments) {
+  function reveal({ graph, name }: SelectArguments) {
     if (name && graph && !Object.values(pair).includes(graph))
-      await showIn({ side: graph === "exported" ? "left" : "right", graph });
+      showIn({ side: graph === "exported" ? "left" : "right", graph });
   }
 
   publish(first.documents ?? {});
   return {
     documents: documents as unknown as Source["documents"],
     async request(method, args) {
-      if (method === "switch") await switchPasses(args as SwitchArguments);
-      else if (method === "show") await showIn(args as ShowArguments);
-      else if (method === "select") await reveal(args as SelectArguments);
+      if (method === "switch") switchPasses(args as SwitchArguments);
+      else if (method === "show") showIn(args as ShowArguments);
+      else if (method === "select") reveal(args as SelectArguments);
       else if (method !== "inspect") throw new Error(NEEDS_KERNEL);
       return undefined;
     },

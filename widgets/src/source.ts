@@ -4,6 +4,7 @@ import type { AnyModel } from "@anywidget/types";
 import { batch, type ReadonlySignal, type Signal, signal } from "@preact/signals";
 import type { ArgumentsOf, DocumentName, DocumentOf, Method, ResultOf } from "./documents";
 import { DOCUMENT_NAMES, type Reply } from "./protocol";
+import { parse } from "./startup/unpack";
 
 export interface Source {
   documents: { [Name in DocumentName]-?: ReadonlySignal<DocumentOf<Name> | null> };
@@ -33,7 +34,7 @@ export function connect(model: AnyModel): Source & { dispose(): void } {
     batch(() => {
       for (const [name, document] of Object.entries(documents)) {
         const text: string = model.get(name);
-        if (text !== texts.get(name)) document.value = JSON.parse(text);
+        if (text !== texts.get(name)) document.value = parse(text);
         texts.set(name, text);
       }
     });

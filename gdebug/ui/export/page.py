@@ -1,7 +1,5 @@
 """`session.to_html()`: the debugger as one file that needs no Python and no network."""
 
-import base64
-import gzip
 import json
 from contextlib import suppress
 from html import escape
@@ -20,6 +18,7 @@ from gdebug.ui.documents.panes import FIRST_PAIR, Panes
 from gdebug.ui.documents.recompute import recompute_document
 from gdebug.ui.documents.results import result_documents
 from gdebug.ui.export.privacy import Scrubber
+from gdebug.ui.packing import packed
 from gdebug.ui.protocol.messages import Documents, PageData, PaneChoices, StoredSetting
 
 _MOST_NODES = 60_000
@@ -105,7 +104,7 @@ def _as_json(data: Any) -> str:
 
 
 def _packed(data: Any) -> str:
-    return base64.b64encode(gzip.compress(_as_json(data).encode(), mtime=0)).decode()
+    return packed(_as_json(data))
 
 
 def _documents(

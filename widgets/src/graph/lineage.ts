@@ -29,33 +29,41 @@ function descentOf(graph: GraphDoc | null): Descent {
 
 export class Lineage {
   private readonly descent: Record<Side, Descent>;
-  /** Every difference, in the left graph's order. */
-  readonly changes: Selection[];
   /** For each left node, how many changes come before it. */
   private readonly passed = new Map<string, number>();
+  private listed?: Selection[];
 
   constructor(
-    left: GraphDoc | null,
-    right: GraphDoc | null,
+    private readonly left: GraphDoc | null,
+    private readonly right: GraphDoc | null,
     private readonly diff: DiffDoc | null,
   ) {
     this.descent = { left: descentOf(left), right: descentOf(right) };
-    const changes: Selection[] = [];
+  }
+
+  /** Every difference, in the left graph's order. The first picture needs only the first few. */
+  private *eachChange(): Generator<Selection, void> {
     const seen = { left: new Set<string>(), right: new Set<string>() };
-    const note = (side: Side, name: string) => {
-      if (seen[side].has(name) || !this.stateOf(side, name)) return;
-      seen[side].add(name);
-      changes.push({ side, name });
-    };
-    for (const { name, constant } of (diff && left?.nodes) ?? []) {
-      this.passed.set(name, changes.length);
+    const isNew = (side: Side, name: string) =>
+      !seen[side].has(name) && this.stateOf(side, name) && seen[side].add(name);
+    for (const { name, constant } of (this.diff && this.left?.nodes) ?? []) {
+      this.passed.set(name, seen.left.size + seen.right.size);
       if (constant) continue;
       const heirs = this.counterparts({ side: "left", name });
-      if (!heirs.length) note("left", name);
-      for (const heir of heirs) note("right", heir);
+      if (!heirs.length && isNew("left", name)) yield { side: "left", name };
+      for (const heir of heirs) if (isNew("right", heir)) yield { side: "right", name: heir };
     }
-    for (const { name, constant } of right?.nodes ?? []) if (!constant) note("right", name);
-    this.changes = changes;
+    for (const { name, constant } of this.right?.nodes ?? [])
+      if (!constant && isNew("right", name)) yield { side: "right", name };
+  }
+
+  get changes(): Selection[] {
+    this.listed ??= [...this.eachChange()];
+    return this.listed;
+  }
+
+  get hasChanges(): boolean {
+    return !this.eachChange().next().done;
   }
 
   /** The nodes of the other pane that this one came from, or became. */
@@ -85,8 +93,8 @@ export class Lineage {
 
   /** Where the first picture opens: at the first fusion, or else at the first change. */
   get mostTelling(): Selection | undefined {
-    const isFusion = (change: Selection) =>
-      change.side === "right" && this.counterparts(change).length > 1;
-    return this.changes.find(isFusion) ?? this.changes[0];
+    for (const change of this.eachChange())
+      if (change.side === "right" && this.counterparts(change).length > 1) return change;
+    return this.changes[0];
   }
 }

@@ -19,8 +19,7 @@ export class Engine {
   }
 
   private async start(fail: (error: unknown) => void) {
-    const source = await unpack(PACKED_WORKER).blob();
-    this.url = URL.createObjectURL(new Blob([source], { type: "text/javascript" }));
+    this.url = URL.createObjectURL(new Blob([unpack(PACKED_WORKER)], { type: "text/javascript" }));
     const worker = new Worker(this.url);
     worker.onmessage = ({ data }) => {
       this.waiting.get(data.id)?.(data.layout, data.error);

@@ -5,7 +5,7 @@ import { SIGNS } from "./ItemView";
 
 export function Toolbar({ store }: Props) {
   const { viewports } = store;
-  const hasChanges = store.lineage.value.changes.length > 0;
+  const { hasChanges } = store.lineage.value;
   return (
     <div class="gd-toolbar">
       <Search store={store} />

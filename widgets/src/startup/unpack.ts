@@ -1,7 +1,12 @@
+import { gunzipSync, strFromU8 } from "fflate";
 import { fromBase64 } from "../download";
 
-/** What was gzipped, and then written in base 64. */
-export const unpack = (packed: string): Response =>
-  new Response(
-    new Blob([fromBase64(packed)]).stream().pipeThrough(new DecompressionStream("gzip")),
-  );
+/** gzip's first bytes in base 64, with which no JSON begins. */
+const PACKED = "H4sI";
+
+/** The text that was gzipped, and then written in base 64. */
+export const unpack = (packed: string): string => strFromU8(gunzipSync(fromBase64(packed)));
+
+/** JSON, packed or plain. */
+export const parse = <Data>(text: string): Data =>
+  JSON.parse(text.startsWith(PACKED) ? unpack(text) : text);
