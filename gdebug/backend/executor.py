@@ -138,3 +138,7 @@ class Seeding(Protocol):
 
     def next_draw(self, node: Node, seed: int, earlier: int) -> None:
         """For its next `run_node`. One with a seed of its own is to go on after `earlier` draws."""
+
+    def fix_draws(self, node: Node, seeds: Mapping[str, int]) -> bool:
+        """For its next `run_node`, whatever seeds the model states. `seeds` are by node name, for
+        those in its bodies too. Returns whether every draw follows from them."""

@@ -161,6 +161,8 @@ def _numeric(
     for left, right in zip(chunks(expected), chunks(actual), strict=True):
         a, b = as_real(left).astype(np.float64), as_real(right).astype(np.float64)
         gap = np.abs(a - b)
+        if left.dtype.kind in "iu" and left.itemsize == 8:  # float64 has only 53 of their bits
+            gap = (np.maximum(left, right) - np.minimum(left, right)).view(np.uint64).astype(float)
         if not math.isfinite(gap.max()):
             counts += [np.isnan(a).sum(), np.isnan(b).sum(), np.isinf(a).sum(), np.isinf(b).sum()]
             finite = np.isfinite(a) & np.isfinite(b)

@@ -65,9 +65,10 @@ class Blame(Result):
     def _findings(self) -> list[str]:
         names = " and ".join(self.passes)
         hiders = " or ".join(self.enablers)
+        rest = " with the unoptimized model, which is wrong itself" * self.unoptimized
         return [
             self.finding,
-            names and f"With {names} off, the model was run again and agrees.",
+            names and f"With {names} off, the model was run again and agrees{rest}.",
             hiders and f"Switching {hiders} off hides the fault too, but that only sets it up.",
         ]
 

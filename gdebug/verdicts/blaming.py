@@ -1,5 +1,6 @@
 """`session.blame()`: which stage, which pass and which line broke the model."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -32,6 +33,7 @@ HARM = {
     "run": "a model that fails to run",
     "crash": "a crash",
 }
+_LITTLE = 0.1
 _FAILINGS = {
     "nonfinite": "differs from the CPU in NaN or Inf",
     "load": "cannot compile the model",
@@ -57,12 +59,16 @@ def blame(
     if judgement is None:
         return _without_outputs(subject, search(trials, outcome))
     export = repeated(lambda: locate(subject, criterion, reference, judgement.export))
-    if outcome.symptom != "none":
+    if outcome.symptom != "none" and not _is_dwarfed(judgement):
         found = search(trials, outcome)
         if export and not export.ok:
-            found = replace(found, detail=f"{found.detail} Also: {export}")
+            detail = f"{found.detail} Also: {export}"
+            found = replace(found, detail=detail, unoptimized=not export.is_gradient)
     elif export and not export.ok:
         found = _wrong_export(trials, replace(judgement, export=export))
+        if outcome.symptom != "none":
+            also = f"Also, far less, {judgement.candidate} differs from it. {outcome.detail}"
+            found = replace(found, detail=f"{found.detail} {also}")
     elif judgement.refusal:
         headline = f"PyTorch does not run these inputs: {judgement.refusal}"
         found = Blame("run", headline, unoptimized=True, stage="export")
@@ -79,6 +85,16 @@ def blame(
         skipped=list(judgement.skipped),
         warnings=list(judgement.warnings),
     )
+
+
+def _is_dwarfed(judgement: Judgement) -> bool:
+    """Whether what the stages add is little beside the error of the export."""
+    export = judgement.export
+    if judgement.fault != "values" or export is None or export.ok or export.is_gradient:
+        return False
+    wrong = (found for found in judgement.outputs.values() if found.verdict != "none")
+    added = max((found.relative or math.inf for found in wrong), default=math.inf)
+    return added < _LITTLE * (export.deviation.relative or 0.0)
 
 
 def _without_outputs(subject: Subject, found: Blame) -> Blame:

@@ -19,6 +19,10 @@ LOSSY_LIMIT = 0.05
 """The relative error that the outputs may have behind a stage that loses precision."""
 _TITLES = {"relative": "relative error", "cosine": "cosine error", "top1": "top-1 error"}
 METRICS = tuple(_TITLES)
+_NEEDS = {
+    "top1": "two or more classes along its last axis: the argmax of one score never differs",
+    "cosine": "two or more numbers along its last axis: the cosine of one tells only its sign",
+}
 
 
 @dataclass(frozen=True)
@@ -67,14 +71,29 @@ class Criterion:
             return relative
         of_rows = _cosine if self.metric == "cosine" else _top1
         pairs = [pair for name in expected for pair in _arrays(expected[name], actual[name])]
-        has_choice = (holds_labels(data) or data.shape[-1:] > (1,) for data, _ in pairs)
-        if self.metric == "top1" and pairs and not any(has_choice):
+        if pairs and all(_is_one_score(data) for data, _ in pairs):
             raise UsageError(
-                'metric="top1" needs an output with two or more classes along its last axis: '
-                "the argmax of one score never differs. Give a function with your threshold."
+                f'metric="{self.metric}" needs an output with {_NEEDS[self.metric]}. '
+                'Use "relative", or give a function with your threshold.'
             )
         with np.errstate(all="ignore"):
             return max((_error(of_rows, *pair) for pair in pairs), default=0.0)
+
+    def describe_blind_spots(self, expected: Outputs) -> str:
+        """Of the outputs that only the metric is to judge, and that it cannot. Else ''."""
+        if self.limit is None or self.is_elementwise or self.metric not in ("cosine", "top1"):
+            return ""
+        names = [
+            f'"{name}"'
+            for name, data in expected.items()
+            if any(_is_one_score(part) for part, _ in _arrays(data, data))
+        ]
+        listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+        return listed and f"Not judged by the {self.title}, as a row holds one score: {listed}."
+
+
+def _is_one_score(data: Array) -> bool:
+    return not holds_labels(data) and data.shape[-1:] <= (1,)
 
 
 def _users(metric: Callable[..., Any], expected: Outputs, actual: Outputs) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from gdebug.backend.capabilities import DeviceOutputs, Inputs, TracedOutputs, Unavailable
 from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, PrecisionLoss, StageInfo
@@ -29,6 +30,7 @@ from gdebug.verdicts.judgement import (
     describe_fault,
     describe_inputs,
     describe_nonfinite,
+    describe_retyped,
     describe_unchecked,
 )
 from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
@@ -53,6 +55,8 @@ class _Staged:
     skipped: list[str] = field(default_factory=list)
     rounding: str = ""
     """What was excused as rounding."""
+    drawn: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    """Random outputs before and after the stages, from a stepped run with the same draws."""
 
     @contextmanager
     def trying(self, what: str) -> Iterator[None]:
@@ -159,11 +163,13 @@ class Judge:
             misformed = other_form(record.form, unoptimized.form) | _new_writes(eager, unoptimized)
             overall |= misformed
             export = ExportCheck(*worst_of(misformed)) if misformed else export
-        figures, figure = scoring.figures(before | eager, actual, overall), 0.0
+        expected = before | {name: sides[0] for name, sides in staged.drawn.items()}
+        actual = {**actual, **{name: sides[1] for name, sides in staged.drawn.items()}}
+        figures, figure = scoring.figures(expected | eager, actual, overall), 0.0
         if limit is not None:  # what a wrong export adds is not the stages' error
-            own = scoring.figures(before, actual, found) if export and not export.ok else figures
+            own = scoring.figures(expected, actual, found) if export and not export.ok else figures
             figure = scoring.bounded(own)
-            found = scoring.limited(before, found, figure, limit)
+            found = scoring.limited(expected, found, figure, limit)
         name, worst = worst_of(found)
         fault, detail = worst.verdict, describe_fault(name, worst)
         if fault == "values" and limit is not None and figure > limit:
@@ -174,12 +180,12 @@ class Judge:
         if overflow and overflow.is_fault and fault in ("none", "values"):
             fault = "nonfinite" if overflow.value else "values"
         warnings = [describe_nonfinite(overall), staged.rounding, str(overflow or "")]
-        warnings += self.caveats
+        warnings += [*self.caveats, describe_retyped(found) if self.is_pair else ""]
         clamped = (each for each in unfit if each.value in self._graph.output_set)
         warnings += [f"The output {each} does not fit float16." for each in clamped]
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
-        staged.skipped += filter(None, [unheld])
+        staged.skipped += filter(None, [unheld, self.criterion.describe_blind_spots(expected)])
         if self.is_delegated and is_thorough:
             with staged.trying("what the provider takes"):
                 partitions = self.optimized.partitions
@@ -188,6 +194,10 @@ class Judge:
             self.subject.exported.outside, reference, unoptimized, actual, found, self._random
         )
         vacuous = whole.idle if isinstance(whole, TracedOutputs) else ""
+        if noisy := [name for name in before if name in actual and name not in found]:
+            vacuous = f'"{noisy[0]}" is random only in {self.candidate}, and so not comparable.'
+        elif self._optimize and not found and (drawn := self._random.intersection(actual)):
+            vacuous = f'"{min(drawn)}" is random, and not comparable. No other output is left.'
         if self._is_traced and not vacuous and math.isnan(figures[1]):
             vacuous = "No number of the outputs could be compared."
         return Judgement(
@@ -257,9 +267,10 @@ class Judge:
         """Judge random outputs by the stepped run, and `expected` by what rounding explains."""
         for name, row in walk.output_rows().items():
             if row.status == "not comparable" and walk.is_unaligned(name):
-                staged.found.pop(name, None)
+                if name in staged.found and staged.found[name].verdict == "values":
+                    del staged.found[name]
             elif name in self._random:
-                staged.found[name] = row.deviation()
+                staged.found[name], staged.drawn[name] = row.deviation(), walk.drawn[name]
             elif name in expected and name in actual:
                 staged.allowed[name] = walk.allowed[name]
                 found = deviations({name: expected[name]}, actual, staged.allowed)[name]

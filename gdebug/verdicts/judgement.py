@@ -122,6 +122,14 @@ def describe_nonfinite(outputs: Mapping[str, Deviation]) -> str:
     return f'The output "{name}" holds {held}, where the reference has {amount(0)}.{more}'
 
 
+def describe_retyped(outputs: Mapping[str, Deviation]) -> str:
+    """Of the first output whose numbers were compared though its float type differs, or ''."""
+    for name, found in outputs.items():
+        if found.verdict in ("none", "values") and found.expected != found.actual:
+            return f'The output "{name}" is {found.actual} instead of {found.expected}.'
+    return ""
+
+
 def describe_fault(name: str, found: Deviation) -> str:
     if found.verdict == "none":
         return ""

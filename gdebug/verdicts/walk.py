@@ -5,6 +5,8 @@ runs only as far as the right one needs, and a value is dropped once it has been
 
 In a quantized model a rounding can flip by one step, and what follows can magnify that without
 bound. So there, a value that agrees is resynchronized: the right graph goes on from the left one's.
+
+A random node runs on its own inputs with the seed of its twin, so a fault passes through it.
 """
 
 import math
@@ -13,13 +15,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from gdebug.backend.capabilities import Inputs, require
+from gdebug.backend.capabilities import Inputs, Unavailable, require
 from gdebug.backend.executor import Executor, Handle
 from gdebug.backend.optimized import PrecisionLoss
 from gdebug.backend.subject import Subject
+from gdebug.execution.draws import fix_draws, fix_draws_as, has_same_settings
 from gdebug.execution.evaluation import Evaluation, ancestors
+from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.partitions import is_folded
+from gdebug.graph.sizes import is_float
 from gdebug.progress import report
 from gdebug.tensors.arrays import numpy_dtype
 from gdebug.tensors.deviation import Deviation, Tolerance
@@ -64,9 +69,17 @@ class Walk:
             for origin in self.counterparts.values()
             for n in (origin, *self.terms.get(origin, ()))
         ]
+        self._twins = _random_twins(left, self.nodes, self.counterparts)
+        self._is_traced = not isinstance(subject.can.compiler, Unavailable)
+        self._random = set() if self._is_traced else random_values(left) & left.output_set
+        own = [*self.counterparts, *right.outputs]
+        for node, twin in () if self._is_traced else self._twins.items():
+            wanted += twin.reads
+            own += node.reads
         step = require(subject.can.step)
         self.left = Evaluation(left, step(left, inputs), wanted)
-        self.right = Evaluation(right, step(right, inputs), [*self.counterparts, *right.outputs])
+        self.right = Evaluation(right, step(right, inputs), own)
+        self._fixed = fix_draws(self.left.executor, left)
         self.resynchronizes, self.is_local = resynchronizes, is_local
         same = {
             n: o
@@ -80,6 +93,8 @@ class Walk:
         self.rows: dict[str, ComparedValue] = {}
         self.allowed: dict[str, Tolerance] = {}
         self.gradients: dict[str, Any] = {}
+        self.drawn: dict[str, tuple[Any, Any]] = {}
+        """Each random output of the left graph, from both sides."""
         self.unaligned: set[str] = set()
         self.error: dict[str, float] = {}
         """By right value: its relative error, or that of the shared values before it."""
@@ -102,16 +117,7 @@ class Walk:
             for name in node.reads:
                 self._check(name, None)
             shared = [name for name in node.writes if name in self.counterparts]
-            is_random = Trait.RANDOM in node.traits
-            # A partition's results are more than its draws, and would go unchecked.
-            aligned = is_random and len(shared) == len(node.writes) and not is_folded(node)
-            drawn = (
-                {name: self.left.peek(self.counterparts[name]) for name in shared}
-                if aligned
-                else None
-            )
-            self.right.run(node, drawn)
-            if not aligned and (is_random or not self.unaligned.isdisjoint(node.reads)):
+            if not self._run(node):
                 self.unaligned.update(node.writes)
             for carried in (self.error, self.cancelled):
                 most = max((carried.get(name, 0.0) for name in node.reads), default=0.0)
@@ -127,6 +133,47 @@ class Walk:
                 self.rows[name] = replace(row, verdict="none", wrong=0, status="agrees", added=0.0)
         return self
 
+    def _run(self, node: Node) -> bool:
+        """Returns whether its results come from the same draws as the left graph's."""
+        twin, is_fed_alike = self._twins.get(node), self.unaligned.isdisjoint(node.reads)
+        if twin is None:
+            is_random = Trait.RANDOM in node.traits
+            for name in node.origins if is_random else ():
+                if (origin := self.left.graph.by_name.get(name)) in self._fixed:
+                    fix_draws_as(self.right.executor, node, origin)  # what follows may then agree
+            self.right.run(node)
+            return is_fed_alike and not is_random
+        theirs = {name: self.left.peek(self.counterparts[name]) for name in node.writes}
+        if self._is_traced:  # a compiler has a generator of its own, and whole runs judge it
+            self.right.run(node, theirs)
+            return True
+        is_seeded = fix_draws_as(self.right.executor, node, twin) and twin in self._fixed
+        self.right.run(node)
+        has_same_odds = is_fed_alike and has_same_settings(node, twin)
+        fed = [self.left.take(name) for name in twin.reads]
+        own = [self.right.take(name) for name in node.reads]
+        if all(self._is_close(theirs[name], self.right.peek(name), name) for name in node.writes):
+            return True
+        if has_same_odds and all(map(self._is_close, fed, own, node.reads)):
+            # Rounding has tipped a sample, or the same seed draws otherwise in this type or layout.
+            for name, handle in theirs.items():
+                dtype = self.right.peek(name).dtype
+                is_lowered = is_float(dtype) and is_float(handle.dtype)
+                self.right.replace(
+                    name, converted(self.right.executor, handle, dtype) if is_lowered else handle
+                )
+            return True
+        return is_fed_alike and is_seeded
+
+    def _is_close(self, expected: Handle, actual: Handle, name: str) -> bool:
+        """Within the rounding of floats. The error of a quantizer is to be passed on."""
+        model = self.error_models[1][name]
+        allowed = tolerance_for(
+            expected.dtype, ErrorModel(model.noise, model.depth), self.criterion
+        )
+        found = self.right.executor.deviation(expected, actual, replace(allowed, any_float=True))
+        return found.verdict == "none"
+
     def _check(self, name: str, node: Node | None) -> None:
         if name in self.rows or name not in self.counterparts:
             return
@@ -140,7 +187,7 @@ class Walk:
             tolerance_for(expected.dtype, model, self.criterion),
             any_float=self.any_float or name != origin,
         )
-        if noise := self.cancelled.get(name):
+        if is_float(expected.dtype) and (noise := self.cancelled.get(name)):
             tolerance = replace(tolerance, of_typical=tolerance.of_typical + 16 * noise)
         found = executor.deviation(expected, actual, tolerance)
         if found.verdict == "values" and terms:
@@ -149,7 +196,9 @@ class Walk:
             if found.verdict == "none":
                 self.cancelled[name] = min(found.relative or 0.0, 1.0)
         status: Status = "agrees" if found.verdict == "none" else "no effect"
-        if node is not None and Trait.RANDOM in node.traits and name not in self.unaligned:
+        if status == "agrees" and not self._is_traced:
+            self.unaligned.discard(name)
+        if node in self._twins and status == "agrees":
             status = "aligned"
         elif (name in self.unaligned and found.verdict not in ("shape", "dtype")) or (
             # The runtime's own stand-in for a value may be stored in a type of its own.
@@ -171,6 +220,8 @@ class Walk:
         is_close = status == "agrees" or (
             self.is_local and found.verdict in ("values", "nonfinite")
         )
+        if origin in self._random and name in self.right.graph.output_set:
+            self.drawn[origin] = executor.fetch(expected), executor.fetch(actual)
         if self.left.graph.training and origin in self.left.graph.output_set:
             self.gradients[origin] = executor.fetch(expected)
         if self.resynchronizes and is_close and not layout:
@@ -213,13 +264,26 @@ def _counterparts(left: Graph, right: Graph, nodes: list[Node], is_rebuilt: bool
     return found
 
 
+def _random_twins(left: Graph, nodes: list[Node], counterparts: dict[str, str]) -> dict[Node, Node]:
+    """A random node of the right graph → the random node that gives the same values on the left.
+
+    A partition has none: no seed reaches into it."""
+    twins = {}
+    for node in nodes:
+        if Trait.RANDOM in node.traits and not is_folded(node):
+            makers = [left.producers.get(counterparts.get(name, "")) for name in node.writes]
+            if all(makers) and makers[0] and Trait.RANDOM in makers[0].traits:
+                twins[node] = makers[0]
+    return twins
+
+
 def _is_computed(graph: Graph, name: str) -> bool:
     return name in graph.producers and Trait.CONSTANT not in graph.producers[name].traits
 
 
 def _terms(graph: Graph, name: str) -> tuple[str, ...]:
     node = graph.producers.get(name)
-    if node is None or Trait.SUMS not in node.traits:
-        return ()
     dtype = graph.values[name].dtype
+    if node is None or Trait.SUMS not in node.traits or not is_float(dtype or "float"):
+        return ()
     return tuple(read for read in node.reads if graph.values[read].dtype == dtype)

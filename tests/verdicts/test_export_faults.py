@@ -91,3 +91,25 @@ def test_a_program_outside_its_constraints_is_green_nowhere(debug):
     s = debug(program, torch.ones(32, 2))
     assert (s.compare().ok, s.check().ok, s.blame().stage) == (False, False, "export")
     assert all("outside the export's" in found.headline for found in (s.compare(), s.blame()))
+
+
+class Shifted(nn.Module):
+    """Only its export adds `shift`. onnxscript takes `+ 1e-9` for `+ 0`, which costs `harm`."""
+
+    def __init__(self, shift, harm):
+        super().__init__()
+        self.shift, self.harm = shift, harm
+
+    def forward(self, x):
+        tiny = x * 1e-20 + 1e-9
+        return x + tiny * (self.harm * 1e9) + (self.shift if torch.compiler.is_exporting() else 0)
+
+
+@pytest.mark.slow
+def test_of_a_wrong_export_and_a_wrong_pass_the_one_that_matters_leads(debug):
+    slight = debug(Shifted(1.0, 0.01), torch.ones(8)).blame()
+    assert (slight.stage, slight.passes, slight.unoptimized) == ("export", [], True)
+    assert "Also, far less" in slight.detail
+    both = debug(Shifted(1.0, 1.0), torch.ones(8)).blame()
+    assert (both.passes, both.unoptimized) == (["add_0_rule"], True)
+    assert "agrees with the unoptimized model, which is wrong itself" in str(both)

@@ -118,3 +118,31 @@ def test_a_float64_whose_square_does_not_fit_has_its_true_error(debug, scale):
     for metric in ("relative", "cosine"):
         found = s.compare(metric=metric, limit=0.01)
         assert (found.ok, found.error) == (False, pytest.approx(2))
+
+
+@pytest.mark.parametrize("metric", ["top1", "cosine"])
+def test_a_score_beside_logits_is_said_to_be_beyond_the_metric(debug, metric):
+    text = "g (float[4,3] x, float[4,1] v) => (float[4,3] a, float[4,1] b) { a = Sin(x) b = %s(v) }"
+    s = debug(parse(text % "Exp"), against=parse(text % "Sigmoid"))
+    (sentence,) = s.check(metric=metric, limit=1e-3).skipped
+    assert sentence.endswith('a row holds one score: "b".')
+    assert s.check(metric=metric).skipped == []
+
+
+def test_cosine_refuses_outputs_of_one_score(debug):
+    text = "g (float[4,1] x) => (float[4,1] y) { y = %s(x) }"
+    with pytest.raises(gdebug.UsageError, match="only its sign"):
+        debug(parse(text % "Exp"), against=parse(text % "Sigmoid")).compare(metric="cosine")
+
+
+def test_large_integers_must_be_equal_behind_floats_too(debug):
+    text = "g (float[4] x) => (int64[4] y) { c = Cast<to=7>(x) y = Add(c, k) }"
+    first, second = (parse(text, k=np.int64(17 * 10**17 + more)) for more in (0, 3))
+    found = debug(first, against=second).compare()
+    assert (found.ok, found.error, found.rows[-1].absolute) == (False, 1, 3)
+
+
+def test_an_output_of_another_float_type_is_named(debug):
+    first = parse("g (float[4] x) => (float[4] y) { y = Relu(x) }")
+    second = parse("g (float[4] x) => (double[4] y) { t = Relu(x) y = Cast<to=11>(t) }")
+    assert "is float64[4] instead of float32[4]." in debug(first, against=second).compare().headline

@@ -70,6 +70,10 @@ class TorchExecutor:
     def next_draw(self, node: Node, seed: int, earlier: int) -> None:
         self._seeds[node] = seed
 
+    def fix_draws(self, node: Node, seeds: Mapping[str, int]) -> bool:
+        self._seeds[node] = seeds[node.name]
+        return True
+
     def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
         step = self._program.steps[node.name]
         fed = {name: _data(handle) for name, handle in values.items()}

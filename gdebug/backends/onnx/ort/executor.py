@@ -105,6 +105,10 @@ class OnnxExecutor:
     def next_draw(self, node: Node, seed: int, earlier: int) -> None:
         self._draws.aim(node, seed, earlier)
 
+    def fix_draws(self, node: Node, seeds: Mapping[str, int]) -> bool:
+        proto = self._models.protos.get(node.name)
+        return proto is not None and self._draws.fix(node, proto, seeds)
+
     def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
         proto = self._models.protos[node.name]
         if Trait.RANDOM in node.traits:
