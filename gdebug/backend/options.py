@@ -9,7 +9,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Number
@@ -120,6 +120,10 @@ class Options:
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """With these values, which have been read."""
         return replace(self, **changes)
+
+    def variant(self) -> Hashable:
+        """Each has a recompute plan of its own, and the settings that `updated` resets."""
+        return tuple(getattr(self, name) for name, o in self.declared().items() if o.drops_plan)
 
     def applies(self, name: str) -> bool:
         """Whether a setting means anything beside the others, and so gets a control."""

@@ -161,6 +161,7 @@ class _Check:
             tuple(self._warnings.all()),
             (*self._notes.all(), *filter(None, [describe_ranges(self._overflows)])),
             self._overflows,
+            vars(self._criterion).copy(),
         )
 
     def _name(self, sample: Given, sizes: Mapping[str, int], step: int) -> str:

@@ -1,7 +1,7 @@
 """The result of `session.check()`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -83,6 +83,8 @@ class CheckReport(Result):
     """How the samples were read and the steps were fed."""
     overflows: tuple[ValueRange, ...] = ()
     """With `precision="fp16"`: every value whose range on the samples does not fit."""
+    bounds: Mapping[str, Any] | None = field(default=None, compare=False, metadata=LIVE_ONLY)
+    """The metric and the bounds, as `compare` and `blame` take them. None in a saved report."""
 
     @property
     def ok(self) -> bool:

@@ -18,6 +18,7 @@ from gdebug.backend.request import OpenRequest
 from gdebug.backends import registry
 from gdebug.backends.stand_in import STAND_IN_NOTICE, stand_in_loss
 from gdebug.engine.analyses import ANALYSES, Question
+from gdebug.engine.aside import Aside
 from gdebug.engine.cursor import Cursor
 from gdebug.engine.events import Closed, ConfigChanged, Events, ResultStored
 from gdebug.engine.inputs import given_inputs
@@ -54,6 +55,7 @@ class Engine:
         self._opened: dict[Mode, OpenBackend] = {}
         self._left: dict[Mode, Config] = {}
         """How the user left each other mode."""
+        self.aside = Aside()
         self._configuring, self._swapping = threading.RLock(), threading.Lock()
         try:
             with self._working(request.is_pytorch):
@@ -124,8 +126,10 @@ class Engine:
                 config = replace(config, inputs=given, dims=tuple(sizes.items()))
             has_plan = mode == old.mode or mode in self._left
             with self._taking_loss(changes.pop("loss", self.request.loss)):
-                after = self._prepared(with_changes(config, changes), before.switches, has_plan)
+                new = self.aside.brought_back(config, with_changes(config, changes), changes)
+                after = self._prepared(new, before.switches, has_plan)
             self._left[old.mode] = old
+            self.aside.note(config, after.base, changes)
             self._change(lambda now: replace(now, opened=after.opened, base=after.base))
         return [text for text in after.exported.notices if text not in before.exported.notices]
 
@@ -247,9 +251,11 @@ class Engine:
         self.store(name, snapshot, graph, value, keys)
         return value
 
-    def refine(self, name: str, snapshot: Snapshot, graph: str = "optimized") -> Iterator[Any]:
+    def refine(
+        self, name: str, snapshot: Snapshot, graph: str = "optimized", **parameters: Any
+    ) -> Iterator[Any]:
         """For someone who waits: a first result, and then perhaps a better one. Each is stored."""
-        return ANALYSES[name].refine(partial(self.analyze, name, snapshot, graph))
+        return ANALYSES[name].refine(partial(self.analyze, name, snapshot, graph, **parameters))
 
     def store(
         self, name: str, snapshot: Snapshot, graph: str, value: Any, keys: Mapping[str, Any] | None

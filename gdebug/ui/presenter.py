@@ -88,7 +88,7 @@ class Presenter:
         self._followed_at = 0.0
         self.background = JobThread()  # attribution takes seconds, and a click must not wait
         self._lock = threading.RLock()
-        self._is_stopped, self._names = False, Names()
+        self._is_stopped, self.names = False, Names()
         now = engine.snapshot()
         self._head_start = Job(lambda: _optimize_quietly(now))
         """A worker optimizes while the first documents are made. It ends with the first redraw."""
@@ -119,7 +119,7 @@ class Presenter:
             name: self.texts[name]
             if name in ("left", "right") and document is shown.get(name)
             else _as_json(name, document)
-            for name, document in self._names.in_documents(documents).items()
+            for name, document in self.names.in_documents(documents).items()
         }
         with self._lock:
             if of and (self._is_stopped or of.generation != self.engine.snapshot().generation):
@@ -142,8 +142,8 @@ class Presenter:
 
     def rename(self, names: Names) -> None:
         with self._lock:
-            if names != self._names:
-                self._names, shown = names, self.documents
+            if names != self.names:
+                self.names, shown = names, self.documents
                 self.publish(recompute=shown.get("recompute"), blame=shown.get("blame"))
                 self.publish(variables=names.offered)
 

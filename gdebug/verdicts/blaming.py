@@ -22,9 +22,9 @@ from gdebug.verdicts.float16.ranges import describe_ranges
 from gdebug.verdicts.judgement import Judgement, describe_inputs, headline_of
 from gdebug.verdicts.providers.fault import hiding_passes, is_providers, locate_fault
 from gdebug.verdicts.repro.reduce import Reduction
-from gdebug.verdicts.trials import FAILURES, Outcome, Trials, repeated
+from gdebug.verdicts.trials import FAILURES, Outcome, Symptom, Trials, repeated
 
-HARM = {
+_HARM = {
     "values": "wrong values",
     "shape": "a wrong shape",
     "dtype": "a wrong dtype",
@@ -87,6 +87,14 @@ def blame(
     )
 
 
+def harm_of(symptom: Symptom, judgement: Judgement | None = None) -> str:
+    outputs = judgement.outputs.values() if judgement and symptom == "nonfinite" else ()
+    wrong = [found for found in outputs if found.verdict == "nonfinite"]
+    if wrong and not any(found.nan[1] or found.inf[1] for found in wrong):
+        return "numbers where NaN or Inf is expected"
+    return _HARM.get(symptom, "a fault")
+
+
 def _is_dwarfed(judgement: Judgement) -> bool:
     """Whether what the stages add is little beside the error of the export."""
     export = judgement.export
@@ -106,7 +114,7 @@ def _without_outputs(subject: Subject, found: Blame) -> Blame:
 
 def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
     subject, overflow = trials.subject, trials.judgement and trials.judgement.overflow
-    harm = HARM[outcome.symptom]
+    harm = harm_of(outcome.symptom, trials.judgement)
     if overflow and overflow.is_fault and not outcome.detail:
         harm = "wrong values on a real float16 device"
     found, fired = Blame(outcome.symptom, "", outcome.detail), None

@@ -13,12 +13,12 @@ from gdebug.graph.model import Graph
 from gdebug.progress import report
 from gdebug.verdicts.comparison import ComparedValue, Comparison, Status, Suspect
 from gdebug.verdicts.criterion import Criterion, Outputs
-from gdebug.verdicts.effects import effects
 from gdebug.verdicts.export_fault import locate
 from gdebug.verdicts.float16.overflow import stepped_outputs
 from gdebug.verdicts.judge import Judge
 from gdebug.verdicts.judgement import Judgement
-from gdebug.verdicts.walk import Walk
+from gdebug.verdicts.stepwise.effects import effects
+from gdebug.verdicts.stepwise.walk import Walk
 
 MOST_OF_IT = 2 / 3
 """A lossy stage that has this share of the error by itself is its cause."""

@@ -36,8 +36,8 @@ from gdebug.verdicts.judgement import (
 from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
+from gdebug.verdicts.stepwise.walk import Walk
 from gdebug.verdicts.tolerances import OutputTolerances
-from gdebug.verdicts.walk import Walk
 
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."

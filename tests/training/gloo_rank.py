@@ -86,7 +86,7 @@ def total(task, accumulate):
     state = (t for each in optimizer.state.values() for t in each.values())
     held = (*task.model.parameters(), *task.model.buffers(), *task.inputs.values(), *state)
     # The profiler misses a free on one of gloo's threads, so a figure can only be too high.
-    return sum(local(t).nbytes for t in held) + min(measured_peak(iteration) for _ in range(3))
+    return sum(local(t).nbytes for t in held) + min(measured_peak(iteration) for _ in range(8))
 
 
 def train(mesh, shard, code):

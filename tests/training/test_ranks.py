@@ -96,6 +96,8 @@ def test_sizes_are_a_ranks_and_the_users_side_is_left_alone(ranked):
     for work in (session.run, session.compare, session.profile):
         with pytest.raises(gdebug.SetupError, match="planned, but not run"):
             work()
+    session.configure(world_size=2)
+    assert session.recompute.level == 1
 
 
 def test_the_largest_batch_of_a_rank_on_a_card_is_saved(ranked, tmp_path):

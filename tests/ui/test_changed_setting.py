@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.models import normal, parse
 from tests.ui.test_presenter import Page
@@ -74,3 +75,34 @@ def test_the_measured_curve_has_a_bodys_peak_at_its_loop(debug, label):
     assert measured["curve"][1] == measured["peak_bytes"] >= 16_000 > memory["peak_bytes"]
     assert max(measured["curve"][0], measured["curve"][2]) < 16_000
     assert "not predicted" in memory["notes"][0]
+
+
+def test_a_row_that_failed_its_limit_fails_compare_and_blame_too(dense):
+    dense.configure(precision="int8")
+    page = Page(dense)
+    page.ask("check", samples="", sweep="", steps="", metric="cosine", limit="1e-9")
+    page.ask("follow", row=0)
+    for name in ("compare", "blame"):
+        page.ask("analyze", name=name)
+        assert page[name]["optimized"]["basis"].endswith("held to a limit of 1e-09.")
+    assert (page["compare"]["optimized"]["ok"], dense.compare().ok) == (False, True)
+
+
+def test_the_settings_of_a_precision_come_back_with_it(dense):
+    dense.configure(precision="int8", per_channel=True, weight_type="uint8")
+    dense.configure(precision="fp16")
+    assert not dense.settings["per_channel"]
+    dense.configure(precision="int8", weight_type="int8")
+    assert (dense.settings["per_channel"], dense.settings["weight_type"]) == (True, "int8")
+
+
+@pytest.mark.slow
+def test_a_plan_that_is_set_aside_is_announced_and_comes_back(debug):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Linear(8, 8))
+    s = debug(model, torch.ones(4, 8), train=True, loss=torch.sum)
+    s.recompute.enable("Gelu+")
+    page, plan = Page(s), s.recompute.plan
+    page.ask("configure", settings={"plan_for": "cuda"})
+    assert "Yours comes back" in page["state"]["notices"][-1]
+    page.ask("configure", settings={"plan_for": "device"})
+    assert (s.recompute.plan, page["state"]["notices"]) == (plan, [])

@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 from tests.models import transposed_matvec
+from tests.ui.test_presenter import Page
 
 TRAINING = """import gdebug, torch
 from torch import nn
@@ -54,3 +55,14 @@ def test_the_workaround_opens_the_model_and_spares_the_session(run, given):
         run(offered(s, "blame")["optimized"]["workaround"])
         assert names["session"] is s
         assert [given.name for given in names["session_"].get_inputs()] == ["a", "v"]
+
+
+@pytest.mark.slow
+def test_the_code_for_a_precision_writes_the_export_that_it_needs(run):
+    onnx.save(transposed_matvec(), "m.onnx")
+    names = run("import gdebug, onnx\ns = gdebug.debug(onnx.load('m.onnx'), precision='fp16');")
+    with names["s"] as s:
+        page = Page(s)
+        page.presenter.rename(s.widget._presenter.names)
+        run(page.ask("code")["result"])
+    assert "Cast" in {node.op_type for node in onnx.load("model.fp16.onnx").graph.node}

@@ -146,3 +146,11 @@ def test_an_output_of_another_float_type_is_named(debug):
     first = parse("g (float[4] x) => (float[4] y) { y = Relu(x) }")
     second = parse("g (float[4] x) => (double[4] y) { t = Relu(x) y = Cast<to=11>(t) }")
     assert "is float64[4] instead of float32[4]." in debug(first, against=second).compare().headline
+
+
+def test_a_nan_that_is_lost_is_not_said_to_be_caused(debug):
+    first, second = (
+        parse(f"g (float[2] x) => (float[2] y) {{ y = {op}(x) }}") for op in ("Sqrt", "Abs")
+    )
+    blamed = debug(first, np.float32([1, -1]), against=second).blame()
+    assert blamed.finding == "The second model gives numbers where NaN or Inf is expected."

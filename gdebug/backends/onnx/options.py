@@ -256,6 +256,9 @@ class InferenceOptions(OnnxOptions):
             changes = {name: self.declared()[name].default for name in stale} | changes
         return replace(self, **changes)
 
+    def variant(self) -> str | None:
+        return self.precision
+
     def applies(self, name: str) -> bool:
         if name == "block":
             return bool(self.precision or self.block)

@@ -30,6 +30,7 @@ class Largest(int):
     """A size that fits, where the next has no plan that does."""
 
     axis: str
+    card_bytes: int
     without_recompute: int
     """The largest that fits with no plan; 0 if none does."""
     footprint: Footprint
@@ -50,7 +51,10 @@ class Largest(int):
     def headline(self) -> str:
         """The answer in a sentence or two."""
         plain = self.without_recompute or "none"
-        text = f"The largest {self.axis} that fits is {self}; without recompute, {plain}."
+        card = format_bytes(self.card_bytes)
+        text = (
+            f"In {card}, the largest {self.axis} that fits is {self}; without recompute, {plain}."
+        )
         if self.stride > 1:
             text += f" The model takes sizes in steps of {self.stride}."
         if self.limit:
@@ -198,6 +202,7 @@ def largest(first: Iteration, axis: str, card: int) -> tuple[Largest, Iteration,
     plan = cheap if iteration.total(cheap := iteration.fit(probes.room)) <= probes.room else plan
     facts = {
         "axis": axis,
+        "card_bytes": card,
         "without_recompute": plain,
         "footprint": iteration.footprint(plan),
         "stride": stride,

@@ -1,6 +1,7 @@
 """Commands that compute a result, or follow one."""
 
 from contextlib import nullcontext, suppress
+from typing import Any
 
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.switches import choose_faster
@@ -24,13 +25,20 @@ class AnalysisCommands(CommandGroup):
         if analysis.needs == "profile":
             self._page.background.wait()  # its work would show in the timings
         graphs = self._page.panes.shown[::-1] if analysis.is_per_graph else ["optimized"]
-        rounds = [self._engine.refine(name, now, graph) for graph in graphs]
+        bounds = self._bounds() if analysis.keyed_by else {}
+        rounds = [self._engine.refine(name, now, graph, **bounds) for graph in graphs]
         for results in rounds * 2:  # a first answer for each graph, and then a better one
             is_drawn = self._page.documents.get("right") is not None
             with nullcontext() if is_drawn or len(rounds) == 1 else suppress(*_SHOWN_IN_THE_PANE):
                 next(results, None)
         if analysis.needs == "recompute":
             self._page.show_plan(now)
+
+    def _bounds(self) -> dict[str, Any]:
+        """Those of the last check, so that a row which failed it does not agree here."""
+        mode, stored = self._engine.snapshot().base.mode, self._engine.results.all()
+        reports = [s.value for s in stored if s.name == "check" and s.config.mode == mode]
+        return dict(reports[-1].bounds or {}) if reports else {}
 
     @command("Checking", cancel_on_change=True, may_export=True)
     def check(self, samples: str, sweep: str, steps: str, metric: str, limit: str) -> None:

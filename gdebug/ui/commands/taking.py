@@ -18,7 +18,7 @@ class TakingCommands(CommandGroup):
     def code(self) -> str:
         """A script that makes the model of the present precision and settings."""
         now = self._engine.snapshot()
-        return require(now.can.tune).code(now.config, None)
+        return self._page.names.in_code(require(now.can.tune).code(now.config, None))
 
     @command("Saving the model")
     def save_model(self, path: str, graph: str, overwrite: bool = False) -> Written:

@@ -29,6 +29,11 @@ from gdebug.ui.protocol.state import (
     StateDoc,
 )
 
+_PLAN_ASIDE = (
+    'This step has other ops, and no recompute plan yet. Yours comes back with its "Plan for" and '
+    '"Ranks".'
+)
+
 
 def early_state(engine: Engine, now: Snapshot) -> StateDoc:
     """What is known without waiting for the runtime to start."""
@@ -45,7 +50,7 @@ def early_state(engine: Engine, now: Snapshot) -> StateDoc:
         "fixedAxes": {name: size for name, size in axes.items() if name not in dims},
         "controls": [],
         "graphs": ["exported", "optimized"],
-        "notices": engine.notices(now),
+        "notices": engine.notices(now) + [_PLAN_ASIDE] * engine.aside.has_plan_for(now.base),
         "passes": [],
         "tracing": tracing_document(graph),
         "unavailable": now.can.missing(),

@@ -17,15 +17,15 @@ from gdebug.execution.evaluation import ancestors
 from gdebug.graph.model import Node
 from gdebug.progress import report
 from gdebug.verdicts.blame import Blame
-from gdebug.verdicts.blaming import HARM, blame
+from gdebug.verdicts.blaming import blame, harm_of
 from gdebug.verdicts.compare import first_wrong
 from gdebug.verdicts.compiler.reproduction import CompiledRepro
 from gdebug.verdicts.compiler.rounding import Rounding
 from gdebug.verdicts.compiler.tracer import blame_tracer, node_near
 from gdebug.verdicts.criterion import Criterion, Outputs
 from gdebug.verdicts.culprits import CulpritSearch
+from gdebug.verdicts.stepwise.walk import Walk
 from gdebug.verdicts.trials import FAILURES, Outcome, Trials
-from gdebug.verdicts.walk import Walk
 
 
 def blame_compiler(
@@ -135,15 +135,17 @@ class _Ladder:
             node_graph="exported",
         )
 
+    @property
+    def _harm(self) -> str:
+        return harm_of(self._outcome.symptom, self._trials.judgement)
+
     def _stage_alone(self, rung: Rung | None) -> Blame:
         stage = rung.stage if rung else "lowering" if self._outcome.symptom == "load" else "codegen"
         value = self._first_wrong(rung.graph if rung else "optimized")
-        headline = (
-            f'The stage "{stage}" gives {HARM[self._outcome.symptom]}, and no switch cures it.'
-        )
+        headline = f'The stage "{stage}" gives {self._harm}, and no switch cures it.'
         if rung is None:
             headline = (
-                f"Inductor gives {HARM[self._outcome.symptom]} from a graph that is right on "
+                f"Inductor gives {self._harm} from a graph that is right on "
                 "ATen's kernels, and no switch cures it."
             )
         graph, judgement = self._trials.exported, self._trials.judgement
@@ -164,9 +166,7 @@ class _Ladder:
             value = self._first_wrong(first.rung.graph)
         verb = "cause" if len(names) > 1 else "causes"
         stage = self._passes[first.name].stage
-        headline = (
-            f'{" and ".join(names)} {verb} {HARM[self._outcome.symptom]}, in the stage "{stage}".'
-        )
+        headline = f'{" and ".join(names)} {verb} {self._harm}, in the stage "{stage}".'
         found = self._blame(headline, stage, self._nearest(places, value), value)
         with suppress(*FAILURES):
             if effect := self._trials.judge.optimized.effects.get(first.name):

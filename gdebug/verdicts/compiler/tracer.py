@@ -9,13 +9,13 @@ from gdebug.execution.evaluation import ancestors
 from gdebug.graph.model import Graph, Node
 from gdebug.graph.tracing import GRADIENT
 from gdebug.verdicts.blame import Blame
-from gdebug.verdicts.blaming import HARM
+from gdebug.verdicts.blaming import harm_of
 from gdebug.verdicts.compiler.reproduction import CompiledRepro
 from gdebug.verdicts.criterion import Criterion
 
 
 def blame_tracer(subject: Subject, criterion: Criterion, found: Blame) -> Blame:
-    harm = "another result" if found.symptom == "dtype" else HARM.get(found.symptom, "a fault")
+    harm = "another result" if found.symptom == "dtype" else harm_of(found.symptom)
     finding = f"Dynamo's graph already gives {harm}. Inductor is not at fault."
     node, detail = found.node, found.detail
     if misread := require(subject.can.compiler).misread(subject.config):

@@ -12,8 +12,8 @@ from gdebug.progress import report
 from gdebug.verdicts.compare import MOST_OF_IT, first_wrong
 from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.repro.reduce import Reduction
+from gdebug.verdicts.stepwise.walk import Walk
 from gdebug.verdicts.trials import FAILURES, Outcome, Trials, repeated
-from gdebug.verdicts.walk import Walk
 
 _MOST_NAMED = 6
 

@@ -14,7 +14,7 @@ export function BlameCard({ store, blame, isEarlier }: CardProps) {
   const side = store.sideOf("optimized");
   const isGone = !!side && !!node && !store.nodeOf({ side, name: node });
   const graph = isGone ? "exported" : blame.node_graph;
-  const isShort = isEarlier || !!store.docs.compare.value?.optimized;
+  const isShort = isEarlier || store.docs.compare.value?.optimized?.basis === blame.basis;
 
   return (
     <div class="gd-blame">

@@ -78,7 +78,10 @@ export function ComparePanel({ store }: Props) {
         </Live>
         {comparison && <Headline told={comparison} isOk={comparison.ok} />}
         {!comparison && !current && (
-          <span class="gd-muted">Runs both graphs, and checks every value that they share.</span>
+          <span class="gd-muted">
+            Runs both graphs, and checks every value that they share. It keeps the metric and limit
+            of the last check.
+          </span>
         )}
       </div>
       {(comparison || blame) && (

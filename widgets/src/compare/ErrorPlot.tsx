@@ -6,6 +6,8 @@ import type { ComparedDoc } from "../protocol";
 import type { Props } from "../store";
 
 const DECADES = 9;
+/** The share of the width that the labels of the axis keep for themselves. */
+const GUTTER = 0.1;
 
 /** From 0 (1e-8 or less) to 1 (10 or more, or no figure at all). */
 function levelOf(row: ComparedDoc): number {
@@ -21,10 +23,10 @@ export function ErrorPlot({ store, rows }: Props & { rows: ComparedDoc[] }) {
     (context: CanvasRenderingContext2D, { width, height }: Size) => {
       const ink = inks(isDark);
       const yOf = (level: number) => height - 6 - level * (height - 14);
-      const slot = width / rows.length;
+      const slot = ((1 - GUTTER) * width) / rows.length;
       context.font = "10px system-ui, sans-serif";
       for (const [at, row] of rows.entries()) {
-        const [x, y] = [(at + 0.5) * slot, yOf(levelOf(row))];
+        const [x, y] = [GUTTER * width + (at + 0.5) * slot, yOf(levelOf(row))];
         context.fillStyle =
           row.status === "wrong" ? ink.wrong : row.node === selected ? ink.warm : ink.accent;
         context.globalAlpha = row.node === selected ? 1 : 0.3;
@@ -52,7 +54,7 @@ export function ErrorPlot({ store, rows }: Props & { rows: ComparedDoc[] }) {
     },
     [rows, isDark, selected],
   );
-  const rowAt = ({ x }: Point) => rows[Math.floor(x * rows.length)];
+  const rowAt = ({ x }: Point) => rows[Math.floor(((x - GUTTER) / (1 - GUTTER)) * rows.length)];
   return (
     <Canvas
       label="Relative error along the graph"

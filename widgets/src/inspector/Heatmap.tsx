@@ -47,8 +47,10 @@ function paintCells(
       );
       context.fillStyle = isDark ? "#fff" : "#111";
       const fits = (text: string) => context.measureText(text).width < width - 3;
-      const texts =
-        width > 12 && height > 12 ? [6, 4, 3, 2].map((n) => element(cell, dtype, n)) : [];
+      const digits = width > 12 && height > 12 ? [6, 4, 3, 2, 1] : [];
+      const texts = digits
+        .map((n) => element(cell, dtype, n))
+        .flatMap((text) => [text, text.replace(/^([-−]?)0\./, "$1.")]);
       const text = texts.find(fits) ?? (!isNumber && Math.min(width, height) > 6 ? "×" : "");
       if (text) context.fillText(text, x + width / 2, y + height / 2 + 3.5);
     }

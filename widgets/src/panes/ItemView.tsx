@@ -184,7 +184,7 @@ export function ItemView(props: ItemProps) {
       {mark && (!open || mark.tone === "plain") && (
         <Tag x={6} y={-5} text={mark.text} tone={mark.tone} />
       )}
-      {pin && <PinTag pin={pin} x={width - 14} y={open ? 15.5 : height + 2} />}
+      {pin && <PinTag pin={pin} x={width - 14} y={open ? 15.5 : height - 1} />}
       {tally?.offDevice && !open ? (
         <Tag
           x={6}

@@ -91,7 +91,7 @@ export function TunePanel({ store }: Props) {
   if (!tuning && reason) return <p class="gd-muted">{reason}</p>;
   const isApplied = !!tuning?.plans[state?.lowering?.plan ?? -1]?.isChosen;
   const precision = String(state?.controls.find(({ name }) => name === "precision")?.value);
-  const tone = !tuning?.ok ? "bad" : isApplied ? "good" : "unsure";
+  const tone = !tuning?.ok ? "bad" : isApplied && !tuning.warnings.length ? "good" : "unsure";
   const [finding, ...rest] = tuning?.finding.split(/(?<=:) |(?<=\.) /) ?? [];
   return (
     <div class="gd-tune">
@@ -103,15 +103,17 @@ export function TunePanel({ store }: Props) {
       </div>
       {tuning ? (
         <>
-          <p>
-            {tuning.ok && !isApplied && "Other settings are in use now. The search found: "}
-            <span class={`gd-verdict ${tone}`}>{finding}</span> {rest.join(" ")}
-          </p>
-          {tuning.warnings.map((text) => (
-            <p key={text} class="gd-banner warning">
-              {text}
+          <div class="gd-headline">
+            <p>
+              {tuning.ok && !isApplied && "Other settings are in use now. The search found: "}
+              <span class={`gd-verdict ${tone}`}>{finding}</span> {rest.join(" ")}
             </p>
-          ))}
+            {tuning.warnings.map((text) => (
+              <p key={text} class="gd-caveat">
+                {text}
+              </p>
+            ))}
+          </div>
           <div class="gd-columns">
             <Plans store={store} tuning={tuning} />
             <Effects store={store} tuning={tuning} />

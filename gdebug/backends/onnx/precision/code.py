@@ -59,7 +59,7 @@ def loading(path: Path | None, model: ModelProto, made_up: Collection[str]) -> S
     """Statements that read the exported `model`. The tools go by names, so a node that has none, or
     another's, gets the one that gdebug made up."""
     if path is None:
-        saving = '# The export, as session.save_model("model.onnx", graph="exported") writes it.'
+        saving = '# The export, as save_model("model.onnx", graph="exported") writes it.'
         return [saving, 'model = onnx.load("model.onnx")']
     nodes = (node for graph in protos.graphs(model.graph) for node in graph.node)
     names = [f"    {n.output[0]!r}: {n.name!r}," for n in nodes if n.name in made_up and n.output]

@@ -19,7 +19,6 @@ from gdebug.backend.capabilities import Inputs, Unavailable, require
 from gdebug.backend.executor import Executor, Handle
 from gdebug.backend.optimized import PrecisionLoss
 from gdebug.backend.subject import Subject
-from gdebug.execution.draws import fix_draws, fix_draws_as, has_same_settings
 from gdebug.execution.evaluation import Evaluation, ancestors
 from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Graph, Node, Trait
@@ -31,6 +30,7 @@ from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.comparison import ComparedValue, Status
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.quantized import after_rounding
+from gdebug.verdicts.stepwise.draws import fix_draws, fix_draws_as, has_same_settings
 from gdebug.verdicts.tolerances import (
     CANCELLATION,
     ErrorModel,

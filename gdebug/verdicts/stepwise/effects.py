@@ -15,7 +15,7 @@ from gdebug.graph.dependence import descendants
 from gdebug.graph.sizes import is_float
 from gdebug.progress import report
 from gdebug.verdicts.criterion import Outputs
-from gdebug.verdicts.walk import Walk, converted
+from gdebug.verdicts.stepwise.walk import Walk, converted
 
 _Key = tuple[bool, str]
 """Whether the value is the right graph's, and its name."""

@@ -1,0 +1,1 @@
+"""Comparing two graphs one node at a time."""
