@@ -8,7 +8,7 @@ from gdebug.errors import SetupError
 from gdebug.session import Session
 
 if TYPE_CHECKING:
-    from gdebug.backends.pytorch.watch import LoopWatch
+    from gdebug.backends.pytorch.watching.watch import LoopWatch
 
 _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 
@@ -64,7 +64,7 @@ def watch(model: Any, optimizer: Any) -> Watcher:
     After that, or after running out of memory, `watcher.debug()` opens the micro-batch at fault.
     """
     try:
-        from gdebug.backends.pytorch.watch import LoopWatch
+        from gdebug.backends.pytorch.watching.watch import LoopWatch
     except ImportError as error:
         raise SetupError(f"watch needs PyTorch: `pip install torch`. {error}") from None
     return Watcher(LoopWatch(model, optimizer))

@@ -24,6 +24,8 @@ class OtherExport:
     """`Backend.export` gives it for this config."""
     words: str
     """How it differs, such as "with axis 1 of x open"."""
+    unlike: str = ""
+    """A sentence, if it differs in more than its shapes."""
 
 
 @dataclass(frozen=True, eq=False)

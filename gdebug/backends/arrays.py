@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from gdebug.backends.mapped import note_files_behind
+from gdebug.backends.mapped import leaves, note_files_behind
 from gdebug.errors import InputError
 from gdebug.files import note_read
 from gdebug.limits import Limits, how_to_raise, over
@@ -105,7 +105,7 @@ def in_order_if_unnamed(found: Any) -> Any:
 def to_array(data: Any) -> Array:
     """A copy of an array, a torch tensor or nested lists."""
     if hasattr(data, "detach"):
-        data = data.detach().cpu().resolve_conj()
+        data = data.detach().cpu().resolve_conj().resolve_neg()
         name = str(data.dtype).removeprefix("torch.")
         if name.startswith(("bfloat", "float8")):
             return np.array(data.float().numpy(), numpy_dtype(name))
@@ -146,7 +146,9 @@ def marks_of(item: Any) -> Marks:
 
 def copied(item: Any, memo: dict[Any, Any] | None = None) -> Any:
     """Inputs with arrays and tensors of their own."""
-    memo = {} if memo is None else memo
+    if memo is None:  # the largest first, so that a small view finds its storage copied
+        memo, tensors = {}, [leaf for leaf in leaves(item) if hasattr(leaf, "element_size")]
+        copied(sorted(tensors, key=lambda t: -t.numel() * t.element_size()), memo)
     if isinstance(item, np.ndarray):
         return item.copy(order="K")
     if hasattr(item, "detach") and hasattr(item, "clone"):
@@ -169,7 +171,10 @@ def _own(tensor: Any, memo: dict[Any, Any]) -> Any:
     plain = tensor.detach()
     is_whole = type(plain).__name__ == "Tensor" and str(plain.layout) == "torch.strided"
     is_whole = is_whole and not (plain.is_nested or plain.is_meta or plain.is_quantized)
-    is_whole = is_whole and plain.untyped_storage().nbytes() <= max(4 * plain.nbytes, 1 << 20)
+    if is_whole:
+        storage = plain.untyped_storage()
+        fills_it = storage.nbytes() <= max(4 * plain.nbytes, 1 << 20)
+        is_whole = memo.setdefault(("is copied", storage.data_ptr()), fills_it)
     own = copy.deepcopy(plain, memo) if is_whole else plain.clone()
     marks = {name: mark for name, mark in vars(tensor).items() if name.startswith(_MARKS)}
     vars(own).update(copy.deepcopy(marks))

@@ -218,6 +218,7 @@ class _Check:
             if bound and bound.other:
                 note = f"Checked on another export than the session's, {bound.other.words}."
                 row = replace(row, notes=(*row.notes, note))
+                self._skipped.add([bound.other.unlike])
             if bound and bound.recompiled:
                 note = f"Recompiled: {bound.recompiled}."
                 row = replace(

@@ -7,12 +7,13 @@ import numpy as np
 from gdebug.backend.executor import Handle
 from gdebug.errors import UsageError
 from gdebug.execution.playhead import Playhead
+from gdebug.graph.model import Graph, Node
 from gdebug.graph.partitions import hiding_hint
 from gdebug.tensors.arrays import Array, dtype_name, is_integral, numpy_dtype
 
 
 def why_fixed(head: Playhead, name: str) -> str | None:
-    """Why replacing this value here would do nothing."""
+    """Why replacing this value here would do nothing, or not what it seems to."""
     frames = head.state.frames
     for frame in frames:
         if (maker := frame.graph.producers.get(name)) in frame.graph.nodes[frame.index :]:
@@ -21,6 +22,24 @@ def why_fixed(head: Playhead, name: str) -> str | None:
         graph = frames[-1].graph
         hint = hiding_hint(graph) * (name not in graph.consumers and name in graph.constants)
         return f'No later node reads "{name}".{hint or " Go back to before its last use."}'
+    if writer := _write_through_alias(frames[-1].graph, frames[-1].index, name):
+        return (
+            f'"{name}" shares its storage with another value, and "{writer.name}" is yet to write '
+            "to it. A new content would part them: replace it after that node."
+        )
+    return None
+
+
+def _write_through_alias(graph: Graph, start: int, name: str) -> Node | None:
+    """A later node that writes to this value and to an alias of it that exists already."""
+    base, views = graph.bases.get(name, name), {name}
+    same = {base, *(value for value, owner in graph.bases.items() if owner == base)}
+    makers = {graph.producers.get(value) for value in same}
+    for node in filter(makers.__contains__, graph.nodes[start:]):
+        aliases = {n: of for n in node.writes if (of := graph.values[n].alias_of) in same}
+        if len({of in views for of in aliases.values()}) > 1:
+            return node
+        views.update(n for n, of in aliases.items() if of in views)
     return None
 
 

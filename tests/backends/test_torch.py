@@ -415,3 +415,16 @@ def test_rounded_factors_are_allowed_only_where_the_device_uses_tf32(debug, monk
     monkeypatch.setattr("gdebug.backends.aten.base.tf32_on", lambda _: Trait.CONVOLVES)
     assert session.compare().ok
     assert session.blame().symptom == "none"
+
+
+@pytest.mark.slow
+def test_the_branches_of_a_cond_may_call_modules(debug):
+    class Choosing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda a: self.linear(a), lambda a: a * 2, (x,))  # noqa: PLW0108
+
+    assert debug(Choosing(), torch.ones(4, 4)).compare().ok

@@ -170,3 +170,15 @@ def test_a_baked_cache_length_shows_at_the_second_step(debug):
     assert verdicts(report) == [True, False, False]
     session.configure(inputs=report.worst.inputs)
     assert session.blame().node is not None
+
+
+@pytest.mark.parametrize("target", ["onnx", "torch"])
+def test_another_value_of_a_built_in_argument_is_said_to_be_unchecked(debug, target):
+    def soften(x, temperature):
+        return (x / temperature).softmax(-1)
+
+    x = torch.randn(1, 4)
+    s = debug(soften, {"x": x, "temperature": 1.0}, target=target)
+    assert s.check([{"x": -x, "temperature": 1.0}]).skipped == []
+    (sentence,) = s.check([{"x": x, "temperature": 0.1}]).skipped
+    assert "temperature=1.0 built in" in sentence

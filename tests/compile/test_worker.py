@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import gdebug
+from gdebug.backends.compile import parcels
 from gdebug.session import engine_of
 from tests.compile.models import normal
 
@@ -111,3 +112,11 @@ def test_a_run_goes_on_after_the_worker_is_killed(session):
     expected = next(iter(session.run().resume().outputs.values()))
     engine_of(session).snapshot().backend._worker.stop()
     assert (next(iter(run.resume().outputs.values())) == expected).all()
+
+
+def test_a_parametrized_module_is_sent(tmp_path):
+    model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4))
+    parcels.pack(model, tmp_path / "parcel", "The model", is_model=True)
+    sent, x = parcels.unpack(tmp_path / "parcel", "cpu").content, torch.ones(2, 4)
+    torch.testing.assert_close(sent(x), model(x))
+    assert sent.state_dict().keys() == model.state_dict().keys()

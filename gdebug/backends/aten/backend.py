@@ -28,6 +28,7 @@ from gdebug.backends.pytorch.bounds import within
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.private import version_of
+from gdebug.backends.pytorch.sharing import cloned
 from gdebug.backends.pytorch.state import checksums, is_same_content
 from gdebug.cache import Cache, Caches
 from gdebug.errors import UsageError, suggestion
@@ -171,8 +172,9 @@ class TorchBackend(AtenBackend):
             graph, other = exported.graph, None
             if graph is not own.graph:
                 words = "traced on this sample" if exported.notices else "for its shapes"
+                unlike = self._source.call(config.inputs, {}).built_in_unlike(call)
                 other = OtherExport(
-                    graph, replace(config, inputs=GivenInputs(call), dims=()), words
+                    graph, replace(config, inputs=GivenInputs(call), dims=()), words, unlike
                 )
 
             def then(arrays: Mapping[str, Any]) -> BoundSample:
@@ -256,8 +258,14 @@ class _Replay(torch.nn.Module):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.graph = graph
+        self.graph, program = graph, graph.program
+        state = cloned({n: t for n, t in program.stored.items() if n in program.mutated})
+        self.buffer_names = {n: f"state{at}_{n.replace('.', '_')}" for at, n in enumerate(state)}
+        for name, tensor in state.items():
+            self.register_buffer(self.buffer_names[name], tensor)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
-        outputs = running.run_whole(self.graph, dict(zip(self.graph.inputs, inputs, strict=True)))
+        given = dict(zip(self.graph.inputs, inputs, strict=True))
+        state = {name: self.get_buffer(own) for name, own in self.buffer_names.items()}
+        outputs = running.run_whole(self.graph, given, in_place=given | state)
         return tuple(outputs[name] for name in self.graph.outputs)

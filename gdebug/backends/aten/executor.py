@@ -8,10 +8,11 @@ import torch
 from gdebug.backend.capabilities import Inputs
 from gdebug.backend.executor import KERNEL_STATE, BodyCall, Handle, Placement
 from gdebug.backends.aten import tensors
-from gdebug.backends.aten.program import AtenProgram, OpCall, bound, dtype_name
+from gdebug.backends.aten.program import AtenProgram, bound, dtype_name
 from gdebug.backends.aten.running import invoke, synchronize
 from gdebug.backends.pytorch.private import storage_id
 from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.backends.pytorch.sharing import over_copied_storage
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.progress import holding
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
@@ -78,7 +79,7 @@ class TorchExecutor:
         step = self._program.steps[node.name]
         fed = {name: _data(handle) for name, handle in values.items()}
         if step.written:
-            fed = _with_own_storage(step, fed)
+            fed = over_copied_storage(fed, step.written)
         is_random, seed = Trait.RANDOM in node.traits, self._seeds.pop(node, None)
         randomness = own_randomness(self._program.device, is_random, seed)
         with holding(KERNEL_STATE), torch.no_grad(), randomness:
@@ -157,16 +158,3 @@ def _placement(program: AtenProgram, node: Node) -> Placement:
 
 def fallbacks(graph: Graph) -> dict[str, str]:
     return {n.name: why for n in graph.walk() if (why := _placement(graph.program, n).reason)}
-
-
-def _with_own_storage(step: OpCall, fed: dict[str, Any]) -> dict[str, Any]:
-    """The same views, over copies of the storages that the step writes to."""
-    copies = {storage_id(fed[name]): fed[name].untyped_storage().clone() for name in step.written}
-    return {
-        name: data.new_empty(0).set_(
-            copies[storage_id(data)], data.storage_offset(), data.shape, data.stride()
-        )
-        if isinstance(data, torch.Tensor) and storage_id(data) in copies
-        else data
-        for name, data in fed.items()
-    }

@@ -121,8 +121,9 @@ class _FxConverter:
         for name in outputs:
             if self.values[name].kind == "activation":
                 self.values[name] = replace(self.values[name], kind="output")
+        mutated = (n for owner in mutated_groups(self.owners) for n in self.members[owner])
         program.mutated = {
-            self._label(n) for n in mutated_groups(self.owners) if n.op != "call_function"
+            self._label(n) for n in mutated if n.op != "call_function" and n in self.names
         }
         return Graph(tuple(nodes), self.values, tuple(inputs), outputs, title, {}, program)
 

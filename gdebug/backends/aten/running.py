@@ -13,6 +13,7 @@ from gdebug.backends.aten.program import AtenProgram, OpCall, bound
 from gdebug.backends.aten.tensors import device_name
 from gdebug.backends.pytorch.private import bytes_held
 from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.backends.pytorch.sharing import cloned
 from gdebug.errors import RunError
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled
@@ -44,14 +45,16 @@ def run_whole(
     inputs: Mapping[str, Any],
     runner: NodeRunner | None = None,
     writes: dict[str, Any] | None = None,
+    in_place: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The outputs. Each value is dropped after its last use, and writes are made in place.
 
-    They go to copies of the inputs and weights, which are put into `writes`.
+    They go to copies of the inputs and weights, which are put into `writes`, or else to the
+    tensors of `in_place`.
     """
     program: AtenProgram = graph.program
     values = program.given(inputs)
-    values |= {name: values[name].clone() for name in program.mutated}
+    values |= in_place or _to_write_to(program, values)
     if writes is not None:
         writes.update({name: values[name] for name in program.mutated})
     last = {name: node for node in graph.nodes for name in node.writes + node.reads + node.holds}
@@ -76,6 +79,15 @@ def run_whole(
                     values.pop(name, None)
     synchronize(program.device)
     return {name: values[name] for name in graph.outputs}
+
+
+def _to_write_to(program: AtenProgram, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Buffers share storage as the model's do, also with the content that an earlier call left."""
+    copies = cloned({name: program.stored.get(name, values[name]) for name in program.mutated})
+    for name in program.mutated.intersection(program.stored):
+        if values[name] is not program.stored[name]:
+            copies[name].copy_(values[name])
+    return copies
 
 
 def time_runs(graph: Graph, inputs: Inputs, warmup: int, repeats: int) -> Measurement:

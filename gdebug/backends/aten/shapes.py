@@ -11,6 +11,7 @@ from torch import fx
 
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import FakeTensorMode, storage_id
+from gdebug.backends.pytorch.state import is_plain
 from gdebug.backends.quiet import quiet
 
 FORM = "gdebug_form"
@@ -146,12 +147,15 @@ class Shapes:
 def storage_groups(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     """node → the node that owns its storage. Where a form is unknown, sharing is assumed."""
     owners: dict[fx.Node, fx.Node] = {}
+    holders: dict[int, fx.Node] = {}
     for node in graph.nodes:
         found = node.meta.get(FORM)
         forms = [f for f in (found if isinstance(found, tuple) else [found]) if isinstance(f, Form)]
         shared = next((form.shares for form in forms if form.shares is not None), None)
         targets = ops.written(node.target, node.args, node.kwargs)
-        if node.op != "call_function" or not node.all_input_nodes:
+        if (held := _weight(node)) is not None:
+            owners[node] = holders.setdefault(storage_id(held), node)
+        elif node.op != "call_function" or not node.all_input_nodes:
             owners[node] = node
         elif (counterpart := _first_pick_of_own_storage(node)) is not None:
             owners[node] = counterpart
@@ -162,6 +166,12 @@ def storage_groups(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         else:
             owners[node] = node
     return owners
+
+
+def _weight(node: fx.Node) -> torch.Tensor | None:
+    module = node.graph.owning_module if node.op == "get_attr" else None
+    found = attribute(module, node) if module else None
+    return found if isinstance(found, torch.Tensor) and is_plain(found) else None
 
 
 def _first_pick_of_own_storage(node: fx.Node) -> fx.Node | None:

@@ -116,6 +116,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return stand_in, _address(item.__name__), names, None, None, _fill
         if isinstance(item, torch.nn.Module):
             self.modules.append(item)
+            if reduced := state.reduced_if_parametrized(item):
+                return reduced
         if isinstance(item, type | types.FunctionType) and is_users(item.__module__):
             self._send_by_value(item.__module__)
             self.own.append(item)

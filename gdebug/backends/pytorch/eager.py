@@ -12,12 +12,12 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.reference import EagerRecord, ModuleOutput, written
 from gdebug.backends.arrays import to_array
 from gdebug.backends.pytorch.calls import trace_calls
-from gdebug.backends.pytorch.modules import Call, borrowed, cause_of, tensors_in
+from gdebug.backends.pytorch.modules import WAS_SHARED, Call, borrowed, cause_of, tensors_in
 from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.state import ModuleState, is_same_content
 from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.backends.quiet import quiet
-from gdebug.errors import ModelError
+from gdebug.errors import InputError, ModelError
 
 _SAMPLED = 256
 _MOST_NAMED = 3
@@ -60,6 +60,8 @@ def run_eagerly(
     seen: list[ModuleOutput] = []
 
     def sample(scope: str, _module: Any, _inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling():  # a branch of torch.cond may have no side effect
+            return
         for tensor in tensors_in(output)[:1]:
             if tensor.layout == torch.strided and not tensor.is_nested:
                 stride = tensor.numel() // _SAMPLED + 1 | 1
@@ -90,6 +92,11 @@ def run_eagerly(
         if now.layout == torch.strided and not now.is_nested
         if version_of(now) != versions[at] or not is_same_content(now, was)
     }
+    if shared := [at for at in inputs if hasattr(call.tensors()[at], WAS_SHARED)]:
+        raise InputError(
+            f"The model writes to its input {shared[0] + 1}, which shares storage with another. In "
+            'an exported graph each input has its own. Pass a clone, or use target="compile".'
+        )
     devices = (tensor.device for tensor in (*module.parameters(), *given))
     record = EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
     if isinstance(result, Mapping):

@@ -21,10 +21,17 @@ from gdebug.backend.config import GivenInputs
 from gdebug.backends.arrays import in_order_if_unnamed, marks_of, read_file
 from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.private import has_elements, is_sharded, marked, pytree, version_of
+from gdebug.backends.pytorch.sharing import overlapping
 from gdebug.backends.pytorch.state import ModuleState, is_plain, is_same_content, settings_of
 from gdebug.errors import InputError, ModelError, suggestion
 
 WEIGHTS_CHANGED = Unavailable("The model's weights have changed since it was exported.")
+WAS_SHARED = "_gdebug_was_shared"
+"""An attribute of the copy of an input that had elements in common with another."""
+_BUILT_IN = (
+    "The session's export has {} built in, and was not checked with another value. Such samples "
+    "were, on an export of their own."
+)
 _SHARDED = (
     "This model is sharded already. Open it before you shard it, or a copy built under "
     'torch.device("meta"). For the step of one rank, pass train=True, world_size=, and as '
@@ -69,6 +76,18 @@ class Call:
     def copy(self) -> "Call":
         """With tensors of its own, since a model may write to its inputs."""
         return self.map(lambda tensor: tensor.detach().clone())
+
+    def constants(self) -> dict[str, str]:
+        """The arguments that an export has built in, as text."""
+        given = {f"argument {at + 1}": item for at, item in enumerate(self.args)} | self.kwargs
+        plain = int | float | str | None
+        return {name: repr(item) for name, item in given.items() if isinstance(item, plain)}
+
+    def built_in_unlike(self, other: "Call") -> str:
+        """A sentence, if an export of this call has another constant than `other` gives."""
+        theirs = other.constants()
+        own = [f"{n}={text}" for n, text in self.constants().items() if theirs.get(n, text) != text]
+        return _BUILT_IN.format(", ".join(own)) if own else ""
 
     def signature(self, with_sizes: bool = True) -> Hashable:
         """Equal for calls that differ only in the content of their tensors."""
@@ -208,7 +227,13 @@ def as_module(model: Callable[..., Any]) -> torch.nn.Module:
 
 def as_call(inputs: Any) -> Call:
     """A tensor, a tuple (positional), a mapping (by name) or a file, with tensors of its own."""
-    return inputs if isinstance(inputs, Call) else call_of(inputs).copy()
+    if isinstance(inputs, Call):
+        return inputs
+    given = call_of(inputs)
+    own = given.copy()
+    for at in overlapping(given.tensors()):
+        vars(own.tensors()[at])[WAS_SHARED] = True
+    return own
 
 
 def call_of(inputs: Any) -> Call:

@@ -28,6 +28,8 @@ _TRAITS = {
     Trait.CONVOLVES: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
     "convolution _convolution cudnn_convolution lstm gru rnn_tanh rnn_relu _cudnn_rnn",
 }
+_NORMS = ("batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm")
+"""In training they update their statistics, and their schemas do not say so."""
 
 
 def name_of(target: Any) -> str:
@@ -45,6 +47,8 @@ def by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
 
 @cache
 def _written_names(target: Any) -> tuple[str, ...]:
+    if name_of(target) in _NORMS:
+        return "running_mean", "running_var"
     schema = schema_of(target)
     arguments = schema.arguments if schema else ()
     return tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
@@ -55,6 +59,8 @@ def written(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list
     if not _written_names(target):
         return []
     given = by_name(target, args, kwargs)
+    if name_of(target) in _NORMS and not given.get("training", given.get("use_input_stats")):
+        return []
     found = (given.get(name) for name in _written_names(target))
     return [
         x
@@ -117,8 +123,18 @@ def functional_variant(target: Any) -> Any:
     name = name_of(target)
     if name.startswith("__i") and name.endswith("__"):
         return _sibling(target, f"__{name[3:]}", 0)
-    changes_view = torch.Tag.inplace_view in getattr(target, "tags", ())
-    return _sibling(target, name[:-1], 0) if name.endswith("_") and not changes_view else None
+    return (
+        _sibling(target, name[:-1], 0) if name.endswith("_") and not _is_on_view(target) else None
+    )
+
+
+def _is_on_view(target: Any) -> bool:
+    return torch.Tag.inplace_view in getattr(target, "tags", ())
+
+
+def changes_view(target: Any) -> bool:
+    """Whether it gives the tensor itself another shape or other strides."""
+    return _is_on_view(target) and name_of(target) != "detach_"
 
 
 @cache

@@ -11,8 +11,8 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.backends.arrays import to_array
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
-from gdebug.backends.pytorch.moment import Moment, as_at
 from gdebug.backends.pytorch.outputs import Loss, loss_of
+from gdebug.backends.pytorch.watching.moment import Moment, as_at
 from gdebug.errors import GdebugError
 
 Found = TypeVar("Found")

@@ -198,7 +198,7 @@ export function Tensor({
       )}
       {run && standing.why_fixed && summary.shape && (
         <p class="gd-muted" title={standing.why_fixed}>
-          Replacing it here would change nothing.
+          It cannot be replaced here.
         </p>
       )}
     </div>

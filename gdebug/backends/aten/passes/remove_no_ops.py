@@ -1,7 +1,7 @@
 from torch import fx
 
 from gdebug.backends.aten.passes.context import Context, calls, replace
-from gdebug.backends.aten.shapes import form_of
+from gdebug.backends.aten.shapes import form_of, storage_groups
 from gdebug.backends.pytorch import ops
 
 _VIEWS = "view _unsafe_view reshape expand alias detach detach_ contiguous to type_as flatten slice"
@@ -9,7 +9,8 @@ _VIEWS = "view _unsafe_view reshape expand alias detach detach_ contiguous to ty
 
 def remove_no_ops(module: fx.GraphModule, context: Context) -> bool:
     """Removes views and casts that change nothing, eval dropout, and checks of static types."""
-    changed = False
+    owners, changed = storage_groups(module.graph), False
+    reshaped = {owners[node] for node in calls(module) if ops.changes_view(node.target)}
     for node in calls(module):
         name, source = ops.name_of(node.target), next(iter(node.args), None)
         was, now = form_of(source), form_of(node)
@@ -20,6 +21,7 @@ def remove_no_ops(module: fx.GraphModule, context: Context) -> bool:
             and was is not None
             and now is not None
             and now.shares == 0
+            and owners[node] not in reshaped  # `unsqueeze_` on an alias leaves its source alone
             and was.is_laid_out_as(now)
             and (name in _VIEWS.split() or "dropout" in name)
             and not ops.is_random(node.target, node.args, node.kwargs)

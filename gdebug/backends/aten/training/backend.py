@@ -40,9 +40,9 @@ from gdebug.backends.oversize import check_values
 from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.modules import Call
-from gdebug.backends.pytorch.moment import MicroBatch
 from gdebug.backends.pytorch.private import outside_stand_in_modes
 from gdebug.backends.pytorch.reference import autograd_step
+from gdebug.backends.pytorch.watching.moment import MicroBatch
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, UsageError
 from gdebug.graph.model import Graph, Provenance

@@ -31,9 +31,9 @@ from gdebug.backends.aten.training.indices import RealIndices, is_index
 from gdebug.backends.aten.training.recorder import COPIED, StepRecorder, place_of
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
-from gdebug.backends.pytorch.moment import Moment, RandomStates, as_at
 from gdebug.backends.pytorch.outputs import Loss, loss_of, tensors_of
 from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.backends.pytorch.watching.moment import Moment, RandomStates, as_at
 from gdebug.backends.quiet import quiet
 from gdebug.errors import GdebugError, ModelError, UsageError
 from gdebug.graph.model import Training

@@ -9,9 +9,9 @@ import torch
 from gdebug.backend.planner import CodeTrial
 from gdebug.backends.aten.training.joint import Setup
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
-from gdebug.backends.pytorch.moment import as_at
 from gdebug.backends.pytorch.outputs import loss_of
 from gdebug.backends.pytorch.private import has_elements
+from gdebug.backends.pytorch.watching.moment import as_at
 from gdebug.backends.quiet import quiet
 
 _Tensors = dict[str, torch.Tensor]

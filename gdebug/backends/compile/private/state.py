@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from gdebug.errors import SetupError
 
@@ -147,6 +148,26 @@ def reduced(item: Any) -> tuple[Any, ...] | None:
         parts = item._abstract_fn, item._backward_fn, item._setup_context_fn
         return _custom_op, (item._qualname, item._init_fn, item._schema, *parts)
     return None
+
+
+def reduced_if_parametrized(module: torch.nn.Module) -> tuple[Any, ...] | None:
+    """Its class is made for it alone, and refuses to be pickled."""
+    if not parametrize.is_parametrized(module):
+        return None
+    plain: Any = parametrize.type_before_parametrizations(module)
+    return (
+        _parametrized,
+        (plain, list(vars(module)["_modules"]["parametrizations"])),
+        plain.__getstate__(module),
+    )
+
+
+def _parametrized(plain: Any, names: list[str]) -> Any:
+    module = plain.__new__(plain)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+    return module
 
 
 def under_disable(item: Any) -> tuple[Any, bool]:

@@ -89,7 +89,9 @@ class ModuleSamples:
             )
             words = f"for {listed}{', …' * (len(shapes) > 3)}"
             config = replace(self._config, inputs=given, dims=())
-            self._others[export] = OtherExport(export, config, words)
+            self._others[export] = OtherExport(
+                export, config, words, self._example.built_in_unlike(call)
+            )
         return self._others[export]
 
     def _export_for(self, call: Call, names: Collection[str]) -> "ModuleExport":

@@ -13,8 +13,8 @@ import torch
 
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call
-from gdebug.backends.pytorch.moment import MicroBatch, Moment
 from gdebug.backends.pytorch.outputs import tensors_of
+from gdebug.backends.pytorch.watching.moment import MicroBatch, Moment
 from gdebug.errors import RunError, UsageError
 
 _MOST_BATCHES = 1024

@@ -1,0 +1,1 @@
+"""Catching the training step that goes wrong, and having it again."""
