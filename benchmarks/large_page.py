@@ -70,7 +70,7 @@ def answers(debugger: Locator) -> dict[str, list[float]]:
     return found
 
 
-def pictures(lab: Lab, path: Path) -> tuple[float, float]:
+def pictures(lab: Lab, path: Path, then_act: bool) -> tuple[float, float]:
     with lab.notebook("%load_ext gdebug", f"%gdebug {path}") as notebook:
         notebook.run(0)
         started = time.perf_counter()
@@ -81,7 +81,7 @@ def pictures(lab: Lab, path: Path) -> tuple[float, float]:
             print(f"{path.stem}: the exported graph was drawn while the optimizer worked")
         wait_until_there(notebook.page, BOTH_DRAWN)
         elapsed = time.perf_counter() - started
-        for what, times in answers(notebook.debugger()).items():
+        for what, times in answers(notebook.debugger()).items() if then_act else ():
             middle, most = statistics.median(times), sorted(times)[int(0.9 * len(times)) - 1]
             print(
                 f"{path.stem}: {what} (goal 100 ms): median {middle:.0f} ms, "
@@ -99,20 +99,27 @@ def optimizer_seconds(path: Path) -> float:
     return seconds(compiler.compile_to_bytes)
 
 
+def one_round(lab: Lab, path: Path, then_act: bool) -> tuple[float, ...]:
+    ours = pictures(lab, path, then_act)
+    try:
+        theirs = netron_seconds(lab, path)
+    except TookTooLong:
+        print(f"{path.stem}: Netron drew nothing in {NETRON_SECONDS} s")
+        theirs = NETRON_SECONDS
+    print(f"{path.stem}: both graphs in this round: {ours[1] / theirs:.2f}×")
+    return *ours, optimizer_seconds(path), theirs
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, jupyter_lab() as lab:
         for kind in sys.argv[1:] or LARGE:
             path = Path(folder, f"{kind}.onnx")
             onnx.save(LARGE[kind](20_000), path)
-            exported, both = pictures(lab, path)
-            try:
-                theirs = netron_seconds(lab, path)
-            except TookTooLong:
-                print(f"{kind}: Netron drew nothing in {NETRON_SECONDS} s")
-                theirs = NETRON_SECONDS
+            rounds = [one_round(lab, path, at == 0) for at in range(3)]
+            exported, both, alone, theirs = map(statistics.median, zip(*rounds, strict=True))
             show(f"{kind}: the exported graph, against Netron", exported, theirs, 0.2)
             show(f"{kind}: both graphs, against Netron's one", both, theirs, 0.3)
-            show(f"{kind}: ONNX Runtime's optimizer alone", optimizer_seconds(path), theirs, None)
+            show(f"{kind}: ONNX Runtime's optimizer alone", alone, theirs, None)
 
 
 if __name__ == "__main__":
