@@ -126,8 +126,9 @@ class _Matcher:
                 self._pair(weights[stem], node)
         self.open.extend((self.left.root(old), self.right.root(new)) for new, old in ends.items())
         self._spread(guess=False)
+        outermost = {node.name: node for node in left.nodes}
         for node in right.nodes:
-            old = left.by_name.get(node.name)
+            old = outermost.get(node.name)
             if old is not None and not _converts(node) and old.signature == node.signature:
                 self._pair(old, node)
                 self._spread(guess=False)

@@ -36,6 +36,10 @@ Configuring = Callable[[Mapping[str, Any]], tuple[Subject, Callable[[], Optimize
 _ENOUGH_SAMPLES = 10
 _TOO_NOISY = 0.15
 _WRONG_EXPORT = 1e-3
+_ALL_RANDOM = (
+    "Every output of the model is random, so none can be judged in a search. Tune the part before "
+    "the draw, or set block= and use check()."
+)
 
 
 def tune(
@@ -104,7 +108,7 @@ class _Tune:
                 )
                 expected = {n: eager.get(n, data) for n, data in outputs.items() if n not in random}
                 if not expected:
-                    raise UsageError("Every output of the model is random, so none can be judged.")
+                    raise UsageError(_ALL_RANDOM)
                 if all(map(has_no_number, expected.values())):
                     raise InputError(f"Even in float32, {name} gives nothing but NaN or Inf.")
                 self._examples.append(Example(sample.inputs, expected))
@@ -113,6 +117,11 @@ class _Tune:
                 apart = max(apart, self._scoring.relative(expected, outputs) if eager else 0.0)
         if not self._examples:
             raise InputError("There are no samples to tune on. A generator is empty after one use.")
+        if unseen := [name for name in graph.outputs if name in random]:
+            self._warnings.append(
+                f'The search cannot judge the random output "{unseen[0]}"; only the final check '
+                "does. If that fails, compare() shows the layers to block."
+            )
         if apart > _WRONG_EXPORT:
             self._warnings.append(
                 f"Even in float32 the export is {apart:.3g} off eager PyTorch. blame() tells why."

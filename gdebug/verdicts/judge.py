@@ -164,7 +164,8 @@ class Judge:
             overall |= misformed
             export = ExportCheck(*worst_of(misformed)) if misformed else export
         expected = before | {name: sides[0] for name, sides in staged.drawn.items()}
-        actual = {**actual, **{name: sides[1] for name, sides in staged.drawn.items()}}
+        redrawn = {name: sides[1] for name, sides in staged.drawn.items()}
+        actual, unrounded = {**actual, **redrawn}, {**whole, **redrawn}
         figures, figure = scoring.figures(expected | eager, actual, overall), 0.0
         if limit is not None:  # what a wrong export adds is not the stages' error
             own = scoring.figures(expected, actual, found) if export and not export.ok else figures
@@ -176,7 +177,8 @@ class Judge:
             detail = f'The output "{name}" is wrong: the error of {figure:.3g} is over the limit.'
         overflow = None
         with staged.trying("float16 overflow"):
-            overflow = self._float16.overflow(inputs, before, whole, limit) if is_thorough else None
+            if is_thorough:
+                overflow = self._float16.overflow(inputs, expected, unrounded, limit)
         if overflow and overflow.is_fault and fault in ("none", "values"):
             fault = "nonfinite" if overflow.value else "values"
         warnings = [describe_nonfinite(overall), staged.rounding, str(overflow or "")]

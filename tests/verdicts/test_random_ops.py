@@ -48,8 +48,8 @@ def test_a_fault_shows_through_a_random_op(debug, kind):
 def test_the_error_is_that_of_two_plain_sessions_with_one_seed(debug):
     body = "{ t = %s(x) y = Dropout<seed=%d>(t, ratio, yes) }"
     a, b = (plain_run(model(body % (op, 1)), INPUTS)["y"] for op in ("Sin", "Tanh"))
-    s = debug(model(body % ("Sin", 1)), INPUTS, against=model(body % ("Tanh", 2)))
-    assert s.compare().error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(a), rel=0.15)
+    s = debug(model(body % ("Sin", 1)), INPUTS, against=model(body % ("Tanh", 1)))
+    assert s.compare().error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(a))
     assert s.compare(limit=0.5).ok
     assert not s.compare(metric="cosine", limit=1e-4).ok
 
@@ -98,3 +98,30 @@ def test_draws_that_follow_a_layout_or_a_type_raise_no_alarm(debug):
     for name in ("ChannelsLast", "MixedPrecisionO2"):
         s.passes.enable(name)
         assert s.compare().ok
+
+
+def test_stated_seeds_say_which_draws_are_the_same(debug):
+    body = """{ n = RandomNormalLike<seed=1.0>(x) m = RandomNormalLike<seed=%d.0>(x)
+        d = Sub(n, m) y = Add(x, d) }"""
+    once = model("{ n = RandomNormalLike<seed=1.0>(x) d = Sub(n, n) y = Add(x, d) }")
+    assert not debug(model(body % 2), INPUTS, against=model(body % 1)).compare().ok
+    assert debug(model(body % 1), INPUTS, against=once).compare().ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scale", "symptom"), [(1000, "nonfinite"), (2, "none")])
+def test_a_hidden_overflow_shows_in_a_random_output(debug, scale, symptom):
+    body = "{ n = RandomNormalLike(x) z = Add(x, n) a = Mul(z, ratio) b = Mul(a, a) y = Sqrt(b) }"
+    s = debug(model(body, ratio=scale), INPUTS, precision="fp16")
+    assert verdicts(s) == (symptom == "none", symptom == "none", symptom, [])
+
+
+def test_a_second_model_may_use_the_names_of_a_body(debug):
+    branch = "() => (float[64,8] %s) { [negate] n = Neg(x) %s = Mul(x, n) }"
+    nested = model(
+        f"{{ y = If(flag) <then_branch = a () => (float[64,8] t) {{ t = Abs(x) }}, "
+        f"else_branch = b {branch % ('o', 'o')}> }}"
+    )
+    assert (
+        debug(nested, INPUTS, against=model("{ [negate] n = Neg(x) y = Mul(x, n) }")).compare().ok
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from gdebug.backend.capabilities import Capabilities, Inputs, Unavailable, require
+from gdebug.backend.executor import Executor
 from gdebug.backend.optimized import PRECISION, PrecisionLoss, StageInfo
 from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.dependence import random_values
@@ -14,6 +15,7 @@ from gdebug.verdicts.criterion import LOSSY_LIMIT, Outputs
 from gdebug.verdicts.float16.overflow import Overflow, first_overflow, has_float16, stepped_outputs
 from gdebug.verdicts.float16.ranges import ValueRange, ranges
 from gdebug.verdicts.scoring import Scoring, deviations
+from gdebug.verdicts.stepwise.draws import fix_draws_by_origin
 from gdebug.verdicts.tolerances import OutputTolerances
 
 _NOTICEABLE = 0.01  # several times what float16's rounding gives a deep model
@@ -33,6 +35,8 @@ class TrueFloat16:
         self._scoring, self._tolerances, self._graph = scoring, tolerances, scoring.graph
         self._converts = any(s.name == PRECISION and s.loses is PrecisionLoss.FLOAT for s in stages)
         self._last_stepped: tuple[Graph, Inputs, Outputs] | None = None
+        self._draws_alike = False
+        """Whether that run had the exported graph's draws."""
 
     @cached_property
     def _half_graphs(self) -> list[Graph]:
@@ -41,15 +45,21 @@ class TrueFloat16:
         graphs = [self._graph, *(self._graph_after(stage.name) for stage in narrowing[-1:])]
         return [graph for graph in graphs if has_float16(graph) and not graph.training]
 
+    def _executor(self, graph: Graph, inputs: Inputs) -> Executor:
+        executor = require(self._can.step)(graph, inputs)
+        is_seeded = fix_draws_by_origin(executor, graph.nodes, self._graph)
+        self._draws_alike = is_seeded and self._converts  # PyTorch draws otherwise in float16
+        return executor
+
     def _stepped(self, graph: Graph, inputs: Inputs) -> Outputs:
         """With every value in its stated type. The last run is kept."""
         if self._last_stepped is None or self._last_stepped[:2] != (graph, inputs):
             report("Running with every value in its stated type")
             can, is_converted = self._can, self._converts and graph is not self._graph
             if is_converted and any(node.subgraphs for node in graph.nodes):  # a body is one step
-                outputs = require(can.tune).run_rounded(graph, inputs)
+                outputs, self._draws_alike = require(can.tune).run_rounded(graph, inputs), False
             else:
-                outputs = stepped_outputs(graph, require(can.step)(graph, inputs))
+                outputs = stepped_outputs(graph, self._executor(graph, inputs))
             self._last_stepped = graph, inputs, outputs
         return self._last_stepped[2]
 
@@ -86,15 +96,16 @@ class TrueFloat16:
         self, inputs: Inputs, before: Outputs, actual: Outputs, limit: float | None
     ) -> Overflow | None:
         """One that the exported graph has already is no stage's fault."""
-        step = self._can.step
-        if isinstance(step, Unavailable):
+        if isinstance(self._can.step, Unavailable):
             return None
         for graph in self._half_graphs:
             is_staged = graph is not self._graph
             stepped = {n: d for n, d in self._stepped(graph, inputs).items() if n in before}
             hidden = self._scoring.relative(actual if is_staged else before, stepped)
-            place = first_overflow(graph, step(graph, inputs)) if hidden > _NOTICEABLE else None
-            if place or (hidden > LOSSY_LIMIT and not random_values(graph)):
+            is_rounding = self._draws_alike or not random_values(graph)
+            is_noticed = hidden > _NOTICEABLE
+            place = first_overflow(graph, self._executor(graph, inputs)) if is_noticed else None
+            if place or (hidden > LOSSY_LIMIT and is_rounding):
                 found = deviations(before, stepped, self._tolerances.of(before, any_float=True))
                 figures = self._scoring.figures(before, stepped, found)
                 if limit is not None:

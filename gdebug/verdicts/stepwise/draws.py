@@ -1,7 +1,7 @@
 """Giving the random nodes of two graphs the same draws, each on its own inputs."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gdebug.backend.executor import Executor, Seeding
 from gdebug.graph.model import Graph, Node, Trait
@@ -18,8 +18,11 @@ def _drawing(node: Node) -> Iterator[Node]:
                 yield from _drawing(inner)
 
 
-def _seed(node: Node) -> int:
-    return zlib.crc32(node.name.encode())
+def _seed(node: Node, twin: Node) -> int:
+    """Seeds that both state are part of the models: two nodes with one seed draw alike."""
+    if not isinstance(theirs := twin.attributes.get("seed"), int | float):
+        return zlib.crc32(twin.name.encode())
+    return int(own if isinstance(own := node.attributes.get("seed"), int | float) else theirs)
 
 
 def fix_draws(executor: Executor, graph: Graph) -> set[Node]:
@@ -29,19 +32,31 @@ def fix_draws(executor: Executor, graph: Graph) -> set[Node]:
         for node in graph.nodes
         if Trait.RANDOM in node.traits
         and isinstance(executor, Seeding)
-        and executor.fix_draws(node, {each.name: _seed(each) for each in _drawing(node)})
+        and executor.fix_draws(node, {each.name: _seed(each, each) for each in _drawing(node)})
     }
 
 
 def fix_draws_as(executor: Executor, node: Node, twin: Node) -> bool:
     """Seed a node as its exported twin is. False if it draws in another way, or cannot be."""
     theirs = {each.name: each for each in _drawing(twin)}
-    seeds, is_alike = {node.name: _seed(twin)}, node.op == twin.op
+    seeds, is_alike = {node.name: _seed(node, twin)}, node.op == twin.op
     for inner in list(_drawing(node))[1:]:
         origins = (theirs[name] for name in inner.origins if name in theirs)
         origin = next((each for each in origins if each.op == inner.op), None)
-        seeds[inner.name], is_alike = _seed(origin or inner), is_alike and origin is not None
+        seeds[inner.name] = _seed(inner, origin or inner)
+        is_alike &= origin is not None
     return isinstance(executor, Seeding) and executor.fix_draws(node, seeds) and is_alike
+
+
+def fix_draws_by_origin(executor: Executor, nodes: Iterable[Node], exported: Graph) -> bool:
+    """Seed each random one as the exported node that it came from. False unless all draw alike."""
+    are_alike = True
+    for node in nodes:
+        if Trait.RANDOM in node.traits:
+            origins = (exported.by_name.get(name) for name in node.origins)
+            twin = next((each for each in origins if each and Trait.RANDOM in each.traits), None)
+            are_alike &= twin is not None and fix_draws_as(executor, node, twin)
+    return are_alike
 
 
 def has_same_settings(node: Node, twin: Node) -> bool:
@@ -51,4 +66,5 @@ def has_same_settings(node: Node, twin: Node) -> bool:
         for each in (node, twin)
     )
     is_plain = not node.subgraphs and len(node.reads) == len(twin.reads)
+    is_plain &= _seed(node, twin) == _seed(twin, twin)
     return is_plain and node.op == twin.op and (node.signature == twin.signature or own == theirs)

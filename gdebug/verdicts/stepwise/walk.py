@@ -30,7 +30,12 @@ from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.comparison import ComparedValue, Status
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.quantized import after_rounding
-from gdebug.verdicts.stepwise.draws import fix_draws, fix_draws_as, has_same_settings
+from gdebug.verdicts.stepwise.draws import (
+    fix_draws,
+    fix_draws_as,
+    fix_draws_by_origin,
+    has_same_settings,
+)
 from gdebug.verdicts.tolerances import (
     CANCELLATION,
     ErrorModel,
@@ -137,12 +142,9 @@ class Walk:
         """Returns whether its results come from the same draws as the left graph's."""
         twin, is_fed_alike = self._twins.get(node), self.unaligned.isdisjoint(node.reads)
         if twin is None:
-            is_random = Trait.RANDOM in node.traits
-            for name in node.origins if is_random else ():
-                if (origin := self.left.graph.by_name.get(name)) in self._fixed:
-                    fix_draws_as(self.right.executor, node, origin)  # what follows may then agree
+            fix_draws_by_origin(self.right.executor, [node], self.left.graph)  # it may then agree
             self.right.run(node)
-            return is_fed_alike and not is_random
+            return is_fed_alike and Trait.RANDOM not in node.traits
         theirs = {name: self.left.peek(self.counterparts[name]) for name in node.writes}
         if self._is_traced:  # a compiler has a generator of its own, and whole runs judge it
             self.right.run(node, theirs)
