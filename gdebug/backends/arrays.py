@@ -105,7 +105,8 @@ def in_order_if_unnamed(found: Any) -> Any:
 def to_array(data: Any) -> Array:
     """A copy of an array, a torch tensor or nested lists."""
     if hasattr(data, "detach"):
-        data = data.detach().cpu().resolve_conj().resolve_neg()
+        data = data.detach().to_dense() if "sparse" in str(data.layout) else data.detach()
+        data = data.cpu().resolve_conj().resolve_neg()
         name = str(data.dtype).removeprefix("torch.")
         if name.startswith(("bfloat", "float8")):
             return np.array(data.float().numpy(), numpy_dtype(name))

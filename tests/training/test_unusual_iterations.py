@@ -105,3 +105,60 @@ def test_a_model_that_takes_every_fourth_size_gets_the_largest_of_those(debug):
     assert total(found.without_recompute) <= room < total(found.without_recompute + 4)
     with pytest.raises(gdebug.BudgetError, match=r"seq of 4, the least that the model takes"):
         session.recompute.largest("seq", total="10 KiB")
+
+
+def test_a_plan_under_a_gradient_penalty_has_the_predicted_peak(debug):
+    def penalized(model, h):
+        y = h
+        for _ in range(4):
+            y = nn.functional.gelu(model.layer(y))
+        (slope,) = torch.autograd.grad(y.sum(), h, create_graph=True)
+        return y.mean() + slope.square().mean()
+
+    task = Task(Shell(penalized), {"x": torch.randn(2048, 64)}, lambda loss: loss)
+    recompute = debug(task.model, task.inputs, train=True).recompute
+    recompute.plan = recompute.frontier()[-1]
+    with recompute.install():
+        measured = measured_total(task, torch.optim.SGD)
+    assert recompute.footprint("sgd").total_bytes == pytest.approx(measured, rel=0.03)
+
+
+def test_what_forward_only_stores_is_counted_and_named(debug):
+    def logging(model, h):
+        model.similarity = (h @ h.T).detach().softmax(-1)
+        return h.sum()
+
+    found, square = footprint(debug, Shell(logging), torch.ones(1024, 64)), 4 * 1024**2
+    assert found.total_bytes > 2 * square
+    assert "can need up to 4.0 MiB more" in str(found)
+
+
+def test_a_models_own_generator_is_left_alone_and_each_run_draws_as_it_would(debug):
+    def noisy(model, h):
+        draws = (torch.randn(h.shape, generator=model.source) for _ in range(2))
+        return (h * next(draws) + next(draws)).sin().sum()
+
+    model, x = Shell(noisy, source=torch.Generator().manual_seed(1)), torch.ones(2, 64)
+    state, s = model.source.get_state(), debug(model, x, train=True)
+    assert s.compare().ok
+    found = [s.run(graph).resume().gradients["layer.bias"] for graph in ("exported", "optimized")]
+    assert torch.equal(model.source.get_state(), state)
+    model(x).backward()
+    assert [each.tolist() for each in found] == [model.layer.bias.grad.tolist()] * 2
+
+
+def test_a_model_that_seeds_itself_is_said_not_to_be_followed(debug):
+    def seeded(_model, h):
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return (h * torch.randn_like(h)).sin().sum()
+
+    with pytest.warns(UserWarning, match="random state itself"):
+        found = debug(Shell(seeded), torch.ones(2, 64), train=True).compare()
+    assert (found.ok, "random state itself" in found.skipped[0]) == (True, True)
+
+
+def test_a_sparse_tensor_is_traced_and_compared(debug):
+    model = Shell(lambda m, h: torch.sparse.mm(m.edges, h).sum(), edges=torch.eye(4).to_sparse())
+    with pytest.warns(UserWarning, match="trace of one step"):
+        assert debug(model, torch.ones(4, 64), train=True).compare().ok

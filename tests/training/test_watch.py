@@ -218,3 +218,40 @@ def test_weights_that_the_last_update_spoiled_are_told_of():
     optimizer.param_groups[0]["lr"] = float("nan")
     with pytest.warns(UserWarning, match="gradients were finite"), gdebug.watch(model, optimizer):
         loop(model, optimizer, torch.randn(1, 8, 4))
+
+
+class Recurrent(nn.Module):
+    """It takes the logarithm of the last batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.last = nn.Linear(4, 1), None
+
+    def forward(self, x):
+        h = x if self.last is None else self.last.log() + x
+        self.last = x.detach().clone()
+        return self.layer(h).square().mean()
+
+
+def test_a_state_in_a_plain_attribute_is_kept_with_the_batch():
+    model = Recurrent()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with pytest.raises(gdebug.RunError, match="Step 3"), gdebug.watch(model, optimizer) as watcher:
+        for sign in (1, -1, 1):
+            model(sign * torch.ones(2, 4)).backward()
+            optimizer.step()
+    with watcher.debug() as session:
+        assert first_nan(session).op == "log"
+
+
+def test_gradients_from_torch_func_are_stopped_too():
+    model = nn.Linear(4, 1)
+    optimizer, weights = torch.optim.SGD(model.parameters(), 0.01), model.state_dict()
+    slope = torch.func.grad(lambda w, x: torch.func.functional_call(model, w, x).square().sum())
+    with (
+        pytest.raises(gdebug.RunError, match=r"not under torch\.func"),
+        gdebug.watch(model, optimizer),
+    ):
+        found = torch.func.vmap(slope, (None, 0))(weights, torch.full((2, 4), torch.nan))
+        model.weight.grad = found["weight"].mean(0)
+        optimizer.step()

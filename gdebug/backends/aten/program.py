@@ -25,7 +25,7 @@ from gdebug.backends.aten.shapes import (
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import has_elements, schema_of
-from gdebug.backends.pytorch.randomness import random_state
+from gdebug.backends.pytorch.randomness import OwnGenerator, random_state
 from gdebug.errors import SetupError
 from gdebug.graph.model import Graph, Kind, Node, Trait, Value
 
@@ -73,6 +73,9 @@ class AtenProgram:
                 "This model or its inputs were built without data, so it can be planned but "
                 "not run. Load its weights, and open it again."
             )
+        for step in self.steps.values():
+            if isinstance(own := step.kwargs.get("generator"), OwnGenerator):
+                own.rewind()
         states = {
             name: self.pinned_states.get(device, random_state(device))
             for name, device in self.generators.items()

@@ -16,7 +16,8 @@ from gdebug.backends.aten.capture import Captured, hold
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.frames import is_framework
 from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
-from gdebug.backends.pytorch.private import TorchDispatchMode
+from gdebug.backends.pytorch.private import TorchDispatchMode, generator_id
+from gdebug.backends.pytorch.randomness import OwnGenerator
 
 _DEEPEST_STACK = 6
 
@@ -46,6 +47,7 @@ class Recorder(TorchDispatchMode):
         }
         self._nodes: Any = torch.utils.weak.WeakIdKeyDictionary()
         self._scopes: list[str] = []
+        self._generators: dict[int, torch.Generator] = {}
 
     def add_input(self, name: str, tensor: torch.Tensor) -> str:
         node = self.graph.placeholder(name + "_" * (name in self._paths.values()))
@@ -79,6 +81,9 @@ class Recorder(TorchDispatchMode):
     def node_of(self, item: Any) -> Any:
         if isinstance(item, list | tuple):
             return [self.node_of(inner) for inner in item]
+        if isinstance(item, torch.Generator):  # runs must not move the model's own
+            key = generator_id(item)
+            return self._generators.setdefault(key, OwnGenerator.like(item))
         if not isinstance(item, torch.Tensor):
             return item
         if item not in self._nodes:

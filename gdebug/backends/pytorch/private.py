@@ -44,6 +44,15 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
+def generator_id(generator: torch.Generator) -> int:
+    """An op is handed a new wrapper of it each time."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def is_under_torch_func() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def marked(tensor: torch.Tensor, marks: Marks) -> torch.Tensor:
     for axis, least, most in marks.dynamic:
         torch._dynamo.mark_dynamic(tensor, axis, min=least, max=most)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from gdebug.backends.pytorch.private import plain_dispatch
+
 
 def random_state(device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
@@ -19,6 +21,23 @@ def set_random_state(device: torch.device, state: torch.Tensor) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+class OwnGenerator(torch.Generator):
+    """A copy of a model's generator, which each run begins with anew."""
+
+    first_state: torch.Tensor
+
+    @staticmethod
+    def like(generator: torch.Generator) -> "OwnGenerator":
+        own = OwnGenerator(generator.device)
+        with plain_dispatch():
+            own.first_state = generator.get_state()
+            own.rewind()
+        return own
+
+    def rewind(self) -> None:
+        self.set_state(self.first_state)
 
 
 @contextlib.contextmanager

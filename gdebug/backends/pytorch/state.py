@@ -94,7 +94,7 @@ def settings_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 class ModuleState:
-    """Attributes, hooks, modes and buffers at one moment."""
+    """Attributes, hooks, modes, generators and buffers at one moment."""
 
     def __init__(self, module: torch.nn.Module, written: Collection[str] | None = ()) -> None:
         """`written` are parameters that a call is known to write to. None leaves them all out."""
@@ -108,6 +108,12 @@ class ModuleState:
             for _, attributes in self._attributes
             for value in attributes.values()
             if isinstance(value, dict | list | set)
+        ]
+        self._generators = [
+            (value, value.get_state())
+            for _, attributes in self._attributes
+            for value in attributes.values()
+            if isinstance(value, torch.Generator)
         ]
         self._tensors = {
             path: (tensor, tensor.detach().clone(), version_of(tensor))
@@ -133,6 +139,8 @@ class ModuleState:
         for container, items in self._containers:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(items)
+        for generator, state in self._generators:
+            generator.set_state(state)
         for parameter, data in self._storages:
             if parameter.data_ptr() != data.data_ptr():
                 parameter.data = data

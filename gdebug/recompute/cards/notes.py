@@ -37,6 +37,11 @@ def notes_on(
             "A loop that holds the model's outputs, and not only the loss, needs up to "
             f"{format_bytes(training.output_bytes)} more."
         )
+    if training.lasting_bytes > least:
+        yield (
+            "The tensors that forward stores on the model stay until the next step replaces them. "
+            f"That can need up to {format_bytes(training.lasting_bytes)} more."
+        )
     yield from training.caveats
     if training.world_size > 1:
         reduced = " Gradients are reduced in every micro-batch." * (found.accumulate > 1)

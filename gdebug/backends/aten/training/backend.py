@@ -243,6 +243,8 @@ class TorchTrainingBackend(AtenBackend):
                 f"The model has changed in {changed} since this step was recorded. Call "
                 "gdebug.debug again."
             )
+        if caveats.RESEEDS in recorded.notices:
+            return Unavailable(caveats.RESEEDS)
         draws = recorded.joint and recorded.joint.draws
         with draws.applied() if draws else nullcontext():
             found = autograd_step(

@@ -18,6 +18,10 @@ ONE_DRAW = (
     "The model draws from Python's or numpy's random numbers. This step holds one such draw: "
     "another may take other branches, and need more memory."
 )
+RESEEDS = (
+    "The model sets PyTorch's random state itself, which a recorded step does not follow. Its runs "
+    "draw other numbers than eager mode; an installed plan draws the same."
+)
 SPARSE = "A sparse gradient counts as a dense one, so the real total is lower."
 _PADDING = "Padded batches may take another attention kernel, which needs more"
 

@@ -31,12 +31,12 @@ class Holdings:
         kept = (t for place, t in self._own.items() if now.get(place) is self._before.get(place))
         return bytes_of([*self._weights, *kept, *read])
 
-    def lasting_bytes(self, inputs: Iterable[torch.Tensor]) -> int:
-        """After the step: of the attributes that it has made."""
+    def made(self, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """The attributes that the step has made so far."""
         others = [*self._module.parameters(), *self._module.buffers(), *self._before.values()]
         old = {private.storage_id(private.local_of(t)) for t in (*others, *inputs)}
         now = map(private.local_of, _attributes(self._module).values())
-        return bytes_of(tensor for tensor in now if private.storage_id(tensor) not in old)
+        return [tensor for tensor in now if private.storage_id(tensor) not in old]
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:

@@ -19,7 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from gdebug.backends.aten.capture import Captured
 from gdebug.backends.aten.training import markers
 from gdebug.backends.aten.training.calls import Calls
-from gdebug.backends.aten.training.caveats import ONE_DRAW, OWN_CHECKPOINTS, SPARSE
+from gdebug.backends.aten.training.caveats import ONE_DRAW, OWN_CHECKPOINTS, RESEEDS, SPARSE
 from gdebug.backends.aten.training.forecast.card import CardKernels
 from gdebug.backends.aten.training.forecast.card_view import (
     SEES_A_CPU,
@@ -198,6 +198,7 @@ def record(
         recorder.keys.follow(module)
         tables = _swap_in_stand_ins(module, recorder, device, mode)
         holdings.begin()
+        recorder.note_random_state()
         for context in (
             mode,
             indices,
@@ -215,7 +216,7 @@ def record(
         with torch.autocast(device.type, setup.autocast, setup.autocast is not None):
             output = module(*fed.args, **fed.kwargs)
             _write_back(tables)
-            recorder.mark(markers.model_outputs, *tensors_of(output))
+            recorder.mark(markers.model_outputs, *tensors_of(output), *holdings.made(fed.tensors()))
             loss = loss_of(output, setup.loss) if backward else None
         output_bytes = bytes_of(tensors_of(output))
         del output
@@ -223,7 +224,7 @@ def record(
         outputs = {} if loss is None else _differentiate(recorder, loss, caveats)
         recorder.end()
         weight_bytes = holdings.weight_bytes(recorder.outside.values())
-        lasting_bytes = holdings.lasting_bytes(fed.tensors())
+        lasting_bytes = bytes_of(holdings.made(fed.tensors()))
         has_drawn = draws.has_drawn()
     caveats += [ONE_DRAW] * has_drawn
     recorder.graph.output(tuple(outputs.values()))
@@ -239,6 +240,7 @@ def record(
         caveats=tuple(dict.fromkeys(caveats)),
     )
     notices = [OWN_CHECKPOINTS] * bool(checkpoints) + [ONE_DRAW] * has_drawn
+    notices += [RESEEDS] * recorder.has_reseeded
     return Joint(captured, facts, way, setup, notices, draws if has_drawn else None)
 
 
@@ -317,6 +319,8 @@ def _stand_in(
 ) -> torch.Tensor:
     if mode is None:
         made = tensor.detach().to(device, copy=copy)
+    elif tensor.layout != torch.strided:
+        raise NotImplementedError(f"a {tensor.layout} tensor has no size without its data")
     else:
         shape, stride, dtype = tensor.shape, tensor.stride(), tensor.dtype
         with mode:

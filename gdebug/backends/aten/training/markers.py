@@ -7,7 +7,7 @@ from torch import fx
 
 @fx.node.has_side_effect
 def model_outputs(*outputs: Any) -> None:
-    """The model returns here. What follows is the loss, which the user's loop computes."""
+    """The model returns or keeps these. What follows is the loss, which the loop computes."""
 
 
 @fx.node.has_side_effect

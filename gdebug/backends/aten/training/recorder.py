@@ -42,7 +42,8 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         """By id: what it has read that is no stand-in, such as the weights of a teacher."""
         self.sources: dict[str, torch.Tensor] = {}
         """What the step is differentiated by."""
-        self.is_backward = self._is_paused = False
+        self.is_backward = self._is_paused = self.has_reseeded = False
+        self._random_state: bytes | None = None
         self.keys, self.lifetimes, self.exposure = KeyCounter(), Lifetimes(), Exposure()
         self.sums = GradientSums()
         self._forward: list[fx.Node] = []
@@ -93,6 +94,9 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
             self.lifetimes.keep(tensor)
         return alias, private.version_of(alias)
 
+    def note_random_state(self) -> None:
+        self._random_state = _random_state()
+
     def end(self) -> None:
         for part in (self.keys, self.lifetimes, self.exposure):
             part.end()
@@ -105,6 +109,8 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
                 "computation has been modified by an inplace operation"
             )
         self.lifetimes.unpacked(tensor)
+        if not self.is_backward:  # as for a gradient penalty: a repeat now would stay to the end
+            self.lifetimes.keep(tensor)
         return tensor
 
     def __torch_dispatch__(
@@ -122,7 +128,11 @@ class StepRecorder(Recorder):  # type: ignore[no-untyped-call]
         given = tensors_in((args, kwargs))
         uses_data = not (self.is_backward or func.is_view)
         self.exposure.read(given if uses_data else ())
+        is_drawing = ops.is_random(func, args, kwargs) and kwargs.get("generator") is None
+        self.has_reseeded |= is_drawing and self._random_state != _random_state()
         result, node = self._record_op(func, args, kwargs)
+        if is_drawing:
+            self.note_random_state()
         written = ops.written(func, args, kwargs)
         self.exposure.written([*tensors_in(result), *written] if uses_data else ())
         self.lifetimes.ran(node, result, given, bool(written))
@@ -210,3 +220,9 @@ def _stop(name: str, result: Any) -> str:
         return "it runs under no_grad"
     is_smooth = any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
     return "" if is_smooth else "its result is not a floating-point number"
+
+
+def _random_state() -> bytes:
+    """Of the CPU's generator, which `manual_seed` sets whatever the device."""
+    with private.plain_dispatch():
+        return bytes(torch.get_rng_state().numpy())

@@ -15,6 +15,23 @@ from gdebug.backends.pytorch.randomness import random_state, set_random_state
 
 _MOST_BUFFER_ELEMENTS = 1 << 16
 """Running statistics are small. A large buffer is a table, too costly to copy in each step."""
+Place = tuple[dict[str, Any], str]
+
+
+def _is_state(item: Any) -> bool:
+    is_dense = type(item) is torch.Tensor and item.layout == torch.strided
+    return isinstance(item, torch.Generator) or (is_dense and item.numel() <= _MOST_BUFFER_ELEMENTS)
+
+
+def _copy_of(item: Any) -> Any:
+    if isinstance(item, torch.Generator):
+        return torch.Generator(item.device).set_state(item.get_state())
+    return None if item is None else item.detach().clone()
+
+
+def stateful_attributes(parts: Iterable[torch.nn.Module]) -> list[Place]:
+    """Those that hold a small tensor or a generator, such as a recurrent state."""
+    return [(vars(p), name) for p in parts for name, item in vars(p).items() if _is_state(item)]
 
 
 @dataclass(frozen=True)
@@ -63,9 +80,13 @@ class Moment:
     places: Sequence[tuple[dict[str, Any], str, torch.Tensor]]
     """A module's table of buffers, a name in it, and the buffer."""
     copies: Sequence[torch.Tensor]
+    attributes: Sequence[tuple[Place, Any]] = ()
+    """With a copy of the tensor or of the generator there, or None."""
 
     @staticmethod
-    def now(parts: Sequence[torch.nn.Module], devices: Iterable[torch.device]) -> "Moment":
+    def now(
+        parts: Sequence[torch.nn.Module], devices: Iterable[torch.device], held: Iterable[Place]
+    ) -> "Moment":
         small = [
             (table, name, buffer)
             for table in private.buffer_tables(parts)
@@ -75,7 +96,10 @@ class Moment:
             and buffer.numel() <= _MOST_BUFFER_ELEMENTS
         ]
         copies = private.clones([place[2] for place in small])
-        return Moment(RandomStates.now(devices), parts, [p.training for p in parts], small, copies)
+        found = ((place, place[0].get(place[1])) for place in held)
+        attributes = [(place, _copy_of(it)) for place, it in found if it is None or _is_state(it)]
+        modes = [part.training for part in parts]
+        return Moment(RandomStates.now(devices), parts, modes, small, copies, attributes)
 
     def restore_buffers(self) -> None:
         with torch.no_grad():
@@ -107,6 +131,8 @@ def as_at(moment: Moment | None) -> Iterator[None]:
                 part.training = mode
             for (table, name, _), saved in zip(moment.places, moment.copies, strict=True):
                 table[name] = saved.clone()
+            for (table, name), kept in moment.attributes:
+                table[name] = _copy_of(kept)
         yield
     finally:
         before.restore()

@@ -14,11 +14,14 @@ import torch
 from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.outputs import tensors_of
-from gdebug.backends.pytorch.watching.moment import MicroBatch, Moment
+from gdebug.backends.pytorch.watching.moment import MicroBatch, Moment, Place, stateful_attributes
 from gdebug.errors import RunError, UsageError
 
 _MOST_BATCHES = 1024
 """Of one step. A loop whose optimizer never steps must not fill the memory."""
+_UNSEEN = (
+    "No batch was seen: call the module that is watched, not its forward, and not under torch.func."
+)
 _SMALL = 16384
 """Elements of a gradient that is quicker to copy than to sum by a call of its own."""
 
@@ -63,6 +66,7 @@ class LoopWatch:
         trained = (p for group in self._optimizer.param_groups for p in group["params"])
         self._narrow = [p for p in trained if p.dtype == torch.float16 and p.requires_grad]
         self._seen.clear()
+        self._attributes, self._calls = list[Place](), 0
         hook = _Uncopied(self._before_forward), _Uncopied(self._after_forward)
         self._hooks = [
             self._called.register_forward_pre_hook(hook[0], prepend=True, with_kwargs=True),
@@ -115,6 +119,8 @@ class LoopWatch:
     def _before_forward(self, _module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if not torch.is_grad_enabled() or private.running_autograd_node() is not None:
             return
+        if private.is_under_torch_func():  # its tensors do not outlive the transform
+            return
         if self._seen and self._seen[-1].had_backward and self._seen[-1].norm is None:
             if gradients := self._gradients():
                 self._seen[-1].norm = _norm(gradients)
@@ -125,13 +131,18 @@ class LoopWatch:
         device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
         is_cast = torch.is_autocast_enabled(device.type)
         autocast = torch.get_autocast_dtype(device.type) if is_cast else None
-        moment = Moment.now(self._parts, {device, *devices})
+        self._calls += 1
+        if self._calls.bit_count() == 1:  # a state may be None at first; looking is slow
+            self._attributes = stateful_attributes(self._parts)
+        moment = Moment.now(self._parts, {device, *devices}, self._attributes)
         self._seen.append(_Seen(MicroBatch(args, kwargs, moment, device, autocast)))
         call = call.copy()  # after it is noted, since this too can run out of memory
         self._seen[-1].batch = MicroBatch(call.args, call.kwargs, moment, device, autocast)
 
     def _after_forward(self, _module: Any, _args: Any, output: Any) -> None:
         if not torch.is_grad_enabled() or not self._seen or self._seen[-1].output is not None:
+            return
+        if private.is_under_torch_func():
             return
         seen, error = self._seen[-1], sys.exc_info()[1]
         if output is None and error is not None and _is_out_of_memory(error):
@@ -187,7 +198,7 @@ class LoopWatch:
         spoiled = next((name for p, name in names.items() if not p.isfinite().all()), None)
         text += f' "{spoiled}" was not finite before.' if spoiled else " The weights are whole."
         if not self._seen:
-            return f"{text} No batch was seen: call the module that is watched, not its forward."
+            return f"{text} {_UNSEEN}"
         at = self._culprit()
         self._keep(batch := self._seen[at].batch)
         batch.moment.restore_buffers()

@@ -177,7 +177,7 @@ def _step(job: RankJob, mode: Any, indices: RealIndices) -> tuple[RankRecorder, 
         {},
         weight_bytes=holdings.weight_bytes(recorder.outside.values()),
         planned_for="cuda" if setup.for_card else None,
-        lasting_bytes=holdings.lasting_bytes(call.tensors()),
+        lasting_bytes=bytes_of(holdings.made(call.tensors())),
         output_bytes=output_bytes,
         caveats=tuple(found),
     )
