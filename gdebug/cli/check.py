@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ class ManyInputsCommand(click.Command):
     """A shell turns `--inputs data/*.npz` into many words, and each is an input."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if sum(word.partition("=")[0] == "--against" for word in args) > 1:
+            raise click.UsageError("--against takes one model. Run the command once for each.")
         words: list[str] = []
         for word in args:
             is_next = words[-2:-1] == ["--inputs"] and _is_like(word, words[-1])
@@ -87,7 +90,8 @@ def _exit_code(report: "gdebug.CheckReport", found: "gdebug.Blame", is_strict: b
     return COULD_NOT_RUN if is_strict and (report.skipped or found.skipped) else AGREES
 
 
-def input_files(places: list[str]) -> list[Path]:
+def input_files(places: list[str], notes: list[str] | None = None) -> list[Path]:
+    """What is left out is printed, and added to `notes`."""
     from gdebug.backends.sample_sources import find_files
 
     files = []
@@ -95,16 +99,21 @@ def input_files(places: list[str]) -> list[Path]:
         found, others = find_files(place)
         files += found
         if others:
-            click.echo(f"gdebug: Left out, as no input file: {', '.join(others[:5])}", err=True)
+            note = f"Left out, as no input file: {', '.join(others[:5])}"
+            click.echo(f"gdebug: {note}", err=True)
+            if notes is not None:
+                notes.append(note)
     return files
 
 
 def _checked(model: str, options: dict[str, Any]) -> tuple["gdebug.CheckReport", "gdebug.Blame"]:
     """The report, and the blame on its worst row."""
-    files, bounds = input_files(options["inputs"]), {name: options[name] for name in _BOUNDS}
+    notes, bounds = list[str](), {name: options[name] for name in _BOUNDS}
+    files = input_files(options["inputs"], notes)
     sweep, steps = parse_sweep(options["sweep"]), options["steps"]
     with _opened(model, files, options) as session:
         report = session.check(files if files[1:] else None, dims=sweep, steps=steps, **bounds)
+        report = replace(report, notes=(*report.notes, *notes))
         try:
             if files[1:] or sweep or steps > 1:
                 session.configure(inputs=report.worst.inputs)

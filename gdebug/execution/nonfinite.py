@@ -149,6 +149,8 @@ def nonfinite_output(head: Playhead) -> str | None:
     kind, count = next(iter(counts[bad[0]].items()))
     origin = _origin(head, bad[0], handles[bad[0]], kind)
     more = f" ({len(bad):,} outputs have NaN or Inf)" if len(bad) > 1 else ""
+    others = " and ".join(f"{n:,} {other}" for other, n in counts[bad[0]].items() if other != kind)
+    more += f". It has {others} too" if others else ""
     return f'The output "{bad[0]}" has {count:,} {kind}, from {origin}{more}'
 
 

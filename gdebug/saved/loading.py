@@ -11,6 +11,7 @@ from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.planner import Loop, Plan
 from gdebug.backend.request import OpenRequest
 from gdebug.backends import registry
+from gdebug.backends.digest import is_same_model
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.engine import Engine
 from gdebug.engine.inputs import given_inputs
@@ -118,7 +119,7 @@ def _request(contents: Contents, model: Any, options: dict[str, Any]) -> OpenReq
 def _for_model(engine: Engine, archive: Archive, contents: Contents) -> Contents:
     """In the names of the engine's graph, or an error if that is of another model."""
     snapshot, saved = engine.snapshot(), contents.config
-    if snapshot.exported.digest() == contents.model_digest:
+    if is_same_model(contents.model_digest, snapshot.exported.digest()):
         return contents
     if saved.train and snapshot.base.device != saved.device:
         raise UsageError(

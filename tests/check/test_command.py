@@ -62,3 +62,9 @@ def test_the_pass_is_named_on_the_worst_sample(check):
 def test_bad_flags_are_errors(check, line, text):
     code, data = check(f"scaled.onnx {line}")
     assert code == 2 and text in data["error"]
+
+
+def test_a_second_against_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "a.onnx", "--against", "b.onnx", "--against=c.onnx"])
+    assert "takes one model" in capsys.readouterr().err

@@ -14,6 +14,7 @@ import torch
 import gdebug
 from gdebug.examples import faulty_fusion, small_cnn
 from gdebug.examples.training import small_language_model
+from tests.models import parse
 
 HERE = Path(__file__).parent
 
@@ -232,3 +233,14 @@ def test_version_1_files_open():
     assert step.recompute.config == "Gelu+:1:-1"
     assert step.recompute["Gelu+"].formula == "batch × 64"
     assert step.optimized.node("gelu_recompute").phase == "recompute"
+
+
+@pytest.mark.parametrize("other", [("d", "a, b"), ("y", "b, a")], ids=["output", "inputs"])
+def test_a_model_with_the_same_nodes_and_other_ends_is_refused(debug, tmp_path, other):
+    text = "g (float[3] a, float[3] b) => (float[3] %s) { d = Sub(%s) y = Softmax(d) }"
+    good, bad = (parse(text % ends) for ends in (("y", "a, b"), other))
+    debug(good, against=good).save(tmp_path / "a.gdebug")
+    gdebug.load(tmp_path / "a.gdebug", good, against=good).close()
+    for first, second in ((good, bad), (bad, good)):
+        with pytest.raises(gdebug.ModelError, match="not the model that was saved"):
+            gdebug.load(tmp_path / "a.gdebug", first, against=second)

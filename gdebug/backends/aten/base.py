@@ -26,7 +26,7 @@ from gdebug.backends.aten.passes.mixed_precision import LOW
 from gdebug.backends.aten.program import AtenProgram, to_graph
 from gdebug.backends.aten.shapes import Shapes
 from gdebug.backends.aten.tensors import to_python, to_tensor
-from gdebug.backends.digest import model_digest, wiring
+from gdebug.backends.digest import ends_digest, model_digest, wiring
 from gdebug.backends.oversize import check_folding, check_values
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.private import has_elements
@@ -174,7 +174,7 @@ def exported_for(
     return Exported(
         graph,
         Inputs(values),
-        lambda: _digest(graph),
+        lambda: _digest(graph) + ends_digest(graph),
         notices,
         reference,
         lambda: tf32_on([graph.program.device]),

@@ -27,6 +27,8 @@ _SOURCE_LINE = re.compile(r"\n  at [^\n]*")
 _FOUND_NUMBER = re.compile(
     r"(?<=found the constant )\S+|(?<![\w.-])(?<!constant )-?\d+\.\d[\de+-]*"
 )
+_INDEX = re.compile(r"(?<=\bidx=)-?\d+")
+"""ONNX Runtime quotes an index that is out of bounds, which may be a sample's."""
 _STRUCTURAL = ("int64", "bool")
 """Small tensors of these types are shapes, axes and flags, and no weights."""
 _UNDECLARED = inspect.AnyType()
@@ -60,6 +62,7 @@ class Scrubber:
         for folder in self._spaced:
             text = text.replace(folder, "/folder")
         text = text if self._with_source else _SOURCE_LINE.sub("", text)
+        text = _INDEX.sub("(left out)", text)
         return _PATH.sub(lambda found: found[0] if self._is_name(found[0]) else found[1], text)
 
     def _is_name(self, text: str) -> bool:
@@ -121,6 +124,8 @@ class Scrubber:
                 name: "left out" if holds_weights or re.match(r"\[[^]]*\d\.\d.*,", text) else text
                 for name, text in node["attributes"].items()
             }
+            if node["op"] == "FusedMatMul" and node["attributes"].get("alpha", "1.0") != "1.0":
+                node["attributes"]["alpha"] = "left out"  # it was a weight
         if not self._with_source:
             node.pop("source", None)
         return node

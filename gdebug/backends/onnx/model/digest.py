@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from onnx import TensorProto, numpy_helper
 
-from gdebug.backends.digest import model_digest, wiring
+from gdebug.backends.digest import ends_digest, model_digest, wiring
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.model.weights import extent_of, pieces_of
@@ -30,4 +30,5 @@ def digest_of(graph: Graph) -> str:
                 yield from pieces_of(data, range(extent.offset, extent.offset + extent.length))
 
     settings = [sorted(node.attributes.items()) for node in graph.walk()]
-    return model_digest([wiring(graph), settings], map(pieces, protos.tensors(file.model)))
+    weights = map(pieces, protos.tensors(file.model))
+    return model_digest([wiring(graph), settings], weights) + ends_digest(graph)
