@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from gdebug.backends.arrays import Marks
 from gdebug.backends.quiet import quiet
 from gdebug.errors import SetupError
+from gdebug.gc_pause import gc_paused
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "fx_graph_cse", "pytree"]
 
@@ -306,6 +307,7 @@ def uses_onednn(
         return False
 
 
+@gc_paused()  # a collection would free tensors that are none of its own
 def bytes_held(work: Callable[[], object], kind: str) -> dict[str, tuple[int, int, int]]:
     """For each range "node <name>" of `work`: the bytes held before it, at most, and after it."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print at each start and stop
