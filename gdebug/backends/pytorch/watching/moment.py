@@ -15,6 +15,7 @@ from gdebug.backends.pytorch.randomness import random_state, set_random_state
 
 _MOST_BUFFER_ELEMENTS = 1 << 16
 """Running statistics are small. A large buffer is a table, too costly to copy in each step."""
+_STATE_TYPES = frozenset((torch.Tensor, torch.Generator))
 Place = tuple[dict[str, Any], str]
 
 
@@ -31,7 +32,8 @@ def _copy_of(item: Any) -> Any:
 
 def stateful_attributes(parts: Iterable[torch.nn.Module]) -> list[Place]:
     """Those that hold a small tensor or a generator, such as a recurrent state."""
-    return [(vars(p), name) for p in parts for name, item in vars(p).items() if _is_state(item)]
+    tables = (t for t in map(vars, parts) if not _STATE_TYPES.isdisjoint(map(type, t.values())))
+    return [(table, name) for table in tables for name, item in table.items() if _is_state(item)]
 
 
 @dataclass(frozen=True)
