@@ -35,6 +35,12 @@ def format_flops(count: float) -> str:
     return f"{count:,.{1 if prefix else 0}f} {prefix}FLOP"
 
 
+def quoted_few(names: Sequence[str]) -> str:
+    """`"a", "b", "c" and 2 more`"""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(f'"{name}"' for name in names[:3]) + more
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

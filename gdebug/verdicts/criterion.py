@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gdebug.errors import UsageError, suggestion
+from gdebug.tables import quoted_few
 from gdebug.tensors.arrays import Array, as_real, dtype_name
 from gdebug.tensors.deviation import MASKED, SURELY_MASKED, has_mask
 from gdebug.tensors.summary import count_nonfinite
@@ -84,11 +85,11 @@ class Criterion:
         if self.limit is None or self.is_elementwise or self.metric not in ("cosine", "top1"):
             return ""
         names = [
-            f'"{name}"'
+            name
             for name, data in expected.items()
             if any(_is_one_score(part) for part, _ in _arrays(data, data))
         ]
-        listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+        listed = quoted_few(names)
         return listed and f"Not judged by the {self.title}, as a row holds one score: {listed}."
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gdebug.backend.capabilities import Inputs, Unavailable
 from gdebug.backend.reference import EagerRecord
 from gdebug.errors import printable
-from gdebug.tables import counted
+from gdebug.tables import counted, quoted_few
 from gdebug.tensors.deviation import Deviation, Tolerance, Verdict, worst_of
 from gdebug.verdicts.criterion import Outputs, has_no_number
 from gdebug.verdicts.eager import ExportCheck
@@ -175,8 +175,5 @@ def describe_unchecked(
             name for name in agreeing if has_no_number(unoptimized[name])
         ],
     }
-    for why, names in kinds.items():
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        listed = ", ".join(f'"{name}"' for name in names[:3])
-        sentences.append(listed and f"{why}: {listed}{more}.")
+    sentences += (f"{why}: {quoted_few(names)}." for why, names in kinds.items() if names)
     return list(filter(None, sentences))

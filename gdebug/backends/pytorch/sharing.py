@@ -13,7 +13,8 @@ from gdebug.backends.pytorch.state import is_plain
 
 def over_copied_storage(values: Mapping[str, Any], written: Iterable[str]) -> dict[str, Any]:
     """The same views, over copies of the storages of those that are written to."""
-    copies = {storage_id(values[name]): values[name].untyped_storage().clone() for name in written}
+    holders = {storage_id(values[name]): values[name] for name in written}
+    copies = {key: tensor.untyped_storage().clone() for key, tensor in holders.items()}
     return {
         name: data.new_empty(0).set_(
             copies[storage_id(data)], data.storage_offset(), data.shape, data.stride()

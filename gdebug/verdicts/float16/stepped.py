@@ -45,11 +45,11 @@ class TrueFloat16:
         graphs = [self._graph, *(self._graph_after(stage.name) for stage in narrowing[-1:])]
         return [graph for graph in graphs if has_float16(graph) and not graph.training]
 
-    def _executor(self, graph: Graph, inputs: Inputs) -> Executor:
+    def _seeded(self, graph: Graph, inputs: Inputs) -> tuple[Executor, bool]:
+        """An executor, and whether it makes the exported graph's draws."""
         executor = require(self._can.step)(graph, inputs)
         is_seeded = fix_draws_by_origin(executor, graph.nodes, self._graph)
-        self._draws_alike = is_seeded and self._converts  # PyTorch draws otherwise in float16
-        return executor
+        return executor, is_seeded and self._converts  # PyTorch draws otherwise in float16
 
     def _stepped(self, graph: Graph, inputs: Inputs) -> Outputs:
         """With every value in its stated type. The last run is kept."""
@@ -59,7 +59,8 @@ class TrueFloat16:
             if is_converted and any(node.subgraphs for node in graph.nodes):  # a body is one step
                 outputs, self._draws_alike = require(can.tune).run_rounded(graph, inputs), False
             else:
-                outputs = stepped_outputs(graph, self._executor(graph, inputs))
+                executor, self._draws_alike = self._seeded(graph, inputs)
+                outputs = stepped_outputs(graph, executor)
             self._last_stepped = graph, inputs, outputs
         return self._last_stepped[2]
 
@@ -104,7 +105,7 @@ class TrueFloat16:
             hidden = self._scoring.relative(actual if is_staged else before, stepped)
             is_rounding = self._draws_alike or not random_values(graph)
             is_noticed = hidden > _NOTICEABLE
-            place = first_overflow(graph, self._executor(graph, inputs)) if is_noticed else None
+            place = first_overflow(graph, self._seeded(graph, inputs)[0]) if is_noticed else None
             if place or (hidden > LOSSY_LIMIT and is_rounding):
                 found = deviations(before, stepped, self._tolerances.of(before, any_float=True))
                 figures = self._scoring.figures(before, stepped, found)

@@ -25,17 +25,6 @@ def _seed(node: Node, twin: Node) -> int:
     return int(own if isinstance(own := node.attributes.get("seed"), int | float) else theirs)
 
 
-def fix_draws(executor: Executor, graph: Graph) -> set[Node]:
-    """Seed the random nodes of an exported graph. Returns those that could be."""
-    return {
-        node
-        for node in graph.nodes
-        if Trait.RANDOM in node.traits
-        and isinstance(executor, Seeding)
-        and executor.fix_draws(node, {each.name: _seed(each, each) for each in _drawing(node)})
-    }
-
-
 def fix_draws_as(executor: Executor, node: Node, twin: Node) -> bool:
     """Seed a node as its exported twin is. False if it draws in another way, or cannot be."""
     theirs = {each.name: each for each in _drawing(twin)}

@@ -31,7 +31,6 @@ from gdebug.verdicts.comparison import ComparedValue, Status
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.quantized import after_rounding
 from gdebug.verdicts.stepwise.draws import (
-    fix_draws,
     fix_draws_as,
     fix_draws_by_origin,
     has_same_settings,
@@ -84,7 +83,8 @@ class Walk:
         step = require(subject.can.step)
         self.left = Evaluation(left, step(left, inputs), wanted)
         self.right = Evaluation(right, step(right, inputs), own)
-        self._fixed = fix_draws(self.left.executor, left)
+        drawing = (node for node in left.nodes if Trait.RANDOM in node.traits)
+        self._fixed = {node for node in drawing if fix_draws_as(self.left.executor, node, node)}
         self.resynchronizes, self.is_local = resynchronizes, is_local
         same = {
             n: o

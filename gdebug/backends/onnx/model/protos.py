@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-import msgspec
 import onnx
 from onnx import (
     AttributeProto,
@@ -206,11 +205,12 @@ def size_of(tensor: TensorProto) -> int:
 
 def fingerprint(model: ModelProto) -> str:
     """Equal for models that differ only in the names and order of nodes, as two builds may."""
-    parts: list[object] = []
+    parts = []
     for graph in graphs(model.graph):
         for node in graph.node:
-            plain = sorted([a.SerializeToString() for a in node.attribute[:] if a.type != _GRAPH])
-            parts.append((node.op_type, node.domain, node.input[:], node.output[:], plain))
-        parts += [(t.name, t.dims[:], t.raw_data) for t in graph.initializer]
-    whole = b"".join(sorted(map(msgspec.msgpack.encode, parts)))
-    return hashlib.sha1(whole, usedforsecurity=False).hexdigest()
+            parts.append(repr((node.op_type, node.domain, node.input[:], node.output[:])))
+            if node.attribute:
+                plain = (a.SerializeToString() for a in node.attribute if not a.HasField("g"))
+                parts[-1] += repr(sorted(plain))
+        parts += [repr((t.name, t.dims[:], t.raw_data)) for t in graph.initializer]
+    return hashlib.sha1("".join(sorted(parts)).encode(), usedforsecurity=False).hexdigest()
