@@ -107,8 +107,8 @@ def resnet(blocks: int = 3, width: int = 64, batch: int = 16, side: int = 96) ->
     )
 
 
-def measured_peak(work: Callable[[], object], device: str = "cpu") -> int:
-    """The most that the allocator holds, by the running sum of the profiler's memory events."""
+def measured_curve(work: Callable[[], object], device: str = "cpu") -> list[int]:
+    """What the allocator holds, by the running sum of the profiler's memory events."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
@@ -119,7 +119,11 @@ def measured_peak(work: Callable[[], object], device: str = "cpu") -> int:
         for event in recorded.kineto_results.events()
         if event.name() == "[memory]" and event.device_type().name.lower() == device
     )
-    return int(max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))))
+    return list(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def measured_peak(work: Callable[[], object], device: str = "cpu") -> int:
+    return max(measured_curve(work, device))
 
 
 def measured_total(task: Task, make_optimizer: Callable[..., Any], accumulate: int = 1) -> int:

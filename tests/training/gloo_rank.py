@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gdebug
-from benchmarks.training_models import bert, llama, measured_peak
+from benchmarks.training_models import bert, llama, measured_curve
 
 TASKS = {
     "llama": lambda: llama(2, 64, 4, 48, vocab_size=200, attention_dropout=0.1),
@@ -73,6 +73,22 @@ def collectives(task):
     return Counter(name[6:].replace("base", "").replace("_", "") for name in names)
 
 
+def whole_peak(iteration):
+    """The peak of an iteration in which the profiler saw every free, so that it ends at zero.
+
+    It misses a free when one of gloo's threads is the last to let go of a buffer.
+    """
+    peak = None
+    for _ in range(400):
+        if (curve := measured_curve(iteration))[-1] == 0:
+            peak = max(curve)
+        waiting = torch.tensor(int(peak is None))
+        distributed.all_reduce(waiting)
+        if not waiting:
+            return peak
+    raise AssertionError(f"Each iteration left memory behind, the last {curve[-1]} bytes")
+
+
 def total(task, accumulate):
     optimizer = torch.optim.AdamW(task.model.parameters(), foreach=False)
 
@@ -85,8 +101,7 @@ def total(task, accumulate):
     iteration()
     state = (t for each in optimizer.state.values() for t in each.values())
     held = (*task.model.parameters(), *task.model.buffers(), *task.inputs.values(), *state)
-    # The profiler misses a free on one of gloo's threads, so a figure can only be too high.
-    return sum(local(t).nbytes for t in held) + min(measured_peak(iteration) for _ in range(8))
+    return sum(local(t).nbytes for t in held) + whole_peak(iteration)
 
 
 def train(mesh, shard, code):
