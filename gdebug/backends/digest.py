@@ -45,5 +45,5 @@ def _edges(graph: Graph, outer: Mapping[str, int]) -> list[Any]:
 
 
 def is_same_model(saved: str, live: str) -> bool:
-    """A file of version 1 has no `ends_digest`."""
+    """An older file may have no `ends_digest`."""
     return saved in (live, re.sub(r"\(\w+\)", "", live))

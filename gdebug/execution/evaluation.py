@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
+
 from gdebug.backend.executor import Executor, Handle
 from gdebug.errors import RunError
 from gdebug.execution.machine import NodeError
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled
+from gdebug.tensors.arrays import numpy_dtype
 
 
 def ancestors(graph: Graph, names: Iterable[str]) -> list[Node]:
@@ -82,3 +85,10 @@ class Evaluation:
             stack += sorted(waiting, key=lambda read: read not in self.graph.constants)
             if not waiting:
                 yield node
+
+
+def converted(executor: Executor, handle: Handle, dtype: str) -> Handle:
+    if handle.dtype == dtype:
+        return handle
+    with np.errstate(over="ignore"):
+        return executor.put(executor.fetch(handle).astype(numpy_dtype(dtype)))

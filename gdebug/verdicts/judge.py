@@ -195,11 +195,7 @@ class Judge:
         unchecked = describe_unchecked(
             self.subject.exported.outside, reference, unoptimized, actual, found, self._random
         )
-        vacuous = whole.idle if isinstance(whole, TracedOutputs) else ""
-        if noisy := [name for name in before if name in actual and name not in found]:
-            vacuous = f'"{noisy[0]}" is random only in {self.candidate}, and so not comparable.'
-        elif self._optimize and not found and (drawn := self._random.intersection(actual)):
-            vacuous = f'"{min(drawn)}" is random, and not comparable. No other output is left.'
+        vacuous = self._vacuous(before, actual, found, whole)
         if self._is_traced and not vacuous and math.isnan(figures[1]):
             vacuous = "No number of the outputs could be compared."
         return Judgement(
@@ -224,6 +220,14 @@ class Judge:
             is_device_wrong=bool(on_cpu),
             vacuous=vacuous,
         )
+
+    def _vacuous(self, before: Outputs, actual: Outputs, found: Deviations, whole: Outputs) -> str:
+        """Why agreement would mean nothing, if it would not."""
+        if noisy := [name for name in before if name in actual and name not in found]:
+            return f'"{noisy[0]}" is random only in {self.candidate}, and so not comparable.'
+        if self._optimize and not found and (drawn := self._random.intersection(actual)):
+            return f'"{min(drawn)}" is random, and not comparable. No other output is left.'
+        return whole.idle if isinstance(whole, TracedOutputs) else ""
 
     def _overruled(self, unoptimized: Outputs) -> Outputs | None:
         if not isinstance(unoptimized, DeviceOutputs):

@@ -51,6 +51,19 @@ def test_a_program_that_steps_gets_true_values_and_no_custom_op_runs_early(
     assert log.exists()
 
 
+def test_stepping_back_over_a_norm_puts_its_statistics_back(compiled):
+    def normed(x, mean, variance):
+        return torch.batch_norm(x, None, None, mean, variance, True, 0.5, 1e-5, False) + mean
+
+    given = normal(4, 2), torch.zeros(2), torch.ones(2)
+    expected = normed(*(each.clone() for each in given))
+    run = compiled(normed, given).run("exported")
+    for _ in range(2):
+        run.resume()
+        np.testing.assert_allclose(run.outputs[run.graph.outputs[0]], expected, atol=1e-6)
+        run.restart()
+
+
 def test_the_breakpoint_for_nan_stops_at_its_kernel(compiled):
     run = compiled(lambda x: (x @ x @ x).log() @ x @ x, -torch.ones(2, 2)).run()
     assert "log" in run.break_on(nonfinite=True).resume().node.op and run.position == 3

@@ -40,6 +40,12 @@ def test_a_fault_of_dynamos_has_a_script_and_a_saved_session_keeps_the_marks(com
         assert any("[any, 2]" in group.text for group in live.guards)
 
 
+def test_a_saved_session_knows_which_values_its_model_returns(compiled, tmp_path):
+    compiled(lambda x, y: (x.sin() - y, x.cos()), (normal(2), normal(2) + 1)).save(tmp_path / "a")
+    with pytest.raises(gdebug.GdebugError, match="not the model"):
+        gdebug.load(tmp_path / "a", lambda x, y: (x.sin() - x, y.cos()))
+
+
 def leaking(x):
     h = x.sin()
     h = h.detach() if is_compiling() else h

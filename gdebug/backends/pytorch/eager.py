@@ -18,9 +18,9 @@ from gdebug.backends.pytorch.state import ModuleState, is_same_content
 from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.backends.quiet import quiet
 from gdebug.errors import InputError, ModelError
+from gdebug.tables import quoted_few
 
 _SAMPLED = 256
-_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,11 @@ class EagerRun:
     ) -> EagerRecord | Unavailable:
         """Under a graph's names. `carried` are the buffers and inputs that the graph writes to."""
         writes = {**self.buffers, **{inputs[at]: data for at, data in self.inputs.items()}}
-        dropped = [f'"{name}"' for name in writes if name not in carried]
-        more = f" and {len(dropped) - _MOST_NAMED} more" if dropped[_MOST_NAMED:] else ""
+        dropped = [name for name in writes if name not in carried]
         sentence = (
-            f"PyTorch writes to the buffer or input {', '.join(dropped[:_MOST_NAMED])}{more}. The "
-            "export has no such write, so it was not compared, and a second call may differ: "
-            "check(steps=2) tries that."
+            f"PyTorch writes to the buffer or input {quoted_few(dropped)}. The export has no such "
+            "write, so it was not compared, and a second call may differ: check(steps=2) tries "
+            "that."
         )
         return replace(
             self.record,

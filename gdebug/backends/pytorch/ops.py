@@ -28,7 +28,7 @@ _TRAITS = {
     Trait.CONVOLVES: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
     "convolution _convolution cudnn_convolution lstm gru rnn_tanh rnn_relu _cudnn_rnn",
 }
-_NORMS = ("batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm")
+NORMS = ("batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm")
 """In training they update their statistics, and their schemas do not say so."""
 
 
@@ -47,7 +47,7 @@ def by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
 
 @cache
 def _written_names(target: Any) -> tuple[str, ...]:
-    if name_of(target) in _NORMS:
+    if name_of(target) in NORMS:
         return "running_mean", "running_var"
     schema = schema_of(target)
     arguments = schema.arguments if schema else ()
@@ -59,7 +59,7 @@ def written(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list
     if not _written_names(target):
         return []
     given = by_name(target, args, kwargs)
-    if name_of(target) in _NORMS and not given.get("training", given.get("use_input_stats")):
+    if name_of(target) in NORMS and not given.get("training", given.get("use_input_stats")):
         return []
     found = (given.get(name) for name in _written_names(target))
     return [

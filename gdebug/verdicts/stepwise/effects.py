@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from gdebug.backend.executor import Handle
-from gdebug.execution.evaluation import Evaluation
+from gdebug.execution.evaluation import Evaluation, converted
 from gdebug.graph.dependence import descendants
 from gdebug.graph.sizes import is_float
 from gdebug.progress import report
 from gdebug.verdicts.criterion import Outputs
-from gdebug.verdicts.stepwise.walk import Walk, converted
+from gdebug.verdicts.stepwise.walk import Walk
 
 _Key = tuple[bool, str]
 """Whether the value is the right graph's, and its name."""

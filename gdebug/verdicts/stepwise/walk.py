@@ -13,28 +13,20 @@ import math
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-
 from gdebug.backend.capabilities import Inputs, Unavailable, require
-from gdebug.backend.executor import Executor, Handle
+from gdebug.backend.executor import Handle
 from gdebug.backend.optimized import PrecisionLoss
 from gdebug.backend.subject import Subject
-from gdebug.execution.evaluation import Evaluation, ancestors
+from gdebug.execution.evaluation import Evaluation, ancestors, converted
 from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Graph, Node, Trait
-from gdebug.graph.partitions import is_folded
 from gdebug.graph.sizes import is_float
 from gdebug.progress import report
-from gdebug.tensors.arrays import numpy_dtype
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.comparison import ComparedValue, Status
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.quantized import after_rounding
-from gdebug.verdicts.stepwise.draws import (
-    fix_draws_as,
-    fix_draws_by_origin,
-    has_same_settings,
-)
+from gdebug.verdicts.stepwise.draws import Draws, fix_draws_by_origin, random_twins
 from gdebug.verdicts.tolerances import (
     CANCELLATION,
     ErrorModel,
@@ -73,7 +65,7 @@ class Walk:
             for origin in self.counterparts.values()
             for n in (origin, *self.terms.get(origin, ()))
         ]
-        self._twins = _random_twins(left, self.nodes, self.counterparts)
+        self._twins = random_twins(left, self.nodes, self.counterparts)
         self._is_traced = not isinstance(subject.can.compiler, Unavailable)
         self._random = set() if self._is_traced else random_values(left) & left.output_set
         own = [*self.counterparts, *right.outputs]
@@ -83,8 +75,7 @@ class Walk:
         step = require(subject.can.step)
         self.left = Evaluation(left, step(left, inputs), wanted)
         self.right = Evaluation(right, step(right, inputs), own)
-        drawing = (node for node in left.nodes if Trait.RANDOM in node.traits)
-        self._fixed = {node for node in drawing if fix_draws_as(self.left.executor, node, node)}
+        self._draws = Draws(self.left, self.right, self._is_close)
         self.resynchronizes, self.is_local = resynchronizes, is_local
         same = {
             n: o
@@ -149,23 +140,7 @@ class Walk:
         if self._is_traced:  # a compiler has a generator of its own, and whole runs judge it
             self.right.run(node, theirs)
             return True
-        is_seeded = fix_draws_as(self.right.executor, node, twin) and twin in self._fixed
-        self.right.run(node)
-        has_same_odds = is_fed_alike and has_same_settings(node, twin)
-        fed = [self.left.take(name) for name in twin.reads]
-        own = [self.right.take(name) for name in node.reads]
-        if all(self._is_close(theirs[name], self.right.peek(name), name) for name in node.writes):
-            return True
-        if has_same_odds and all(map(self._is_close, fed, own, node.reads)):
-            # Rounding has tipped a sample, or the same seed draws otherwise in this type or layout.
-            for name, handle in theirs.items():
-                dtype = self.right.peek(name).dtype
-                is_lowered = is_float(dtype) and is_float(handle.dtype)
-                self.right.replace(
-                    name, converted(self.right.executor, handle, dtype) if is_lowered else handle
-                )
-            return True
-        return is_fed_alike and is_seeded
+        return self._draws.run(node, twin, theirs, is_fed_alike)
 
     def _is_close(self, expected: Handle, actual: Handle, name: str) -> bool:
         """Within the rounding of floats. The error of a quantizer is to be passed on."""
@@ -240,13 +215,6 @@ class Walk:
         return replace(tolerance, atol=tolerance.atol + CANCELLATION * model.noise * size)
 
 
-def converted(executor: Executor, handle: Handle, dtype: str) -> Handle:
-    if handle.dtype == dtype:
-        return handle
-    with np.errstate(over="ignore"):
-        return executor.put(executor.fetch(handle).astype(numpy_dtype(dtype)))
-
-
 def _counterparts(left: Graph, right: Graph, nodes: list[Node], is_rebuilt: bool) -> dict[str, str]:
     """right value → left value"""
     used = [*(name for node in nodes for name in node.reads + node.writes), *right.outputs]
@@ -264,19 +232,6 @@ def _counterparts(left: Graph, right: Graph, nodes: list[Node], is_rebuilt: bool
         if rounded != name and found.get(rounded, origin) == origin:
             found[rounded] = found.pop(name)
     return found
-
-
-def _random_twins(left: Graph, nodes: list[Node], counterparts: dict[str, str]) -> dict[Node, Node]:
-    """A random node of the right graph → the random node that gives the same values on the left.
-
-    A partition has none: no seed reaches into it."""
-    twins = {}
-    for node in nodes:
-        if Trait.RANDOM in node.traits and not is_folded(node):
-            makers = [left.producers.get(counterparts.get(name, "")) for name in node.writes]
-            if all(makers) and makers[0] and Trait.RANDOM in makers[0].traits:
-                twins[node] = makers[0]
-    return twins
 
 
 def _is_computed(graph: Graph, name: str) -> bool:

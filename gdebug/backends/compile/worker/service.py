@@ -17,7 +17,7 @@ from gdebug.backends.compile.worker.eager import RoundingAnew, run_eagerly
 from gdebug.backends.compile.worker.graphs.assembly import Assembled
 from gdebug.backends.compile.worker.model import SentModel
 from gdebug.backends.compile.worker.trace import Trace
-from gdebug.backends.digest import model_digest, wiring
+from gdebug.backends.digest import ends_digest, model_digest, wiring
 from gdebug.backends.pytorch.calls import trace_calls
 from gdebug.backends.pytorch.modules import cause_of
 from gdebug.cache import Cache
@@ -94,9 +94,8 @@ class _Methods:
 
     def digest(self, asked: Asked) -> str:
         weights = map(stepping.fetched, self._model(asked).weights.values())
-        return model_digest(
-            wiring(self._trace(asked).exported.graph), ([w.tobytes()] for w in weights)
-        )
+        graph = self._trace(asked).exported.graph
+        return model_digest(wiring(graph), ([w.tobytes()] for w in weights)) + ends_digest(graph)
 
     def run(self, asked: Asked, level: Level) -> Ran:
         if not self._model(asked).knows_writes(asked.inputs):

@@ -25,6 +25,7 @@ from gdebug.backends.compile.worker.graphs.routines import (
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import schema_of, storage_id, version_of
 from gdebug.backends.pytorch.randomness import random_state
+from gdebug.backends.pytorch.state import stamps
 from gdebug.graph.model import Trait
 
 _DRAWS = ("inductor_seeds", "inductor_seed")
@@ -149,7 +150,8 @@ class _Observer(fx.Interpreter):
             return super().run_node(node)
         step, kind = _instruction(self.routine, self._module, node), self._device.type
         read = {n.name: list(plain_tensors(self.env[n])) for n in node.all_input_nodes}
-        before = {name: list(map(version_of, tensors)) for name, tensors in read.items()}
+        marks = stamps if step.op in ops.NORMS else lambda tensors: list(map(version_of, tensors))
+        before = {name: marks(tensors) for name, tensors in read.items()}
         state = random_state(self._device)
         if torch.is_autocast_enabled(kind):
             step.run = torch.autocast(kind, torch.get_autocast_dtype(kind))(step.run)
@@ -159,12 +161,7 @@ class _Observer(fx.Interpreter):
         )
         if self.is_opaque:
             return result
-        step.written = [
-            n for n, tensors in read.items() if list(map(version_of, tensors)) != before[n]
-        ]
-        if step.op in ("batch_norm", "instance_norm"):  # they update statistics unannounced
-            step.written = [read.name for read in node.args[1:3] if isinstance(read, fx.Node)]
-            step.written = step.written if node.args[5:6] != (False,) else []
+        step.written = [name for name, tensors in read.items() if marks(tensors) != before[name]]
         if not torch.equal(state, random_state(self._device)):
             step.traits |= Trait.RANDOM
         own = set(map(storage_id, plain_tensors(result)))
