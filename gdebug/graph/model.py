@@ -140,7 +140,7 @@ class Node:
     flops: int = 0
     """In a training graph: two for each multiply-add of a product, else one for each element."""
     holds: tuple[str, ...] = ()
-    """In a training graph: values that Python or autograd keeps alive while it runs, unread."""
+    """Values that Python, autograd or the runtime keeps alive while it runs, unread."""
     code: str | None = None
     """The source that a compiler generated for it."""
 

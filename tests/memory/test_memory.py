@@ -99,6 +99,14 @@ def test_another_batch_size_is_forecast_without_running(debug, tmp_path):
         s.memory(dims={"seq": 1})
 
 
+@pytest.mark.parametrize("order", ["default", "priority"])
+def test_a_result_that_nothing_reads_stays_to_the_end(debug, order):
+    body = "a, unread = TopK(x, k) b = Neg(a) c = Sin(b) d = Cos(b) y = Add(c, d)"
+    model = parse(f"g (float[8,64] x) => (float[8,64] y) {{ {body} }}", k=np.array([64]))
+    memory = debug(model, order=order).memory()
+    assert list(memory.measured().curve) == memory.live_bytes
+
+
 def test_the_kernels_that_work_in_place_are_those_that_we_say(debug):
     skipped = r"Cast|Scatter|ScaledTanh|Parametric"  # test_kernels.py has what these need
     plain = [op for op in aliasing._IN_PLACE["cpu", ""] if not re.search(skipped, op)]

@@ -1,4 +1,4 @@
-"""Which results ONNX Runtime's planner puts into the storage of an input."""
+"""Which results ONNX Runtime's planner puts into the storage of an input, or never frees."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -25,12 +25,13 @@ the kernels that declare `MayInplace`."""
 
 
 def with_aliases(graph: Graph, unsized: Collection[str] = (), device: str = "cpu") -> Graph:
-    """The graph with `alias_of` set, for its present order of nodes.
+    """The graph with `alias_of` and `holds` set, for its present order of nodes.
 
     The planner works in place only where it knows the shapes to match. It does not for `unsized`.
     """
     uses = Counter(name for node in graph.nodes for name in node.reads)
     uses.update(graph.outputs)
+    unread = [name for name in graph.producers if name not in uses]
     bases: dict[str, str] = {}
     values = dict(graph.values)
 
@@ -53,7 +54,12 @@ def with_aliases(graph: Graph, unsized: Collection[str] = (), device: str = "cpu
                 values[name] = replace(result, alias_of=alias)
         for name in node.reads:
             uses[bases.get(name, name)] -= 1
-    return replace(graph, values=values)
+    # A value is freed after its last reader, so one that has none stays until the run ends.
+    held = tuple(n for n in unread if n not in bases and values[n].kind == "activation")
+    nodes = [replace(node, holds=()) if node.holds else node for node in graph.nodes]
+    if held:
+        nodes[-1] = replace(nodes[-1], holds=held)
+    return replace(graph, nodes=tuple(nodes), values=values)
 
 
 def _offers(node: Node, values: Mapping[str, Value], device: str) -> list[tuple[str, str, bool]]:
