@@ -144,8 +144,20 @@ class Attribution:
         for view in views:
             for name in reversed(self._unwatched()):
                 if node in view(self._finding(name)):
-                    return name
+                    return self._last_sibling(name, node, view)
         return None
+
+    def _last_sibling(
+        self, name: str, node: str, view: Callable[[_Finding], Collection[str]]
+    ) -> str:
+        """The rules of one pass run in no order. Less depends on the one that came later."""
+        holder = self._holder(self._passes[name])
+        for other in self._fired_rules() if holder else ():
+            if self._holder(self._passes[other]) == holder:
+                theirs = view(self._finding(other))
+                if node in theirs and {*theirs} < {*view(self._finding(name))}:
+                    name = other
+        return name
 
     def maker(self, node: str) -> str | None:
         """The pass that made an optimized node. None if none did, or if no single pass shows it."""

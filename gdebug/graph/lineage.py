@@ -102,6 +102,8 @@ def is_same_work(old: Node, new: Node, before: Graph, after: Graph) -> bool:
     if old.signature != new.signature or len(old.reads) != len(new.reads):
         return False
     for old_name, new_name in zip(old.inputs, new.inputs, strict=False):
+        if old_name != new_name and old_name in new.inputs and new_name in old.inputs:
+            return False  # they have changed places
         was, now = before.values.get(old_name), after.values.get(new_name)
         if was is None or now is None:
             continue

@@ -39,6 +39,23 @@ def test_a_fused_node_knows_its_origins_scope_and_pass(debug):
     }
 
 
+def test_a_node_whose_inputs_changed_places_is_not_kept(debug):
+    body = "c = Less(x, z) [not] n = Not(c) [where] y = Where(n, x, z)"
+    s = debug(parse(f"g (float[4] x, float[4] z) => (float[4] y) {{ {body} }}"))
+    where = s.optimized.by_name["where"]
+    assert s.diff().changed == ("where",)
+    assert (where.origins, where.created_by) == (("not", "where"), "NotWhereFusion")
+
+
+def test_each_rule_of_a_chain_gets_its_credit(debug):
+    body = """a = Conv(x, w) b = BatchNormalization(a, s, s, s, s) m = Mul(b, k) n = Add(m, k)
+        y = Sin(n)"""
+    weights = {"w": normal(3, 3, 1, 1), "s": abs(normal(3)), "k": normal(3, 1, 1)}
+    model = parse(f"g (float[1,3,8,8] x) => (float[1,3,8,8] y) {{ {body} }}", **weights)
+    [rewrite] = debug(model, level="extended").diff().rewrites
+    assert set(rewrite.passes) == {"ConvBNFusion", "ConvMulFusion", "ConvAddFusion"}
+
+
 def test_the_helpers_of_a_rewrite_share_its_origins(debug):
     made = debug(bias_gelu()).optimized.nodes[:3]
     assert [node.op for node in made] == ["Reshape", "Gemm", "Reshape"]
