@@ -46,6 +46,8 @@ class PrecisionLoss(IntEnum):
 
 PRECISION = "precision"
 """The stage that quantizes a model, or converts it to float16."""
+TRANSFORMERS = "transformers"
+"""The stage of ONNX Runtime's transformer optimizer, which can drop an input that matters."""
 
 
 @dataclass(frozen=True)

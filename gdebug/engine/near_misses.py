@@ -79,8 +79,8 @@ def why_not(now: Snapshot, name: str) -> WhyNot:
         silent = [] if has_fired else [NearMiss(None, without_reason(on[0], now.passes))]
         return WhyNot(title, silent, exported)
     if any(miss.node for miss in watched[name]):
-        is_close = watched[name][0].is_close
+        is_close = any(miss.is_close for miss in watched[name])
         title += " It came close here:" if is_close else " The nearest that it came:"
     elif not watched[name] and not has_fired:
-        title += " Nothing in the graph resembles its pattern."
+        title += " No near miss was found."
     return WhyNot(title, watched[name], exported)

@@ -12,10 +12,12 @@ from tests.models import normal, parse
 GUARD = """[is_nan] bad = IsNaN(p)
     [guard] weights = Where(bad, zero, p)"""
 """What the exporter puts behind the Softmax of scaled_dot_product_attention."""
+_MASK = """m1 = Unsqueeze(mask, first) m2 = Unsqueeze(m1, second) m3 = Cast<to = 1>(m2)
+    m4 = Sub(one, m3) m5 = Mul(m4, lowest) masked = Add(scaled, m5)"""
 INPUTS = {"x": normal(2, 5, 16, seed=99)}
 
 
-def attention_block(after_softmax=None, root_of_two=2**0.5):
+def attention_block(after_softmax=None, root_of_two=2**0.5, masked=False):
     """`after_softmax` is a line that makes `weights` of `p`."""
     projections = "".join(
         f"""[{it}_matmul] {it}1 = MatMul(h, w_{it})
@@ -29,12 +31,13 @@ def attention_block(after_softmax=None, root_of_two=2**0.5):
     weights |= {f"b_{it}": normal(16, seed=at) for at, it in enumerate("qkvofgs")}
     constants = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "root": root_of_two}
     model = parse(
-        f"""g (float[2,5,16] x) => (float[2,5,16] y) {{
+        f"""g (float[2,5,16] x{", int64[2,5] mask" * masked}) => (float[2,5,16] y) {{
             [first_norm] h = LayerNormalization<axis = -1, epsilon = 1e-5>(x, b_g, b_s)
             {projections}
             [scores] s = MatMul(q, k)
             [scale] scaled = Div(s, two)
-            [softmax] p = Softmax<axis = -1>(scaled)
+            {_MASK * masked}
+            [softmax] p = Softmax<axis = -1>({"masked" if masked else "scaled"})
             {after_softmax or ""}
             [mix] m = MatMul({"weights" if after_softmax else "p"}, v)
             [back] t = Transpose<perm = [0, 2, 1, 3]>(m)
@@ -52,6 +55,9 @@ def attention_block(after_softmax=None, root_of_two=2**0.5):
             [halve] y = Mul(g, half)
         }}""",
         heads=np.array([2, 5, 4, 4]),
+        first=np.array([1]),
+        second=np.array([2]),
+        lowest=np.float32(-10000),
         whole=np.array([2, 5, 16]),
         **weights,
         **{name: np.float32(number) for name, number in constants.items()},

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from onnx.helper import make_node
+from onnx.numpy_helper import from_array
 from onnx.reference import ReferenceEvaluator
 from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
@@ -187,16 +189,35 @@ def test_code_without_a_fusion_gives_the_ops_of_its_switch(s, tmp_path):
     assert "MultiHeadAttention" in alone and s.compare().ok
 
 
+@pytest.mark.slow
+def test_a_fusion_that_gives_up_halfway_did_not_fire_and_a_lost_input_is_told(debug):
+    model = attention_block(masked=True)
+    sizes = {"a": 2, "b": 5, "c": -1, "d": 4}  # as an export leaves them, before they are folded
+    model.graph.initializer.remove(next(t for t in model.graph.initializer if t.name == "heads"))
+    model.graph.initializer.extend(from_array(np.array([n]), f"n{it}") for it, n in sizes.items())
+    model.graph.node.insert(0, make_node("Concat", [f"n{it}" for it in sizes], ["heads"], axis=0))
+    s = debug(model, INPUTS | {"mask": np.ones((2, 5), np.int64)})
+    s.passes.enable("transformers")
+    assert s.passes["FusionAttention"].fired and "removed the input" not in str(s.compare())
+    s.configure(num_heads=2, hidden_size=16)
+    assert not s.passes["FusionAttention"].fired
+    assert "but the shapes show 4 and 16" in s.passes["FusionAttention"].why_not[0].reason
+    s.configure(num_heads=0, hidden_size=0, model_type="vit")
+    assert s.graphs["transformers"].inputs == ("x",)
+    assert 'removed the input "mask"' in str(s.compare())
+
+
 def test_settings_that_make_no_sense_are_refused(debug):
     s = debug(attention_block(), INPUTS)
     with pytest.raises(gdebug.UsageError, match="model_type is one of bert"):
         s.configure(model_type="llama")
     with pytest.raises(gdebug.UsageError, match="num_heads is a whole number"):
         s.configure(num_heads=-1)
-    s.configure(num_heads=3, hidden_size=16)
     s.passes.enable("transformers")
-    with pytest.raises(gdebug.UsageError, match="not a multiple of num_heads=3"):
-        _ = s.optimized
+    for hidden_size in (16, 0):
+        s.configure(num_heads=3, hidden_size=hidden_size)
+        with pytest.raises(gdebug.UsageError, match="not a multiple of num_heads=3"):
+            _ = s.optimized
 
 
 def test_a_rule_that_renames_a_weight_leaves_the_model_that_it_was_given_whole(debug, plant):

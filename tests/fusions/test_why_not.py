@@ -63,6 +63,36 @@ def test_onnxscripts_ordinary_rules_tell_too(debug, body, rule, node, reason):
     assert not s.passes[rule].fired and miss.node == node and reason in miss.reason
 
 
+def gelu(tail, root=2**0.5):
+    body = f"x = Sin(i) [div] d = Div(x, root) [erf] e = Erf(d) p = Add(e, one) {tail}"
+    numbers = {"root": root, "one": 1, "half": 0.5}
+    constants = {name: np.float32(number) for name, number in numbers.items()}
+    return parse(f"g (float[3] i) => (float[3] y) {{ {body} }}", **constants)
+
+
+@pytest.mark.slow
+def test_inputs_in_the_other_order_are_named_unless_another_fusion_takes_them(debug):
+    for tail, misses in (("Mul(p, x)", ["times"]), ("Mul(x, p)", [])):
+        s = debug(gelu(f"[times] t = {tail} y = Mul(t, half)"))
+        s.passes.enable("ort_fusions")
+        assert s.passes["fuse_gelu"].fired == (not misses)
+        reason = "wanted this Mul's inputs in the other order"
+        assert said(s.passes["fuse_gelu"].why_not) == [(node, reason) for node in misses]
+    assert s.passes["fuse_erfgelu"].why_not == []
+
+
+@pytest.mark.slow
+def test_a_gelu_with_a_second_reader_or_another_divisor_has_its_reason(debug):
+    for model, node, words in (
+        (gelu("t = Mul(x, p) u = Mul(t, half) y = Sub(u, e)"), "erf", "len(children) != 1"),
+        (gelu("t = Mul(p, half) y = Mul(x, t)", root=1.5), "div", "1.4142"),
+    ):
+        s = debug(model)
+        s.passes.enable("transformers")
+        miss = s.passes["FusionGelu"].why_not[0]
+        assert miss.node == node and words in miss.reason
+
+
 def test_many_alike_are_one_entry_and_there_are_only_a_few(debug):
     kinds = ["Sin", "Cos", "Neg", "Abs", "Tanh"] * 4
     lines = (f"[k{i}] t{i} = {op}(v{i}) v{i + 1} = Relu(t{i})" for i, op in enumerate(kinds))

@@ -49,7 +49,7 @@ function standing(store: Store, name: string, misses: PassMiss[]): [string, stri
     return [verb, first.isClose ? "It came close here:" : "The nearest that it came:"];
   if (first || hasFired) return [verb, first?.reason ?? "It missed nothing narrowly."];
   const wasWatched = entry(attribution.nearMisses, name);
-  return [verb, wasWatched ? "Nothing in the graph resembles its pattern." : pass.noReason];
+  return [verb, wasWatched ? "No near miss was found." : pass.noReason];
 }
 
 /** Where patterns almost matched: those of one pass, or the closest of all. */

@@ -5,9 +5,9 @@ The lists are written out, so that a stage that is off imports nothing. Tests ke
 
 from collections.abc import Collection
 
-from gdebug.backend.optimized import PassInfo
+from gdebug.backend.optimized import TRANSFORMERS, PassInfo
 
-ORT_FUSIONS, TRANSFORMERS = "ort_fusions", "transformers"
+ORT_FUSIONS = "ort_fusions"
 OPTIMIZE = "onnxscript_optimize"
 CONTRIB = "com.microsoft"
 _ORT_FUSIONS = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
 from gdebug.backend.config import Config
-from gdebug.backend.optimized import PassInfo, StageInfo
+from gdebug.backend.optimized import NearMiss, PassInfo, StageInfo
 from gdebug.backends.onnx.fusions import passes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.options import InferenceOptions
@@ -16,6 +16,7 @@ from gdebug.cache import Caches
 from gdebug.graph.model import Graph
 from gdebug.graph.sizes import evaluate
 
+_ATTENTION = "FusionAttention"
 _BEHIND_SOFTMAX = 4
 """How many nodes on the MatMul with the values may be, behind casts and guards."""
 
@@ -82,7 +83,17 @@ class TransformersStage(FusionStage):
         from gdebug.backends.onnx.fusions.transformer_run import TransformerTool
 
         tool = TransformerTool.of(self._runtime, file.workspace, config.device)
-        return tool.run(file, self._disabled(config), *self._model_kind(config))
+        kind, *given = self._model_kind(config)
+        done = tool.run(file, self._disabled(config), kind, *given)
+        found = heads_of(self._exported(config))
+        if not any(found) or found == tuple(given) or _ATTENTION in done.effects:
+            return done
+        sentence = "num_heads={} and hidden_size={} were given, but the shapes show {} and {}."
+        misses = (
+            NearMiss(None, sentence.format(*given, *found)),
+            *done.near_misses.get(_ATTENTION, ()),
+        )
+        return replace(done, near_misses={**done.near_misses, _ATTENTION: misses})
 
     def _code(self, config: Config) -> list[str]:
         lines = ["from onnxruntime.transformers.optimizer import optimize_model"]

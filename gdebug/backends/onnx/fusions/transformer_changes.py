@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from onnx import ModelProto, NodeProto
 
-from gdebug.backend.optimized import Effect, NearMiss
+from gdebug.backend.optimized import TRANSFORMERS, Effect, NearMiss
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.normalize import name_nodes
 
@@ -85,6 +85,8 @@ class ChangeLog:
         self._last = now
         if now == before:
             return
+        if before.items() <= now.items():  # it gave up halfway, and nothing reads what it added
+            name, is_pass = TRANSFORMERS, False
         count = self._counts.setdefault(name, Counter())
         for key in (key for key in before if key not in now):
             count[key[1]] -= 1

@@ -43,10 +43,10 @@ class TransformerTool:
     def run(
         self, file: ModelFile, disabled: Collection[str], kind: str, heads: int, hidden_size: int
     ) -> Rewritten:
-        if (hidden_size % heads if heads else hidden_size) != 0:
+        if (heads or hidden_size) and not (heads and hidden_size and hidden_size % heads == 0):
             raise UsageError(
-                f"hidden_size={hidden_size} is not a multiple of num_heads={heads}. Give both, or "
-                "leave both 0 to have them found."
+                f"hidden_size={hidden_size} is not a multiple of num_heads={heads} above 0. Give "
+                "both, or leave both 0 to have them found."
             )
         report(f"Running {_TITLE}")
         arguments = file.path, tuple(disabled), kind, heads, hidden_size

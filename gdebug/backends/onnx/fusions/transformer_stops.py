@@ -105,7 +105,8 @@ class FusionAttempt:
         if after and guard.is_for_none:
             best = max(after, key=lambda each: len(each.matched) + each.beyond)
             matched = self._matched([*whole, best]) + best.beyond
-            return GivingUp(best.stop or self.anchor, best.reason, matched, guard.passed, True)
+            reason = best.reason + (guard.context if not best.matched else "")
+            return GivingUp(best.stop or self.anchor, reason, matched, guard.passed, True)
         matched = self._matched(whole)
         node, reason = next(_wrong_ops(guard.test, frame), (self.anchor, guard.text))
         return GivingUp(node, reason, matched, guard.passed)
@@ -119,6 +120,8 @@ class _Guard:
     passed: int
     """How many come before it."""
     logged: str
+    within: ast.expr | None
+    """The condition of the branch that it stands in."""
 
     @property
     def is_for_none(self) -> bool:
@@ -130,9 +133,16 @@ class _Guard:
     def text(self) -> str:
         if self.logged:
             return f"the fusion says: {self.logged}"
-        text = ast.unparse(self.test).replace("self.model.", "").replace("self.", "")
-        cut = text if len(text) <= _LONGEST_CHECK else f"{text[:_LONGEST_CHECK]}…"
-        return f"the fusion gives up if `{cut}`"
+        return f"the fusion gives up if {_quoted(self.test)}"
+
+    @property
+    def context(self) -> str:
+        return f"; it looks there because {_quoted(self.within)}" if self.within else ""
+
+
+def _quoted(test: ast.expr) -> str:
+    text = ast.unparse(test).replace("self.model.", "").replace("self.", "")
+    return f"`{text}`" if len(text) <= _LONGEST_CHECK else f"`{text[:_LONGEST_CHECK]}…`"
 
 
 @cache
@@ -145,14 +155,15 @@ def _functions(filename: str) -> dict[tuple[str, int], ast.FunctionDef]:
 def _guards(code: CodeType) -> dict[int, _Guard]:
     """By the line of the `return`."""
     function = _functions(code.co_filename).get((code.co_name, code.co_firstlineno))
-    tests = {}
+    tests, within = {}, dict[ast.stmt, ast.expr]()
     for branch in ast.walk(function) if function else ():
         if isinstance(branch, ast.If):
             for body, test in ((branch.body, branch.test), (branch.orelse, _negated(branch.test))):
+                within |= dict.fromkeys(body, test)
                 if body and isinstance(last := body[-1], ast.Return) and _is_nothing(last.value):
-                    tests[last.lineno] = test, _logged(body)
+                    tests[last.lineno] = test, _logged(body), within.get(branch)
     return {
-        line: _Guard(tests[line][0], at, tests[line][1]) for at, line in enumerate(sorted(tests))
+        line: _Guard(tests[line][0], at, *tests[line][1:]) for at, line in enumerate(sorted(tests))
     }
 
 

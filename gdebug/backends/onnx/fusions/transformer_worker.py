@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 from onnx import ModelProto, NodeProto
 
-from gdebug.backend.optimized import NearMiss
-from gdebug.backends.onnx.fusions.passes import SWITCH_OF, TRANSFORMERS, TRANSFORMERS_PASSES
+from gdebug.backend.optimized import TRANSFORMERS, NearMiss
+from gdebug.backends.onnx.fusions.passes import SWITCH_OF, TRANSFORMERS_PASSES
 from gdebug.backends.onnx.fusions.transformer_changes import ChangeLog, Changes
 from gdebug.backends.onnx.fusions.transformer_stops import FusionAttempt, GivingUp, walk
 from gdebug.backends.onnx.model import protos
@@ -30,6 +30,8 @@ _SHARE_OF_A_MATCH = 0.4
 """Where the fusion fires elsewhere, a close miss has this much of what a match has."""
 _TIDYING = ("FusionConstantFold", "FusionReshape", "FusionShape")
 """Their patterns are a few common ops, which almost match all over any export."""
+_TELLING = ("Erf", "Softmax")
+"""Such an op is by itself a sign of the pattern that begins at it."""
 
 
 def start(log: Path) -> Service:
@@ -163,7 +165,7 @@ class _FusionWatch:
             # Checks in branches that were not taken count too, so alone they prove little.
             least = max(_SHARE_OF_A_MATCH * max(sizes), 3 if stop.is_on_a_path else 2)
             is_close = stop.progress >= _CLOSE and stop.matched >= least and name not in _TIDYING
-            if stop.matched > 1 or stop.checks > 1:
+            if stop.matched > 1 or stop.checks > 1 or stop.node.op_type in _TELLING:
                 found.append((stop.progress, NearMiss(node, stop.reason, stop.matched, is_close)))
         return None
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 _MOST_EDITS = 2
 """Nodes that may be skipped or stood in for, along one path of the pattern."""
+_COMMUTATIVE = ("Add", "Mul")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ class Fault:
     node: ir.Node
     reason: str
     cost: float = 1
-    """Less if only a number is wrong."""
+    """Less if only a number or an order is wrong."""
 
 
 @dataclass(frozen=True)
@@ -113,11 +114,17 @@ class _Fitting:
         if key not in self.known:
             reason = wanted.attribute_fault(node)
             own = Fit(frozenset({node}), (Fault(node, reason, 0.5),) if reason else ())
-            self.known[key] = own + self._inputs(wanted, node, edits)
+            found = self._inputs(wanted, node, edits)
+            if found.faults and node.op_type in _COMMUTATIVE:
+                swap = Fault(node, f"wanted this {node.op_type}'s inputs in the other order", 0.5)
+                swapped = Fit(faults=(swap,)) + self._inputs(wanted, node, edits, -1)
+                if all(fault.cost < 1 for fault in swapped.faults):
+                    found = _best([found, swapped])
+            self.known[key] = own + found
         return self.known[key]
 
-    def _inputs(self, wanted: WantedOp, node: ir.Node, edits: int) -> Fit:
-        given = [*node.inputs, *[None] * len(wanted.inputs)]
+    def _inputs(self, wanted: WantedOp, node: ir.Node, edits: int, direction: int = 1) -> Fit:
+        given = [*list(node.inputs)[::direction], *[None] * len(wanted.inputs)]
         pairs = zip(wanted.inputs, given, strict=False)
         return sum((self._value(*pair, node, edits) for pair in pairs), Fit())
 

@@ -17,7 +17,7 @@ from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.stages import script_passes as passes
 from gdebug.backends.onnx.stages.rewriting import Rewritten, nearest
-from gdebug.backends.onnx.stages.script_patterns import WantedOp, fit
+from gdebug.backends.onnx.stages.script_patterns import Fit, WantedOp, fit
 from gdebug.backends.quiet import quiet
 from gdebug.errors import GdebugError, OptimizerError
 from gdebug.progress import check_cancelled, holding, report
@@ -70,7 +70,7 @@ class RewriteWatch:
         self.makers: dict[ir.Node, str] = {}
         self.removers: dict[str, str] = {}
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
-        self.misses: dict[str, dict[ir.Node, tuple[float, NearMiss]]] = {}
+        self.misses: dict[str, dict[ir.Node, tuple[Fit, NearMiss]]] = {}
         """By pass, the best attempt at each node that has the last op of its pattern."""
         self._ops = {name: node.op_type for node, name in self.names.items()}
         self._owner: str | None = None
@@ -143,7 +143,7 @@ class RewriteWatch:
                     self.misses[name].pop(each, None)
             elif misses is not None and node in self.origins:
                 found = self._miss(pattern, node, refusals)
-                if found and (node not in misses or found[0] >= misses[node][0]):
+                if found and (node not in misses or found[0].score >= misses[node][0].score):
                     misses[node] = found
             return change
 
@@ -153,7 +153,7 @@ class RewriteWatch:
 
     def _miss(
         self, pattern: WantedOp, root: ir.Node, refusals: passes.Refusals
-    ) -> tuple[float, NearMiss] | None:
+    ) -> tuple[Fit, NearMiss] | None:
         found = fit(pattern, root)
         if not found.resembles(pattern):
             return None
@@ -163,7 +163,7 @@ class RewriteWatch:
         if not origins:
             return None
         node, is_close = (alike or origins)[0], found.is_close_to(pattern)
-        return found.score, NearMiss(node, fault.reason, len(found.nodes), is_close)
+        return found, NearMiss(node, fault.reason, len(found.nodes), is_close)
 
     def _rewrote(
         self, name: str, matched: Sequence[ir.Node], gone: Iterable[ir.Node], new: Iterable[ir.Node]
@@ -219,8 +219,13 @@ class RewriteWatch:
                 name: Effect(dict(-count), dict(+count), "rewrites without adding or removing ops")
                 for name, count in self.counts.items()
             },
-            {
-                name: nearest(misses.values(), name in self.counts)
-                for name, misses in self.misses.items()
-            },
+            {name: self._nearest(name) for name in self.misses},
         )
+
+    def _nearest(self, name: str) -> tuple[NearMiss, ...]:
+        """What another fusion then took whole was not missed."""
+        attempts = self.misses[name].values()
+        left = (
+            (it.score, miss) for it, miss in attempts if not self.live.keys().isdisjoint(it.nodes)
+        )
+        return nearest(left, name in self.counts)
