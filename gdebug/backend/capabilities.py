@@ -64,10 +64,12 @@ class TracedOutputs(dict[str, Any]):
         form: Mapping[str, str] | None,
         skipped: Sequence[str],
         idle: str,
+        warning: str = "",
     ) -> None:
         super().__init__(outputs)
         self.form, self.skipped, self.idle = form, skipped, idle
         """As `EagerRecord`'s, and why no compiled code ran, if none did."""
+        self.warning = warning
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from gdebug.engine.engine import Engine
 from gdebug.engine.inputs import given_inputs
 from gdebug.engine.settings import with_changes
 from gdebug.errors import Cancelled, GdebugError, InputError, ModelError, UsageError
+from gdebug.graph.tracing import BREAK, PYTHON
 from gdebug.limits import limits_from
 from gdebug.recompute.cards.iteration import OPTIMIZERS
 from gdebug.saved import inputs as stored_inputs
@@ -32,6 +33,7 @@ _PLAIN_INPUTS = (
     "A file holds its inputs as plain tuples, dicts and tensors. If the model needs their own "
     "classes, give them as inputs=."
 )
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
 _PLACE = ("device", "provider_options")
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits", "parallelize")
 
@@ -71,6 +73,8 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
         contents = _with_newer_passes(engine, _for_model(engine, archive, contents))
         _restore_choices(engine, contents)
         if model is None or _is_same_run(engine, contents):
+            if model is not None:
+                _check_traced(engine, archive, contents)
             _restore_results(engine, archive, contents)
     except BaseException:
         engine.close()
@@ -134,10 +138,32 @@ def _for_model(engine: Engine, archive: Archive, contents: Contents) -> Contents
             optimized = old.optimize(plain.config).graph, plain.graph("optimized")
             step = Rerecorded((graph, snapshot.exported.graph), optimized)
             return _carried(engine, contents, step)
-    raise ModelError(
-        f"This is not the model that was saved ({contents.title}): the hash of its ops "
-        "and weights differs. Load the file without a model, or debug this one afresh."
+    raise _another_model(contents, "the hash of its ops and weights differs")
+
+
+def _another_model(contents: Contents, why: str) -> ModelError:
+    return ModelError(
+        f"This is not the model that was saved ({contents.title}): {why}. Load the file without a "
+        "model, or debug this one afresh."
     )
+
+
+def _check_traced(engine: Engine, archive: Archive, contents: Contents) -> None:
+    """The hash leaves a traced graph's constants out, since they follow the inputs' sizes."""
+    now = engine.snapshot()
+    if (tracing := now.exported.graph.tracing) is None:
+        return
+    saved = SavedBackend(archive, contents, now.base).export(now.base).graph
+    for old, new in zip(saved.nodes, now.exported.graph.nodes, strict=False):
+        was, live = (_ADDRESS.sub("", str(dict(it.attributes))) for it in (old, new))
+        if was != live and new.op not in (BREAK, PYTHON):
+            raise _another_model(contents, f'its node "{new.name}" has other constants')
+    if tracing.breaks:
+        warnings.warn(
+            "The Python that runs at a graph break was not compared with the saved model's. If it "
+            "has changed, the saved results do not hold: compute them again in a new session.",
+            stacklevel=4,
+        )
 
 
 def _carried(engine: Engine, contents: Contents, step: Rerecorded) -> Contents:

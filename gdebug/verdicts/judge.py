@@ -12,12 +12,20 @@ from functools import cached_property
 from typing import Any
 
 from gdebug.backend.capabilities import DeviceOutputs, Inputs, TracedOutputs, Unavailable
-from gdebug.backend.optimized import PRECISION, PROVIDER, Optimized, PrecisionLoss, StageInfo
+from gdebug.backend.optimized import (
+    PRECISION,
+    PROVIDER,
+    TRANSFORMERS,
+    Optimized,
+    PrecisionLoss,
+    StageInfo,
+)
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Graph, Trait
+from gdebug.tables import quoted_few
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
 from gdebug.verdicts.compiler.form import other_form
 from gdebug.verdicts.compiler.rounding import Rounding
@@ -37,10 +45,18 @@ from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.stepwise.walk import Walk
-from gdebug.verdicts.tolerances import OutputTolerances
+from gdebug.verdicts.tolerances import OutputTolerances, faint_gradients
 
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."
+)
+_FAINT = (
+    "The gradient of {} differs, but is so small beside the largest that it may be the rounding of "
+    "a sum that cancels. It was not judged."
+)
+_LOST = (
+    'The stage "{}" removed the input {}. Its model gives the same outputs whatever that holds, '
+    "and a plain session refuses a feed that has it."
 )
 
 
@@ -111,19 +127,23 @@ class Judge:
     @cached_property
     def caveats(self) -> list[str]:
         """What holds of the stages, whatever the inputs."""
-        found = [stage.caveat for stage in self.stages]
-        if self._optimize and PRECISION in [stage.name for stage in self.stages]:
+        found, names = [stage.caveat for stage in self.stages], [it.name for it in self.stages]
+        if self._optimize and PRECISION in names:
             with suppress(OptimizerError):  # the verdict has that
-                lowers, given = Trait.QUANTIZES | Trait.DEQUANTIZES | Trait.CASTS, self._unlowered
+                lowers = Trait.QUANTIZES | Trait.DEQUANTIZES | Trait.CASTS
+                given = self._graph_before(PRECISION)
                 new = (n for n in self.graph_after(PRECISION).walk() if n.name not in given.by_name)
                 is_idle = not any(node.traits & lowers or node.domain for node in new)
                 found += ["The precision stage changed no node."] * is_idle
+        if self._optimize and TRANSFORMERS in names:
+            with suppress(OptimizerError):
+                kept = self.graph_after(TRANSFORMERS).inputs
+                lost = [n for n in self._graph_before(TRANSFORMERS).inputs if n not in kept]
+                found += [_LOST.format(TRANSFORMERS, quoted_few(lost))] if lost else []
         return found
 
-    @property
-    def _unlowered(self) -> Graph:
-        """What the precision stage is given."""
-        at = [stage.name for stage in self.stages].index(PRECISION)
+    def _graph_before(self, stage: str) -> Graph:
+        at = [each.name for each in self.stages].index(stage)
         return self.graph_after(self.stages[at - 1].name) if at else self._graph
 
     def graph_after(self, stage: str) -> Graph:
@@ -183,6 +203,7 @@ class Judge:
             fault = "nonfinite" if overflow.value else "values"
         warnings = [describe_nonfinite(overall), staged.rounding, str(overflow or "")]
         warnings += [*self.caveats, describe_retyped(found) if self.is_pair else ""]
+        warnings += [whole.warning] if isinstance(whole, TracedOutputs) else []
         clamped = (each for each in unfit if each.value in self._graph.output_set)
         warnings += [f"The output {each} does not fit float16." for each in clamped]
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
@@ -250,10 +271,15 @@ class Judge:
         if isinstance(actual, TracedOutputs) and isinstance(unoptimized, TracedOutputs):
             staged.found |= other_form(unoptimized.form, actual.form)
             staged.skipped += actual.skipped
+        faint = faint_gradients(self._graph, staged.found) if criterion.is_default else {}
         if self._is_traced and criterion.is_default:
-            staged.rounding = Rounding(self.subject, inputs, before, actual).excuse(
-                staged.found, allowed
-            )
+            rounding = Rounding(self.subject, inputs, before, actual)
+            for name in [name for name in faint if rounding.is_steady(name)]:
+                allowed[name] = replace(allowed[name], atol=0.0)
+                staged.found |= deviations({name: before[name]}, actual, allowed)
+            staged.rounding = rounding.excuse(staged.found, allowed)
+        elif faint and limit is None:
+            staged.skipped.append(_FAINT.format(quoted_few(list(faint.values()))))
         if self._optimize is None or is_cpus:
             return staged
         is_open = criterion.is_default and limit is None and not self._is_traced

@@ -10,7 +10,7 @@ import numpy as np
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.sizes import is_float
 from gdebug.tensors.arrays import as_real, dtype_name
-from gdebug.tensors.deviation import Tolerance
+from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.criterion import Criterion, Outputs
 
 # Some hundred units in the last place for the wide types, in which long sums are reordered,
@@ -20,6 +20,7 @@ _FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
 _TF32_NOISE = 4e-3  # half of float16's, since only the factors are rounded
 CANCELLATION = 0.02
 """Of a sum's usual noise, measured against its terms."""
+_FAR = 0.1
 _DEPTH_TO_DOUBLE = 64
 _MOST_STEPS = 32
 _SATURATED = 0.01  # x86 integer kernels without VNNI saturate now and then, by design
@@ -129,6 +130,16 @@ def for_gradients(
         name: replace(own, atol=own.atol + CANCELLATION * own.of_range * scale)
         for name in names
         for own in [tolerances[name]]
+    }
+
+
+def faint_gradients(graph: Graph, found: Mapping[str, Deviation]) -> dict[str, str]:
+    """output → parameter, for those that are far off and pass only by `for_gradients`."""
+    gradients = graph.training.gradients.items() if graph.training else ()
+    return {
+        name: parameter
+        for parameter, name in gradients
+        if name in found and found[name].verdict == "none" and (found[name].relative or 0) > _FAR
     }
 
 

@@ -1,6 +1,9 @@
 """Faults of PyTorch 2.13 itself, each among ops that are right, and differences that are none."""
 
 import runpy
+import subprocess
+import sys
+import types
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch.nn import functional
 from tests.compile.models import normal
 
 pytestmark = pytest.mark.slow
+aten = torch.ops.aten
 
 
 def unscaled(x, bias):
@@ -124,16 +128,88 @@ def test_bounds_that_are_too_tight_for_the_type_accuse_no_pass(compiled):
     assert blame.symptom == "values" and blame.stage is None and "rounding" in blame.headline
 
 
-def test_a_model_that_is_another_in_float64_hides_no_fault(compiled):
-    def careless(graph):
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
-            node.target = torch.ops.aten.cos.default
+def cos_for_sin(graph):
+    for node in graph.find_nodes(op="call_function", target=aten.sin.default):
+        node.target = aten.cos.default
 
+
+def test_a_model_that_is_another_in_float64_hides_no_fault(compiled):
     def model(x):
         return x.sin() + 1e8 * torch.finfo(x.dtype).eps
 
-    options = {"post_grad_custom_post_pass": careless}
+    options = {"post_grad_custom_post_pass": cos_for_sin}
     assert compiled(model, normal(64), compile_options=options).blame().stage == "pass"
+
+
+def test_a_compiled_model_brings_its_arguments(compiled):
+    options, x = {"post_grad_custom_post_pass": cos_for_sin}, normal(64)
+    wrapped = torch.compile(lambda x: x.sin(), options=options, dynamic=True)
+    assert "dynamic=True" in compiled(wrapped, x).blame().workaround
+    assert compiled(wrapped, x, compile_options=dict.fromkeys(options)).compare().ok
+    module = torch.nn.Tanh()
+    module.compile(backend="aot_eager")
+    with pytest.warns(UserWarning, match="aot_eager"):
+        assert "aot_eager" in compiled(module, x).compare().skipped[0]
+
+
+def test_an_op_that_hides_its_write_is_told_of_and_excuses_no_fault(compiled, tmp_path):
+    @torch.library.custom_op("blamed::bump", mutates_args=())
+    def bump(x: torch.Tensor) -> torch.Tensor:
+        return x.add_(1) * 2
+
+    @bump.register_fake
+    def _(x):
+        return torch.empty_like(x)
+
+    def model(x):
+        h = x.cos()
+        return bump(h) + h + x.sin()
+
+    options = {"post_grad_custom_post_pass": cos_for_sin}
+    with pytest.warns(UserWarning, match='"bump" writes to an argument'):
+        session = compiled(model, normal(64), compile_options=options)
+    assert not session.compare().ok
+    session.configure(compile_options=None)
+    assert "mutates_args" in session.blame().skipped[0]
+    assert "bump" in str([node.op for node in session.blame().save_repro(tmp_path).nodes])
+    done = subprocess.run([sys.executable, tmp_path / "repro.py"], capture_output=True, check=False)
+    assert b"not close" in done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:An input requires a gradient")
+def test_a_small_gradient_is_judged_beside_a_large_one_and_a_script_has_the_pass(
+    compiled, tmp_path
+):
+    given = normal(4).requires_grad_(), normal(4, seed=1).requires_grad_()
+    options = {"post_grad_custom_post_pass": cos_for_sin}
+    session = compiled(lambda a, b: (a.cos() / 1e3 + 1e6 * b).sum(), given, compile_options=options)
+    assert session.blame().passes == list(options)
+    session.blame().save_repro(tmp_path)
+    assert "def cos_for_sin" in (tmp_path / "repro.py").read_text()
+
+
+STORE = {}
+
+
+def test_what_is_stored_in_an_object_or_a_global_is_compared(compiled):
+    def model(x, cache):
+        cache.last = STORE["last"] = silenced(x)
+        return x.cos()
+
+    session = compiled(model, (torch.tensor([0.5, 100]), types.SimpleNamespace()))
+    found = session.compare().judgement.outputs
+    wrong = str([name for name, it in found.items() if it.verdict != "none"])
+    assert "argument 1.last" in wrong and "the global STORE" in wrong
+
+
+def test_outputs_that_only_the_compiler_puts_into_one_storage_are_told_of(compiled):
+    def model(x):
+        h = x.sin()
+        return h.clone(), h.clone()
+
+    one, other = torch.compile(model)(normal(4))
+    assert one.data_ptr() == other.data_ptr()
+    assert '"output 0" and "output 1" share' in compiled(model, normal(4)).compare().headline
 
 
 class Storing(torch.nn.Module):

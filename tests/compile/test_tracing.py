@@ -46,6 +46,24 @@ def test_a_saved_session_knows_which_values_its_model_returns(compiled, tmp_path
         gdebug.load(tmp_path / "a", lambda x, y: (x.sin() - x, y.cos()))
 
 
+def test_a_saved_session_knows_its_constants_and_says_what_it_cannot_know(compiled, tmp_path):
+    def scaled(factor):
+        def part(x):
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return x * factor
+
+        return lambda x: part(part(x)).cos()
+
+    session = compiled(scaled(2.0), normal(2))
+    assert [node.op for node in session.exported.nodes][:3] == ["sin", "graph break", "mul"]
+    session.save(tmp_path / "a")
+    with pytest.raises(gdebug.ModelError, match="other constants"):
+        gdebug.load(tmp_path / "a", scaled(3.0))
+    with pytest.warns(UserWarning, match="at a graph break was not compared"):
+        gdebug.load(tmp_path / "a", scaled(2.0)).close()
+
+
 def leaking(x):
     h = x.sin()
     h = h.detach() if is_compiling() else h

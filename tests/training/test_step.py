@@ -55,6 +55,7 @@ def test_a_gradient_that_is_only_noise_raises_no_alarm_but_a_wrong_one_does(debu
     bias = next(row for row in session.compare().rows if row.name.endswith("0_bias_grad"))
     assert (bias.relative > 0.01, bias.status) == (True, "agrees")
     assert session.blame().symptom == "none"
+    assert '"0.bias" differs, but is so small' in session.blame().skipped[0]
     session.passes.register(spoil, "wrong_derivative")
     assert session.blame().passes == ["wrong_derivative"]
 

@@ -38,7 +38,7 @@ from gdebug.backends.compile.messages import (
     Ran,
     Switch,
 )
-from gdebug.backends.compile.options import CompileOptions
+from gdebug.backends.compile.options import CompileArguments, CompileOptions, inheriting
 from gdebug.backends.compile.parcels import pack
 from gdebug.backends.compile.private import state
 from gdebug.backends.compile.results import Address, optimized_from
@@ -60,6 +60,7 @@ _LEVELS: Mapping[tuple[str, ...] | None, Level] = {
     switches.STAGES[:2]: "post_grad",
 }
 _NO_STEPS = Unavailable('target="compile" checks one call at a time: steps= needs target="torch".')
+_NOT_INHERITED = "The model was compiled with {}. That is not followed: this is plain Inductor."
 _BY_BUDGET = Recomputing(
     lambda _config, under: BudgetPlanner(under),
     Unavailable("The budget is a setting of torch.compile: recompute.code() gives its line."),
@@ -110,7 +111,8 @@ class CompileBackend:
         self._captures: Cache[Hashable, _Capture] = Cache(8)
         self._switches: Cache[Hashable, Mapping[str, Switch]] = Cache(32)
         self._reruns: Cache[Hashable, Any] = request.caches.new(12)
-        self._generators: Cache[Hashable, str] = Cache(16)
+        self._eager_calls: Cache[Hashable, Ran] = Cache(16)
+        self._inherited, self._not_inherited = _inherited_from(request.model)
         model = state.uncompiled(request.model)
         title = getattr(model, "__name__", type(model).__name__)
         self.info = BackendInfo(title, _versions, _choices, optimizes_by_running=True)
@@ -151,8 +153,11 @@ class CompileBackend:
     def resolve(self, config: Config) -> Config:
         return config
 
+    def _arguments_of(self, config: Config) -> CompileArguments | None:
+        return inheriting(config.options_as(CompileOptions).compile_options, self._inherited)
+
     def _plain(self, config: Config, sent: SentCall) -> Asked:
-        arguments = config.options_as(CompileOptions).compile_options
+        arguments = self._arguments_of(config)
         if arguments not in self._arguments:
             pack(arguments, path := self._workspace.new_path(".options"), "compile_options")
             self._arguments[arguments] = path
@@ -196,7 +201,12 @@ class CompileBackend:
         asked = self._plain(config, sent)
         found: DynamoCapture = self._call("compiling", "capture", asked)
 
-        found = replace(found, graph=replace(found.graph, program=Address(asked, "dynamo")))
+        found = replace(
+            found,
+            graph=replace(found.graph, program=Address(asked, "dynamo")),
+            notices=found.notices + self._not_inherited,
+            unchecked=found.unchecked + self._not_inherited,
+        )
         key = found.fingerprint, asked.arguments, asked.device
         capture = self._captures.get(key, lambda: _Capture(found, asked, sent))
         inputs = SentInputs(sent.tensors, sent=sent)
@@ -212,16 +222,14 @@ class CompileBackend:
 
     def _eager(self, asked: Asked) -> Ran:
         ran: Ran = self._call("running eagerly", "eager", asked)
-        self._generators.get((asked.inputs, asked.device), lambda: ran.generator)
+        self._eager_calls.get((asked.inputs, asked.device), lambda: replace(ran, results={}))
         return ran
 
     def _whole(self, found: DynamoCapture) -> WholeCalls:
-        def generator_after(asked: Asked) -> str:
-            return (
-                self._generators.peek((asked.inputs, asked.device)) or self._eager(asked).generator
-            )
+        def eager(asked: Asked) -> Ran:
+            return self._eager_calls.peek((asked.inputs, asked.device)) or self._eager(asked)
 
-        return WholeCalls(self._call, found, generator_after)
+        return WholeCalls(self._call, found, eager)
 
     def _listed(self, capture: _Capture) -> Mapping[str, Switch]:
         return self._switches.get(
@@ -302,7 +310,7 @@ class CompileBackend:
         return switches.rungs(self._listed(self._capture(config)), is_joint)
 
     def _workaround(self, config: Config, names: Collection[str]) -> str:
-        arguments = config.options_as(CompileOptions).compile_options
+        arguments = self._arguments_of(config)
         listed = self._listed(self._capture(config))
         return switches.workaround(names, listed, arguments.given if arguments else {})
 
@@ -312,7 +320,7 @@ class CompileBackend:
     def _reproduce_tracing(
         self, config: Config, bounds: tuple[float, float] | None, folder: Path
     ) -> None:
-        arguments = config.options_as(CompileOptions).compile_options
+        arguments = self._arguments_of(config)
         write_script(
             folder,
             state.uncompiled(self._request.model),
@@ -334,6 +342,14 @@ class CompileBackend:
     def close(self) -> None:
         self._leave()
         self._workspace.close()
+
+
+def _inherited_from(model: Any) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The arguments that a compiled model brings, and a sentence on each that is not followed."""
+    backend, given = state.compiled_with(model)
+    left_out = [f'the backend "{backend}"'] * (backend != "inductor")
+    left_out += ["CUDA graphs"] * bool(given.pop("triton.cudagraphs", False))
+    return given, tuple(_NOT_INHERITED.format(each) for each in left_out)
 
 
 def _on(asked: Asked, inputs: Inputs) -> Asked:

@@ -78,6 +78,8 @@ class Ran:
     carried: Carried = field(default_factory=dict)
     keeps_more: bool = False
     """It also stored what is not carried."""
+    shared: frozenset[tuple[str, str]] = frozenset()
+    """Each output, with each other tensor in its storage that outlives the call."""
     recompiled: str | None = None
     is_over_limit: bool = False
     """Of recompiles, in this call or in one before it."""

@@ -24,6 +24,13 @@ class CompileArguments:
         return {name: it for name, it in self.given.items() if name not in _ARGUMENTS}
 
 
+def inheriting(own: CompileArguments | None, earlier: Mapping[str, Any]) -> CompileArguments | None:
+    """`earlier` are those that the model was compiled with. A `mode` takes its options' place."""
+    given = own.given if own else {}
+    kept = {n: it for n, it in earlier.items() if n in _ARGUMENTS or "mode" not in given}
+    return _arguments({**kept, **given})
+
+
 def _arguments(given: Any) -> CompileArguments | None:
     example = '{"cpp.simdlen": 1, "dynamic": true}'
     if isinstance(given, str):

@@ -23,6 +23,10 @@ _OTHER_DRAWS = (
 _UNALIGNED = (
     "Even with fallback_random=True, the compiled model draws other numbers than eager mode."
 )
+_SHARED = (
+    'Compiled, "{}" and "{}" share their storage, and in eager mode they do not. A later write to '
+    "one changes the other."
+)
 _STATEFUL = (
     "The call stores tensors or fills containers, and those are not carried from sample to sample. "
     "A recompile or a fault that only they cause was not looked for."
@@ -38,8 +42,8 @@ class WholeCalls:
     call: Callable[..., Any]
     """Of the worker."""
     found: DynamoCapture
-    generator_after: Callable[[Asked], str]
-    """The digest of the random generator's state after eager mode's call."""
+    eager: Callable[[Asked], Ran]
+    """Eager mode's call, which may lack its results."""
 
     def named(self, results: Mapping[str, Any]) -> dict[str, Any]:
         return {self.found.names.get(role, role): data for role, data in results.items()}
@@ -62,11 +66,11 @@ class WholeCalls:
         form: Mapping[str, str] | None = own.form
         is_compiled = level != "dynamo" and not own.is_uncompiled
         has_own_draws = bool(self.found.random) and DRAWS not in asked.disabled
-        if is_compiled and (has_own_draws or own.generator != self.generator_after(asked)):
+        if is_compiled and (has_own_draws or own.generator != self.eager(asked).generator):
             alike = own
             if DRAWS not in asked.disabled:
                 alike = self.call("running the model", "run", with_eager_draws(asked), level)
-            is_aligned = alike.generator == self.generator_after(asked)
+            is_aligned = alike.generator == self.eager(asked).generator
             results = self._merged(results, self.named(alike.results), is_aligned)
             form, skipped = (alike.form, [_OTHER_DRAWS]) if is_aligned else (None, [_UNALIGNED])
         idle = ""
@@ -74,7 +78,9 @@ class WholeCalls:
             is_over = self.found.has_graphs and own.is_over_limit
             idle = f"{OVER_LIMIT}, so the model ran eagerly." if is_over else _NO_GRAPH
         skipped += [idle] if idle else [_PARTLY_EAGER] * own.is_over_limit
-        return TracedOutputs(results, form, skipped, idle)
+        joined = own.shared - self.eager(asked).shared if is_compiled else ()
+        warning = _SHARED.format(*min(joined)) if joined else ""
+        return TracedOutputs(results, form, skipped, idle, warning)
 
     def _merged(
         self, own: Mapping[str, Any], alike: Mapping[str, Any], is_aligned: bool

@@ -5,17 +5,19 @@ import contextlib
 import dis
 import inspect
 import linecache
+import math
 import pickle
 import pkgutil
 import sys
 import textwrap
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gdebug.backends.compile.private import state
 from gdebug.backends.compile.users_code import is_users
 from gdebug.backends.pytorch.modules import Call
 from gdebug.errors import UsageError
@@ -70,6 +72,13 @@ if __name__ == "__main__":
         torch.testing.assert_close(a, e, atol=atol, rtol=rtol, equal_nan=True)
     print("They agree.")
 '''
+_OP = """\
+if not hasattr(torch.ops.{0}, "{1}"):
+    _op = torch.library.custom_op("{0}::{1}", _parts[0], mutates_args={written}, schema={schema!r})
+    if _parts[1]:
+        _op.register_fake(_parts[1])
+    if _parts[2]:
+        _op.register_autograd(_parts[2], setup_context=_parts[3])"""
 _IMPORTS = (
     "from pathlib import Path",
     "import torch",
@@ -81,6 +90,10 @@ def _is_definition(item: Any) -> bool:
     return isinstance(item, type | types.FunctionType) and is_users(item.__module__)
 
 
+def _is_finite(item: Any) -> bool:
+    return type(item) is float and math.isfinite(item)
+
+
 def _functions(item: Any) -> list[types.FunctionType]:
     members = vars(item).values() if isinstance(item, type) else [item]
     found = (inspect.unwrap(it) for it in members if isinstance(it, types.FunctionType))
@@ -88,7 +101,7 @@ def _functions(item: Any) -> list[types.FunctionType]:
     return [it for it in written if linecache.getlines(it.__code__.co_filename)]
 
 
-def _source_of(item: Any) -> str:
+def _source_of(item: Any, is_bare: bool) -> str:
     """`inspect` finds no class of a notebook's cell, and takes a lambda for its whole line."""
     for code in (function.__code__ for function in _functions(item)):
         text = "".join(linecache.getlines(code.co_filename))
@@ -100,6 +113,7 @@ def _source_of(item: Any) -> str:
             elif isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == item.__name__:
                 first = min(it.lineno for it in (node, *node.decorator_list))
                 if first <= code.co_firstlineno <= (node.end_lineno or 0):
+                    first = node.lineno if is_bare else first
                     lines = text.split("\n")[first - 1 : node.end_lineno]
                     return textwrap.dedent("\n".join(lines))
     return textwrap.dedent(inspect.getsource(item))
@@ -126,20 +140,37 @@ def _visible_from(item: Any) -> dict[str, Any]:
     return names
 
 
-class _Sources:
+class Sources:
     """The user's classes and functions, each after those that it names."""
 
-    def __init__(self) -> None:
-        self.imports, self.definitions = dict.fromkeys(_IMPORTS), list[str]()
+    def __init__(self, imports: Iterable[str] = ()) -> None:
+        self.imports, self.definitions = dict.fromkeys(imports), list[str]()
         self.objects: dict[str, Any] = {}
         """The globals that cannot be written as code."""
         self._defined: dict[Any, str] = {}
         self._bound: set[str] = set()
 
-    def define(self, item: Any) -> str:
-        """Its name in the script."""
+    def expression(self, item: Any) -> str:
+        return self.define(item) if _is_definition(item) else repr(item)
+
+    def define_op(self, target: Any) -> None:
+        """If it is a custom op of the user's. Where that exists already, it is left alone."""
+        found = state.custom_op_behind(target)
+        if found is None or found[0] in self._bound or not _is_definition(found[2][0]):
+            return
+        name, schema, parts = found
+        self._bound.add(name)
+        self.definitions.append("_parts = []")
+        for part in parts:  # two of them may have one name, such as `_`
+            known = self.define(part, is_bare=True) if _is_definition(part) else None
+            self.definitions.append(f"_parts.append({known})")
+        written = state.written_by(name, schema)
+        self.definitions.append(_OP.format(*name.split("::"), written=written, schema=schema))
+
+    def define(self, item: Any, is_bare: bool = False) -> str:
+        """Its name in the script. With `is_bare`, it has no decorators."""
         if item not in self._defined:
-            source, is_lambda = _source_of(item), item.__name__ == "<lambda>"
+            source, is_lambda = _source_of(item, is_bare), item.__name__ == "<lambda>"
             name = f"function_{len(self._defined)}" if is_lambda else item.__name__
             self._defined[item], visible = name, _visible_from(item)
             self._bound.add(name)
@@ -153,14 +184,16 @@ class _Sources:
     def _bind(self, name: str, item: Any) -> None:
         home, own = getattr(item, "__module__", None), getattr(item, "__name__", "")
         alias = f" as {name}" * (name != own)
-        if isinstance(item, types.ModuleType):
+        if isinstance(item, types.ModuleType) and own.startswith("torch.ops"):
+            self.definitions.append(f"{name} = {own}")
+        elif isinstance(item, types.ModuleType):
             self.imports[f"import {own}{alias}" + "  # your own" * is_users(own)] = None
         elif _is_definition(item):
             if (defined := self.define(item)) != name:
                 self.definitions.append(f"{name} = {defined}")
         elif callable(item) and getattr(sys.modules.get(str(home)), own, None) is item:
             self.imports[f"from {home} import {own}{alias}"] = None
-        elif item is None or type(item) in (bool, int, str):
+        elif item is None or type(item) in (bool, int, str) or _is_finite(item):
             self.definitions.append(f"{name} = {item!r}")
         else:
             self.objects[name] = item
@@ -176,7 +209,7 @@ def write_script(
     bounds: tuple[float, float] | None,
 ) -> None:
     """`settings` are those of Dynamo's config."""
-    sources = _Sources()
+    sources = Sources(_IMPORTS)
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, item: Any) -> Any:

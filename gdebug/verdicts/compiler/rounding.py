@@ -19,6 +19,7 @@ from gdebug.tensors.deviation import Deviation, Tolerance, deviation
 from gdebug.verdicts.criterion import Outputs
 
 _RERUNS = 8
+_STEADY = 1e-4
 _MARGIN = 3.0
 """How many times further than eager mode the compiled model may be."""
 
@@ -50,6 +51,13 @@ class Rounding:
     def _exact(self, name: str) -> Any:
         exact = require(self.subject.can.compiler).exact(self.subject.config, self.inputs)
         return None if exact is None else exact.get(name)
+
+    def is_steady(self, name: str) -> bool:
+        """Whether eager mode's result is float64's, and so not the noise of a sum that cancels."""
+        exact = self._exact(name)
+        if exact is None:
+            return False
+        return bool(_gaps(self.expected[name], exact)[0] < _STEADY * np.linalg.norm(_wide(exact)))
 
     def explains(self, name: str, allowed: Tolerance) -> bool:
         report("Running the model in float64")

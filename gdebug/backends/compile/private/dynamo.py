@@ -42,6 +42,8 @@ class Heard:
 
     breaks: list[tuple[Break, Any, int]] = field(default_factory=list)
     """Each with the compilation that met it, and the value of `graphs_run` then."""
+    inlined: set[int] = field(default_factory=set)
+    """The positions of those that it met inside a function that it was inlining."""
     guards: list[RawGuard] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
     numbers: dict[tuple[str, int, str], Any] = field(default_factory=dict)
@@ -115,9 +117,11 @@ def _break(original: Any, self: Any, code_options: Any, reason: str, exc: Any) -
         text = str(getattr(exc, "msg", reason))
         why = re.search(r"Explanation: (.*)", text)
         kind = getattr(exc, "gb_type", None) or text.strip().partition("\n")[0]
+        stack = getattr(exc, "real_stack", None) or TracingContext.extract_stack()
+        _heard[-1].inlined.update([len(_heard[-1].breaks)] * (len(stack) > 1))
         found = Break(
             f"{kind.rstrip('.')}. {why[1].strip()}" if why else kind,
-            _source(getattr(exc, "real_stack", None) or TracingContext.extract_stack()),
+            _source(stack),
             tuple(re.findall(r"Hint: (.*)", text)),
             bool(getattr(exc, "skip_frame", False)),
         )

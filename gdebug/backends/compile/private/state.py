@@ -1,6 +1,7 @@
 """What the caller has set up for `torch.compile`: read in the kernel, and applied in the worker."""
 
 import contextlib
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -135,6 +136,19 @@ def uncompiled(item: Any) -> Any:
     return marks.get("_torchdynamo_orig_callable", item) if is_compiled else item
 
 
+def compiled_with(model: Any) -> tuple[str, dict[str, Any]]:
+    """The backend and the arguments of the `torch.compile` that `model` has been through."""
+    model = getattr(model, "_compiled_call_impl", None) or model
+    if uncompiled(model) is model:
+        return "inductor", {}
+    is_module = isinstance(model, torch.nn.Module)
+    context = model.dynamo_ctx if is_module else inspect.getclosurevars(model).nonlocals["self"]
+    backend = import_module("torch._dynamo.eval_frame").innermost_backend(context.callback)
+    given = {"dynamic": context._dynamic, "fullgraph": context.fullgraph or None}
+    given = {name: it for name, it in given.items() if it is not None}
+    return getattr(backend, "compiler_name", "other"), getattr(backend, "config", {}) | given
+
+
 def reduced(item: Any) -> tuple[Any, ...] | None:
     """How to pickle the objects of PyTorch's that cannot be pickled."""
     if _wrapping(item):
@@ -144,6 +158,8 @@ def reduced(item: Any) -> tuple[Any, ...] | None:
         return disabled, (inner, is_recursive, item._torchdynamo_disable_msg)
     if isinstance(item, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return _operator, (str(item),)
+    if isinstance(item, torch._ops._OpNamespace):
+        return _operator, (item.name,)
     if isinstance(item, torch._library.custom_ops.CustomOpDef):
         parts = item._abstract_fn, item._backward_fn, item._setup_context_fn
         return _custom_op, (item._qualname, item._init_fn, item._schema, *parts)
@@ -195,6 +211,19 @@ def users_custom_ops() -> list[Any]:
     return [op for op in defined if op._init_fn.__module__ == "__main__"]
 
 
+def custom_op_behind(target: Any) -> tuple[str, str, list[Any]] | None:
+    """Its name, its schema, and its function, fake kernel, backward and `setup_context`."""
+    name = ".".join(str(target).split(".")[:2]).replace(".", "::")
+    if (op := torch._library.custom_ops.OPDEFS.get(name)) is None:
+        return None
+    return name, op._schema, [op._init_fn, op._abstract_fn, op._backward_fn, op._setup_context_fn]
+
+
+def written_by(name: str, schema: str) -> list[str]:
+    arguments = torch._C.parse_schema(name + schema).arguments
+    return [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+
+
 def _operator(name: str) -> Any:
     found: Any = torch.ops
     for part in name.split("."):
@@ -209,10 +238,8 @@ def _custom_op(name: str, function: Any, schema: str, fake: Any, backward: Any, 
     known = torch._library.custom_ops.OPDEFS.get(name)
     if known is not None and name not in _defined:  # its library has been imported here
         return known
-    arguments = torch._C.parse_schema(name + schema).arguments
-    written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
     op = _defined[name] = torch.library.custom_op(
-        name, function, mutates_args=written, schema=schema
+        name, function, mutates_args=written_by(name, schema), schema=schema
     )
     if fake:
         op.register_fake(fake)

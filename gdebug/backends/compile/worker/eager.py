@@ -97,6 +97,7 @@ class RoundingAnew(TorchDispatchMode):
         kwargs, name = kwargs or {}, ops.name_of(func)
         result = func(*args, **kwargs)
         is_pure = not (ops.may_alias(func) or ops.written(func, args, kwargs))
+        is_pure &= func.namespace == "aten"  # a custom op may write, count or draw, and not say so
         if not is_pure or ops.is_random(func, args, kwargs) or "empty" in name:
             return result
         with contextlib.suppress(RuntimeError):  # it has no kernel for float64

@@ -17,10 +17,11 @@ from gdebug.backends.arrays import to_array
 from gdebug.backends.compile.messages import LEFT, Carried, Ran
 from gdebug.backends.compile.parcels import read_tensors, unpack
 from gdebug.backends.compile.private.state import Surroundings
+from gdebug.backends.compile.worker.holders import containers_in, held_in, sharing
 from gdebug.backends.compile.worker.returned import form_of, leaves_of
 from gdebug.backends.pytorch.modules import Call, as_module, borrowed, refuse_lazy
 from gdebug.backends.pytorch.outputs import loss_of, tensors_of
-from gdebug.backends.pytorch.private import pytree, set_version, version_of
+from gdebug.backends.pytorch.private import set_version, version_of
 from gdebug.backends.pytorch.randomness import random_state
 from gdebug.backends.pytorch.state import OF_EVERY_MODULE, glimpse, is_same_content
 from gdebug.errors import ModelError, UsageError
@@ -62,7 +63,10 @@ class SentModel:
         names = {id(tensor): name for name, tensor in named}
         self.weights = {names.get(id(t), f"tensor_{at}"): t for at, t in enumerate(parcel.tensors)}
         self.paths = {id(part): name for name, part in self.module.named_modules()}
-        self._globals = [(space, dict(space), _containers(space)) for space in parcel.namespaces]
+        self._globals = [(space, dict(space)) for space in parcel.namespaces]
+        roots = [it for space in parcel.namespaces for it in _own_names(space).values()]
+        roots += (it for part in self.module.modules() for it in _own_names(vars(part)).values())
+        self._containers = [(it, copy.copy(it)) for it in containers_in(roots)]
         self.has_lost_hooks = parcel.has_lost_hooks
         self._written: dict[Path, dict[str, None]] = {}
         """By inputs: the inputs and weights that any call on them has written to."""
@@ -82,11 +86,11 @@ class SentModel:
 
     @contextlib.contextmanager
     def calling(self, train: bool) -> Iterator[None]:
-        for space, names, containers in self._globals:  # another session may share the module
+        for space, names in self._globals:  # another session may share the module
             space.update(names)
-            for container, items in containers:
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(items)
+        for container, items in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(items)
         stamps = self._stamps()
         try:
             with borrowed(self.module, train):
@@ -182,7 +186,7 @@ class SentModel:
                 results[GRADIENT + name] = torch.zeros_like(tensor)
         results |= {written(name): now[name] for name in changed if name in now}
         keeps_more = self._sizes() != sizes
-        for name, item in self._stored(example).items():
+        for name, item in (left := self._stored(example)).items():
             old = stored.get(name)
             if item is not old and (torch.is_tensor(item) or torch.is_tensor(old) or item != old):
                 results[written(LEFT + name)] = item
@@ -193,18 +197,18 @@ class SentModel:
             hashlib.sha256(random_state(self.device).numpy().tobytes()).hexdigest(),
             {key: it for key, it in self._flags().items() if flags.get(key, ...) != it},
             keeps_more,
+            sharing({n: it for n, it in results.items() if n.startswith("output")}, now | left),
         )
 
     def _holders(self) -> dict[str, dict[str, Any]]:
         """The attributes of each module, and the globals of the user's code."""
-        spaces = {space["__name__"]: space for space, _, _ in self._globals}
+        spaces = {space["__name__"]: space for space, _ in self._globals}
         return spaces | {f".{path}": vars(part) for path, part in self.module.named_modules()}
 
     def _own(self) -> Iterator[tuple[tuple[str, str], Any]]:
         for holder, names in self._holders().items():
-            for name, item in names.items():
-                if name not in OF_EVERY_MODULE and not name.startswith("__"):
-                    yield (holder, name), item
+            for name, item in _own_names(names).items():
+                yield (holder, name), item
 
     def _flags(self) -> Carried:
         return {key: it for key, it in self._own() if it is None or type(it) in _CARRIED}
@@ -213,18 +217,20 @@ class SentModel:
         return {key: len(it) for key, it in self._own() if isinstance(it, list | dict | set)}
 
     def _stored(self, example: InputCopy) -> dict[str, Any]:
-        """The tensors and numbers in the modules' own attributes, and in the arguments."""
+        """The tensors and numbers in the modules' own attributes, the arguments and the globals."""
         holders = {f"argument {at}": item for at, item in enumerate(example.call.args)}
         holders |= example.call.kwargs
         for path, part in self.module.named_modules():
             own = (name for name in vars(part) if name not in OF_EVERY_MODULE)
             holders |= {f"{path}.{name}".lstrip("."): vars(part)[name] for name in own}
-        return {
-            name + f"[{at}]" * (leaf is not holder): leaf
-            for name, holder in holders.items()
-            for at, leaf in enumerate(pytree.tree_leaves(holder))
-            if isinstance(leaf, torch.Tensor) or type(leaf) in (int, float)
-        }
+        found = {path: it for name, holder in holders.items() for path, it in held_in(holder, name)}
+        in_globals = (
+            pair
+            for space, _ in self._globals
+            for name, holder in _own_names(space).items()
+            for pair in held_in(holder, f"the global {name}")
+        )
+        return found | {path: it for path, it in in_globals if torch.is_tensor(it)}
 
 
 def as_array(data: Any) -> Any:
@@ -235,6 +241,5 @@ def as_array(data: Any) -> Any:
     return to_array(data) if isinstance(data, torch.Tensor | int | float | complex) else None
 
 
-def _containers(space: dict[str, Any]) -> list[tuple[Any, Any]]:
-    own = (item for name, item in space.items() if not name.startswith("__"))
-    return [(item, copy.copy(item)) for item in own if type(item) in (list, dict, set)]
+def _own_names(space: dict[str, Any]) -> dict[str, Any]:
+    return {n: it for n, it in space.items() if n not in OF_EVERY_MODULE and n[:2] != "__"}

@@ -13,7 +13,7 @@ from torch import fx
 from gdebug.backends.compile.messages import Asked
 from gdebug.backends.compile.private.inductor import Unit
 from gdebug.backends.compile.private.lineage import BACKWARD
-from gdebug.backends.compile.script import DEFAULT_BOUNDS
+from gdebug.backends.compile.script import DEFAULT_BOUNDS, Sources
 from gdebug.backends.compile.switches import options_without
 from gdebug.backends.compile.worker.calling import Driver, Slot, Stop, reset_dynamo
 from gdebug.backends.compile.worker.graphs.routines import plain_tensors, with_own_storage
@@ -139,7 +139,7 @@ def write(
                 if trace.level != "autograd":
                     values = [it.detach() if isinstance(it, torch.Tensor) else it for it in values]
                 torch.save(values, folder / "tensors.pt")
-                (folder / "repro.py").write_text(_script(code, options, dynamic, bounds))
+                (folder / "repro.py").write_text(_script(code, nodes, options, dynamic, bounds))
                 if not _fails(folder / "repro.py"):
                     continue
             given = dict(
@@ -154,7 +154,9 @@ def write(
     )
 
 
-def _script(code: Any, options: dict[str, Any], dynamic: bool | None, bounds: Any) -> str:
+def _script(
+    code: Any, nodes: list[fx.Node], options: dict[str, Any], dynamic: bool | None, bounds: Any
+) -> str:
     source = code.src.strip().replace("def forward(self, ", "def forward(").replace("(self)", "()")
     lines = (line.partition(";  ")[0] for line in source.splitlines())
     function = "\n".join(line for line in lines if line.strip())
@@ -164,11 +166,22 @@ def _script(code: Any, options: dict[str, Any], dynamic: bool | None, bounds: An
         "device": "from torch import device",
         "math_": "from math import ceil as math_ceil, floor as math_floor, sqrt as math_sqrt",
     }
-    imports = "".join(f"{line}\n" for word, line in helpers.items() if word in function)
+    own = Sources(line for word, line in helpers.items() if word in function)
+    try:
+        for node in nodes:
+            own.define_op(node.target)
+        listed = ", ".join(f"{name!r}: {own.expression(it)}" for name, it in options.items())
+    except (OSError, SyntaxError, TypeError) as error:
+        raise UsageError(f"The source of your op or pass cannot be written: {error}.") from None
+    if own.objects:
+        raise UsageError(
+            f'Your op or pass reads "{min(own.objects)}", which cannot be written as code, so no '
+            "script was written."
+        )
     return _SCRIPT.format(
-        imports=imports,
-        function=function,
-        arguments=f"dynamic={dynamic!r}, options={options!r}",
+        imports="".join(f"{line}\n" for line in own.imports if line != "import torch"),
+        function="\n\n\n".join([*own.definitions, function]),
+        arguments=f"dynamic={dynamic!r}, options={{{listed}}}",
         bounds=f"atol, rtol = {bounds!r}" if bounds else DEFAULT_BOUNDS,
     )
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,6 +30,10 @@ _RANDOM = (
 _HOOKED = (
     "A hook on a parameter is left out, as it runs after accumulation or cannot be pickled. The "
     "gradients are those without it."
+)
+_UNDECLARED = (
+    'The custom op "{}" writes to an argument that is not in its mutates_args. The compiler may '
+    "ignore that write, so declare it before you trust a blame."
 )
 _SUPPRESSED = "A function does not compile, and suppress_errors runs it eagerly. See the breaks."
 _NO_GRAPH = "Dynamo captured no graph, so all of the model runs in eager mode. See the breaks."
@@ -85,14 +88,16 @@ class Trace:
             self._differentiates and not self._plain.train and _GRADIENTS,
         )
         lacks_hooks = self._differentiates and self.program.model.has_lost_hooks
+        routines = (visit.routine for visit in self.tape.visits if visit.routine)
+        writers = dict.fromkeys(_UNDECLARED.format(op) for it in routines for op in it.undeclared)
         return DynamoCapture(
             graph,
             hashlib.sha256(text.encode()).hexdigest(),
             self.lineage.results,
             bool(self.tape.slots),
-            tuple(notice for notice in notices if notice),
+            tuple(notice for notice in (*notices, *writers) if notice),
             frozenset(random_values(graph)),
-            (_HOOKED,) * lacks_hooks + (_SUPPRESSED,) * bool(self.heard.suppressed),
+            (*[_HOOKED] * lacks_hooks, *[_SUPPRESSED] * bool(self.heard.suppressed), *writers),
         )
 
     @contextlib.contextmanager
@@ -224,7 +229,8 @@ def _effect(changes: SwitchRecord) -> Effect | None:
 def _tracing(
     heard: dynamo.Heard, tape: Tape
 ) -> tuple[Tracing, dict[int, list[tuple[Break, bool]]]]:
-    """A break in a callee ends the graph of each frame around it. Its own place is the last."""
+    """A break in a callee ends the graph of each frame around it. Its own place is where
+    the callee itself is compiled, or else the last."""
     turns = []
     for _, compilation, count in heard.breaks:
         has_graph = count < len(tape.slots) and tape.slots[count].born == compilation
@@ -236,10 +242,11 @@ def _tracing(
     for key, (found, _, _) in zip(keys, heard.breaks, strict=True):
         first = breaks.setdefault(key or found, found)
         breaks[key or found] = replace(first, skips_frame=first.skips_frame or found.skips_frame)
-    remaining, places = Counter(keys), dict[int, list[tuple[Break, bool]]]()
-    for key, turn, (found, _, _) in zip(keys, turns, heard.breaks, strict=True):
-        remaining[key] -= 1
-        places.setdefault(turn, []).append((breaks[key or found], not remaining[key] or not key))
+    own = {key: at for at, key in enumerate(keys)}
+    own |= {key: at for at, key in enumerate(keys) if at not in heard.inlined}
+    places: dict[int, list[tuple[Break, bool]]] = {}
+    for at, (key, turn, (found, _, _)) in enumerate(zip(keys, turns, heard.breaks, strict=True)):
+        places.setdefault(turn, []).append((breaks[key or found], own[key] == at or not key))
     if not any(is_own for _, is_own in places.get(0, ())):
         places.pop(0, None)
     for turn, slot in enumerate(tape.slots):  # a graph that is called again ends as it did

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -136,6 +136,10 @@ def aten_routine(module: fx.GraphModule) -> Routine:
     return routine
 
 
+def _versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(version_of, tensors))
+
+
 class _Observer(fx.Interpreter):
     """Dynamo's nodes are any torch functions, so only a run tells what they alias and write."""
 
@@ -150,7 +154,8 @@ class _Observer(fx.Interpreter):
             return super().run_node(node)
         step, kind = _instruction(self.routine, self._module, node), self._device.type
         read = {n.name: list(plain_tensors(self.env[n])) for n in node.all_input_nodes}
-        marks = stamps if step.op in ops.NORMS else lambda tensors: list(map(version_of, tensors))
+        is_custom = schema_of(node.target) is not None and not step.is_pure
+        marks = stamps if is_custom or step.op in ops.NORMS else _versions
         before = {name: marks(tensors) for name, tensors in read.items()}
         state = random_state(self._device)
         if torch.is_autocast_enabled(kind):
@@ -162,6 +167,8 @@ class _Observer(fx.Interpreter):
         if self.is_opaque:
             return result
         step.written = [name for name, tensors in read.items() if marks(tensors) != before[name]]
+        if is_custom and step.written and not ops.written(node.target, node.args, node.kwargs):
+            self.routine.undeclared.append(step.op)
         if not torch.equal(state, random_state(self._device)):
             step.traits |= Trait.RANDOM
         own = set(map(storage_id, plain_tensors(result)))
@@ -180,14 +187,14 @@ def dynamo_routine(
 ) -> tuple[Routine, Any]:
     """With the outputs of the run that it takes."""
     observer, state = _Observer(module, device), random_state(device)
-    versions = [list(map(version_of, plain_tensors(arg))) for arg in args]
+    versions = [_versions(plain_tensors(arg)) for arg in args]
     outputs = observer.run(*args)
     if not observer.is_opaque:
         return observer.routine, outputs
     routine = _frame(module)
     made = {n: d for n, d in zip(routine.outputs, outputs, strict=True) if isinstance(n, str)}
     gives = [name for name in made if name not in routine.inputs]
-    now = ([version_of(tensor) for tensor in plain_tensors(arg)] for arg in args)
+    now = (_versions(plain_tensors(arg)) for arg in args)
     step = Instruction(
         "graph", "graph", routine.inputs, gives, partial(_run_whole, module, routine)
     )

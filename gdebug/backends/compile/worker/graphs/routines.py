@@ -62,6 +62,8 @@ class Routine:
     outputs: list[str | Fixed]
     variables: dict[str, Variable]
     constants: dict[str, Any] = field(default_factory=dict)
+    undeclared: list[str] = field(default_factory=list)
+    """The custom ops that were seen to write to an argument, though their schemas deny it."""
 
     def root(self, name: str) -> str:
         while name in self.variables and (base := self.variables[name].view_of):
