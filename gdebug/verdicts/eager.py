@@ -1,12 +1,15 @@
 """Checking an export against what the model gave in its own framework."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gdebug.backend.reference import EagerRecord
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation, worst_of
-from gdebug.verdicts.tolerances import largest_finite
+from gdebug.verdicts.tolerances import is_faint, largest_finite
+
+_NOISE = 1e-5
+"""Of the largest gradient: below it, autograd's own may be only rounding."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,24 @@ class ExportCheck:
 
 def check_gradients(
     record: EagerRecord, gradients: Mapping[str, Any], is_lossy: bool
-) -> ExportCheck | None:
-    """By parameter, where the exported graph is only the forward pass."""
-    share = 2e-2 if is_lossy else 1e-4
-    tolerance = Tolerance(atol=share * largest_finite(record.gradients.values()), rtol=10 * share)
-    found = {
-        name: deviation(record.gradients[name], data, tolerance)
-        for name, data in gradients.items()
-        if name in record.gradients
-    }
-    return ExportCheck(*worst_of(found), is_gradient=True) if found else None
+) -> tuple[ExportCheck | None, list[str]]:
+    """By parameter, where the exported graph is only the forward pass. With it come those that
+    are too small beside the largest to be judged."""
+    share, largest = 2e-2 if is_lossy else 1e-4, largest_finite(record.gradients.values())
+    wide, found, faint = Tolerance(atol=share * largest, rtol=10 * share), {}, []
+    for name, data in gradients.items():
+        if (expected := record.gradients.get(name)) is None:
+            continue
+        found[name] = own = deviation(expected, data, wide)
+        if is_faint(own, replace(wide, rtol=share)):
+            size = largest_finite([expected])
+            if size > _NOISE * largest and _is_systematic(own):
+                found[name] = deviation(expected, data, replace(wide, atol=share * size))
+            else:
+                faint.append(name)
+    return ExportCheck(*worst_of(found), is_gradient=True) if found else None, faint
+
+
+def _is_systematic(found: Deviation) -> bool:
+    """Another sign or another scale: rounding of that size would turn the gradient aside."""
+    return abs(found.cosine or 0) > 0.995 and (found.relative or 0) > 0.3

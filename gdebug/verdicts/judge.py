@@ -45,14 +45,10 @@ from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.stepwise.walk import Walk
-from gdebug.verdicts.tolerances import OutputTolerances, faint_gradients
+from gdebug.verdicts.tolerances import OutputTolerances, describe_faint, faint_gradients
 
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."
-)
-_FAINT = (
-    "The gradient of {} differs, but is so small beside the largest that it may be the rounding of "
-    "a sum that cancels. It was not judged."
 )
 _LOST = (
     'The stage "{}" removed the input {}. Its model gives the same outputs whatever that holds, '
@@ -176,7 +172,7 @@ class Judge:
         staged = self._staged(inputs, unoptimized, before, actual, bool(on_cpu))
         scoring = self.scoring
         found, limit = staged.found, staged.limit
-        export = self._export(record, eager, before, actual, staged.allowed) if record else None
+        export = self._export(record, eager, before, actual, staged) if record else None
         compared = {name: data for name, data in eager.items() if name in found}
         overall = found | deviations(compared, actual, staged.allowed)
         if record and isinstance(unoptimized, TracedOutputs):
@@ -271,7 +267,7 @@ class Judge:
         if isinstance(actual, TracedOutputs) and isinstance(unoptimized, TracedOutputs):
             staged.found |= other_form(unoptimized.form, actual.form)
             staged.skipped += actual.skipped
-        faint = faint_gradients(self._graph, staged.found) if criterion.is_default else {}
+        faint = faint_gradients(self._graph, staged.found, allowed) if criterion.is_default else {}
         if self._is_traced and criterion.is_default:
             rounding = Rounding(self.subject, inputs, before, actual)
             for name in [name for name in faint if rounding.is_steady(name)]:
@@ -279,7 +275,7 @@ class Judge:
                 staged.found |= deviations({name: before[name]}, actual, allowed)
             staged.rounding = rounding.excuse(staged.found, allowed)
         elif faint and limit is None:
-            staged.skipped.append(_FAINT.format(quoted_few(list(faint.values()))))
+            staged.skipped.append(describe_faint(list(faint.values())))
         if self._optimize is None or is_cpus:
             return staged
         is_open = criterion.is_default and limit is None and not self._is_traced
@@ -326,11 +322,11 @@ class Judge:
         eager: Outputs,
         unoptimized: Outputs,
         actual: Outputs,
-        explained: Mapping[str, Tolerance],
+        staged: _Staged,
     ) -> ExportCheck | None:
         allowed = self._tolerances.of(eager, any_float=False, tf32=record.tf32)
         if not (self.is_lossy or self.is_pair):  # sums cancel in PyTorch as they do in the graph
-            allowed = {name: own.wider(explained[name]) for name, own in allowed.items()}
+            allowed = {name: own.wider(staged.allowed[name]) for name, own in allowed.items()}
         found = deviations(eager, unoptimized, allowed)
         if (limit := self.criterion.limit) is not None:
             figure = self.scoring.figures(eager, unoptimized, found)[0]
@@ -340,7 +336,9 @@ class Judge:
             step = self.optimized.graph.training
             names = step.gradients.items() if step else ()
             gradients = {parameter: actual[name] for parameter, name in names if name in actual}
-            return check_gradients(record, gradients, self.is_lossy) or check
+            own, faint = check_gradients(record, gradients, self.is_lossy)
+            staged.skipped += [describe_faint(faint)] if faint else []
+            return own or check
         return check
 
 

@@ -1,6 +1,6 @@
 """How far a value may move through rounding alone, from what lies upstream of it."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.sizes import is_float
+from gdebug.tables import quoted_few
 from gdebug.tensors.arrays import as_real, dtype_name
 from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.criterion import Criterion, Outputs
@@ -20,7 +21,7 @@ _FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
 _TF32_NOISE = 4e-3  # half of float16's, since only the factors are rounded
 CANCELLATION = 0.02
 """Of a sum's usual noise, measured against its terms."""
-_FAR = 0.1
+_FAR = 4
 _DEPTH_TO_DOUBLE = 64
 _MOST_STEPS = 32
 _SATURATED = 0.01  # x86 integer kernels without VNNI saturate now and then, by design
@@ -133,14 +134,27 @@ def for_gradients(
     }
 
 
-def faint_gradients(graph: Graph, found: Mapping[str, Deviation]) -> dict[str, str]:
+def faint_gradients(
+    graph: Graph, found: Mapping[str, Deviation], allowed: Mapping[str, Tolerance]
+) -> dict[str, str]:
     """output → parameter, for those that are far off and pass only by `for_gradients`."""
     gradients = graph.training.gradients.items() if graph.training else ()
     return {
         name: parameter
         for parameter, name in gradients
-        if name in found and found[name].verdict == "none" and (found[name].relative or 0) > _FAR
+        if name in found and is_faint(found[name], allowed[name])
     }
+
+
+def is_faint(found: Deviation, allowed: Tolerance) -> bool:
+    return found.verdict == "none" and (found.relative or 0) > _FAR * allowed.rtol
+
+
+def describe_faint(parameters: Sequence[str]) -> str:
+    return (
+        f"The gradient of {quoted_few(parameters)} differs, but is so small beside the largest "
+        "that it may be the rounding of a sum that cancels. It was not judged."
+    )
 
 
 class OutputTolerances:

@@ -384,6 +384,18 @@ def test_padding_a_norm_without_bias_and_a_learned_attention_bias(debug):
     assert session.compare().export.ok
 
 
+@pytest.mark.parametrize(("weight", "ok"), [(5e-5, False), (1e-7, True)])
+def test_a_small_gradient_with_the_wrong_sign_is_wrong_or_said_to_be_unjudged(debug, weight, ok):
+    class Reversing(torch.nn.Linear):
+        def forward(self, x):
+            h = self.bias.clone()
+            h.register_hook(torch.neg) if h.requires_grad else None
+            return (x @ self.weight).sum() + weight * h.sum()
+
+    found = debug(Reversing(8, 8), torch.ones(1, 8), train=True, target="onnx").compare()
+    assert found.ok == ok and any('"bias"' in line for line in found.skipped) == ok
+
+
 def test_dropout_is_on_and_a_repeat_draws_the_same_mask(debug):
     task = bert(1, 32, 2, 8)
     session = debug(task.model, task.inputs, **STEP)
