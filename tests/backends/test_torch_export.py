@@ -142,6 +142,15 @@ def test_a_wrong_export_names_the_first_module_that_differs(debug):
     )
 
 
+def test_a_model_that_reads_data_is_exported_and_the_process_lives(debug):
+    class Normed(torch.nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return h * h.data / self.weight.data.norm()
+
+    assert debug(Normed(2, 2), torch.ones(1, 2)).compare().export.ok
+
+
 def test_a_model_that_returns_its_input_runs(debug):
     s = debug(nn.Identity(), X)
     np.testing.assert_array_equal(only_output(s), X)

@@ -50,13 +50,16 @@ def from_program(program: Any, weights: Weights) -> ModelProto:
     return from_ir(weights, program.model, None)
 
 
-class _ContiguousAttention(TorchFunctionMode):
+class _Exportable(TorchFunctionMode):
     """The exporter traces twice. Attention with a learned bias, as in T5 and Swin, gets another
-    kernel the second time, whose strides do not fit the views of the first."""
+    kernel the second time, whose strides do not fit the views of the first. And it takes `.data`
+    for a constant that has no storage, on which the process crashes."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
         result = func(*args, **(kwargs or {}))
         if func is torch.nn.functional.scaled_dot_product_attention:
             bias = args[3] if len(args) > 3 else (kwargs or {}).get("attn_mask")
@@ -69,7 +72,7 @@ def _export(model: Any, call: Call, shapes: Any) -> Any:
     try:
         # On failure the exporter prints the whole partial graph.
         silent = contextlib.redirect_stderr(io.StringIO())
-        with quiet("torch", "torch.onnx"), silent, _ContiguousAttention():
+        with quiet("torch", "torch.onnx"), silent, _Exportable():
             return torch.onnx.export(
                 model,
                 call.args,
