@@ -100,6 +100,17 @@ def test_sizes_are_a_ranks_and_the_users_side_is_left_alone(ranked):
     assert session.recompute.level == 1
 
 
+def test_weights_that_stay_gathered_count_beside_the_gradients_and_the_state(ranked):
+    def staying(model, mesh):
+        gloo_rank.fsdp(model, mesh)
+        model.set_reshard_after_backward(False)
+
+    whole = sum(p.nbytes for p in ranked[0].model.parameters())
+    found = ranked[1](staying).recompute.footprint()
+    assert found.gradient_bytes == whole / 2
+    assert sum(part[-1] for part in found.curve.parts.values()) >= 3 * whole
+
+
 def test_the_largest_batch_of_a_rank_on_a_card_is_saved(ranked, tmp_path):
     session = ranked[1](gloo_rank.fsdp)
     session.configure(plan_for="cuda")

@@ -158,6 +158,23 @@ def test_a_model_that_seeds_itself_is_said_not_to_be_followed(debug):
     assert (found.ok, "random state itself" in found.skipped[0]) == (True, True)
 
 
+def test_gradients_that_the_step_leaves_out_are_said(debug):
+    model, x = Shell(lambda _, h: h.sum()), torch.ones(2, 64)
+    assert not any("gradient" in note for note in footprint(debug, model, x).notes)
+    model.layer.weight.register_hook(torch.neg)
+    notes = " ".join(footprint(debug, model, x.requires_grad_()).notes)
+    assert "A hook on a parameter" in notes and "The gradient of an input" in notes
+
+
+def test_the_largest_batch_shows_which_axis_grew(debug):
+    session = debug(Shell(lambda _, h: h.sin().sum()), torch.ones(5, 3, 64), train=True)
+    found = session.recompute.largest("batch", total="1 MiB")
+    assert f"x [{found}, 3, 64]" in found.headline
+    session = debug(Shell(lambda _, h: h.sum()), torch.ones(5, 3, 64), train=True, dims={"rows": 3})
+    found = session.recompute.largest("rows", total="1 MiB")
+    assert f"x [5, {found}, 64]" in found.headline
+
+
 def test_a_sparse_tensor_is_traced_and_compared(debug):
     model = Shell(lambda m, h: torch.sparse.mm(m.edges, h).sum(), edges=torch.eye(4).to_sparse())
     with pytest.warns(UserWarning, match="trace of one step"):

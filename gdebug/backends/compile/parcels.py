@@ -25,7 +25,7 @@ import torch
 from gdebug.backends.compile.patches import Patches, is_written_by_user
 from gdebug.backends.compile.private import state
 from gdebug.backends.compile.users_code import is_users
-from gdebug.backends.pytorch.private import has_elements
+from gdebug.backends.pytorch.private import gradient_hooks, has_elements
 from gdebug.errors import ModelError
 from gdebug.files import writing
 
@@ -151,7 +151,7 @@ def pack(
             try:
                 packer.dump(content)
                 modules, tensors = list(packer.modules), [t for _, t in packer.tensors.values()]
-                hooks = [(t, hook) for t in tensors for hook in state.gradient_hooks(t)]
+                hooks = [(t, hook) for t in tensors for hook in gradient_hooks(t)]
                 is_at_hooks = with_hooks
                 packer.dump(hooks if with_hooks else [])
                 is_at_hooks = False

@@ -330,3 +330,7 @@ def bytes_held(work: Callable[[], object], kind: str) -> dict[str, tuple[int, in
         first, last = (bisect_right(times, at) for at in span)
         found[name] = held[first], max(held[first : last + 1]), held[last]
     return found
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())

@@ -14,7 +14,7 @@ from typing import Self
 
 from gdebug.backend.capabilities import require
 from gdebug.backend.planner import Plan
-from gdebug.errors import InputError, ModelError, UsageError
+from gdebug.errors import InputError, ModelError, UsageError, printable
 from gdebug.progress import report
 from gdebug.recompute.cards.footprint import Footprint
 from gdebug.recompute.cards.iteration import Iteration
@@ -39,6 +39,8 @@ class Largest(int):
     limit: str
     """Why the model does not take the next size, if it is not memory that ends the search."""
     probes: int
+    inputs: str
+    """The first of them at that size, which shows the axis that has grown."""
 
     @classmethod
     def of(cls, size: int, **facts: object) -> Self:
@@ -55,6 +57,7 @@ class Largest(int):
         text = (
             f"In {card}, the largest {self.axis} that fits is {self}; without recompute, {plain}."
         )
+        text += f" The input is then {self.inputs}." * bool(self.inputs)
         if self.stride > 1:
             text += f" The model takes sizes in steps of {self.stride}."
         if self.limit:
@@ -200,7 +203,10 @@ def largest(first: Iteration, axis: str, card: int) -> tuple[Largest, Iteration,
     best, iteration, plan = probes.fitting
     report(f"Finding the cheapest plan for a {axis} of {best:,}")
     plan = cheap if iteration.total(cheap := iteration.fit(probes.room)) <= probes.room else plan
+    graph = iteration.step.under(Plan())
+    shapes = (f"{name} {list(graph.values[name].sizes or ())}" for name in graph.inputs[:1])
     facts = {
+        "inputs": printable("".join(shapes)),
         "axis": axis,
         "card_bytes": card,
         "without_recompute": plain,

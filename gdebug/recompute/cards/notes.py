@@ -39,7 +39,8 @@ def notes_on(
         )
     if training.lasting_bytes > least:
         yield (
-            "The tensors that forward stores on the model stay until the next step replaces them. "
+            "The tensors that forward stores on the model, and weights that are left gathered, "
+            "stay until the next step replaces them. "
             f"That can need up to {format_bytes(training.lasting_bytes)} more."
         )
     yield from training.caveats

@@ -163,12 +163,13 @@ class TorchTrainingBackend(AtenBackend):
             exported = Exported(graph, Inputs({}), lambda: model_digest(wiring(graph), ()), notices)
             return _Recorded(call, setup, None, graph, notices), exported
         state = modules.training_setup(self._module, setup.device)
-        key = call.signature(), tuple(state.items()), setup.device, options, config.context, moment
-        record = partial(self._record, example, call, setup)
-        recorded = self._steps.peek(key)
+        left_out = caveats.of_gradients(self._module, given)
+        key = call.signature(), *state.items(), left_out, setup.device, options, config.context
+        record = partial(self._record, example, call, setup, left_out)
+        recorded = self._steps.peek((key, moment))
         if recorded and recorded.joint and recorded.joint.is_trace:  # it holds for its own data
             recorded = record()
-        recorded = recorded or self._steps.get(key, record)
+        recorded = recorded or self._steps.get((key, moment), record)
         graph = recorded.graph
         values = (
             graph.program.inputs if recorded.call is call else inputs_from(call.sorted(), graph)
@@ -177,7 +178,9 @@ class TorchTrainingBackend(AtenBackend):
         reference = partial(self._autograd, recorded, call, state)
         return recorded, exported_for(graph, values, notices, reference)
 
-    def _record(self, example: Resizable, call: Call, setup: Setup) -> _Recorded:
+    def _record(
+        self, example: Resizable, call: Call, setup: Setup, left_out: Sequence[str]
+    ) -> _Recorded:
         joint = record_step(self._module, call, setup, example.way_for(call, setup))
         program = AtenProgram(joint.captured.module, joint.captured.inputs, setup.device)
         program.pinned_states = setup.moment.random.devices if setup.moment else {}
@@ -185,7 +188,7 @@ class TorchTrainingBackend(AtenBackend):
         example.note(call, setup, joint.way, graph)
         fused = caveats.of_recurrent_layers(self._module, setup.is_on_card)
         padding = caveats.of_padding(self._module, call, input_names(self._module, call), graph)
-        graph = caveats.added(graph, *fused, *padding)
+        graph = caveats.added(graph, *fused, *padding, *left_out)
         return _Recorded(call, setup, joint, graph, [*joint.notices, *fused])
 
     def _recorded(self, config: Config) -> _Recorded:

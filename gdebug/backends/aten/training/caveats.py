@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from gdebug.backends.pytorch import private
-from gdebug.backends.pytorch.modules import Call
+from gdebug.backends.pytorch.modules import Call, tensors_in
 from gdebug.graph.model import Graph
 
 OWN_CHECKPOINTS = (
@@ -22,7 +22,15 @@ RESEEDS = (
     "The model sets PyTorch's random state itself, which a recorded step does not follow. Its runs "
     "draw other numbers than eager mode; an installed plan draws the same."
 )
-SPARSE = "A sparse gradient counts as a dense one, so the real total is lower."
+SPARSE = (
+    "A sparse gradient counts as a dense one. Really it has a row for each index of each "
+    "micro-batch, and so has a momentum. With many indices, the total can be several times higher."
+)
+_HOOKED = (
+    "A hook on a parameter is not recorded, so this step's gradients are those without it. With an "
+    "installed plan, it runs."
+)
+_INPUT_GRADIENT = "The gradient of an input is not in this step. It takes the input's size again."
 _PADDING = "Padded batches may take another attention kernel, which needs more"
 
 
@@ -30,6 +38,13 @@ def added(graph: Graph, *caveats: str) -> Graph:
     facts = graph.training
     assert facts is not None
     return replace(graph, training=replace(facts, caveats=(*facts.caveats, *caveats)))
+
+
+def of_gradients(module: torch.nn.Module, inputs: object) -> tuple[str, ...]:
+    """`inputs` are as the user gave them."""
+    is_hooked = any(map(private.gradient_hooks, module.parameters()))
+    has_leaf = any(tensor.requires_grad for tensor in tensors_in(inputs))
+    return (_HOOKED,) * is_hooked + (_INPUT_GRADIENT,) * has_leaf
 
 
 def of_recurrent_layers(module: torch.nn.Module, on_card: bool) -> list[str]:

@@ -248,10 +248,6 @@ def _custom_op(name: str, function: Any, schema: str, fake: Any, backward: Any, 
     return op
 
 
-def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
-    return list((tensor._backward_hooks or {}).values())
-
-
 def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 

@@ -64,7 +64,11 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
         self.values: dict[str, Value] = {}
         self.gradients: dict[str, str] = {}
         self.pinned, self.written, self.gathered = set[str](), set[str](), set[str]()
+        self._parameters = dict(module.named_parameters())
+        """The sharded ones. FSDP may leave the module with the whole ones in their place."""
         self.loss = ""
+        self.still_gathered = 0
+        """The bytes of the whole weights that the backward pass does not give back."""
         self.outside: dict[int, torch.Tensor] = {}
         """By id: what it has read that is no weight, no input and no op's result."""
         self._keys, self._names, self._sums = KeyCounter(), Counter[str](), GradientSums()
@@ -271,17 +275,19 @@ class RankRecorder(Recorder):  # type: ignore[no-untyped-call]
         self.pinned.update(life.base for life in self._lives.values())
         self._sums.follow(loss)
 
-    def end(self, module: torch.nn.Module) -> None:
+    def end(self) -> None:
         self._keys.end()
         self._is_paused = True
         writers = {name: op for op in self.ops for name in op.outputs}
         lives = set(self._lives.values())
-        for path, parameter in module.named_parameters():
+        for path, parameter in self._parameters.items():
             if parameter.grad is not None:
                 local, life = private.local_of(parameter.grad), self._life(parameter.grad)
                 self.gradients[path] = self._value(f"{path}_grad", local, "output", life.base)
                 writers[life.name].outputs.append(self.gradients[path])
                 lives.discard(life)
+        whole = (self.values[name] for name in self.gathered & {life.base for life in lives})
+        self.still_gathered = sum(value.storage_bytes or value.nbytes or 0 for value in whole)
         for life in lives:
             self._died(life)
         for life in self._lives.values():

@@ -171,13 +171,15 @@ def _step(job: RankJob, mode: Any, indices: RealIndices) -> tuple[RankRecorder, 
             raise UsageError("No gradient reaches a parameter: the loss has no requires_grad.")
         recorder.begin_backward(loss)
         loss.backward()  # type: ignore[no-untyped-call]
-        recorder.end(module)
+        recorder.end()
+    if not recorder.gradients:
+        raise UsageError("The sharded step leaves no gradient. Keep FSDP's gradient sync on.")
     return recorder, Training(
         "",
         {},
         weight_bytes=holdings.weight_bytes(recorder.outside.values()),
         planned_for="cuda" if setup.for_card else None,
-        lasting_bytes=bytes_of(holdings.made(call.tensors())),
+        lasting_bytes=bytes_of(holdings.made(call.tensors())) + recorder.still_gathered,
         output_bytes=output_bytes,
         caveats=tuple(found),
     )
