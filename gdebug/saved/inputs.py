@@ -40,6 +40,7 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
     members: dict[str, bytes] = {}
     later: list[tuple[dict[str, Any], dict[str, Any]]] = []
     """Parts of the tree, with what they get after the digest: those of older files lack it."""
+    seen: dict[int, tuple[str, Any]] = {}
 
     def visit(item: Any) -> Any:
         if isinstance(item, os.PathLike) or (
@@ -67,6 +68,8 @@ def flatten(inputs: Any) -> tuple[Any, dict[str, bytes], str | None]:
         name = f"inputs/{len(members)}.bin"
         members[name] = array.tobytes()
         leaf = {"member": name, "dtype": array.dtype.name, "shape": [*array.shape], **_order(item)}
+        if (first := seen.setdefault(id(item), (name, item))[0]) != name:
+            later.append((leaf, {"same_as": first}))
         if (marks := marks_of(item)) != Marks():
             later.append((leaf, {"marks": json.loads(json.dumps(asdict(marks)))}))
         return leaf
@@ -98,26 +101,29 @@ def _order(item: Any) -> dict[str, list[int]]:
     return {"order": sorted(range(item.ndim), key=lambda axis: -item.stride(axis))}
 
 
-def restore(tree: Any, read: Callable[[str], bytes]) -> Any:
+def restore(tree: Any, read: Callable[[str], bytes], made: dict[str, Any] | None = None) -> Any:
+    """`made` has the arrays so far, by member: one that was given twice comes back as one."""
+    made = {} if made is None else made
     if "named" in tree:
-        return {key: restore(item, read) for key, item in tree["named"].items()}
+        return {key: restore(item, read, made) for key, item in tree["named"].items()}
     if "pairs" in tree:
-        return {restore(key, read): restore(item, read) for key, item in tree["pairs"]}
+        return {restore(key, read, made): restore(item, read, made) for key, item in tree["pairs"]}
     if "fields" in tree:  # no class is imported for a file
         kind: Any = namedtuple("Inputs", tree["fields"], rename=True)  # type: ignore[misc]
-        return kind(*(restore(item, read) for item in tree["tuple"]))
+        return kind(*(restore(item, read, made) for item in tree["tuple"]))
     for key, collect in (("tuple", tuple), ("list", list)):
         if key in tree:
-            return collect(restore(item, read) for item in tree[key])
+            return collect(restore(item, read, made) for item in tree[key])
     if "texts" in tree:
         return np.array(tree["texts"], object)
+    if "same_as" in tree:
+        return made[tree["same_as"]]
     if "member" in tree:
         array = np.frombuffer(read(tree["member"]), numpy_dtype(tree["dtype"]))
         order = tree.get("order", range(len(tree["shape"])))
         array = array.reshape(tree["shape"]).transpose(order).copy().transpose(np.argsort(order))
         if "marks" in tree or "order" in tree:
-            tensor = array.view(MarkedArray)
+            array = tensor = array.view(MarkedArray)
             tensor.marks = decode(Marks, tree.get("marks", {}))
-            return tensor
-        return array
+        return made.setdefault(tree["member"], array)
     return float(tree["float"]) if "float" in tree else tree["value"]

@@ -1,10 +1,13 @@
 """Faults of PyTorch 2.13 itself, each among ops that are right, and differences that are none."""
 
+import functools
+import itertools
 import runpy
 import subprocess
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -186,6 +189,53 @@ def test_a_small_gradient_is_judged_beside_a_large_one_and_a_script_has_the_pass
     assert session.blame().passes == list(options)
     session.blame().save_repro(tmp_path)
     assert "def cos_for_sin" in (tmp_path / "repro.py").read_text()
+
+
+def test_a_declared_write_does_not_hide_the_pass_that_is_at_fault(compiled):
+    @torch.library.custom_op("blamed::shift", mutates_args={"x"})
+    def shift(x: torch.Tensor) -> None:
+        x.add_(1)
+
+    def model(x):
+        shift(h := x * 2)
+        return h * 0 + x.sign()
+
+    assert compiled(model, torch.tensor([1, torch.inf])).blame().passes == [
+        "constant_fold_uniform_value"
+    ]
+
+
+@pytest.mark.parametrize("way", ["forward", "wraps", "part"])
+def test_arguments_are_found_behind_a_wrapper_and_said_to_be_left_out_of_a_part(compiled, way):
+    inner = torch.compile(lambda x: x.sin(), options={"post_grad_custom_post_pass": cos_for_sin})
+    module = torch.nn.Module()
+    module.forward = inner
+    if way == "part":
+        with pytest.warns(UserWarning, match="in some of its parts"):
+            assert compiled(torch.nn.Sequential(module), normal(64)).compare().skipped
+    else:
+        model = module if way == "forward" else torch.no_grad()(inner)
+        assert not compiled(model, normal(64)).compare().ok
+
+
+def test_state_that_cannot_be_put_back_is_not_charged_to_the_compiler(compiled):
+    calls = itertools.count(1)
+
+    @functools.lru_cache
+    def offset():
+        return 2
+
+    found = compiled(lambda x: (x + offset(), x * next(calls)), normal(4)).compare()
+    assert found.ok and 'do not give "output 1" alike' in found.skipped[0]
+
+
+def test_a_stored_array_is_compared_though_one_side_leaves_it_as_it_was(compiled):
+    def model(x, cache):
+        cache.last = (x * 0).numpy()
+        return x.sign()
+
+    cache = types.SimpleNamespace(last=np.zeros(2, np.float32))
+    assert not compiled(model, (torch.tensor([1, torch.inf]), cache)).compare().ok
 
 
 STORE = {}

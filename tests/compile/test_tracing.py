@@ -64,6 +64,13 @@ def test_a_saved_session_knows_its_constants_and_says_what_it_cannot_know(compil
         gdebug.load(tmp_path / "a", scaled(2.0)).close()
 
 
+def test_a_tensor_that_was_given_twice_is_one_again_after_loading(compiled, tmp_path):
+    x = normal(2)
+    compiled(lambda x, y: x + y, (x, x)).save(tmp_path / "a")
+    with gdebug.load(tmp_path / "a", lambda x, y: x + y) as loaded:
+        assert loaded.live
+
+
 def leaking(x):
     h = x.sin()
     h = h.detach() if is_compiling() else h

@@ -60,7 +60,9 @@ _LEVELS: Mapping[tuple[str, ...] | None, Level] = {
     switches.STAGES[:2]: "post_grad",
 }
 _NO_STEPS = Unavailable('target="compile" checks one call at a time: steps= needs target="torch".')
-_NOT_INHERITED = "The model was compiled with {}. That is not followed: this is plain Inductor."
+_NOT_INHERITED = (
+    "The model was compiled with {}. That is not followed: Inductor compiles the whole."
+)
 _BY_BUDGET = Recomputing(
     lambda _config, under: BudgetPlanner(under),
     Unavailable("The budget is a setting of torch.compile: recompute.code() gives its line."),
@@ -102,7 +104,7 @@ class CompileBackend:
         try:
             self._surroundings = state.Surroundings.now()
             content = state.users_custom_ops(), request.model, request.loss, self._surroundings
-            pack(content, self._model, "The model", is_model=True)
+            parts = pack(content, self._model, "The model", is_model=True)
         except BaseException:
             self.close()
             raise
@@ -112,7 +114,7 @@ class CompileBackend:
         self._switches: Cache[Hashable, Mapping[str, Switch]] = Cache(32)
         self._reruns: Cache[Hashable, Any] = request.caches.new(12)
         self._eager_calls: Cache[Hashable, Ran] = Cache(16)
-        self._inherited, self._not_inherited = _inherited_from(request.model)
+        self._inherited, self._not_inherited = _inherited_from(request.model, parts)
         model = state.uncompiled(request.model)
         title = getattr(model, "__name__", type(model).__name__)
         self.info = BackendInfo(title, _versions, _choices, optimizes_by_running=True)
@@ -344,10 +346,12 @@ class CompileBackend:
         self._workspace.close()
 
 
-def _inherited_from(model: Any) -> tuple[dict[str, Any], tuple[str, ...]]:
+def _inherited_from(model: Any, parts: Sequence[Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
     """The arguments that a compiled model brings, and a sentence on each that is not followed."""
     backend, given = state.compiled_with(model)
     left_out = [f'the backend "{backend}"'] * (backend != "inductor")
+    if any(state.compiled_with(part) not in (("inductor", {}), (backend, given)) for part in parts):
+        left_out.append("arguments of their own in some of its parts")
     left_out += ["CUDA graphs"] * bool(given.pop("triton.cudagraphs", False))
     return given, tuple(_NOT_INHERITED.format(each) for each in left_out)
 

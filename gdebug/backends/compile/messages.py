@@ -80,6 +80,8 @@ class Ran:
     """It also stored what is not carried."""
     shared: frozenset[tuple[str, str]] = frozenset()
     """Each output, with each other tensor in its storage that outlives the call."""
+    unsteady: tuple[str, ...] = ()
+    """The roles that are left out, since two calls in eager mode do not give them alike."""
     recompiled: str | None = None
     is_over_limit: bool = False
     """Of recompiles, in this call or in one before it."""

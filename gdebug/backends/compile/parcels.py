@@ -15,6 +15,7 @@ import types
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,13 @@ def _itself(item: Any) -> Any:
     return item
 
 
+def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return lru_cache(**options)(function)
+
+
+_CACHED: Any = type(_cached(_itself, {}))
+
+
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
@@ -87,6 +95,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.files: set[str] = set()
         self.registered: list[types.ModuleType] = []
         self.last: Any = None
+        self.compiled: list[Any] = []
 
     def persistent_id(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
@@ -105,7 +114,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.files.add(item.co_filename)
             return marshal.loads, (marshal.dumps(item),)
         if (plain := state.uncompiled(item)) is not item:
+            self.compiled.append(item)
             return _itself, (plain,)
+        if type(item) is _CACHED and is_users(item.__module__):  # it would go by name
+            return _cached, (item.__wrapped__, item.cache_parameters())
         if reduced := state.reduced(item):
             return reduced
         if isinstance(item, types.ModuleType):
@@ -142,8 +154,10 @@ def _address(name: str) -> tuple[str, str | None, list[str] | None]:
 
 def pack(
     content: Any, path: Path, what: str, is_model: bool = False, with_hooks: bool = True
-) -> None:
-    """`what` completes "… cannot be sent". A model takes the patches to its libraries along."""
+) -> list[Any]:
+    """`what` completes "… cannot be sent". A model takes the patches to its libraries along.
+
+    Returns the parts that may have been through `torch.compile`, and are sent without it."""
     data = io.BytesIO()
     packer, is_at_hooks = _Packer(data), False
     try:
@@ -182,6 +196,7 @@ def pack(
             f"{_holder_of(packer.last, packer.modules)} Remove what cannot be pickled, or use "
             'target="torch", which works in this process.'
         ) from None
+    return [*packer.compiled, *packer.modules]
 
 
 def _shift(tensor: torch.Tensor) -> int:

@@ -10,6 +10,7 @@ from gdebug.backend.capabilities import TracedOutputs
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backends.compile.messages import Asked, DynamoCapture, Level, Ran
 from gdebug.backends.compile.switches import DRAWS
+from gdebug.tables import quoted_few
 
 _NO_GRAPH = "No compiled graph took part in this call, so eager mode was compared with itself."
 OVER_LIMIT = "Dynamo's limit of recompiles is reached"
@@ -22,6 +23,10 @@ _OTHER_DRAWS = (
 )
 _UNALIGNED = (
     "Even with fallback_random=True, the compiled model draws other numbers than eager mode."
+)
+_UNSTEADY = (
+    "Two calls in eager mode do not give {} alike, so that was not compared. The cause may be a "
+    "clock, or state in a class, a closure or a numpy object, which is not put back between calls."
 )
 _SHARED = (
     'Compiled, "{}" and "{}" share their storage, and in eager mode they do not. A later write to '
@@ -78,6 +83,10 @@ class WholeCalls:
             is_over = self.found.has_graphs and own.is_over_limit
             idle = f"{OVER_LIMIT}, so the model ran eagerly." if is_over else _NO_GRAPH
         skipped += [idle] if idle else [_PARTLY_EAGER] * own.is_over_limit
+        if own.unsteady:
+            skipped.append(_UNSTEADY.format(quoted_few(own.unsteady)))
+            is_all = not any(role.startswith(("output", "loss")) for role in own.results)
+            idle = idle or skipped[-1] * is_all
         joined = own.shared - self.eager(asked).shared if is_compiled else ()
         warning = _SHARED.format(*min(joined)) if joined else ""
         return TracedOutputs(results, form, skipped, idle, warning)

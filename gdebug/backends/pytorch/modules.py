@@ -137,6 +137,13 @@ class BoundCalls:
         return self._calls[given]
 
 
+def parameter_names(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:  # a builtin has none
+        return []
+
+
 def _in_form_of(module: torch.nn.Module, like: Call, call: Call) -> Call:
     """The same arguments, by position or by name and in the order that `like` has them."""
     try:
@@ -250,11 +257,13 @@ def call_of(inputs: Any) -> Call:
         call = Call((), {n: _batch(n, data) if is_encoding else data for n, data in inputs.items()})
     else:
         call = Call(inputs if isinstance(inputs, tuple) else (inputs,), {})
-    return Call(*pytree.tree_map_only(np.ndarray, _as_tensor, (call.args, call.kwargs)))
+    made: dict[int, torch.Tensor] = {}
 
+    def as_tensor(array: Any) -> torch.Tensor:
+        """An array that is given twice is one tensor."""
+        return made.setdefault(id(array), marked(from_array(array), marks_of(array)))
 
-def _as_tensor(array: Any) -> torch.Tensor:
-    return marked(from_array(array), marks_of(array))
+    return Call(*pytree.tree_map_only(np.ndarray, as_tensor, (call.args, call.kwargs)))
 
 
 def _batch(name: str, data: Any) -> Any:

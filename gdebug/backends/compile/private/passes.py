@@ -144,8 +144,12 @@ def _pass(original: Any, observer: Any, function: Any) -> Any:
     watch.graph = observer.gm.graph
     if name in watch.disabled and name not in REQUIRED:
         return None
-    with _recording(changes, observer.gm.graph, None):
-        return original(observer, function)
+    watch.is_required = name in REQUIRED
+    try:
+        with _recording(changes, observer.gm.graph, None):
+            return original(observer, function)
+    finally:
+        watch.is_required = False
 
 
 hook(GraphTransformObserver, "apply_graph_pass")(_pass)
@@ -167,8 +171,8 @@ def _names_of(entry: Any) -> tuple[str, str]:
 @hook(pattern_matcher.PatternMatcherPass, "apply")
 def _patterns(original: Any, self: Any, given: Any) -> Any:
     watch, whole = current(), self.patterns
-    if getattr(given, "graph", given) is not watch.graph or watch.is_early:  # those are passes
-        return original(self, given)
+    if getattr(given, "graph", given) is not watch.graph or watch.is_early or watch.is_required:
+        return original(self, given)  # those are passes
     watch.changes(PATTERNS, "option")
     self.patterns = defaultdict(list)
     for key, entries in whole.items():
@@ -188,11 +192,11 @@ def _match(original: Any, entry: Any, match: Any, graph: fx.Graph, node: fx.Node
         original(entry, match, graph, node)
         return
     family, own = _names_of(entry)
-    changes = watch.changes(family, "pattern")
+    changes = SwitchRecord("pattern") if watch.is_required else watch.changes(family, "pattern")
     count = len(changes.places)
     with _recording(changes, graph, list(match.nodes)):
         original(entry, match, graph, node)
-    if len(changes.places) > count:
+    if len(changes.places) > count and not watch.is_required:
         changes.variants[own] = None
         watch.changes(PATTERNS, "option").places.append(changes.places[-1])
 

@@ -133,13 +133,15 @@ def uncompiled(item: Any) -> Any:
         return item._orig_mod if _wrapping(item) not in (None, "DisableContext") else item
     marks = vars(item) if isinstance(item, types.FunctionType) else {}
     is_compiled = "get_compiler_config" in marks and not marks.get("_torchdynamo_disable")
+    is_compiled &= marks.get("_torchdynamo_wrapper_id") == id(item)  # `wraps` copies the marks
     return marks.get("_torchdynamo_orig_callable", item) if is_compiled else item
 
 
 def compiled_with(model: Any) -> tuple[str, dict[str, Any]]:
     """The backend and the arguments of the `torch.compile` that `model` has been through."""
-    model = getattr(model, "_compiled_call_impl", None) or model
-    if uncompiled(model) is model:
+    while model is not None and uncompiled(model) is model:
+        model = _called_by(model)
+    if model is None:
         return "inductor", {}
     is_module = isinstance(model, torch.nn.Module)
     context = model.dynamo_ctx if is_module else inspect.getclosurevars(model).nonlocals["self"]
@@ -147,6 +149,21 @@ def compiled_with(model: Any) -> tuple[str, dict[str, Any]]:
     given = {"dynamic": context._dynamic, "fullgraph": context.fullgraph or None}
     given = {name: it for name, it in given.items() if it is not None}
     return getattr(backend, "compiler_name", "other"), getattr(backend, "config", {}) | given
+
+
+def forget_compiling(item: Any) -> None:
+    """`torch.compile` refuses a function to which `wraps` has copied a compiled one's marks."""
+    if isinstance(item, types.FunctionType):
+        vars(item).pop("get_compiler_config", None)
+
+
+def _called_by(item: Any) -> Any:
+    """What a module, a method, a partial or a decorated function hands its call to."""
+    if isinstance(item, torch.nn.Module):
+        return item._compiled_call_impl or item.forward
+    if isinstance(item, types.MethodType | partial):
+        return item.func if isinstance(item, partial) else item.__func__
+    return vars(item).get("__wrapped__") if isinstance(item, types.FunctionType) else None
 
 
 def reduced(item: Any) -> tuple[Any, ...] | None:

@@ -35,6 +35,8 @@ class Watch:
     """In the order in which they first ran."""
     graph: fx.Graph | None = None
     """The one that passes are working on. Patterns are traced on graphs of their own."""
+    is_required: bool = False
+    """A pass that has no switch is running, so its patterns have none either."""
     is_early: bool = False
     root: fx.GraphModule | None = None
     """What Inductor was given."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ import torch
 
 from gdebug.backends.compile.messages import Ran
 from gdebug.backends.compile.private.hooks import check_hurry
-from gdebug.backends.compile.worker.model import InputCopy, Results, SentModel
+from gdebug.backends.compile.worker.model import LOSS, InputCopy, Results, SentModel
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.modules import cause_of
 from gdebug.backends.pytorch.private import TorchDispatchMode, pytree
 from gdebug.errors import GdebugError, ModelError
+from gdebug.tensors.deviation import Tolerance, deviation
+
+_ALIKE = Tolerance(rtol=1e-4, of_range=1e-4)
 
 
 def run_eagerly(
@@ -50,6 +54,23 @@ def run_eagerly(
         raise ModelError(
             f"The model fails on these inputs in PyTorch. {cause_of(error)}{hint}"
         ) from None
+
+
+def run_steadily(model: SentModel, inputs: Path, train: bool) -> Ran:
+    """The first time, it runs twice. A result that differs comes from a clock, or from state that
+    was not put back, and would be charged to the compiler."""
+    ran = run_eagerly(model, inputs, train)
+    if (differentiates := LOSS in ran.results) in model.unsteady:
+        return ran
+    again = run_eagerly(model, inputs, train).results
+    roles = tuple(
+        role
+        for role, data in ran.results.items()
+        if role not in again or deviation(data, again[role], _ALIKE).verdict != "none"
+    )
+    model.unsteady[differentiates] = roles
+    steady = {role: data for role, data in ran.results.items() if role not in roles}
+    return replace(ran, results=steady, unsteady=roles)
 
 
 def _widened(data: Any) -> Any:

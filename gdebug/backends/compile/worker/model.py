@@ -16,8 +16,9 @@ from gdebug.backend.reference import written
 from gdebug.backends.arrays import to_array
 from gdebug.backends.compile.messages import LEFT, Carried, Ran
 from gdebug.backends.compile.parcels import read_tensors, unpack
-from gdebug.backends.compile.private.state import Surroundings
-from gdebug.backends.compile.worker.holders import containers_in, held_in, sharing
+from gdebug.backends.compile.private.state import Surroundings, forget_compiling
+from gdebug.backends.compile.users_code import is_users
+from gdebug.backends.compile.worker.holders import containers_in, held_in, is_renewed, sharing
 from gdebug.backends.compile.worker.returned import form_of, leaves_of
 from gdebug.backends.pytorch.modules import Call, as_module, borrowed, refuse_lazy
 from gdebug.backends.pytorch.outputs import loss_of, tensors_of
@@ -51,6 +52,7 @@ class SentModel:
         parcel = unpack(path, device, is_large=True)
         _custom_ops, self.function, self._loss, surroundings = parcel.content
         self.surroundings: Surroundings = surroundings
+        forget_compiling(self.function)
         self._patches = parcel.patches
         self.module = as_module(self.function)
         if self.module is not self.function:
@@ -70,6 +72,8 @@ class SentModel:
         self.has_lost_hooks = parcel.has_lost_hooks
         self._written: dict[Path, dict[str, None]] = {}
         """By inputs: the inputs and weights that any call on them has written to."""
+        self.unsteady: dict[bool, tuple[str, ...]] = {}
+        """With and without gradients: the results that eager mode does not repeat."""
 
     @contextlib.contextmanager
     def surrounded(self) -> Iterator[None]:
@@ -185,19 +189,20 @@ class SentModel:
             if LOSS in results and tensor.requires_grad and GRADIENT + name not in results:
                 results[GRADIENT + name] = torch.zeros_like(tensor)
         results |= {written(name): now[name] for name in changed if name in now}
-        keeps_more = self._sizes() != sizes
+        keeps_more, unsteady = self._sizes() != sizes, self.unsteady.get(LOSS in results, ())
         for name, item in (left := self._stored(example)).items():
-            old = stored.get(name)
-            if item is not old and (torch.is_tensor(item) or torch.is_tensor(old) or item != old):
+            if is_renewed(stored.get(name), item) or LEFT + name in changed:
+                changed[LEFT + name] = None
                 results[written(LEFT + name)] = item
-                keeps_more |= torch.is_tensor(item) or name.endswith("]")
+                keeps_more |= _is_data(item) or name.endswith("]")
         return Ran(
-            {role: as_array(data) for role, data in results.items()},
+            {role: as_array(data) for role, data in results.items() if role not in unsteady},
             example.form,
             hashlib.sha256(random_state(self.device).numpy().tobytes()).hexdigest(),
             {key: it for key, it in self._flags().items() if flags.get(key, ...) != it},
             keeps_more,
             sharing({n: it for n, it in results.items() if n.startswith("output")}, now | left),
+            unsteady,
         )
 
     def _holders(self) -> dict[str, dict[str, Any]]:
@@ -223,6 +228,11 @@ class SentModel:
         for path, part in self.module.named_modules():
             own = (name for name in vars(part) if name not in OF_EVERY_MODULE)
             holders |= {f"{path}.{name}".lstrip("."): vars(part)[name] for name in own}
+        for kind in {
+            type(part) for part in self.module.modules() if is_users(type(part).__module__)
+        }:
+            own_data = ((n, it) for n, it in vars(kind).items() if _is_data(it))
+            holders |= {f"{kind.__name__}.{name}": item for name, item in own_data}
         found = {path: it for name, holder in holders.items() for path, it in held_in(holder, name)}
         in_globals = (
             pair
@@ -230,10 +240,16 @@ class SentModel:
             for name, holder in _own_names(space).items()
             for pair in held_in(holder, f"the global {name}")
         )
-        return found | {path: it for path, it in in_globals if torch.is_tensor(it)}
+        return found | {path: it for path, it in in_globals if _is_data(it)}
+
+
+def _is_data(item: Any) -> bool:
+    return isinstance(item, torch.Tensor | np.ndarray)
 
 
 def as_array(data: Any) -> Any:
+    if isinstance(data, np.ndarray):
+        return data.copy()
     if isinstance(data, list | tuple):
         return [as_array(item) for item in data]
     if isinstance(data, torch.Tensor) and data.layout != torch.strided:

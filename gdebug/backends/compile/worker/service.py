@@ -13,7 +13,7 @@ from gdebug.backends.compile.messages import Asked, DynamoCapture, Level, Ran
 from gdebug.backends.compile.private import hooks, inductor, processor
 from gdebug.backends.compile.worker import measuring, misreading, reproduction, stepping
 from gdebug.backends.compile.worker.calling import Program, reset_dynamo
-from gdebug.backends.compile.worker.eager import RoundingAnew, run_eagerly
+from gdebug.backends.compile.worker.eager import RoundingAnew, run_eagerly, run_steadily
 from gdebug.backends.compile.worker.graphs.assembly import Assembled
 from gdebug.backends.compile.worker.model import SentModel
 from gdebug.backends.compile.worker.trace import Trace
@@ -108,7 +108,7 @@ class _Methods:
         return replace(ran, recompiled=reason, is_uncompiled=not heard.graphs_run)
 
     def eager(self, asked: Asked) -> Any:
-        return run_eagerly(self._model(asked), asked.inputs, asked.train)
+        return run_steadily(self._model(asked), asked.inputs, asked.train)
 
     def exact(self, asked: Asked) -> Any:
         return run_eagerly(self._model(asked), asked.inputs, asked.train, is_exact=True)
