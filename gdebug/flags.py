@@ -40,4 +40,6 @@ def parse_sweep(texts: Sequence[str]) -> dict[str, list[int]]:
             if sizes is None or not size.isdecimal() or len(size) > 30:
                 raise UsageError(f'"{text}" is not a sweep. Write it as seq=1,7,512.')
             sizes.append(int(size))
+        if sizes is None:
+            raise UsageError("The sweep is empty. Write it as seq=1,7,512.")
     return sweep

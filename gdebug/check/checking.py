@@ -33,7 +33,7 @@ from gdebug.errors import (
     UsageError,
 )
 from gdebug.progress import check_cancelled, report
-from gdebug.tables import counted
+from gdebug.tables import counted, quoted_few
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.float16.ranges import ValueRange, describe_ranges, widest
 from gdebug.verdicts.judgement import Judgement, describe_inputs
@@ -44,7 +44,7 @@ _FATAL = (Cancelled, SetupError, StorageError)
 _MOST_SENTENCES, _MOST_SIZES = 12, 1_000_000
 _BAR_CELLS, _BAR_SECONDS = 20, 0.1
 _NO_LAST_STEP = "The step before it gave no result."
-_ALL_NAN = "Its outputs are NaN on both sides, so there is no number to compare."
+_ALL_NAN = "Its outputs are NaN or Inf on both sides, so there is no number to compare."
 _ALL_ALIKE = (
     "No step after the first was checked on anything new: no output fits an input as a cache or a "
     "state, and the model writes to no buffer."
@@ -297,9 +297,12 @@ class _Check:
         if carry is None:
             carry = Carry(inputs, expected)
             self._notes.add([carry.words])
+            self._skipped.add([carry.doubt])
             writes = any(map(is_written, results[1])) or (record and record.skipped)
             self._skipped.add([] if carry.words or writes else [_ALL_ALIKE])
         carry.follow(list(expected))
+        if lost := [n for n in carry.pairs.values() if n in results[0] and n not in results[1]]:
+            raise InputError(f"The other side gives no {quoted_few(lost)} to carry its state in.")
         own = {name: data for name, data in carry.state(expected).items() if name in inputs}
         then = partial(require(bound.then), carry.shared(inputs, expected) | own)
         unoptimized, actual = (

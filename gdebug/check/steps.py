@@ -5,21 +5,33 @@ Graphs do not state which output feeds which input, so that is told from names, 
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 
 from gdebug.backend.reference import is_written, written_to
 from gdebug.graph.sizes import is_float
+from gdebug.tables import quoted_few
 from gdebug.tensors.arrays import Array, as_real, dtype_name
 
 Arrays = Mapping[str, Any]
-_STATE = re.compile(r"past|cache|pkv|state|memory|^mems?|(?<![a-z])(kv|h|c|hx|cx|hidden)(?![a-z])")
+_STATE = re.compile(
+    r"past|cache|pkv|state|memory|^mems?|(?<![a-z])(kv|[hc]x?|hidden|cell)(?![a-z])"
+)
+_HALVES = [
+    re.compile(rf"(?<![a-z]){word}(?![a-z])") for word in ("(h[xnt]?|hidden)", "(c[xnt]?|cell)")
+]
+"""Of an LSTM's state, which have one shape."""
 _TENSE = re.compile(r"past(_key_values?)?|present|prev(ious)?|new|next|old|out(put)?|in(put)?|\W|_")
 _OF_ENCODER = re.compile(r"encoder|cross")
 _TOKENS = re.compile(r"input_ids|tokens?$|(^|_)ids$|^idx$")
 _POSITIONS = re.compile(r"position|^pos(_ids)?$|_pos$|offset|past_(seq\w*|len\w*)|cache_len")
 _TOTALS = re.compile(r"seqlens_k|total_seq")
+_GUESSED = (
+    "Neither names nor content tell which output feeds each of {}, so they were paired in order. "
+    "If that is wrong, the steps are not the model's. Name them alike, as h_in and h_out."
+)
 
 
 class Carry:
@@ -30,7 +42,7 @@ class Carry:
         results = {
             n: a for n, a in outputs.items() if isinstance(a, np.ndarray) and not is_written(n)
         }
-        self.pairs = _pair(arrays, results)
+        self.pairs, self._guessed = _pair(arrays, results)
         """input → the output that it takes next"""
         self._first, self._outputs = next(iter(inputs), None), list(outputs)
         rest = {n: a for n, a in arrays.items() if n not in self.pairs}
@@ -59,6 +71,11 @@ class Carry:
         token = self._is_decoder and f'the reference\'s next token into "{self._tokens}"'
         fed = ", and ".join(part for part in (listed, token) if part)
         return fed and f"Each step feeds {fed}."
+
+    @property
+    def doubt(self) -> str:
+        """A sentence, if other pairs would fit as well."""
+        return _GUESSED.format(quoted_few(self._guessed)) if self._guessed else ""
 
     def state(self, outputs: Arrays) -> dict[str, Any]:
         """What one side takes from its own last call. Its first input is data, and no state."""
@@ -138,9 +155,12 @@ def _extends(old: Array, new: Array) -> bool:
     return bool(np.allclose(as_real(start), as_real(old), rtol=1e-2, atol=1e-6, equal_nan=True))
 
 
-def _pair(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, str]:
+def _pair(
+    inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+) -> tuple[dict[str, str], list[str]]:
     """By name, else an output that extends the input, else state of the same shape. A model's
-    result comes first and its state last, so both are searched from the end."""
+    result comes first and its state last, so both are searched from the end. With the pairs come
+    the inputs whose outputs could change places."""
     first = next(iter(inputs), None)
 
     def fits(name: str, output: str) -> bool:
@@ -155,6 +175,10 @@ def _pair(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str
     def is_state(name: str) -> bool:
         return bool(_STATE.search(name.lower())) and "mask" not in name.lower()
 
+    def is_same_half(name: str, output: str) -> bool:
+        halves = [[bool(half.search(it.lower())) for half in _HALVES] for it in (name, output)]
+        return has_its_shape(name, output) and sum(halves[0]) == 1 and halves[0] == halves[1]
+
     def extends(name: str, output: str) -> bool:
         return _is_real(inputs[name]) and name != first and _extends(inputs[name], outputs[output])
 
@@ -163,9 +187,14 @@ def _pair(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str
         return is_own and _is_real(inputs[name]) and bool(outputs[output].size)
 
     pairs: dict[str, str] = {}
-    for rule in (is_named, extends, has_its_shape):
-        for name in (name for name in reversed(list(inputs)) if name not in pairs):
+    guessed: set[str] = set()
+    for rule in (is_named, extends, is_same_half, has_its_shape):
+        waiting = [name for name in reversed(list(inputs)) if name not in pairs]
+        for name in waiting:
             free = (o for o in reversed(list(outputs)) if o not in pairs.values())
             if output := next((o for o in free if fits(name, o) and rule(name, o)), None):
                 pairs[name] = output
-    return {name: pairs[name] for name in inputs if name in pairs}
+        new = [name for name in waiting if name in pairs and rule is not is_named]
+        rivals = ((name, pairs[other]) for name, other in permutations(new, 2))
+        guessed.update(name for name, output in rivals if fits(name, output) and rule(name, output))
+    return {n: pairs[n] for n in inputs if n in pairs}, [n for n in inputs if n in guessed]

@@ -71,6 +71,8 @@ def check(model: str, as_json: bool, strict: bool, **options: Any) -> int:
         data = found.to_dict() | report.to_dict() | {"ok": code == AGREES}
         data.pop("error", None)  # that key holds the message of a check that could not run
         data |= {"headline": found.headline if is_blamed else report.headline}
+        if code == DIFFERS and not is_blamed:  # as when the error builds up over several steps
+            data |= {"symptom": "values", "finding": report.worst.cause, "basis": report.compared}
         click.echo(json.dumps(data | {"summary": report.headline}, indent=2))
         return code
     if len(report.rows) > 1 or not (is_blamed or report.ok):

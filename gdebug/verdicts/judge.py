@@ -45,11 +45,18 @@ from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.stepwise.walk import Walk
-from gdebug.verdicts.tolerances import OutputTolerances, describe_faint, faint_gradients
+from gdebug.verdicts.tolerances import (
+    OutputTolerances,
+    describe_faint,
+    faint_gradients,
+    wide_outputs,
+)
 
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."
 )
+_ROUNDING = 1e-3
+"""No sum that cancels in float32 is taken to move an output further."""
 _LOST = (
     'The stage "{}" removed the input {}. Its model gives the same outputs whatever that holds, '
     "and a plain session refuses a feed that has it."
@@ -123,7 +130,8 @@ class Judge:
     @cached_property
     def caveats(self) -> list[str]:
         """What holds of the stages, whatever the inputs."""
-        found, names = [stage.caveat for stage in self.stages], [it.name for it in self.stages]
+        found = [stage.caveat for stage in self.stages if not stage.replaces_model]
+        names = [stage.name for stage in self.stages]
         if self._optimize and PRECISION in names:
             with suppress(OptimizerError):  # the verdict has that
                 lowers = Trait.QUANTIZES | Trait.DEQUANTIZES | Trait.CASTS
@@ -186,7 +194,7 @@ class Judge:
         if limit is not None:  # what a wrong export adds is not the stages' error
             own = scoring.figures(expected, actual, found) if export and not export.ok else figures
             figure = scoring.bounded(own)
-            found = scoring.limited(expected, found, figure, limit)
+            found = scoring.limited(expected, found, figure, limit) | self._wrong_in_float32(found)
         name, worst = worst_of(found)
         fault, detail = worst.verdict, describe_fault(name, worst)
         if fault == "values" and limit is not None and figure > limit:
@@ -205,6 +213,7 @@ class Judge:
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
         staged.skipped += filter(None, [unheld, self.criterion.describe_blind_spots(expected)])
+        staged.skipped += (it.caveat for it in self.stages if it.replaces_model and it.caveat)
         if self.is_delegated and is_thorough:
             with staged.trying("what the provider takes"):
                 partitions = self.optimized.partitions
@@ -237,6 +246,17 @@ class Judge:
             is_device_wrong=bool(on_cpu),
             vacuous=vacuous,
         )
+
+    def _wrong_in_float32(self, found: Deviations) -> Deviations:
+        """A pair's default limit is for the outputs that a narrow float type has had a part in."""
+        off = {n: it for n, it in found.items() if it.wrong and (it.relative or 0) > _ROUNDING}
+        is_narrow = max((it.loses for it in self.stages), default=0) < PrecisionLoss.ANY
+        is_narrow &= self.is_pair and self.criterion.is_default and not self.is_delegated
+        if not (off and found.keys() > {min(off)} and is_narrow and self._optimize):
+            return {}
+        second = self.optimized.graph
+        wide = {second.values[name].origin for name in wide_outputs(second)}
+        return {name: off[name] for name in wide_outputs(self._graph) if name in wide & off.keys()}
 
     def _vacuous(self, before: Outputs, actual: Outputs, found: Deviations, whole: Outputs) -> str:
         """Why agreement would mean nothing, if it would not."""

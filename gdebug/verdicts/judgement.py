@@ -78,7 +78,7 @@ class Judgement:
     @property
     def is_all_nan(self) -> bool:
         """The sides do not differ, but only because neither gives a number."""
-        return self.is_empty and any(each.nan[0] for each in self.outputs.values())
+        return self.is_empty and any(each.nan[0] + each.inf[0] for each in self.outputs.values())
 
     @property
     def basis(self) -> str:

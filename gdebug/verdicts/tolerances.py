@@ -81,6 +81,18 @@ def error_models(
     return found
 
 
+def wide_outputs(graph: Graph) -> list[str]:
+    """Those with nothing narrower than float32 upstream."""
+    models = error_models(graph, Trait.NONE)
+    return [
+        name
+        for name in graph.outputs
+        if name in models
+        and 0 < models[name].noise <= _FLOAT32_NOISE
+        and not models[name].quantizers
+    ]
+
+
 def _step(graph: Graph, node: Node, found: Mapping[str, ErrorModel]) -> float | None:
     if Trait.QUANTIZES in node.traits and not is_float(graph.values[node.writes[0]].dtype):
         return 1.0

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from gdebug.check.steps import Carry
 from tests.models import normal
@@ -41,6 +42,16 @@ def test_recurrent_state_is_fed_back_and_data_is_not():
     x = normal(1, 4)
     assert following({"x": x, "h": x, "c": x}, {"y": x, "u": x, "v": x})[0] == {"h": "u", "c": "v"}
     assert following({"input": x, "other": x}, {"output": x}) == ({}, {})
+
+
+@pytest.mark.parametrize(
+    "names", ["h0 c0 cn hn", "initial_h initial_c Y_c Y_h", "hx cx cell hidden"]
+)
+def test_the_halves_of_an_lstms_state_are_not_crossed_and_a_guess_is_said(names):
+    x, (h, c, new_c, new_h) = normal(1, 4), names.split()
+    carry = Carry({"x": x, h: x, c: x}, {"y": x, new_c: x, new_h: x})
+    assert (carry.pairs, carry.doubt) == ({h: new_h, c: new_c}, "")
+    assert f'"{h}", "{c}"' in Carry({"x": x, h: x, c: x}, {"y": x, "u": x, "v": x}).doubt
 
 
 def test_a_cache_of_fixed_size_fills_up():

@@ -45,7 +45,7 @@ def test_a_small_output_is_not_drowned_by_a_large_one_nor_a_label_by_its_neighbo
     def model(scale, shift):
         text = """g (float[8] x, int64[8] i) => (float[8] loud, float[8] soft, int64[8] label) {
             half = Cast<to = 10>(x) back = Cast<to = 1>(half)
-            loud = Mul(back, big) soft = Mul(x, scale) label = Add(i, shift)
+            loud = Mul(back, big) soft = Mul(back, scale) label = Add(i, shift)
         }"""
         return parse(text, big=np.float32(1e4), scale=np.float32(scale), shift=np.int64(shift))
 

@@ -101,7 +101,11 @@ class OnnxBackend:
         self._exports = Exports(origin)
         self._exported: Cache[Hashable, Exported] = Cache(4)
         self._script = ScriptStage(origin.from_torch or not runtime.is_installed, caches)
-        self._second = SecondModelStage(second, caches) if second else None
+        self._second = None
+        if second:
+            self._second = SecondModelStage(
+                second, caches, lambda c: self._exports.get(c).graph, origin.argument_names
+            )
         self._session = RuntimeStage(running, only_on_request=second is not None)
         transformers = TransformersStage(runtime, caches, lambda c: self._plain_export(c).graph)
         self._fusions = [] if second else [OrtFusionsStage(caches), transformers]

@@ -48,7 +48,9 @@ class AnalysisCommands(CommandGroup):
         except ValueError:
             raise UsageError("Steps are a whole number.") from None
         asked, now = judged_by(samples, metric, limit), self._engine.snapshot()
-        self._engine.analyze("check", now, dims=parse_sweep([sweep]), steps=count, **asked)
+        self._engine.analyze(
+            "check", now, dims=parse_sweep([sweep] if sweep.strip() else []), steps=count, **asked
+        )
 
     @command("Changing the inputs", changes_config=True, may_export=True)
     def follow(self, row: int) -> None:

@@ -1,13 +1,12 @@
 """Sentences on how real training can need other memory than the step that was recorded."""
 
-import inspect
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from gdebug.backends.pytorch import private
-from gdebug.backends.pytorch.modules import Call, tensors_in
+from gdebug.backends.pytorch.modules import Call, parameter_names, tensors_in
 from gdebug.graph.model import Graph
 
 OWN_CHECKPOINTS = (
@@ -70,12 +69,5 @@ def of_padding(
     has_images = any(tensor.ndim == 4 for tensor in call.tensors())
     if full:
         yield f"At this size, {full[0]} hides nothing. {_PADDING}: give a padded example."
-    elif not (masks or has_images) and "attention_mask" in _parameters(module):
+    elif not (masks or has_images) and "attention_mask" in parameter_names(module.forward):
         yield f"The example has no attention_mask. {_PADDING}: if yours are, give a padded example."
-
-
-def _parameters(module: torch.nn.Module) -> list[str]:
-    try:
-        return list(inspect.signature(module.forward).parameters)
-    except ValueError:  # a builtin has none
-        return []

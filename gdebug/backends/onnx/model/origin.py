@@ -1,7 +1,7 @@
 """Where an ONNX model comes from, and binding it to inputs of the sizes that were asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,6 +32,8 @@ class Origin(ABC):
     def __init__(self, title: str, store: Store, from_torch: bool) -> None:
         self.title, self.store, self.from_torch = title, store, from_torch
         self._bindings: Cache[Hashable, Binding] = Cache(4)
+        self.argument_names: Sequence[str] = ()
+        """The names in the signature of a module's `forward`."""
 
     def bind(
         self, given: GivenInputs, dims: Mapping[str, int], is_dynamic: bool = False

@@ -69,6 +69,9 @@ class ModuleOrigin(Origin):
         super().__init__(getattr(model, "__name__", type(model).__name__), store, from_torch=True)
         self.module = modules.as_module(model)
         self.calls = modules.BoundCalls(self.module)
+        self.argument_names = modules.parameter_names(
+            model.forward if model is self.module else model
+        )
         self._exports: Cache[ModuleExport, ModuleExport] = Cache(_MOST_EXPORTS)
         self.chosen: WeakKeyDictionary[GivenInputs, dict[frozenset[str], ModuleExport]]
         self.chosen = WeakKeyDictionary()  # so that a config never changes its export

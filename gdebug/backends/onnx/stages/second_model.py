@@ -1,7 +1,7 @@
 """`against=`: a stage that puts a second ONNX model in the first one's place."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -23,9 +23,14 @@ from gdebug.graph.lineage import link
 from gdebug.graph.matching import match, pair_ends
 from gdebug.graph.model import Graph, Provenance
 from gdebug.graph.sizes import is_float
+from gdebug.tables import quoted_few
 from gdebug.tensors.arrays import numpy_dtype
 
 _QUANTIZED_OP = re.compile(r"uantize|Integer|NBits|Bnb4|Q4|^Q[A-Z]")
+_LOST = (
+    "The second model has no input {}, which the first one reads. They agree at most for the "
+    "values that it had here."
+)
 
 
 def _is_quantized_weight(tensor: TensorProto) -> bool:
@@ -34,13 +39,35 @@ def _is_quantized_weight(tensor: TensorProto) -> bool:
 
 
 class SecondModelStage:
-    def __init__(self, source: OnnxSource, caches: Caches) -> None:
-        self.source = source
+    def __init__(
+        self,
+        source: OnnxSource,
+        caches: Caches,
+        exported: Callable[[Config], Graph],
+        argument_names: Sequence[str],
+    ) -> None:
+        """`argument_names` are those of the first model's `forward`, if it has one."""
+        self.source, self._exported = source, exported
+        self._places = {name: at for at, name in enumerate(argument_names)}
         self.output_keys: tuple[str, ...] = ()
         self._graphs: Cache[Graph, Optimized] = caches.new(4)
 
     def info(self, config: Config) -> StageInfo:
-        return self._info
+        first = self._exported(config)
+        fed = self._paired(first.inputs).values()
+        lost = [name for name in first.inputs if name not in fed and name in first.consumers]
+        return replace(self._info, caveat=_LOST.format(quoted_few(lost))) if lost else self._info
+
+    def _paired(self, first: Iterable[str]) -> dict[str, str]:
+        """An export has keyword arguments in the order of the dict that they came in."""
+        names = list(first)
+        if self._places.keys() >= set(names):
+            names.sort(key=self._places.__getitem__)
+        return pair_ends(names, self._inputs)
+
+    @cached_property
+    def _inputs(self) -> list[str]:
+        return list(feeds.required(self.source.file.model))
 
     @cached_property
     def _info(self) -> StageInfo:
@@ -65,7 +92,7 @@ class SecondModelStage:
         """The first model's inputs, under the second's names and in its float types."""
         model = self.source.file.model
         wanted, given = feeds.required(model), {}
-        for name, counterpart in pair_ends(list(first), list(wanted)).items():
+        for name, counterpart in self._paired(first).items():
             data, dtype = first[counterpart], protos.read_type(wanted[name])[0]
             rounds = isinstance(data, np.ndarray) and is_float(dtype) and is_float(data.dtype.name)
             given[name] = data.astype(numpy_dtype(str(dtype))) if rounds else data
