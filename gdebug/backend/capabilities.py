@@ -208,7 +208,7 @@ class Capabilities:
         "This target cannot measure its memory."
     )
     """One run with the allocator's count after each node, with the runtime's reuse on or off."""
-    scratch: Callable[[Graph], Mapping[str, int]] | Unavailable = Unavailable(
+    scratch: Callable[[Graph], Mapping[str, int | None]] | Unavailable = Unavailable(
         "This target's graphs state the scratch space that is known."
     )
     """node → the bytes that its kernel takes while it runs, where that can be found by trying"""

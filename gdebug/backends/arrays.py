@@ -7,12 +7,13 @@ import zipfile
 from collections import UserDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
 
 from gdebug.backends.mapped import leaves, note_files_behind
+from gdebug.backends.strides import gaps_of, strided_copy
 from gdebug.errors import InputError
 from gdebug.files import note_read
 from gdebug.limits import Limits, how_to_raise, over
@@ -110,7 +111,7 @@ def to_array(data: Any) -> Array:
         name = str(data.dtype).removeprefix("torch.")
         if name.startswith(("bfloat", "float8")):
             return np.array(data.float().numpy(), numpy_dtype(name))
-        data = data.numpy()
+        data = (data.cfloat() if name == "complex32" else data).numpy()
     note_files_behind(data)
     return np.array(data, order="C")
 
@@ -125,6 +126,8 @@ class Marks:
     maybe_dynamic: tuple[int, ...] = ()
     static: tuple[int, ...] = ()
     unbacked: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    """Only of a tensor that is not dense."""
 
 
 class MarkedArray(np.ndarray[Any, Any]):
@@ -142,7 +145,8 @@ def marks_of(item: Any) -> Marks:
     kinds = "weak_dynamic", "static", "unbacked"
     axes = (tuple(sorted(getattr(item, f"_dynamo_{kind}_indices", ()))) for kind in kinds)
     ranges = sorted(getattr(item, "_dynamo_dynamic_range", ()), key=lambda it: it.dim)
-    return Marks(item.requires_grad, tuple((it.dim, it.min, it.max) for it in ranges), *axes)
+    dynamic = tuple((it.dim, it.min, it.max) for it in ranges)
+    return replace(Marks(item.requires_grad, dynamic, *axes), strides=gaps_of(item))
 
 
 def copied(item: Any, memo: dict[Any, Any] | None = None) -> Any:
@@ -176,7 +180,7 @@ def _own(tensor: Any, memo: dict[Any, Any]) -> Any:
         storage = plain.untyped_storage()
         fills_it = storage.nbytes() <= max(4 * plain.nbytes, 1 << 20)
         is_whole = memo.setdefault(("is copied", storage.data_ptr()), fills_it)
-    own = copy.deepcopy(plain, memo) if is_whole else plain.clone()
+    own = copy.deepcopy(plain, memo) if is_whole else strided_copy(plain)
     marks = {name: mark for name, mark in vars(tensor).items() if name.startswith(_MARKS)}
     vars(own).update(copy.deepcopy(marks))
     return own.requires_grad_() if tensor.requires_grad else own

@@ -38,15 +38,14 @@ def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
         Buffer(name, start, end, graph.values[name].storage_bytes or sizes[name] or 0)
         for name, (start, end) in lives.items()
     ]
-    known = [buffer for buffer in buffers if sizes[buffer.name] is not None]
-    known += [
-        Buffer(node.name + SCRATCH, step, step + 1, nbytes)
+    buffers += [
+        Buffer(node.name + SCRATCH, step, step + 1, nbytes or 0)
         for step, node in enumerate(graph.nodes)
-        if (nbytes := sizes.get(node.name + SCRATCH, node.scratch_bytes))
+        if (nbytes := sizes.get(node.name + SCRATCH, node.scratch_bytes)) != 0
     ]
     return Liveness(
-        tuple(known),
-        tuple(buffer for buffer in buffers if sizes[buffer.name] is None),
+        tuple(buffer for buffer in buffers if sizes.get(buffer.name, 0) is not None),
+        tuple(buffer for buffer in buffers if sizes.get(buffer.name, 0) is None),
         bases,
     )
 

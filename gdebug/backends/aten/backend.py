@@ -30,6 +30,7 @@ from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.sharing import cloned
 from gdebug.backends.pytorch.state import checksums, is_same_content
+from gdebug.backends.strides import strided_copy
 from gdebug.cache import Cache, Caches
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph, Node
@@ -246,7 +247,7 @@ def _held(eager: EagerRun, graph: Graph, inputs: Mapping[str, Any]) -> EagerReco
 
 def _save(graph: Graph, inputs: Inputs, path: Path) -> None:
     """An ExportedProgram with flat inputs and outputs, as `torch.export.load` reads it."""
-    example = tuple(data.clone() for data in inputs.values.values())
+    example = tuple(map(strided_copy, inputs.values.values()))
     program = torch.export.export(_Replay(graph), example)
     buffer = io.BytesIO()  # torch's own writer reports a full disk as a RuntimeError
     torch.export.save(program, buffer)

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from gdebug.backend.reference import written
 from gdebug.backends.aten.capture import Captured, hold
 from gdebug.backends.aten.passes.fusion import Chain
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.aten.tensors import to_tensor
 from gdebug.backends.pytorch.private import schema_of
+from gdebug.backends.strides import strided_copy
 from gdebug.errors import UsageError
 from gdebug.graph.model import Graph, Node
 
@@ -22,9 +24,11 @@ _ENDING = """
 tensors = torch.load(Path(__file__).with_name("tensors.pt"))
 failed = False
 with torch.no_grad():
-    results = [run({k: t.clone() for k, t in tensors.items()}) for run in (exported, optimized)]
+    sides = [(run, copy.deepcopy(tensors)) for run in (exported, optimized)]
+    results = [[*run(own), *(own[name] for name in written)] for run, own in sides]
 for want, got, (atol, rtol) in zip(*results, tolerances):
-    if want.shape != got.shape or not torch.allclose(got.double(), want.double(), rtol, atol, True):
+    wide = torch.complex128 if want.is_complex() or got.is_complex() else torch.float64
+    if want.shape != got.shape or not torch.allclose(got.to(wide), want.to(wide), rtol, atol, True):
         failed = True
         print(f"expected\\n{want}\\ngot\\n{got}")
 print("The optimized model is wrong." if failed else "The optimized model agrees.")
@@ -114,14 +118,17 @@ def _function(title: str, graph: Graph) -> str:
 def write_script(
     folder: Path, exported: Graph, optimized: Graph, tolerances: Mapping[str, tuple[float, float]]
 ) -> None:
+    tensors = {**exported.program.stored, **optimized.program.stored, **exported.program.inputs}
+    mutated = sorted(tensors.keys() & (exported.program.mutated | optimized.program.mutated))
+    compared = (*exported.outputs, *map(written, mutated))
     parts = [
         '"""Runs a graph before and after the passes. Exits with 1 if the results differ."""\n\n'
-        "import operator\nfrom math import inf, nan\nfrom pathlib import Path\n\n"
+        "import copy\nimport operator\nfrom math import inf, nan\nfrom pathlib import Path\n\n"
         "import torch\nfrom torch import device",
         _function("exported", exported),
         _function("optimized", optimized),
-        f"tolerances = {[tolerances.get(name, (0, 0)) for name in exported.outputs]}{_ENDING}",
+        f"written = {mutated}\n"
+        f"tolerances = {[tolerances.get(name, (0, 0)) for name in compared]}{_ENDING}",
     ]
-    tensors = {**exported.program.stored, **optimized.program.stored, **exported.program.inputs}
-    torch.save({name: tensor.clone() for name, tensor in tensors.items()}, folder / "tensors.pt")
+    torch.save({name: strided_copy(data) for name, data in tensors.items()}, folder / "tensors.pt")
     (folder / "repro.py").write_text("\n\n\n".join(parts), encoding="utf-8")

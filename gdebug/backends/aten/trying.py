@@ -24,7 +24,8 @@ class TriedScratch:
     def __init__(self) -> None:
         self._found: dict[Hashable, int | None] = {}
 
-    def of(self, graph: Graph) -> dict[str, int]:
+    def of(self, graph: Graph) -> dict[str, int | None]:
+        """None where it depends on the data."""
         program: AtenProgram = graph.program
         keys = {node: _key(program, node) for node in graph.nodes if _can_try(graph, node)}
         untried = {key: node for node, key in keys.items() if key not in self._found}
@@ -32,7 +33,15 @@ class TriedScratch:
             report("Trying each kind of kernel once")
             found = try_kernels(graph, list(untried.values()))
             self._found |= {key: found.get(node.name) for key, node in untried.items()}
-        return {n.name: size for n, k in keys.items() if (size := self._found.get(k)) is not None}
+        known = {node.name: self._found[key] for node, key in keys.items() if key in self._found}
+        return known | {node.name: None for node in graph.nodes if _selects(graph, node)}
+
+
+def _selects(graph: Graph, node: Node) -> bool:
+    """It lists the places that a mask or its data picks."""
+    has_mask = any(graph.values[name].dtype == "bool" for name in node.inputs)
+    is_indexing = node.op.removesuffix("_") in ("index", "index_put", "masked_select")
+    return "unique" in node.op or (has_mask and is_indexing)
 
 
 def _key(program: AtenProgram, node: Node) -> Hashable:

@@ -23,6 +23,7 @@ from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.private import has_elements, is_sharded, marked, pytree, version_of
 from gdebug.backends.pytorch.sharing import overlapping
 from gdebug.backends.pytorch.state import ModuleState, is_plain, is_same_content, settings_of
+from gdebug.backends.strides import compacted, laid_out, strided_copy
 from gdebug.errors import InputError, ModelError, suggestion
 
 WEIGHTS_CHANGED = Unavailable("The model's weights have changed since it was exported.")
@@ -75,7 +76,7 @@ class Call:
 
     def copy(self) -> "Call":
         """With tensors of its own, since a model may write to its inputs."""
-        return self.map(lambda tensor: tensor.detach().clone())
+        return self.map(lambda tensor: strided_copy(tensor.detach()))
 
     def constants(self) -> dict[str, str]:
         """The arguments that an export has built in, as text."""
@@ -261,7 +262,10 @@ def call_of(inputs: Any) -> Call:
 
     def as_tensor(array: Any) -> torch.Tensor:
         """An array that is given twice is one tensor."""
-        return made.setdefault(id(array), marked(from_array(array), marks_of(array)))
+        tensor, marks = from_array(array), marks_of(array)
+        if len(marks.strides) == tensor.ndim and (gaps := compacted(tensor.shape, marks.strides)):
+            tensor = laid_out(tensor, gaps)
+        return made.setdefault(id(array), marked(tensor, marks))
 
     return Call(*pytree.tree_map_only(np.ndarray, as_tensor, (call.args, call.kwargs)))
 

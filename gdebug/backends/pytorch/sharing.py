@@ -9,6 +9,7 @@ import torch
 
 from gdebug.backends.pytorch.private import storage_id
 from gdebug.backends.pytorch.state import is_plain
+from gdebug.backends.strides import strided_copy
 
 
 def over_copied_storage(values: Mapping[str, Any], written: Iterable[str]) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def cloned(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Those that share a storage share its copy."""
     users = Counter(map(storage_id, tensors.values()))
     shared = {name: t for name, t in tensors.items() if users[storage_id(t)] > 1}
-    alone = {name: t.clone() for name, t in tensors.items() if name not in shared}
+    alone = {name: strided_copy(t) for name, t in tensors.items() if name not in shared}
     return alone | over_copied_storage(shared, shared)
 
 

@@ -21,6 +21,7 @@ def propagate_constants(module: fx.GraphModule, context: Context) -> bool:
 def fold(module: fx.GraphModule, context: Context, with_weights: bool) -> bool:
     owners, changed = storage_groups(module.graph), False
     mutated = mutated_groups(owners)
+    returned = {owners[node] for node in module.graph.output_node().all_input_nodes}
     for node in calls(module):
         form, inputs = form_of(node), node.all_input_nodes
         tensors = [stored(module, given) for given in inputs]
@@ -28,6 +29,7 @@ def fold(module: fx.GraphModule, context: Context, with_weights: bool) -> bool:
         if (
             form is None
             or not node.users
+            or owners[node] in returned  # the caller may write to it
             or any(tensor is None for tensor in tensors)
             or is_weight != with_weights
             or schema_of(node.target) is None

@@ -1,0 +1,80 @@
+"""Layouts, casts and writes that a pass or a copy can lose, against eager mode."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gdebug
+
+aten = torch.ops.aten
+NOT_DENSE = {
+    "sliced": lambda: torch.arange(12.0).view(2, 6)[:, ::2],
+    "expanded": lambda: torch.arange(3.0).expand(2, 3),
+    "of a large tensor": lambda: torch.arange(6e5).view(2, -1, 3)[:, -1],
+}
+
+
+def bumped(x):
+    return x.contiguous().add_(1) + x
+
+
+@pytest.mark.parametrize("layout", NOT_DENSE)
+def test_an_input_that_is_not_dense_stays_so_and_a_saved_session_too(debug, tmp_path, layout):
+    make = NOT_DENSE[layout]
+    session = debug(bumped, make(), target="torch")
+    np.testing.assert_array_equal(*session.run().resume().outputs.values(), bumped(make()))
+    session.save_model(tmp_path / "a.pt2")
+    assert torch.export.load(tmp_path / "a.pt2").module()(make())[0].equal(bumped(make()))
+    session.save(tmp_path / "a.gdebug")
+    with gdebug.load(tmp_path / "a.gdebug", bumped) as live:
+        np.testing.assert_array_equal(*live.run().resume().outputs.values(), bumped(make()))
+
+
+def test_mixed_precision_keeps_the_models_own_float(debug):
+    class Offset(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).float() + 1000
+
+    model, x = Offset(4, 4), torch.ones(2, 4)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        expected = model(x)
+    outputs = debug(model, x, target="torch", precision="bf16").run().resume().outputs
+    np.testing.assert_array_equal(*outputs.values(), expected)
+
+
+def test_a_constant_output_is_new_on_each_call(debug, tmp_path):
+    session = debug(lambda x: (x + 1, torch.zeros(3)), torch.ones(3), target="torch")
+    session.save_model(tmp_path / "a.pt2")
+    saved = torch.export.load(tmp_path / "a.pt2").module()
+    saved(torch.ones(3))[1].add_(5)
+    assert not saved(torch.ones(3))[1].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "x", "old", "new"),
+    [
+        (lambda x: x.relu() * 2, -torch.ones(4), aten.relu.default, aten.relu_.default),
+        (lambda x: x.conj() * 2, torch.tensor([1j]), aten._conj.default, aten.alias.default),
+    ],
+)
+def test_a_script_shows_a_write_and_an_imaginary_part(debug, tmp_path, model, x, old, new):
+    session = debug(model, x, target="torch")
+
+    @session.passes.register
+    def careless(module):
+        for node in module.graph.find_nodes(op="call_function", target=old):
+            node.target = new
+
+    session.blame().save_repro(tmp_path)
+    done = subprocess.run([sys.executable, tmp_path / "repro.py"], capture_output=True, check=False)
+    assert b"is wrong" in done.stdout
+
+
+def test_scratch_space_that_depends_on_the_data_is_unknown(debug):
+    memory = debug(lambda x: x[x > 0].sum(), torch.ones(8, 8), target="torch").memory()
+    assert memory.unknown == ("index (scratch)",) and "Lower bounds" in str(memory)
