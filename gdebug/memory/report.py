@@ -25,7 +25,9 @@ _SILENT = {
     True: "This runtime has no reuse of its own to switch on.",
 }
 _PARTITIONS = "What a provider holds inside a partition is not counted: it does not tell."
-_BODIES = "Values inside the body of an If, Loop or Scan are measured, but not predicted."
+_BODIES = (
+    "Values inside the body of a loop, a branch or a function are measured, but not predicted."
+)
 _LISTED = 5
 MEASURING_ERRORS = (OptimizerError, RunError, CrashError, SetupError)
 _REUSE = {False: "reuse_off", True: "reuse_on"}

@@ -291,3 +291,23 @@ def test_thousands_of_small_weights_give_the_graph_of_a_plain_session(debug, tmp
     expected = plain_run(model, bound_inputs(s))
     for name, data in s.run().resume().outputs.items():
         np.testing.assert_allclose(data, expected[name], 1e-3, 1e-4)
+
+
+def test_what_runs_in_a_nodes_place_is_timed_with_it(debug):
+    session = debug(parse("g (float[4] x) => (float[4] y) { [mish] a = Mish(x) [sin] y = Sin(a) }"))
+    samples = session.profile("exported", warmup=0, repeats=1).samples
+    assert [(s.node, s.op) for s in samples] == [
+        *(("mish", op) for op in ("Softplus", "Tanh", "Mul")),
+        ("sin", "Sin"),
+    ]
+
+
+def test_the_code_for_a_blocked_function_call_runs(debug, tmp_path, monkeypatch):
+    text = """g (float[2,8] x) => (float[2,8] y) { a = MatMul(x, w) [call] y = local.F(a, w) }
+        <domain: "local", opset_import: ["" : 18]> F (p, k) => (q) { q = MatMul(p, k) }"""
+    session = debug(parse(text, w=normal(8, 8)), normal(2, 8), precision="int8", block=["call"])
+    monkeypatch.chdir(tmp_path)
+    code = session.tune([normal(2, 8)], limit=0.5).code
+    session.save_model("model.onnx", graph="exported")
+    exec(code, {})
+    assert (tmp_path / "model.int8.onnx").exists()

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import gdebug
 from gdebug import Buffer
@@ -82,6 +83,21 @@ def test_a_size_that_depends_on_data_is_measured_or_unknown_but_never_zero(debug
     forecast = s.memory(dims={"n": 100})
     assert (forecast.buffers, forecast.unknown) == ((), ("z", "y"))
     assert "Lower bounds" in str(forecast)
+
+
+@pytest.mark.parametrize(
+    ("goes_on", "carried"), [("Identity(c)", "Concat<axis = 0>(v, a)"), ("Less(i, two)", "Cos(v)")]
+)
+def test_a_loop_that_grows_or_ends_early_gives_its_real_sizes(debug, goes_on, carried):
+    body = f"""t (int64 i, bool c, float[N,8] v) => (bool d, float[?,8] p, float[N,8] q) {{
+        d = {goes_on} p = {carried} q = Sin(a) }}"""
+    text = f"""g (float[N,8] x) => (float[?,8] y, float[?,N,8] z) {{
+        a = Sin(x) y, z = Loop(count, yes, a) <body = {body}> }}"""
+    model = parse(text, count=np.int64(9), yes=np.array(True), two=np.int64(2))
+    session, x = debug(model, normal(4, 8)), {"x": normal(4, 8)}
+    sizes = {buffer.name: buffer.nbytes for buffer in session.memory().buffers}
+    assert [sizes["y"], sizes["z"]] == [y.nbytes for y in ReferenceEvaluator(model).run(None, x)]
+    assert session.memory(dims={"N": 64}).unknown
 
 
 def test_another_batch_size_is_forecast_without_running(debug, tmp_path):

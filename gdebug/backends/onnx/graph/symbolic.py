@@ -1,4 +1,4 @@
-"""Symbolic shape inference, with a Slice that is clamped to its axis as the spec demands."""
+"""Symbolic shape inference, mended where it takes a Slice or a Loop for simpler than it is."""
 
 import contextlib
 import re
@@ -37,6 +37,7 @@ def with_symbolic_shapes(model: ModelProto, dims: Mapping[str, int]) -> ModelPro
 
 registry.collect()
 _unclamped = registry.get("", "Slice", version=10)
+_run_once = registry.get("", "Loop", version=1)
 
 
 def _slice(context: Any, node: Any) -> None:
@@ -80,4 +81,29 @@ def _known(context: Any, value: Any) -> list[Any] | None:
     return list(context.get_symbolic_value(value) or ())
 
 
+def _loop(context: Any, node: Any) -> None:
+    """The library takes one iteration's shapes for the last one's, and never ends a loop early."""
+    _run_once(context, node)
+    if _sizes.get() is None:
+        return
+    first = node.inputs[2:]
+    carried, scanned = node.outputs[: len(first)], node.outputs[len(first) :]
+    if any(old is None or old.shape != new.shape for old, new in zip(first, carried, strict=True)):
+        for value in (value for value in carried if value.shape is not None):
+            value.shape = ir.Shape([context.new_symbolic_dim() for _ in value.shape])
+    if not _runs_to_its_count(context, node):
+        for value in (value for value in scanned if value.shape):
+            value.shape = ir.Shape([context.new_symbolic_dim(), *value.shape[1:]])
+
+
+def _runs_to_its_count(context: Any, loop: Any) -> bool:
+    body, start = loop.attributes["body"].value, loop.inputs[1]
+    goes_on = body.outputs[0]
+    while (maker := goes_on.producer()) and maker.op_type == "Identity":
+        goes_on = maker.inputs[0]
+    is_true = goes_on is body.inputs[1] or _known(context, goes_on) == [True]
+    return is_true and _known(context, start) in (None, [True])
+
+
+registry.register("", "Loop", since_version=1)(_loop)
 registry.register("", "Slice", since_version=10)(_slice)

@@ -23,6 +23,8 @@ from gdebug.tables import counted
 from gdebug.workers.process import Worker
 
 _PROFILED = {"enable_profiling": True}
+_PART = " [expanded] "
+"""After the name of a node, in that of one which the runtime runs in its place."""
 _USUAL_EVENTS = 100_000
 """Runs are repeated under the profiler only up to this many of its records, about 300 MB."""
 
@@ -83,6 +85,8 @@ def in_listed_order(graph: Graph, loaded: ModelFile) -> Graph:
             node.name = owner.name
         later = (needed_at.get(name, len(position)) for name in node.output)
         places.append(position[owner.name] if owner else min(later))
+        if owner is None and places[-1] < len(position):
+            node.name = f"{graph.nodes[places[-1]].name}{_PART}{len(places)}"
         for name in (*node.input, *protos.captures(node)):
             needed_at[name] = min(needed_at.get(name, places[-1]), places[-1])
     ordered = sorted(zip(reversed(places), nodes, strict=True), key=lambda pair: pair[0])
@@ -174,7 +178,8 @@ def samples_of(graph: Graph, events: Sequence[tuple[Any, ...]]) -> tuple[Sample,
         if node.name in unnamed:
             waiting[node.op].append(node.name)
     samples = []
-    for name, op, *figures in events:
+    for label, op, *figures in events:
+        name = label if label in graph.by_name else label.rpartition(_PART)[0] or label
         if graph.program.delegation and figures[2] != "cpu" and name not in graph.by_name:
             name = graph.program.delegation.step_of(name)
         if name not in graph.by_name or name in unnamed:

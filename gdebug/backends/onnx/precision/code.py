@@ -28,7 +28,8 @@ def recipe(precision: str) -> list[str]:
 def call(file: ModelFile, arguments: Mapping[str, Any], target: str) -> list[str]:
     """Statements that convert `model`, which is what `file` holds."""
     given = {**arguments, "external_data": file.weight_bytes > _LARGEST_SINGLE_FILE}
-    keep = _literal("keep = ", given.pop("keep"), "")
+    named = {node.name for node in protos.nodes(file.model)}  # a function's nodes go by its call
+    keep = _literal("keep = ", [name for name in given.pop("keep") if name in named], "")
     if arguments["keep"]:  # the tools pass over a name that they do not find
         keep += [
             *_NODES,
