@@ -6,16 +6,14 @@ ops, where rounding may explain a difference, and where a float16 overflow may b
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from gdebug.backend.capabilities import DeviceOutputs, Inputs, TracedOutputs, Unavailable
 from gdebug.backend.optimized import (
-    PRECISION,
     PROVIDER,
-    TRANSFORMERS,
     Optimized,
     PrecisionLoss,
     StageInfo,
@@ -24,15 +22,16 @@ from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.dependence import random_values
-from gdebug.graph.model import Graph, Trait
-from gdebug.tables import quoted_few
+from gdebug.graph.model import Graph
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
+from gdebug.verdicts.caveats import caveats_of
 from gdebug.verdicts.compiler.form import other_form
 from gdebug.verdicts.compiler.rounding import Rounding
 from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs
 from gdebug.verdicts.eager import ExportCheck, check_gradients
 from gdebug.verdicts.float16.overflow import has_float16
 from gdebug.verdicts.float16.stepped import TrueFloat16
+from gdebug.verdicts.float16.untouched import wrong_in_float32
 from gdebug.verdicts.judgement import (
     Judgement,
     describe_fault,
@@ -49,17 +48,10 @@ from gdebug.verdicts.tolerances import (
     OutputTolerances,
     describe_faint,
     faint_gradients,
-    wide_outputs,
 )
 
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."
-)
-_ROUNDING = 1e-3
-"""No sum that cancels in float32 is taken to move an output further."""
-_LOST = (
-    'The stage "{}" removed the input {}. Its model gives the same outputs whatever that holds, '
-    "and a plain session refuses a feed that has it."
 )
 
 
@@ -130,25 +122,7 @@ class Judge:
     @cached_property
     def caveats(self) -> list[str]:
         """What holds of the stages, whatever the inputs."""
-        found = [stage.caveat for stage in self.stages if not stage.replaces_model]
-        names = [stage.name for stage in self.stages]
-        if self._optimize and PRECISION in names:
-            with suppress(OptimizerError):  # the verdict has that
-                lowers = Trait.QUANTIZES | Trait.DEQUANTIZES | Trait.CASTS
-                given = self._graph_before(PRECISION)
-                new = (n for n in self.graph_after(PRECISION).walk() if n.name not in given.by_name)
-                is_idle = not any(node.traits & lowers or node.domain for node in new)
-                found += ["The precision stage changed no node."] * is_idle
-        if self._optimize and TRANSFORMERS in names:
-            with suppress(OptimizerError):
-                kept = self.graph_after(TRANSFORMERS).inputs
-                lost = [n for n in self._graph_before(TRANSFORMERS).inputs if n not in kept]
-                found += [_LOST.format(TRANSFORMERS, quoted_few(lost))] if lost else []
-        return found
-
-    def _graph_before(self, stage: str) -> Graph:
-        at = [each.name for each in self.stages].index(stage)
-        return self.graph_after(self.stages[at - 1].name) if at else self._graph
+        return list(caveats_of(self.stages, self._graph, self._optimize and self.graph_after))
 
     def graph_after(self, stage: str) -> Graph:
         return self.optimized.earlier.get(stage, self.optimized.graph)
@@ -248,15 +222,11 @@ class Judge:
         )
 
     def _wrong_in_float32(self, found: Deviations) -> Deviations:
-        """A pair's default limit is for the outputs that a narrow float type has had a part in."""
-        off = {n: it for n, it in found.items() if it.wrong and (it.relative or 0) > _ROUNDING}
-        is_narrow = max((it.loses for it in self.stages), default=0) < PrecisionLoss.ANY
+        is_narrow = all(stage.loses < PrecisionLoss.ANY for stage in self.stages)
         is_narrow &= self.is_pair and self.criterion.is_default and not self.is_delegated
-        if not (off and found.keys() > {min(off)} and is_narrow and self._optimize):
-            return {}
-        second = self.optimized.graph
-        wide = {second.values[name].origin for name in wide_outputs(second)}
-        return {name: off[name] for name in wide_outputs(self._graph) if name in wide & off.keys()}
+        if is_narrow and self._optimize and not is_quantized(self._graph):
+            return wrong_in_float32(found, self._graph, lambda: self.optimized.graph)
+        return {}
 
     def _vacuous(self, before: Outputs, actual: Outputs, found: Deviations, whole: Outputs) -> str:
         """Why agreement would mean nothing, if it would not."""

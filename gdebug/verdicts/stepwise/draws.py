@@ -75,7 +75,7 @@ def random_twins(left: Graph, nodes: list[Node], counterparts: dict[str, str]) -
     return twins
 
 
-class Draws:
+class TwinDraws:
     """Runs the right graph's random nodes with the seeds that it gives the left one's."""
 
     def __init__(

@@ -26,7 +26,7 @@ from gdebug.tensors.deviation import Deviation, Tolerance
 from gdebug.verdicts.comparison import ComparedValue, Status
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.quantized import after_rounding
-from gdebug.verdicts.stepwise.draws import Draws, fix_draws_by_origin, random_twins
+from gdebug.verdicts.stepwise.draws import TwinDraws, fix_draws_by_origin, random_twins
 from gdebug.verdicts.tolerances import (
     CANCELLATION,
     ErrorModel,
@@ -75,7 +75,7 @@ class Walk:
         step = require(subject.can.step)
         self.left = Evaluation(left, step(left, inputs), wanted)
         self.right = Evaluation(right, step(right, inputs), own)
-        self._draws = Draws(self.left, self.right, self._is_close)
+        self._draws = TwinDraws(self.left, self.right, self._is_close)
         self.resynchronizes, self.is_local = resynchronizes, is_local
         same = {
             n: o

@@ -228,9 +228,8 @@ class SentModel:
         for path, part in self.module.named_modules():
             own = (name for name in vars(part) if name not in OF_EVERY_MODULE)
             holders |= {f"{path}.{name}".lstrip("."): vars(part)[name] for name in own}
-        for kind in {
-            type(part) for part in self.module.modules() if is_users(type(part).__module__)
-        }:
+        kinds = dict.fromkeys(map(type, self.module.modules()))
+        for kind in (kind for kind in kinds if is_users(kind.__module__)):
             own_data = ((n, it) for n, it in vars(kind).items() if _is_data(it))
             holders |= {f"{kind.__name__}.{name}": item for name, item in own_data}
         found = {path: it for name, holder in holders.items() for path, it in held_in(holder, name)}
