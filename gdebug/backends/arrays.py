@@ -155,7 +155,9 @@ def copied(item: Any, memo: dict[Any, Any] | None = None) -> Any:
         memo, tensors = {}, [leaf for leaf in leaves(item) if hasattr(leaf, "element_size")]
         copied(sorted(tensors, key=lambda t: -t.numel() * t.element_size()), memo)
     if isinstance(item, np.ndarray):
-        return memo.setdefault(id(item), item.copy(order="K"))
+        if id(item) not in memo:
+            memo[id(item)] = item.copy(order="K")
+        return memo[id(item)]
     if hasattr(item, "detach") and hasattr(item, "clone"):
         return memo[id(item)] if id(item) in memo else memo.setdefault(id(item), _own(item, memo))
     if type(item) in (list, tuple):

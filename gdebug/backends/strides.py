@@ -11,7 +11,8 @@ _GAP = 16
 _SMALL_ELEMENTS = 1 << 18
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of a storage from a tensor's first to its last."""
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
@@ -35,7 +36,7 @@ def gaps_of(tensor: Any) -> tuple[int, ...]:
 
 
 def laid_out(tensor: Any, strides: Sequence[int]) -> Any:
-    own = tensor.new_zeros(_span(tensor.shape, strides)).as_strided(tensor.shape, strides)
+    own = tensor.new_zeros(span(tensor.shape, strides)).as_strided(tensor.shape, strides)
     distinct = tuple(slice(None) if step else slice(1) for step in strides)
     own[distinct] = tensor[distinct]
     return own
@@ -45,6 +46,6 @@ def strided_copy(tensor: Any) -> Any:
     """Of a tensor that requires no gradient."""
     if not (strides := gaps_of(tensor)):
         return tensor.clone()
-    if (span := _span(tensor.shape, tensor.stride())) <= _SMALL_ELEMENTS:
-        return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    if (length := span(tensor.shape, tensor.stride())) <= _SMALL_ELEMENTS:
+        return tensor.as_strided((length,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
     return laid_out(tensor, strides)

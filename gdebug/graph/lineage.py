@@ -101,8 +101,9 @@ def is_same_work(old: Node, new: Node, before: Graph, after: Graph) -> bool:
     """Whether two nodes do the same thing, though an input may now come from elsewhere."""
     if old.signature != new.signature or len(old.reads) != len(new.reads):
         return False
+    shared = () if old.inputs == new.inputs else set(old.inputs).intersection(new.inputs)
     for old_name, new_name in zip(old.inputs, new.inputs, strict=False):
-        if old_name != new_name and old_name in new.inputs and new_name in old.inputs:
+        if old_name != new_name and old_name in shared and new_name in shared:
             return False  # they have changed places
         was, now = before.values.get(old_name), after.values.get(new_name)
         if was is None or now is None:

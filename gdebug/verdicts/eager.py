@@ -68,7 +68,7 @@ def check_gradients(
         if (expected := record.gradients.get(name)) is None:
             continue
         found[name] = own = deviation(expected, data, wide)
-        if is_faint(own, replace(wide, rtol=share)):
+        if is_faint(own, share):
             size = largest_finite([expected])
             if size > _NOISE * largest and _is_systematic(own):
                 found[name] = deviation(expected, data, replace(wide, atol=share * size))

@@ -12,12 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from gdebug.backend.capabilities import DeviceOutputs, Inputs, TracedOutputs, Unavailable
-from gdebug.backend.optimized import (
-    PROVIDER,
-    Optimized,
-    PrecisionLoss,
-    StageInfo,
-)
+from gdebug.backend.optimized import PROVIDER, Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
@@ -44,11 +39,7 @@ from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.stepwise.walk import Walk
-from gdebug.verdicts.tolerances import (
-    OutputTolerances,
-    describe_faint,
-    faint_gradients,
-)
+from gdebug.verdicts.tolerances import OutputTolerances, describe_faint, faint_gradients
 
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."

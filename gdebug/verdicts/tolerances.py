@@ -154,12 +154,12 @@ def faint_gradients(
     return {
         name: parameter
         for parameter, name in gradients
-        if name in found and is_faint(found[name], allowed[name])
+        if name in found and is_faint(found[name], allowed[name].rtol)
     }
 
 
-def is_faint(found: Deviation, allowed: Tolerance) -> bool:
-    return found.verdict == "none" and (found.relative or 0) > _FAR * allowed.rtol
+def is_faint(found: Deviation, rtol: float) -> bool:
+    return found.verdict == "none" and (found.relative or 0) > _FAR * rtol
 
 
 def describe_faint(parameters: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from gdebug.backends.aten.shapes import Form
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import bytes_held, is_profiling
 from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.backends.strides import span
 from gdebug.graph.model import Graph, Node
 from gdebug.progress import check_cancelled, report
 
@@ -39,9 +40,9 @@ class TriedScratch:
 
 def _selects(graph: Graph, node: Node) -> bool:
     """It lists the places that a mask or its data picks."""
-    has_mask = any(graph.values[name].dtype == "bool" for name in node.inputs)
-    is_indexing = node.op.removesuffix("_") in ("index", "index_put", "masked_select")
-    return "unique" in node.op or (has_mask and is_indexing)
+    if node.op.removesuffix("_") in ("index", "index_put", "masked_select"):
+        return any(graph.values[name].dtype == "bool" for name in node.inputs)
+    return "unique" in node.op
 
 
 def _key(program: AtenProgram, node: Node) -> Hashable:
@@ -83,8 +84,8 @@ def blank(
     def zeros(form: Form) -> torch.Tensor:
         if len(form.stride) < len(form.shape):  # it is sparse
             return torch.zeros(form.shape, dtype=form.dtype, device=device or form.device)
-        reach = sum((size - 1) * step for size, step in zip(form.shape, form.stride, strict=True))
-        storage = torch.zeros(max(reach + 1, 0), dtype=form.dtype, device=device or form.device)
+        length = max(span(form.shape, form.stride), 0)
+        storage = torch.zeros(length, dtype=form.dtype, device=device or form.device)
         return storage.as_strided(form.shape, form.stride)
 
     return {name: zeros(program.forms[name]) for name in names if name in program.forms}

@@ -262,6 +262,8 @@ def call_of(inputs: Any) -> Call:
 
     def as_tensor(array: Any) -> torch.Tensor:
         """An array that is given twice is one tensor."""
+        if id(array) in made:
+            return made[id(array)]
         tensor, marks = from_array(array), marks_of(array)
         if len(marks.strides) == tensor.ndim and (gaps := compacted(tensor.shape, marks.strides)):
             tensor = laid_out(tensor, gaps)

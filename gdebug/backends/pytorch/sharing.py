@@ -9,7 +9,7 @@ import torch
 
 from gdebug.backends.pytorch.private import storage_id
 from gdebug.backends.pytorch.state import is_plain
-from gdebug.backends.strides import strided_copy
+from gdebug.backends.strides import span, strided_copy
 
 
 def over_copied_storage(values: Mapping[str, Any], written: Iterable[str]) -> dict[str, Any]:
@@ -46,10 +46,7 @@ def overlapping(tensors: Sequence[torch.Tensor]) -> set[int]:
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
     starts = [int(t.storage_offset()) for t in (one, other)]
-    ends = [
-        start + 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True))
-        for start, t in zip(starts, (one, other), strict=True)
-    ]
+    ends = [int(t.storage_offset()) + span(t.shape, t.stride()) for t in (one, other)]
     if one.itemsize != other.itemsize or starts[0] == starts[1]:
         return True
     if max(starts) >= min(ends):

@@ -164,12 +164,13 @@ class TorchTrainingBackend(AtenBackend):
             return _Recorded(call, setup, None, graph, notices), exported
         state = modules.training_setup(self._module, setup.device)
         left_out = caveats.of_gradients(self._module, given)
-        key = call.signature(), *state.items(), left_out, setup.device, options, config.context
+        of_model = tuple(state.items()), left_out, config.context
+        key = call.signature(), of_model, setup.device, options, moment
         record = partial(self._record, example, call, setup, left_out)
-        recorded = self._steps.peek((key, moment))
+        recorded = self._steps.peek(key)
         if recorded and recorded.joint and recorded.joint.is_trace:  # it holds for its own data
             recorded = record()
-        recorded = recorded or self._steps.get((key, moment), record)
+        recorded = recorded or self._steps.get(key, record)
         graph = recorded.graph
         values = (
             graph.program.inputs if recorded.call is call else inputs_from(call.sorted(), graph)

@@ -85,8 +85,10 @@ class TransformersStage(FusionStage):
         tool = TransformerTool.of(self._runtime, file.workspace, config.device)
         kind, *given = self._model_kind(config)
         done = tool.run(file, self._disabled(config), kind, *given)
+        if _ATTENTION in done.effects:
+            return done
         found = heads_of(self._exported(config))
-        if not any(found) or found == tuple(given) or _ATTENTION in done.effects:
+        if not any(found) or found == tuple(given):
             return done
         sentence = "num_heads={} and hidden_size={} were given, but the shapes show {} and {}."
         misses = (

@@ -31,7 +31,7 @@ def with_aliases(graph: Graph, unsized: Collection[str] = (), device: str = "cpu
     """
     uses = Counter(name for node in graph.nodes for name in node.reads)
     uses.update(graph.outputs)
-    unread = [name for name in graph.producers if name not in uses]
+    unread = [name for node in graph.nodes for name in node.outputs if name and name not in uses]
     bases: dict[str, str] = {}
     values = dict(graph.values)
 
