@@ -44,7 +44,7 @@ _FATAL = (Cancelled, SetupError, StorageError)
 _MOST_SENTENCES, _MOST_SIZES = 12, 1_000_000
 _BAR_CELLS, _BAR_SECONDS = 20, 0.1
 _NO_LAST_STEP = "The step before it gave no result."
-_ALL_NAN = "Its outputs are NaN or Inf on both sides, so there is no number to compare."
+_NOT_FINITE = "Its outputs are NaN or Inf on both sides, so there is no number to compare."
 _ALL_ALIKE = (
     "No step after the first was checked on anything new: no output fits an input as a cache or a "
     "state, and the model writes to no buffer."
@@ -260,8 +260,8 @@ class _Check:
         row = CheckRow(name, found.ok, found.error, found.cause, found.warnings)
         if found.ok and bound.outside and not isinstance(bound.reference, EagerRecord):
             row = CheckRow(name, False, math.inf, bound.outside, checked=False)
-        elif found.ok and found.is_all_nan:
-            row = CheckRow(name, False, math.inf, _ALL_NAN, checked=False)
+        elif found.ok and found.has_no_finite_value:
+            row = CheckRow(name, False, math.inf, _NOT_FINITE, checked=False)
         elif found.ok and found.vacuous:
             row = CheckRow(name, False, math.inf, found.vacuous, checked=False)
         return row, (results[0], results[1])

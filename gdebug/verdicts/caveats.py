@@ -9,6 +9,7 @@ from gdebug.graph.model import Graph, Trait
 from gdebug.tables import quoted_few
 
 _LOWERS = Trait.QUANTIZES | Trait.DEQUANTIZES | Trait.CASTS
+_IDLE = "The precision stage changed no node."
 _LOST = (
     'The stage "{}" removed the input {}. Its model gives the same outputs whatever that holds, '
     "and a plain session refuses a feed that has it."
@@ -27,10 +28,16 @@ def caveats_of(
                 yield _CHECKS[stage.name](before, graph_after(stage.name))
 
 
+def skipped_by(stages: Sequence[StageInfo], caveats: Sequence[str]) -> Iterator[str]:
+    yield from (stage.caveat for stage in stages if stage.replaces_model and stage.caveat)
+    if _IDLE in caveats:
+        yield "The lower precision was not checked, since no node runs in it."
+
+
 def _unlowered(before: Graph, after: Graph) -> str:
     new = (node for node in after.walk() if node.name not in before.by_name)
     is_idle = not any(node.traits & _LOWERS or node.domain for node in new)
-    return "The precision stage changed no node." * is_idle
+    return _IDLE * is_idle
 
 
 def _lost_inputs(before: Graph, after: Graph) -> str:

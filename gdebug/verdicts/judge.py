@@ -19,7 +19,7 @@ from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.dependence import random_values
 from gdebug.graph.model import Graph
 from gdebug.tensors.deviation import Deviation, Tolerance, worst_of
-from gdebug.verdicts.caveats import caveats_of
+from gdebug.verdicts.caveats import caveats_of, skipped_by
 from gdebug.verdicts.compiler.form import other_form
 from gdebug.verdicts.compiler.rounding import Rounding
 from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs
@@ -178,7 +178,7 @@ class Judge:
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
         staged.skipped += filter(None, [unheld, self.criterion.describe_blind_spots(expected)])
-        staged.skipped += (it.caveat for it in self.stages if it.replaces_model and it.caveat)
+        staged.skipped += skipped_by(self.stages, self.caveats)
         if self.is_delegated and is_thorough:
             with staged.trying("what the provider takes"):
                 partitions = self.optimized.partitions

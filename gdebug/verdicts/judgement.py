@@ -76,7 +76,7 @@ class Judgement:
         return math.isnan(self.relative)
 
     @property
-    def is_all_nan(self) -> bool:
+    def has_no_finite_value(self) -> bool:
         """The sides do not differ, but only because neither gives a number."""
         return self.is_empty and any(each.nan[0] + each.inf[0] for each in self.outputs.values())
 

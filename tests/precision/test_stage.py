@@ -103,7 +103,9 @@ def test_only_the_listed_op_types_are_quantized_and_a_verdict_says_if_none_is(se
     nodes = session.graphs["precision"].nodes
     assert [node.origins for node in nodes if node.op == "MatMulInteger"] == [("/b/Gemm",)]
     session.configure(quantize_ops=["Tanh"])
-    assert session.check(SAMPLES).headline.count("changed no node") == 1
+    report = session.check(SAMPLES)
+    assert report.headline.count("changed no node") == 1
+    assert report.skipped == ["The lower precision was not checked, since no node runs in it."]
 
 
 def test_blame_names_the_stage_and_the_node_and_blocking_it_cures(session):
