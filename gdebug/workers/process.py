@@ -17,12 +17,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from gdebug.errors import Cancelled, CrashError, GdebugError, KilledError, SetupError, StorageError
 from gdebug.files import writing
 from gdebug.progress import check_cancelled, current_task, holding
-from gdebug.workers.workspace import Process, Workspace
+from gdebug.workers.workspace import Process, Workspace, reap
 
 MOST_WORKERS = 6
 """In one kernel. Beyond that, the sessions that have been idle longest give theirs up."""
@@ -95,7 +95,8 @@ class Worker:
 
     @property
     def alive(self) -> bool:
-        return self._process is not None and self._process.poll() is None
+        process = self._process  # its poll() says nothing while the reader thread reaps it
+        return process is not None and process.poll() is None and not self._replies.is_closed
 
     def start(self) -> None:
         """Start the process now, so that it loads while the caller does something else."""
@@ -120,8 +121,7 @@ class Worker:
                     env=malloc | dict(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},
                 )
             self._workspace.adopt(self._process)
-            assert self._process.stdout is not None
-            self._replies, self._calls = _Replies(self._process.stdout), 0
+            self._replies, self._calls = _Replies(self._process), 0
             self.generation += 1
             self._deferred, self._used = [], time.monotonic()
             self.pinned.clear()
@@ -301,17 +301,18 @@ class Worker:
 class _Replies:
     """What one process answers, by the number of the call."""
 
-    def __init__(self, pipe: IO[bytes]) -> None:
+    def __init__(self, process: Process) -> None:
         self.unread: dict[int, Any] = {}
         self.failure = ""
         """Why a reply could not be read here, though the process lives."""
-        self._count, self._is_closed = 0, False
+        self._count, self.is_closed = 0, False
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        threading.Thread(target=self._read, args=(pipe,), daemon=True).start()
+        threading.Thread(target=self._read, args=(process,), daemon=True).start()
 
-    def _read(self, pipe: IO[bytes]) -> None:
+    def _read(self, process: Process) -> None:
+        assert process.stdout is not None
         try:
-            with pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            with process.stdout as pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
                 while True:
                     self.unread[self._count + 1] = pickle.load(pipe)
                     self._count += 1
@@ -319,11 +320,12 @@ class _Replies:
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
         finally:
-            self._is_closed = True
+            self.is_closed = True
             self._news.put(None)
+        reap(process)
 
     def has_ended(self, call: int) -> bool:
         """Whether it was answered or the process died. This waits a moment for either."""
         with contextlib.suppress(queue.Empty):
             self._news.get(block=self._count < call, timeout=0.05)
-        return self._count >= call or self._is_closed
+        return self._count >= call or self.is_closed

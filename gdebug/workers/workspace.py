@@ -115,6 +115,12 @@ def _janitor() -> _Janitor:
     return _janitors.setdefault(os.getpid(), _Janitor())
 
 
+def reap(worker: Process) -> None:
+    """Wait for its end. A kernel that shuts down waits for each zombie, until Jupyter kills it."""
+    worker.wait()
+    _janitor().forget(worker.pid)
+
+
 def _end(process: Process) -> None:
     process.kill()
     process.wait()

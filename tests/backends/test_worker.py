@@ -12,6 +12,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jupyter_client.manager import start_new_kernel
 
 import gdebug
 from gdebug.backends.onnx.ort.worker.optimizing import passes_in
@@ -33,7 +34,7 @@ def workers():
 
 
 def wait_until_dead(processes):
-    """A signal takes effect later, and a core dump much later. They stay unreaped."""
+    """A signal takes effect later, and a core dump much later."""
     for process in processes:
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
@@ -238,3 +239,19 @@ def test_idle_sessions_give_their_workers_up_and_go_on_where_they_were(debug):
     np.testing.assert_allclose(runs[0].resume().value("y"), np.sin(np.sin(np.sin(x))), atol=1e-6)
     assert sessions[0].compare().ok
     np.testing.assert_array_equal(drawn.resume().value("y"), -noise)
+
+
+@pytest.mark.slow
+def test_a_kernel_with_an_open_session_shuts_down_by_itself(tmp_path):
+    manager, client = start_new_kernel(cwd=str(tmp_path))
+    manager.shutdown_wait_time = 24  # half of it, then SIGTERM; a zombie costs ipykernel 28 s
+    cell = """import atexit, gdebug, gdebug.examples, pathlib
+atexit.register(pathlib.Path("ended").touch)
+session = gdebug.debug(gdebug.examples.small_cnn())
+session.compare()"""
+    try:
+        assert client.execute_interactive(cell)["content"]["status"] == "ok"
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+    assert (tmp_path / "ended").exists()
