@@ -3,16 +3,16 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 BUNDLE := gdebug/ui/static/widget.js
 
-.PHONY: demo test check lint frontend protocol browser bench matrix gpu screenshot
+.PHONY: demo test check lint frontend protocol browser bytecode bench matrix gpu screenshot
 
 demo: .venv/demo.installed $(BUNDLE)
 	$(BIN)/gdebug
 
-test: lint $(BUNDLE) browser
+test: lint $(BUNDLE) browser bytecode
 	cd widgets && npm test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-check: lint $(BUNDLE)
+check: lint $(BUNDLE) bytecode
 	cd widgets && npm test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow and not browser and not pretrained"
 
@@ -31,7 +31,11 @@ protocol: .venv/test.installed widgets/node_modules/.installed
 browser: .venv/test.installed
 	sh scripts/install_programs.sh
 
-bench: .venv/bench.installed $(BUNDLE) browser
+# As pip does for a wheel. Under PYTHONDONTWRITEBYTECODE, each worker and kernel would do it again.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q gdebug
+
+bench: .venv/bench.installed $(BUNDLE) browser bytecode
 	for name in switching drawing opening stepping blaming checking fusions precision memory in_place aten compiling recompute training cards large_page scale growth mutations real_files; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 matrix: .venv/matrix.installed $(BUNDLE) browser
