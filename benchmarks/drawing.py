@@ -12,6 +12,7 @@ from benchmarks.measure import show
 from benchmarks.models import exported
 from scripts.lab import Lab, free_port, jupyter_lab, wait_for
 
+ROUNDS = 7
 NETRON_SECONDS = 300
 """How long Netron is waited for."""
 BOTH_DRAWN = '.gdebug[aria-busy=false] [aria-label="Optimized graph"] [data-key]'
@@ -104,7 +105,10 @@ def many_buffers(lab: Lab) -> None:
 def main() -> None:
     path = exported("bert")
     with jupyter_lab() as lab:
-        pairs = [(first_picture(lab, path, at == 0), netron_seconds(lab, path)) for at in range(3)]
+        pairs = [
+            (first_picture(lab, path, at == 0), netron_seconds(lab, path)) for at in range(ROUNDS)
+        ]
+        print("both graphs in each round:", *(f"{ours / theirs:.2f}×" for ours, theirs in pairs))
         ours, theirs = map(statistics.median, zip(*pairs, strict=True))
         show("both graphs drawn, against Netron's one", ours, theirs, 0.5)
         many_buffers(lab)

@@ -14,7 +14,7 @@ import onnxruntime as ort
 from playwright.sync_api import Locator
 from playwright.sync_api import TimeoutError as TookTooLong
 
-from benchmarks.drawing import BOTH_DRAWN, NETRON_SECONDS, netron_seconds, wait_until_there
+from benchmarks.drawing import BOTH_DRAWN, NETRON_SECONDS, ROUNDS, netron_seconds, wait_until_there
 from benchmarks.generated import LARGE
 from benchmarks.measure import seconds, show
 from scripts.lab import Lab, jupyter_lab
@@ -115,7 +115,7 @@ def main() -> None:
         for kind in sys.argv[1:] or LARGE:
             path = Path(folder, f"{kind}.onnx")
             onnx.save(LARGE[kind](20_000), path)
-            rounds = [one_round(lab, path, at == 0) for at in range(3)]
+            rounds = [one_round(lab, path, at == 0) for at in range(ROUNDS)]
             exported, both, alone, theirs = map(statistics.median, zip(*rounds, strict=True))
             show(f"{kind}: the exported graph, against Netron", exported, theirs, 0.2)
             show(f"{kind}: both graphs, against Netron's one", both, theirs, 0.3)

@@ -6,6 +6,7 @@ graph between the anchors around it. A node with no such region gets no origins.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 
 from gdebug.gc_pause import gc_paused
 from gdebug.graph.model import Graph, Node, Provenance, Trait, Value
@@ -37,7 +38,7 @@ def link(
 
 def main_origin(node: Node, origins: Sequence[Node]) -> Node:
     """The origin that stands for a node: the one that its op is named after, else the last."""
-    named = [origin for origin in origins if origin.op in node.op]
+    named = [origin for origin in origins if origin.op in node.op] if origins[1:] else ()
     return max(reversed(named), key=lambda origin: len(origin.op)) if named else origins[-1]
 
 
@@ -84,17 +85,14 @@ def _inherit(value: Value, before: Graph, counterparts: Mapping[str, str]) -> Va
 
 
 def _counterparts(before: Graph, after: Graph, evidence: Evidence) -> dict[str, str]:
-    counterparts = {}
-    for name in after.values:
-        if evidence.counterparts.get(name) in before.values:
-            counterparts[name] = evidence.counterparts[name]
-        elif evidence.trust_names and name in before.values:
-            # A rewrite may give a new value the name of one that it removed elsewhere.
-            new, old = after.producers.get(name), before.producers.get(name)
-            recorded = evidence.origins.get(new.name) if new else None
-            if not recorded or old is None or old.name in recorded or name in after.output_set:
-                counterparts[name] = name
-    return counterparts
+    found = {name: name for name in after.values if evidence.trust_names and name in before.values}
+    for name, new in after.producers.items() if evidence.origins else ():
+        # A rewrite may give a new value the name of one that it removed elsewhere.
+        old, recorded = before.producers.get(name), evidence.origins.get(new.name)
+        if recorded and old and old.name not in recorded and name not in after.output_set:
+            found.pop(name, None)
+    stated = evidence.counterparts.items()
+    return found | {new: old for new, old in stated if new in after.values and old in before.values}
 
 
 def is_same_work(old: Node, new: Node, before: Graph, after: Graph) -> bool:
@@ -131,7 +129,8 @@ class _Tracer:
                 self.pairs[node.name] = old = before.by_name[name]
                 for new_name, old_name in zip(node.writes, old.writes, strict=False):
                     self.anchors.setdefault(new_name, old_name)
-        self.surviving = set(self.anchors.values())
+        self.bounds = before.constants.union(self.anchors.values())
+        """The values at which a region ends."""
 
     def origins(self) -> dict[str, tuple[str, ...]]:
         found: dict[str, tuple[str, ...]] = {}
@@ -186,11 +185,7 @@ class _Tracer:
             if node is None or node.name in reached:
                 continue
             reached[node.name] = node
-            stack += [
-                name
-                for name in node.reads
-                if name not in self.surviving and name not in self.before.constants
-            ]
+            stack += filterfalse(self.bounds.__contains__, node.reads)
         ordered = sorted(reached.values(), key=lambda node: self.order[node.name])
         # What does not follow from the group's inputs was removed for another reason.
         fed, region = set(starts), []

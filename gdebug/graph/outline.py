@@ -75,9 +75,11 @@ def inherit_outline(graph: Graph, exported: Graph, paths: Paths) -> Paths:
     found: Paths = {}
     for node in graph.nodes:
         origins = [exported.by_name[name] for name in node.origins if name in paths]
-        makers = (graph.producers[name].name for name in node.reads if name in graph.producers)
-        nearby = next((found[name] for name in makers if found.get(name)), ())
-        found[node.name] = paths[main_origin(node, origins).name] if origins else nearby
+        if origins:
+            found[node.name] = paths[main_origin(node, origins).name]
+        else:
+            makers = (graph.producers[name].name for name in node.reads if name in graph.producers)
+            found[node.name] = next((found[name] for name in makers if found.get(name)), ())
     return found
 
 

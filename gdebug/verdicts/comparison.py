@@ -82,7 +82,9 @@ class Comparison(Result):
     @property
     def ok(self) -> bool:
         """Whether the outputs agree: with each other, and with eager PyTorch."""
-        if (judged := self.judgement) and (judged.refusal or judged.vacuous or judged.has_no_finite_value):
+        if (judged := self.judgement) and (
+            judged.refusal or judged.vacuous or judged.has_no_finite_value
+        ):
             return False
         return self.first_bad is None and (self.export is None or self.export.ok)
 

@@ -312,7 +312,10 @@ class _Replies:
     def _read(self, process: Process) -> None:
         assert process.stdout is not None
         try:
-            with process.stdout as pipe, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            with (
+                process.stdout as pipe,
+                contextlib.suppress(EOFError, OSError, pickle.UnpicklingError),
+            ):
                 while True:
                     self.unread[self._count + 1] = pickle.load(pipe)
                     self._count += 1

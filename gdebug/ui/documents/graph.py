@@ -45,9 +45,7 @@ def frames_of(source: Source) -> list[FrameDoc]:
 
 def _shown(attribute: Any, node: Node) -> str:
     """A tree ensemble keeps millions of numbers in one attribute. A kernel's are sentences."""
-    if node.code:
-        return str(attribute)
-    if isinstance(attribute, int):
+    if node.code or type(attribute) in (int, float, bool):
         return str(attribute)
     start = attribute[:_LONGEST_ATTRIBUTE] if isinstance(attribute, list) else attribute
     return str(plain(start))[:_LONGEST_ATTRIBUTE]

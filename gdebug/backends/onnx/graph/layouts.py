@@ -7,6 +7,7 @@ node keeps that node's name, with a suffix. Either may then absorb a residual Ad
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from onnx import ModelProto, NodeProto
 
@@ -28,8 +29,8 @@ class Layouts:
 
 def follow_layouts(before: Graph, model: ModelProto) -> Layouts:
     found = Layouts()
-    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    present = {name for node in model.graph.node for name in node.output[:]}
+    weights = cache(lambda: {tensor.name: tensor.dims for tensor in model.graph.initializer})
+    present = cache(lambda: {name for node in model.graph.node for name in node.output[:]})
     for node in model.graph.node:
         result = next(iter(node.output), "")
         if result in before.values and node.name in before.by_name and node.domain != NCHWC:
@@ -41,7 +42,7 @@ def follow_layouts(before: Graph, model: ModelProto) -> Layouts:
             continue
         if (layout := _layout_of(node, found.layouts)) is None:
             narrow = result.removeprefix(WIDENED)
-            if narrow in before.producers and narrow not in present:
+            if narrow in before.producers and narrow not in present():
                 found.counterparts[result] = narrow
             continue
         found.layouts[result] = layout
@@ -57,7 +58,7 @@ def follow_layouts(before: Graph, model: ModelProto) -> Layouts:
         batch, channels, *space = value.shape
         if layout == "nhwc":
             found.types[result] = value.dtype, (batch, *space, channels)
-        elif padded := _padded_channels(node, channels, weights, found.types):
+        elif padded := _padded_channels(node, channels, weights(), found.types):
             found.types[result] = "float32", (batch, padded, *space)
     return found
 

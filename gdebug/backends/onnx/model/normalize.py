@@ -104,6 +104,8 @@ def name_nodes(model: ModelProto) -> set[str]:
 def _sort(graph: GraphProto, outer: ChainMap[str, None]) -> None:
     ends = (*(value.name for value in graph.input), *protos.stored_names(graph))
     given = outer.new_child(dict.fromkeys(ends))
+    if _is_flat_and_sorted(graph, given):
+        return
     makers: dict[str, int] = {}
     for at, node in enumerate(graph.node):
         for name in filter(None, node.output[:]):
@@ -133,6 +135,21 @@ def _sort(graph: GraphProto, outer: ChainMap[str, None]) -> None:
         ordered = GraphProto(node=nodes)
         del graph.node[:]
         graph.node.extend(ordered.node)
+
+
+def _is_flat_and_sorted(graph: GraphProto, given: ChainMap[str, None]) -> bool:
+    """As exporters write it. One pass tells, in a third of the time."""
+    if len(given.maps) > 2:  # a body, which sees all the names around it
+        return False
+    known = set().union(*given.maps)
+    for node in graph.node:
+        if not known.issuperset(node.input[:]) or (node.attribute and any(protos.bodies(node))):
+            return False
+        for name in filter(None, node.output[:]):
+            if name in known:
+                return False
+            known.add(name)
+    return all(value.name and value.name in known for value in graph.output)
 
 
 def _stable_order(graph: GraphProto, needs: list[set[int]]) -> list[int]:

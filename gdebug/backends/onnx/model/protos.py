@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import onnx
+from msgspec.msgpack import encode
 from onnx import (
     AttributeProto,
     GraphProto,
@@ -205,12 +206,13 @@ def size_of(tensor: TensorProto) -> int:
 
 def fingerprint(model: ModelProto) -> str:
     """Equal for models that differ only in the names and order of nodes, as two builds may."""
-    parts = []
-    for graph in graphs(model.graph):
+    parts, pending = [], [model.graph]
+    for graph in pending:
         for node in graph.node:
-            parts.append(repr((node.op_type, node.domain, node.input[:], node.output[:])))
-            if node.attribute:
-                plain = (a.SerializeToString() for a in node.attribute if not a.HasField("g"))
-                parts[-1] += repr(sorted(plain))
-        parts += [repr((t.name, t.dims[:], t.raw_data)) for t in graph.initializer]
-    return hashlib.sha1("".join(sorted(parts)).encode(), usedforsecurity=False).hexdigest()
+            stated = node.attribute[:]
+            plain = sorted([a.SerializeToString() for a in stated if a.type != _GRAPH])
+            if len(plain) < len(stated):
+                pending += [body for _, body in bodies(node)]
+            parts.append(encode((node.op_type, node.domain, node.input[:], node.output[:], plain)))
+        parts += [encode((t.name, t.dims[:], t.raw_data)) for t in graph.initializer]
+    return hashlib.sha1(b"".join(sorted(parts)), usedforsecurity=False).hexdigest()

@@ -140,8 +140,10 @@ class Weights:
                     source = _external_file(extent.file, beside, tensor.name)
                     names[extent.file] = self._workspace.new_path(".bin").name, source
                 self._borrow(tensor, extent, *names[extent.file])
-            elif (apart and at in apart) or size_of(tensor) >= INLINE_BYTES:
+            elif (apart and at in apart) or (size := size_of(tensor)) >= INLINE_BYTES:
                 large.append((tensor, apart.get(at) if apart else None))
+            elif tensor.data_type == TensorProto.FLOAT and 0 < size == len(tensor.raw_data):
+                continue  # the commonest by far, and any bytes are floats
             elif protos.dtype_name(tensor.data_type) or tensor.data_type <= 0:
                 checked_array(tensor)
         with self._appending() as append:
