@@ -1,10 +1,12 @@
+import shutil
+
 import numpy as np
 import onnx
 import pytest
 
 import gdebug
 from gdebug.examples import small_cnn
-from tests.models import conv_bn_relu, inputs_of, normal, ops, parse, plain_run
+from tests.models import conv_bn_relu, inputs_of, normal, ops, parse, plain_run, plain_saved
 
 PAIR = "g (float[n,2] x, int64[n] k) => (float[n,2] y) { y = Gather(x, k) }"
 X, K = normal(3, 2), np.array([2, 0, 1])
@@ -101,6 +103,25 @@ def test_external_weights_are_read_and_left_untouched(debug, tmp_path):
     assert {
         file: (file.read_bytes(), file.stat().st_nlink) for file in path.parent.iterdir()
     } == before
+
+
+def test_large_weights_are_optimized_where_they_are_until_they_change(debug, tmp_path, monkeypatch):
+    monkeypatch.setattr("gdebug.backends.onnx.ort.running._HEAVY_BYTES", 0)
+    monkeypatch.setattr("gdebug.backends.onnx.model.weights._MOST_COPIED_EARLY", 0)
+    path, copies, copy = save_with_external_data(tmp_path / "mes modèles"), [], shutil.copyfile
+    monkeypatch.setattr(shutil, "copyfile", lambda *paths: copies.append(copy(*paths)))
+    s, changed = debug(path), debug(path)
+    expected = sorted(node.op_type for node in plain_saved(path, tmp_path).graph.node)
+    assert sorted(ops(s.optimized)) == sorted(ops(changed.optimized)) == expected
+    assert not copies
+    assert s.compare().ok and len(copies) == 1
+    with path.with_name("w.bin").open("ab") as file:
+        file.write(b"more")
+    for session in (s, changed):
+        session.configure(level="disable")
+    assert "BatchNormalization" in ops(s.optimized)
+    with pytest.raises(gdebug.ModelError, match="has changed since it was opened"):
+        changed.diff()
 
 
 def test_a_model_without_its_weights_still_shows(debug, tmp_path):

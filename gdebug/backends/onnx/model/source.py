@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO
@@ -15,7 +15,7 @@ from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.model import protos, reader
 from gdebug.backends.onnx.model.bounds import check_bounds
 from gdebug.backends.onnx.model.normalize import blaming_the_model, normalize
-from gdebug.backends.onnx.model.weights import Weights, pieces_of, total_bytes
+from gdebug.backends.onnx.model.weights import Weights, extent_of, pieces_of, point_at, total_bytes
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
 from gdebug.errors import ModelError, OptimizerError, RunError
 from gdebug.files import note_read, writing
@@ -61,6 +61,20 @@ class ModelFile:
         with writing(path):
             path.write_bytes(self.model.SerializeToString())
         return str(path)
+
+    def on_originals(self) -> tuple[bytes, str] | None:
+        """The model with its weights in the user's own files, and their one folder. None if the
+        weights are copied already, or if not all of them can be read there."""
+        originals = self.weights.originals()
+        if len(folders := {path.parent for path in originals.values()}) != 1:
+            return None
+        model = protos.copy_of(self.model)
+        for tensor in protos.tensors(model):
+            if extent := extent_of(tensor):
+                if extent.file not in originals:
+                    return None
+                point_at(tensor, replace(extent, file=originals[extent.file].name))
+        return model.SerializeToString(), str(folders.pop())
 
     @cached_property
     def weight_bytes(self) -> int:

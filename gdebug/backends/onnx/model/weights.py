@@ -84,7 +84,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 class Weights:
-    """ONNX Runtime reads external data only from beside the model, so a user's files are copied
+    """ONNX Runtime reads a model's external data from one folder, so a user's files are copied
     here. Drawing needs none of them, and never waits for that."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -93,6 +93,7 @@ class Weights:
         self._pack = workspace.new_path(".bin")
         self._by_digest: dict[bytes, Extent] = {}
         self._uncopied: dict[str, tuple[Path, tuple[int, int] | None, int]] = {}
+        self._stamps: dict[Path, tuple[int, int] | None] = {}
         self._nowhere = ""
         self._lock = threading.Lock()
 
@@ -171,7 +172,7 @@ class Weights:
         if extent.length < INLINE_BYTES and stamp and end <= stamp[0] and _is_data(source, stamp):
             embed(tensor, read_extent(source, extent))
         else:
-            self._uncopied[name] = source, stamp, max(needed, end)
+            self._uncopied[name], self._stamps[source] = (source, stamp, max(needed, end)), stamp
             point_at(tensor, Extent(name, extent.offset, extent.length))
 
     def prepare(self) -> None:
@@ -191,6 +192,17 @@ class Weights:
     @property
     def is_ready(self) -> bool:
         return not (self._uncopied or self._nowhere)
+
+    def originals(self) -> dict[str, Path]:
+        """The user's file behind each that is not copied yet, if it was whole."""
+        return {
+            name: source.resolve()
+            for name, (source, stamp, needed) in self._uncopied.copy().items()
+            if stamp and stamp[0] >= needed and _is_data(source, stamp)
+        }
+
+    def have_originals_changed(self) -> bool:
+        return any(stamp != _stamp(source) for source, stamp in self._stamps.items())
 
     def ready(self) -> None:
         """Make every tensor readable in the workspace."""

@@ -37,11 +37,13 @@ from gdebug.graph.model import Graph, Trait
 from gdebug.graph.partitions import NO_REASON, Partitions, in_a_row
 from gdebug.limits import Limits
 from gdebug.progress import report
+from gdebug.workers.process import Worker
 
 _HEAVY_BYTES = 16 << 20
 """From here on, not rewriting the weights saves more than ModelCompiler costs."""
 _MANY_WEIGHTS = 2000
 """A session takes quadratic time to set its weights up, and ModelCompiler skips that."""
+_DOING = "optimizing the model"
 _CPU = "CPUExecutionProvider"
 _session_keys = itertools.count()
 _will_step: ContextVar[str | None] = ContextVar("will_step", default=None)
@@ -62,6 +64,16 @@ def _optimizing(
     return "optimize", file.path, settings, weights, is_heavy
 
 
+def _before_the_copy(worker: Worker, file: ModelFile, settings: SessionSettings) -> Any:
+    """The optimized graph from the user's own files, so that a picture waits for no copy."""
+    weights = file.weights
+    if weights.is_ready or file.weight_bytes <= _HEAVY_BYTES or weights.have_originals_changed():
+        return None
+    found = file.on_originals()
+    answer = found and worker.call(_DOING, "optimize_in_place", *found, settings)
+    return None if weights.have_originals_changed() else answer
+
+
 class OnnxRunning:
     def __init__(self, runtime: OnnxRuntime, caches: Caches, limits: Limits) -> None:
         self.runtime, self.limits = runtime, limits
@@ -76,7 +88,8 @@ class OnnxRunning:
         """What ONNX Runtime makes of a model, and for each pass that ran whether it fired."""
         worker = self.runtime.worker(settings.build)
         with _advising(file):
-            data, log = worker.call("optimizing the model", *_optimizing(file, settings, weights))
+            early = None if weights else _before_the_copy(worker, file, settings)
+            data, log = early or worker.call(_DOING, *_optimizing(file, settings, weights))
         model = ModelProto.FromString(data)
         drop_repeated_constants(model)
         return model, log

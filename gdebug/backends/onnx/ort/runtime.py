@@ -24,7 +24,7 @@ from gdebug.workers.workspace import Workspace
 _WORKER = WorkerSpec(
     "ONNX Runtime",
     "gdebug.backends.onnx.ort.worker.service:start",
-    logging_methods=("optimize", "list_passes", "assignment"),
+    logging_methods=("optimize", "optimize_in_place", "list_passes", "assignment"),
     log_noise=r"\[I:",
 )
 _REMOTE = "azure"

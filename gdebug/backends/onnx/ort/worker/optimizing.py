@@ -92,6 +92,16 @@ def optimize(
     return saved
 
 
+def optimize_in_place(
+    model: bytes, folder: str, settings: SessionSettings
+) -> tuple[bytes, list[tuple[str, bool]]] | None:
+    """Like `optimize`, with the weights read from `folder`. None leaves the model to that."""
+    if settings.device == "cpu" and _COMPILER_RUNS_ALL:
+        with contextlib.suppress(Exception):
+            return _compile(model, settings, None, folder), _passes_logged()
+    return None
+
+
 def _saved(
     model: str, settings: SessionSettings, weights: NewWeights | None
 ) -> tuple[bytes, list[tuple[str, bool]]]:
@@ -117,7 +127,9 @@ def _is_in(file: str, offset: int, raw: Array) -> bool:
         return all(earlier.read(piece.size) == piece.tobytes() for piece in pieces)
 
 
-def _compile(model: str, settings: SessionSettings, weights: NewWeights | None) -> bytes:
+def _compile(
+    model: str | bytes, settings: SessionSettings, weights: NewWeights | None, folder: str = ""
+) -> bytes:
     """The same graph as `save` gives, without rewriting the weights that did not change."""
     options, _ = options_for(settings)
     options.log_severity_level = 1
@@ -125,6 +137,9 @@ def _compile(model: str, settings: SessionSettings, weights: NewWeights | None) 
     if settings.disabled:
         disabled = ";".join(settings.disabled)
         options.add_session_config_entry("optimization.disable_specified_optimizers", disabled)
+    if folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, folder)
     file: IO[bytes] | None
 
     def locate(name: str, value: Any, existing: Any) -> Any:

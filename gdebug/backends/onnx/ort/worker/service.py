@@ -32,7 +32,8 @@ def start(log: Path, *libraries: str) -> Service:
     functions = (
         *(sessions.about, placing.check_device, sessions.check_libraries),
         *(sessions.run_model, placing.assignment, placing.run_part, racing.race),
-        *(optimizing.list_passes, optimizing.optimize, optimizing.save, measuring.profile),
+        *(optimizing.list_passes, optimizing.optimize, optimizing.optimize_in_place),
+        *(optimizing.save, measuring.profile),
         *(training.differentiate, training.optimize_step, training.memory_clusters),
         *(training.run_step, training.time_step),
         *(store.load, store.load_array, store.put, store.fetch, store.move, free),
