@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gdebug.backends.pytorch.modules import Call, Scripted, borrowed, keep_tensor_outputs
+from gdebug.backends.pytorch.strays import without_strays
 from gdebug.backends.quiet import quiet
 from gdebug.errors import ModelError
 
@@ -27,4 +28,5 @@ def export_program(module: torch.nn.Module, call: Call, is_open: bool = False) -
         for tensor in example.tensors():
             shapes[tensor] = {a: torch.export.Dim.AUTO for a, n in enumerate(tensor.shape) if n > 1}
         dynamic = shapes.dynamic_shapes(module, args, kwargs) if is_open else None
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=False)
+        with without_strays(module):
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic, strict=False)

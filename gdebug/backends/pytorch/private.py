@@ -4,8 +4,9 @@ import contextlib
 import importlib
 import os
 from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 import torch.utils.checkpoint
 from torch import fx
 from torch._functorch.compile_utils import fx_graph_cse
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -24,7 +25,7 @@ from gdebug.backends.quiet import quiet
 from gdebug.errors import SetupError
 from gdebug.gc_pause import gc_paused
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "fx_graph_cse", "pytree"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "fx_graph_cse", "is_fake", "pytree"]
 
 
 def _check_hook(takes_effect: bool, purpose: str) -> None:
@@ -330,6 +331,22 @@ def bytes_held(work: Callable[[], object], kind: str) -> dict[str, tuple[int, in
         first, last = (bisect_right(times, at) for at in span)
         found[name] = held[first], max(held[first : last + 1]), held[last]
     return found
+
+
+def leave_out_of_copies(module: torch.nn.Module, kind: type) -> None:
+    """Copies and pickles of the module then lack its forward hooks of this class. Call it again
+    once those are removed."""
+    hooks: Any = module._forward_pre_hooks, module._forward_hooks
+    flags = module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called
+
+    def reduce(table: dict[int, Any], holder: dict[int, Any], _protocol: int) -> Any:
+        kept = [(key, it) for key, it in table.items() if not isinstance(holder.get(key), kind)]
+        return OrderedDict, (), None, None, iter(kept)
+
+    for table, holder in zip((*hooks, *flags), hooks * 2, strict=True):
+        vars(table).pop("__reduce_ex__", None)
+        if any(isinstance(hook, kind) for hook in holder.values()):
+            vars(table)["__reduce_ex__"] = partial(reduce, table, holder)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[Any]:

@@ -33,6 +33,7 @@ from gdebug.backends.pytorch import private
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
 from gdebug.backends.pytorch.outputs import Loss, loss_of, tensors_of
 from gdebug.backends.pytorch.randomness import own_randomness
+from gdebug.backends.pytorch.strays import without_strays
 from gdebug.backends.pytorch.watching.moment import Moment, RandomStates, as_at
 from gdebug.backends.quiet import quiet
 from gdebug.errors import GdebugError, ModelError, UsageError
@@ -190,6 +191,7 @@ def record(
     with contextlib.ExitStack() as stack:
         for guard in (borrowed(module, train=True), quiet("torch"), torch.inference_mode(False)):
             stack.enter_context(guard)
+        stack.enter_context(without_strays(module, setup.loss))
         stack.enter_context(own_randomness(device, device.type != "cpu"))
         stack.enter_context(as_at(setup.moment))
         draws = RandomStates.outside_torch()

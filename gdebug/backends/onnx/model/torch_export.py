@@ -20,6 +20,7 @@ from gdebug.backends.pytorch.modules import (
     cause_of,
 )
 from gdebug.backends.pytorch.programs import Constraints
+from gdebug.backends.pytorch.strays import without_strays
 from gdebug.backends.quiet import quiet
 from gdebug.errors import ModelError
 
@@ -72,7 +73,7 @@ def _export(model: Any, call: Call, shapes: Any) -> Any:
     try:
         # On failure the exporter prints the whole partial graph.
         silent = contextlib.redirect_stderr(io.StringIO())
-        with quiet("torch", "torch.onnx"), silent, _Exportable():
+        with quiet("torch", "torch.onnx"), silent, _Exportable(), without_strays(model):
             return torch.onnx.export(
                 model,
                 call.args,
