@@ -37,13 +37,16 @@ class Watcher:
         failed = self._loop.failed()
         return failed.args, failed.kwargs
 
-    def debug(self, loss: Callable[[Any], Any] | None = None) -> Session:
+    def debug(
+        self, loss: Callable[[Any], Any] | None = None, *, micro_batch: int | None = None
+    ) -> Session:
         """A training session on the failing micro-batch. Each of its runs has the random state,
         the autocast precision, the modes and the small buffers that the model had then.
 
         `loss` is a function from the model's outputs to the loop's loss, as for `gdebug.debug`.
+        `micro_batch` picks another of those that the error names.
         """
-        failed = self._loop.failed()
+        failed = self._loop.failed(micro_batch)
         return debug(
             self._loop.model,
             failed,

@@ -108,6 +108,7 @@ def one_rank(rank, meeting):
     for module in (model, plain):  # a collective writes in place without saying so
         module(x).sum().backward()
     assert_equal_training(model, plain)
+    distributed.barrier()  # a gloo thread that frees a tensor while Python ends aborts the process
     distributed.destroy_process_group()
 
 
@@ -186,3 +187,24 @@ def test_a_block_with_a_graph_break_runs_once_and_eagerly(debug):
     assert len(calls) == 2 * 21
     assert peak < 0.85 * train_compiled(task, plain, disable=True)
     assert_equal_training(task.model, plain)
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_model_that_accelerate_prepared_runs_its_own_weights(debug):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    model, batch = small_language_model()
+    session = debug(model, batch, train=True, precision="bf16")
+    session.recompute.level = 1
+    session.recompute.install()
+    AcceleratorState._reset_state(True)
+    try:
+        model = Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+    finally:
+        AcceleratorState._reset_state(True)
+    twin = copy.deepcopy(model)
+    with warnings.catch_warnings(action="error"):
+        twin(*batch).backward()
+    assert all(p.grad is None for p in model.parameters())
+    assert all(p.grad is not None for p in twin.parameters())

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import pickle
 import random
 
 import pytest
@@ -115,7 +116,7 @@ def test_a_bad_input_in_a_reused_buffer_leaves_weights_and_statistics_whole():
 def test_the_steps_that_a_scaler_skips_do_not_stop_it(fused):
     model, scaler = steady()[0], torch.amp.GradScaler("cpu", init_scale=2.0**30)
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
-    with gdebug.watch(model, optimizer):
+    with gdebug.watch(model, optimizer) as watcher:
         for x in torch.randn(25, 8, 4):
             with torch.autocast("cpu", torch.float16):
                 loss = model(x)
@@ -124,7 +125,7 @@ def test_the_steps_that_a_scaler_skips_do_not_stop_it(fused):
             scaler.update()
             optimizer.zero_grad()
     assert scaler.get_scale() < 2.0**20
-    assert 0 < optimizer.state[model.last.bias]["step"] < 25
+    assert 0 < optimizer.state[model.last.bias]["step"] == watcher.steps < 25
 
 
 def test_large_and_sparse_gradients_are_no_alarm():
@@ -255,3 +256,43 @@ def test_gradients_from_torch_func_are_stopped_too():
         found = torch.func.vmap(slope, (None, 0))(weights, torch.full((2, 4), torch.nan))
         model.weight.grad = found["weight"].mean(0)
         optimizer.step()
+
+
+class Length(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).square().sum(-1).sqrt().mean()
+
+
+def test_a_batch_that_the_loop_skipped_is_not_accused():
+    model, zeros = Length(4, 4, bias=False), torch.zeros(2, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(gdebug.RunError, match="2 of 2"), gdebug.watch(model, optimizer) as watcher:
+        model(zeros * torch.nan)
+        model(zeros).backward()
+        optimizer.step()
+    assert torch.equal(watcher.batch[0][0], zeros)
+
+
+def test_batches_that_share_a_backward_pass_are_all_named_and_kept():
+    model = Length(4, 4, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    with (
+        pytest.raises(gdebug.RunError, match=r"1 of 2. It shares its backward pass with 2,"),
+        gdebug.watch(model, optimizer) as watcher,
+    ):
+        (model(torch.ones(2, 4)) + model(torch.zeros(2, 4))).backward()
+        optimizer.step()
+    with watcher.debug() as first, watcher.debug(micro_batch=2) as second:
+        assert torch.tensor(first.run().resume().gradients["weight"]).isfinite().all()
+        assert first_nan(second).op == "div"
+    with pytest.raises(gdebug.UsageError, match="kept: 1, 2"):
+        watcher.debug(micro_batch=3)
+
+
+def test_a_copy_or_a_checkpoint_has_the_users_hooks_and_none_of_the_watch():
+    model = nn.Linear(2, 2)
+    model.register_forward_hook(print)
+    with gdebug.watch(model, torch.optim.SGD(model.parameters())):
+        saved, twin = pickle.dumps(model), copy.deepcopy(model)
+    assert saved == pickle.dumps(model)
+    assert list(twin._forward_hooks.values()) == [print] and not twin._forward_pre_hooks

@@ -1,6 +1,5 @@
 """Watching a training loop, to stop it before a non-finite update and keep the batch at fault."""
 
-import functools
 import math
 import sys
 import warnings
@@ -20,7 +19,8 @@ from gdebug.errors import RunError, UsageError
 _MOST_BATCHES = 1024
 """Of one step. A loop whose optimizer never steps must not fill the memory."""
 _UNSEEN = (
-    "No batch was seen: call the module that is watched, not its forward, and not under torch.func."
+    "No batch was seen: call the module that is watched, not its forward, and not under torch.func "
+    "or a reentrant checkpoint."
 )
 _SMALL = 16384
 """Elements of a gradient that is quicker to copy than to sum by a call of its own."""
@@ -56,6 +56,9 @@ class LoopWatch:
         self.steps = 0
         self._seen: deque[_Seen] = deque(maxlen=_MOST_BATCHES)
         self._failed: MicroBatch | None = None
+        self._suspects: dict[int, MicroBatch] = {}
+        """By their number in the step that was stopped."""
+        self._was_stopped = False
         self._versions: list[int] = []
         self._hooks: list[Any] = []
 
@@ -74,11 +77,13 @@ class LoopWatch:
             self._optimizer.register_step_pre_hook(self._before_step),
             self._optimizer.register_step_post_hook(self._after_step),
         ]
+        private.leave_out_of_copies(self._called, _Uncopied)
 
     def stop(self, error: BaseException | None) -> None:
         for hook in self._hooks:
             hook.remove()
         self._hooks = []
+        private.leave_out_of_copies(self._called, _Uncopied)
         if error is not None and _is_out_of_memory(error) and self._seen:
             self._keep(self._seen[-1].batch)
             error.add_note("gdebug kept the batch: watcher.debug() opens a session on it.")
@@ -89,21 +94,25 @@ class LoopWatch:
                 stacklevel=3,
             )
 
-    def failed(self) -> MicroBatch:
+    def failed(self, number: int | None = None) -> MicroBatch:
         """Else the last one of a step that was never finished, as after any other error."""
         if self._failed is None and not self._seen:
+            finished = f"{self.steps} steps were watched, and each finished."
             raise UsageError(
-                f"There is no failing batch: {self.steps} steps were watched, and each finished."
+                _UNSEEN if self._was_stopped else f"There is no failing batch: {finished}"
             )
+        if number is not None and number not in self._suspects:
+            kept = ", ".join(map(str, self._suspects)) or "only the last, so leave it out"
+            raise UsageError(f"micro_batch={number!r} is not among those that were kept: {kept}.")
         if self._failed and self._versions != self._weight_versions():
             warnings.warn(
                 "The weights have changed since that step, so it may no longer go wrong.",
                 stacklevel=3,
             )
-        return self._failed or self._seen[-1].batch
+        return self._suspects[number] if number else self._failed or self._seen[-1].batch
 
     def _keep(self, batch: MicroBatch) -> None:
-        self._failed, self._versions = batch, self._weight_versions()
+        self._failed, self._versions, self._suspects = batch, self._weight_versions(), {}
 
     def _weight_versions(self) -> list[int]:
         return [private.version_of(parameter) for parameter in self.model.parameters()]
@@ -166,7 +175,7 @@ class LoopWatch:
 
     def _after_step(self, *_: Any) -> None:
         self._seen.clear()
-        self.steps += 1
+        self.steps += not getattr(self._optimizer, "found_inf", False)
         if self._narrow and not _is_finite(_norm(self._narrow)) and (name := self._spoiled()):
             raise RunError(
                 f'The update of step {self.steps} made "{name}" NaN or Inf, though its gradients '
@@ -197,26 +206,35 @@ class LoopWatch:
         )
         spoiled = next((name for p, name in names.items() if not p.isfinite().all()), None)
         text += f' "{spoiled}" was not finite before.' if spoiled else " The weights are whole."
+        self._was_stopped = True
         if not self._seen:
             return f"{text} {_UNSEEN}"
-        at = self._culprit()
+        at, *rest = suspects = self._culprits()
         self._keep(batch := self._seen[at].batch)
+        self._suspects = {each + 1: self._seen[each].batch for each in suspects}
         batch.moment.restore_buffers()
         which = f"micro-batch {at + 1} of {len(self._seen)}" if len(self._seen) > 1 else "its batch"
+        if rest:
+            which += (
+                f". It shares its backward pass with {', '.join(str(each + 1) for each in rest)}, "
+                f"so the fault may be in any of these: try debug(micro_batch={rest[0] + 1}) too"
+            )
         shared = torch.distributed.is_available() and torch.distributed.is_initialized()
         others = " Gradients are shared, so the fault may be in another rank's batch." * shared
         self._seen.clear()
         return f"{text} watcher.debug() opens a session on {which}.{others}"
 
-    def _culprit(self) -> int:
-        """Among those since the gradients were last finite: the first whose output is not, else
-        the first after which they were not."""
+    def _culprits(self) -> list[int]:
+        """Among those of the backward pass after which the gradients were first not finite: the
+        first whose output is not, else all."""
         seen = list(self._seen)
         start = max((at + 1 for at, it in enumerate(seen) if _is_finite(it.norm)), default=0)
         end = next((at for at in range(start, len(seen)) if seen[at].norm is not None), None)
         end = len(seen) - 1 if end is None else end
-        outputs = ((at, seen[at].output) for at in range(start, end + 1))
-        return next((at for at, sum in outputs if sum is not None and not _is_finite(sum)), end)
+        among = range(start, end + 1)
+        used = [at for at in among if seen[at].had_backward] or list(among)
+        outputs = ((at, seen[at].output) for at in used)
+        return [at for at, sum in outputs if sum is not None and not _is_finite(sum)][:1] or used
 
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
@@ -230,13 +248,6 @@ class _Uncopied:
 
     def __call__(self, *args: Any) -> Any:
         return self._hook(*args)
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (_ignore,)
-
-
-def _ignore(*_: Any) -> None:
-    return None
 
 
 def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor | float:

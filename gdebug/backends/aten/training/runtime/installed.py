@@ -1,6 +1,7 @@
 """Putting a plan on a model: each module's `forward` tells the tape whose ops are running."""
 
 import functools
+import inspect
 import warnings
 
 import torch
@@ -43,6 +44,10 @@ def _forward(module: _Any, forward: _Any, /, *args: _Any, **kwargs: _Any) -> _An
     return result
 
 
+def _unbound(function: _Any, module: _Any, /, *args: _Any, **kwargs: _Any) -> _Any:
+    return _forward(module, functools.partial(function, module), *args, **kwargs)
+
+
 def _miss(model: _Any, own: _Keys, tape: _Any) -> str:
     if tape is None:
         return "the model runs under checkpoint, other saved-tensor hooks or torch.func"
@@ -65,13 +70,17 @@ class InstalledPlan:
             model.get_submodule(name)  # an error for another model, before anything changes
         self._keys = {}
         for name, module in model.named_modules():
-            is_container = getattr(module.forward, "__func__", None) is torch.nn.Module.forward
-            if is_container or isinstance(module, torch.jit.ScriptModule):
+            own: _Any = inspect.ismethod(module.forward) and module.forward.__func__
+            if own is torch.nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
                 continue
             if "_recompute" not in vars(module):
                 forward = functools.partial(_forward, module, module.forward)
                 functools.update_wrapper(forward, module.forward)
                 vars(forward)["_recompute_over"] = vars(module).get("forward")
+                if own and module.forward.__self__ is module:
+                    # accelerate wraps and binds this, so that a copy of the model runs itself.
+                    unbound = functools.update_wrapper(functools.partial(_unbound, own), own)
+                    vars(forward)["__func__"] = unbound
                 module.forward = forward
             keys = _Keys(name, plan.get(name, ""), blocks, autocast)
             module._recompute = self._keys[module] = keys
