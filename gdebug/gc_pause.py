@@ -1,6 +1,7 @@
 """Holding Python's cycle collector back while a large structure is built, and waking it."""
 
 import _thread
+import atexit
 import gc
 import os
 import sys
@@ -9,6 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _pauses: set[object] = set()
+_collecting = _thread.allocate_lock()
+# A thread that is freeing a tensor while Python ends aborts the process.
+atexit.register(_collecting.acquire, timeout=5)
 
 
 @contextmanager
@@ -52,6 +56,7 @@ def collect_soon() -> None:
 
     def collect() -> None:
         time.sleep(0.2)  # until the object that is dying has let go of the rest
-        gc.collect()
+        with _collecting:
+            gc.collect()
 
     _thread.start_new_thread(collect, ())
