@@ -185,7 +185,7 @@ class Capabilities:
     notice_writes: Callable[[Config], None] | Unavailable = Unavailable(
         "This target borrows no weights."
     )
-    """Before a verdict: reads borrowed weights, to find writes that nothing has counted."""
+    """Before a verdict or a file: reads borrowed weights, to find uncounted writes."""
     step: Callable[[Graph, Inputs], Executor] | Unavailable = Unavailable(
         "This target cannot run single nodes."
     )

@@ -5,7 +5,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Node
+from gdebug.graph.tracing import BREAK, PYTHON
+from gdebug.tables import plain
+
+_OF_THE_RUN = re.compile(r"0x[0-9a-f]+|\b(cpu|cuda|meta)(:\d+)?")
+"""Addresses and devices."""
+_FACTS = "runs as", "requires_grad", "schema"
+"""Attributes that tell of a node, and are no arguments of it."""
 
 
 def model_digest(ops: Iterable[Any], weights: Iterable[Iterable[Any]]) -> str:
@@ -47,3 +54,19 @@ def _edges(graph: Graph, outer: Mapping[str, int]) -> list[Any]:
 def is_same_model(saved: str, live: str) -> bool:
     """An older file may have no `ends_digest`."""
     return saved in (live, re.sub(r"\(\w+\)", "", live))
+
+
+def first_with_other_constants(saved: Graph, live: Graph) -> str | None:
+    """Of two graphs for the same inputs."""
+
+    def constants(node: Node, graph: Graph) -> dict[int | str, str]:
+        values = (graph.values.get(name) for name in node.inputs)
+        small = {at: it.literal for at, it in enumerate(values) if it and it.kind == "constant"}
+        stated = {**small, **plain(node.attributes)}.items()
+        return {key: _OF_THE_RUN.sub("", str(item)) for key, item in stated if key not in _FACTS}
+
+    is_wired_alike = wiring(saved) == wiring(live)
+    for old, new in zip(saved.walk(), live.walk(), strict=True) if is_wired_alike else ():
+        if new.op not in (BREAK, PYTHON) and constants(old, saved) != constants(new, live):
+            return new.name
+    return None

@@ -93,6 +93,11 @@ command.add_command(tune)
 def report(model: str, output: str | None, source: bool, run: bool, **options: Any) -> None:
     """Write the debugger for a model, or for a saved session, as one page that works offline."""
     is_saved = model.lower().endswith(".gdebug")
+    if is_saved and (given := given_options(options)):
+        raise UsageError(
+            f"A saved session has its own settings, so --{given[0].replace('_', '-')} cannot "
+            "apply. Give the model instead."
+        )
     with gdebug.load(model) if is_saved else open_session(model, options) as session:
         for problem in _examine(session) if run and not is_saved else ():
             click.echo(f"gdebug: {problem}", err=True)

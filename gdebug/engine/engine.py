@@ -68,6 +68,13 @@ class Engine:
         """A new one each time, since it reads the caller's state on first use."""
         return replace(self._now)
 
+    def snapshot_to_keep(self) -> Snapshot:
+        """For a file, which must not pair a result with weights that were written to since."""
+        now = self.snapshot()
+        if not isinstance(now.can.notice_writes, Unavailable):
+            now.can.notice_writes(now.base)
+        return now
+
     @property
     def modes(self) -> list[Mode]:
         """Those that this model can be shown in."""

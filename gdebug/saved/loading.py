@@ -11,13 +11,12 @@ from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.planner import Loop, Plan
 from gdebug.backend.request import OpenRequest
 from gdebug.backends import registry
-from gdebug.backends.digest import is_same_model
+from gdebug.backends.digest import first_with_other_constants, is_same_model
 from gdebug.engine.analyses import ANALYSES
 from gdebug.engine.engine import Engine
 from gdebug.engine.inputs import given_inputs
 from gdebug.engine.settings import with_changes
 from gdebug.errors import Cancelled, GdebugError, InputError, ModelError, UsageError
-from gdebug.graph.tracing import BREAK, PYTHON
 from gdebug.limits import limits_from
 from gdebug.recompute.cards.iteration import OPTIMIZERS
 from gdebug.saved import inputs as stored_inputs
@@ -33,7 +32,6 @@ _PLAIN_INPUTS = (
     "A file holds its inputs as plain tuples, dicts and tensors. If the model needs their own "
     "classes, give them as inputs=."
 )
-_ADDRESS = re.compile(r"0x[0-9a-f]+")
 _PLACE = ("device", "provider_options")
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits", "parallelize")
 
@@ -72,9 +70,9 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
     try:
         contents = _with_newer_passes(engine, _for_model(engine, archive, contents))
         _restore_choices(engine, contents)
-        if model is None or _is_same_run(engine, contents):
-            if model is not None:
-                _check_traced(engine, archive, contents)
+        if model is None or (
+            _is_same_run(engine, contents) and _has_same_constants(engine, archive, contents)
+        ):
             _restore_results(engine, archive, contents)
     except BaseException:
         engine.close()
@@ -148,22 +146,28 @@ def _another_model(contents: Contents, why: str) -> ModelError:
     )
 
 
-def _check_traced(engine: Engine, archive: Archive, contents: Contents) -> None:
-    """The hash leaves a traced graph's constants out, since they follow the inputs' sizes."""
+def _has_same_constants(engine: Engine, archive: Archive, contents: Contents) -> bool:
+    """The hash leaves out the constants of PyTorch's ops, since they follow the inputs' sizes."""
     now = engine.snapshot()
-    if (tracing := now.exported.graph.tracing) is None:
-        return
-    saved = SavedBackend(archive, contents, now.base).export(now.base).graph
-    for old, new in zip(saved.nodes, now.exported.graph.nodes, strict=False):
-        was, live = (_ADDRESS.sub("", str(dict(it.attributes))) for it in (old, new))
-        if was != live and new.op not in (BREAK, PYTHON):
-            raise _another_model(contents, f'its node "{new.name}" has other constants')
-    if tracing.breaks:
+    if now.base.target == "onnx":
+        return True
+    live, saved = now.exported.graph, SavedBackend(archive, contents, now.base)
+    if node := first_with_other_constants(saved.export(now.base).graph, live):
+        is_same_torch = contents.versions.get("torch") == now.backend.info.versions().get("torch")
+        if live.tracing or (is_same_torch and not now.exported.notices):
+            raise _another_model(contents, f'its node "{node}" has other constants')
+        warnings.warn(  # as in a trace, which holds the numbers that its one run drew
+            f'The node "{node}" has other constants than in the file, so the saved results are '
+            "left out.",
+            stacklevel=4,
+        )
+    if live.tracing and live.tracing.breaks:
         warnings.warn(
             "The Python that runs at a graph break was not compared with the saved model's. If it "
             "has changed, the saved results do not hold: compute them again in a new session.",
             stacklevel=4,
         )
+    return node is None
 
 
 def _carried(engine: Engine, contents: Contents, step: Rerecorded) -> Contents:

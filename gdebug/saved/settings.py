@@ -81,5 +81,6 @@ def omissions(now: Snapshot, held: Iterable[Stored]) -> list[str]:
         return []
     return [
         f"Results of {', '.join(f'{name}()' for name in lost)} that were computed under other "
-        "settings, inputs or tolerances are left out. Go back to those and save again to keep them."
+        "settings, inputs, weights or tolerances are left out. Go back to those and save again to "
+        "keep them."
     ]

@@ -74,6 +74,11 @@ class Blame(Result):
 
     def save_repro(self, folder: str | os.PathLike[str]) -> Repro:
         """Write the few nodes that still fail, their inputs, a script and a report to a folder."""
+        if self._reduction is None and self._sources is None and self.symptom != "none":
+            raise UsageError(
+                "A saved finding cannot be reduced. Load the session with its model, and call "
+                "blame() again."
+            )
         if self._reduction is None:
             raise UsageError(
                 f"There is no optimizer or runtime fault to reproduce. {self.headline}"

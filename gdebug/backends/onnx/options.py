@@ -1,7 +1,7 @@
 """The settings of the ONNX target."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -106,6 +106,9 @@ class Calibration:
     samples: tuple[Mapping[str, Any], ...] = field(default=(), repr=False)
     """Empty until `source` has been read, and in a saved session."""
     source: Any = field(default=None, repr=False)
+    taken_from: Hashable = field(default=None, repr=False)
+    """For a stand-in: the session's inputs and sizes at that moment."""
+    EARLIER: ClassVar = "an earlier input of the session"
     OWN: ClassVar = "the session's one input"
     GENERATED: ClassVar = "one generated input"
     OF_TUNE: ClassVar = " of tune()"
@@ -116,7 +119,7 @@ class Calibration:
             return given
         if not isinstance(given, str):
             return cls("samples", source=given)
-        is_label = given in (cls.OWN, cls.GENERATED) or re.fullmatch(
+        is_label = given in (cls.OWN, cls.GENERATED, cls.EARLIER) or re.fullmatch(
             rf"(the first )?[\d,]+ samples?({re.escape(cls.OF_TUNE)})?", given
         )
         return cls(given) if is_label else cls("samples", source=given) if given else None
@@ -124,7 +127,7 @@ class Calibration:
     @property
     def is_stand_in(self) -> bool:
         """The user gave no samples at all."""
-        return self.label in (self.OWN, self.GENERATED)
+        return self.label in (self.OWN, self.GENERATED, self.EARLIER)
 
     @property
     def is_given(self) -> bool:
@@ -134,8 +137,8 @@ class Calibration:
     @property
     def lost(self) -> str:
         return (
-            f"The model was calibrated on {self}, which a saved session does not hold. Give them "
-            "again with configure(calibration=)."
+            f"The model was calibrated on {self}, which a saved session does not hold. Give the "
+            "samples with configure(calibration=)."
         )
 
     def __str__(self) -> str:

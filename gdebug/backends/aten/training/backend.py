@@ -42,6 +42,7 @@ from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.private import outside_stand_in_modes
 from gdebug.backends.pytorch.reference import autograd_step
+from gdebug.backends.pytorch.state import checksums
 from gdebug.backends.pytorch.watching.moment import MicroBatch
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, UsageError
@@ -91,8 +92,12 @@ class TorchTrainingBackend(AtenBackend):
         self._steps: Cache[Hashable, _Recorded] = Cache(4)
         self._exports: Cache[Hashable, tuple[_Recorded, Exported]] = Cache(4)
         self._trainable: tuple[bool, ...] = ()
+        self._contents: list[int] | None = None
+        """Of the weights, when they were last read."""
+        self._writes = 0
         self.can = replace(
             refusing(self.can, lambda config: self.export(config).graph),
+            notice_writes=lambda _config: self._notice_writes(),
             reduce=NO_REDUCTION,
             save_model=Unavailable(
                 "A training step is no model to save. Use session.recompute.install()."
@@ -125,7 +130,13 @@ class TorchTrainingBackend(AtenBackend):
         # On another thread, a cell may be freezing and thawing parameters right now.
         if is_new or threading.current_thread() is threading.main_thread():
             self._trainable = tuple(p.requires_grad for p in self._module.parameters())
-        return replace(config, options=options, context=self._trainable)
+        return replace(config, options=options, context=(self._trainable, self._writes))
+
+    def _notice_writes(self) -> None:
+        """The recorded step follows them, but earlier results do not hold for the new weights."""
+        now = checksums((*self._module.parameters(), *self._module.buffers()))
+        self._writes += self._contents not in (None, now)
+        self._contents = now
 
     def _elsewhere(self, planned: torch.device) -> list[str]:
         kinds = ("cpu", "meta", planned.type)
@@ -144,7 +155,7 @@ class TorchTrainingBackend(AtenBackend):
 
     def _bound(self, config: Config) -> tuple[_Recorded, Exported]:
         self._check_open()
-        key = config.inputs, config.device, config.dims, config.options, config.context
+        key = config.inputs, config.device, config.dims, config.options, _trainable(config)
         return self._exports.get(key, lambda: self._bind(config))
 
     @outside_stand_in_modes()
@@ -156,6 +167,8 @@ class TorchTrainingBackend(AtenBackend):
         )
         setup, example = replace(setup, for_card=bool(options.plan_for)), self._example(config)
         modules.refuse_lazy(self._module)
+        if self._contents is None:
+            self._notice_writes()
         call = example.at(dict(config.dims), self._limits)
         if options.world_size > 1:
             job = RankJob(self.info.title, self._module, call, setup, self._parallelize)
@@ -164,7 +177,7 @@ class TorchTrainingBackend(AtenBackend):
             return _Recorded(call, setup, None, graph, notices), exported
         state = modules.training_setup(self._module, setup.device)
         left_out = caveats.of_gradients(self._module, given)
-        of_model = tuple(state.items()), left_out, config.context
+        of_model = tuple(state.items()), left_out, _trainable(config)
         key = call.signature(), of_model, setup.device, options, moment
         record = partial(self._record, example, call, setup, left_out)
         recorded = self._steps.peek(key)
@@ -312,6 +325,10 @@ class TorchTrainingBackend(AtenBackend):
         self._ranks.close()
         self._steps.clear()
         self._exports.clear()
+
+
+def _trainable(config: Config) -> Hashable:
+    return config.context[0] if isinstance(config.context, tuple) else None
 
 
 def _installer(plan: KeyedPlan) -> Callable[[torch.nn.Module], InstalledPlan]:

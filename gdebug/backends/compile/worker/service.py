@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import gc
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +30,8 @@ from gdebug.tensors.window import cut_window
 from gdebug.workers.serve import Service
 
 Address = tuple[Asked, Level]
+_GIVEN_TEXT = re.compile(r"""(?<=== )(['"])(\\.|(?!\1).)*\1""")
+"""A failed guard quotes the text that an input held, and a saved report holds no sample."""
 Reference = int | tuple[Address, str]
 """A value: the key of one that is held, or an input or a weight of a graph."""
 
@@ -102,7 +105,8 @@ class _Methods:
             with contextlib.suppress(ModelError):  # a write that only eager mode makes is compared
                 self.eager(asked)
         ran, heard = self._program(asked).call(asked, level)
-        reason = "; ".join(dict.fromkeys(heard.reasons)) or None
+        reasons = (_GIVEN_TEXT.sub("'…'", each) for each in heard.reasons)
+        reason = "; ".join(dict.fromkeys(reasons)) or None
         if reason is None and heard.compilations and asked.after:
             reason = "Python reached code that had not been compiled"
         return replace(ran, recompiled=reason, is_uncompiled=not heard.graphs_run)

@@ -16,9 +16,15 @@ from gdebug.tables import counted
 _MOST_SAMPLES, _MOST_BYTES = 2048, 1 << 30
 
 
-def of_the_session(inputs: Inputs) -> Calibration:
+def of_the_session(given: Calibration | None, config: Config, inputs: Inputs) -> Calibration:
+    """What stands in for samples. A saved session can make it again only from its own inputs."""
+    now = config.inputs, config.dims
+    if given and given.label == Calibration.EARLIER:
+        return given
+    if given and given.samples:
+        return given if given.taken_from == now else Calibration(Calibration.EARLIER, given.samples)
     label = Calibration.GENERATED if inputs.is_synthetic else Calibration.OWN
-    return Calibration(label, (inputs.values,))
+    return Calibration(label, (inputs.values,), taken_from=now)
 
 
 def read(given: Calibration, config: Config, exported: Exported, bind: Binder) -> Calibration:

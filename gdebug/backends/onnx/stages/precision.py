@@ -43,8 +43,8 @@ class PrecisionStage:
         if given and given.source is not None:
             bind = self._origin.binder(config, False)
             given = calibration.read(given, config, self._export(config), bind)
-        elif is_static and (given is None or (given.is_stand_in and not given.samples)):
-            given = calibration.of_the_session(self._export(config).inputs)
+        elif is_static and (given is None or given.is_stand_in):
+            given = calibration.of_the_session(given, config, self._export(config).inputs)
         elif not is_static and given and not given.is_given:
             given = None
         return replace(config, options=replace(options, calibration=given))
