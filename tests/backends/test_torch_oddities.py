@@ -1,5 +1,6 @@
 """Layouts, casts and writes that a pass or a copy can lose, against eager mode."""
 
+import copy
 import subprocess
 import sys
 
@@ -78,3 +79,43 @@ def test_a_script_shows_a_write_and_an_imaginary_part(debug, tmp_path, model, x,
 def test_scratch_space_that_depends_on_the_data_is_unknown(debug):
     memory = debug(lambda x: x[x > 0].sum(), torch.ones(8, 8), target="torch").memory()
     assert memory.unknown == ("index (scratch)",) and "Lower bounds" in str(memory)
+
+
+class WritesInRegions(nn.Linear):
+    def __init__(self, region):
+        super().__init__(4, 4)
+        self.region = region
+        self.register_buffer("queue", torch.ones(2, 4))
+        self.register_buffer("count", torch.ones(()))
+        self.register_buffer("shown", torch.ones(2, 4))
+
+    def forward(self, x):
+        before = self.queue.sum()
+        with self.region():
+            self.weight.div_(2)
+            self.queue[0].add_(x)
+            row = self.shown[1]
+            with torch.autocast("cpu", enabled=False):
+                x.mul_(3)
+        row.add_(1)
+        with self.region():
+            self.count += 1
+        return super().forward(x) + self.queue.sum() + before + self.shown
+
+
+@pytest.mark.parametrize("region", [torch.no_grad, torch.enable_grad], ids=["no_grad", "plain"])
+@pytest.mark.slow
+def test_writes_inside_regions_go_to_copies(debug, region):
+    model = WritesInRegions(region).requires_grad_(region is torch.no_grad)
+    twin, untouched = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    expected = twin(torch.ones(4)).detach()
+    session = debug(model, torch.ones(4), target="torch")
+    for off in ([], ["Inline"]):
+        session.passes.disable(*off)
+        assert (found := session.compare()).ok and not found.skipped, found
+        session.profile(repeats=1)
+        for graph in ("exported", "optimized"):
+            np.testing.assert_allclose(
+                *session.run(graph).resume().outputs.values(), expected, 1e-6
+            )
+    torch.testing.assert_close(model.state_dict(), untouched, rtol=0, atol=0)

@@ -21,6 +21,7 @@ from gdebug.backends.aten.shapes import (
     forms_of,
     mutated_groups,
     storage_groups,
+    written_by,
 )
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.pytorch import ops
@@ -199,7 +200,7 @@ class _FxConverter:
             self._value(result, form, "activation", self.names.get(shared))  # type: ignore[arg-type]
             if form and form.dtype.is_floating_point and not self.needs_grad.isdisjoint(reads):
                 self.needs_grad.update([result] * (ops.name_of(target) != "detach"))
-        targets = ops.written(target, node.args, node.kwargs)
+        targets = written_by(node)
         written = tuple(self.names[t] for t in targets)
         renewed = self._renew(node, targets, results)
         self.names[node] = results if is_tuple else next(iter(results), "")

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from gdebug.backends.pytorch import ops
-from gdebug.backends.pytorch.private import FakeTensorMode, storage_id
+from gdebug.backends.pytorch.private import FakeTensorMode, HigherOrderOperator, pytree, storage_id
 from gdebug.backends.pytorch.state import is_plain
 from gdebug.backends.quiet import quiet
 
@@ -157,6 +157,8 @@ def storage_groups(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
             owners[node] = holders.setdefault(storage_id(held), node)
         elif node.op != "call_function" or not node.all_input_nodes:
             owners[node] = node
+        elif (viewed := _viewed_by_pick(node)) is not None:
+            owners[node] = owners[viewed]
         elif (counterpart := _first_pick_of_own_storage(node)) is not None:
             owners[node] = counterpart
         elif targets:
@@ -172,6 +174,15 @@ def _weight(node: fx.Node) -> torch.Tensor | None:
     module = node.graph.owning_module if node.op == "get_attr" else None
     found = attribute(module, node) if module else None
     return found if isinstance(found, torch.Tensor) and is_plain(found) else None
+
+
+def _viewed_by_pick(node: fx.Node) -> fx.Node | None:
+    """Each result of a region may be a view of another operand."""
+    whole = node.all_input_nodes[0]
+    forms = whole.meta.get(FORM) if node.target is operator.getitem and _bodies(whole) else None
+    form = forms[node.args[1]] if isinstance(forms, tuple) else None  # type: ignore[index]
+    is_view = isinstance(form, Form) and form.shares is not None
+    return whole.all_input_nodes[form.shares] if is_view else None  # type: ignore[union-attr]
 
 
 def _first_pick_of_own_storage(node: fx.Node) -> fx.Node | None:
@@ -191,4 +202,26 @@ def _first_pick_of_own_storage(node: fx.Node) -> fx.Node | None:
 
 
 def mutated_groups(owners: dict[fx.Node, fx.Node]) -> set[fx.Node]:
-    return {owners[t] for node in owners for t in ops.written(node.target, node.args, node.kwargs)}
+    return {owners[target] for node in owners for target in written_by(node)}
+
+
+def _bodies(node: fx.Node) -> list[fx.Graph]:
+    module = node.graph.owning_module
+    if module is None or not isinstance(node.target, HigherOrderOperator):
+        return []
+    held = (attribute(module, given) for given in node.all_input_nodes if given.op == "get_attr")
+    return [body.graph for body in held if isinstance(body, fx.GraphModule)]
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The operands that it writes to, also inside a body such as a `no_grad` region."""
+    found = ops.written(node.target, node.args, node.kwargs)
+    for body in _bodies(node):
+        written = {target for inner in body.nodes for target in written_by(inner)}
+        for inner in reversed(body.nodes):
+            if inner in written and inner.op == "call_function" and ops.may_alias(inner.target):
+                written.update(inner.all_input_nodes[: None if _bodies(inner) else 1])
+        takes = reversed(body.find_nodes(op="placeholder"))
+        pairs = zip(takes, reversed(pytree.tree_leaves(node.args)), strict=False)
+        found += [given for own, given in pairs if own in written and isinstance(given, fx.Node)]
+    return found

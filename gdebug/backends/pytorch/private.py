@@ -16,6 +16,7 @@ import torch
 import torch.utils.checkpoint
 from torch import fx
 from torch._functorch.compile_utils import fx_graph_cse
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -25,7 +26,14 @@ from gdebug.backends.quiet import quiet
 from gdebug.errors import SetupError
 from gdebug.gc_pause import gc_paused
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "fx_graph_cse", "is_fake", "pytree"]
+__all__ = [
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "TorchDispatchMode",
+    "fx_graph_cse",
+    "is_fake",
+    "pytree",
+]
 
 
 def _check_hook(takes_effect: bool, purpose: str) -> None:

@@ -1,14 +1,14 @@
 from torch import fx
 
 from gdebug.backends.aten.passes.context import Context, calls
+from gdebug.backends.aten.shapes import written_by
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import fx_graph_cse
 
 
 def merge_common_subexpressions(module: fx.GraphModule, context: Context) -> bool:
     """Merges nodes that compute the same thing, in a graph with no writes and no random ops."""
-    effects = (ops.written, ops.is_random)
-    if any(has(node.target, node.args, node.kwargs) for node in calls(module) for has in effects):
+    if any(written_by(n) or ops.is_random(n.target, n.args, n.kwargs) for n in calls(module)):
         return False
     kinds = [(node.target, *node.all_input_nodes, str(node.args)) for node in calls(module)]
     if len(set(kinds)) == len(kinds):  # torch's pass copies the graph even then
