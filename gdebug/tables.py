@@ -2,8 +2,11 @@
 
 import io
 import math
+import random
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
@@ -54,6 +57,15 @@ def plain(data: Any) -> Any:
     if isinstance(data, list | tuple):
         return [plain(item) for item in data]
     return data
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Importing rich draws from the user's generator."""
+    state = None if "rich.style" in sys.modules else random.getstate()
+    yield
+    if state:
+        random.setstate(state)
 
 
 @dataclass(frozen=True)
@@ -120,7 +132,8 @@ class Table:
         return any(type(row.cells[at]) in (int, float) for row in self.rows)
 
     def __str__(self) -> str:
-        from rich import box, console, table, text
+        with keeping_random_state():
+            from rich import box, console, table, text
 
         body = []
         if self.rows:

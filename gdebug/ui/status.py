@@ -8,6 +8,7 @@ from typing import Any
 
 from gdebug.errors import printable
 from gdebug.progress import Task, current_task
+from gdebug.tables import keeping_random_state
 
 _QUIET_SECONDS = 1.0
 
@@ -32,8 +33,9 @@ def status_line(after: float = _QUIET_SECONDS) -> Iterator[Callable[[str], None]
             else:
                 handle.update(bundle, raw=True)
         elif sys.stderr.isatty():
-            from rich.console import Console
-            from rich.text import Text
+            with keeping_random_state():
+                from rich.console import Console
+                from rich.text import Text
 
             plain = Text(printable(text))
             handle = handle or Console(stderr=True).status(plain)

@@ -1,6 +1,9 @@
 """A run without data leaves nothing fake where the model's code can find it again."""
 
 import functools
+import threading
+import weakref
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 import pytest
@@ -53,3 +56,42 @@ def test_caches_and_globals_hold_real_tensors_and_training_learns(debug, options
         model(x[:rows]).backward()
     held = [*SEEN, SHIFT, MEAN, Caching.shared, scale(), positions(5), model.weight.grad]
     assert {type(t) for t in (*held, *(table for table, _ in TABLES.values()))} == {torch.Tensor}
+
+
+class Slotted:
+    __slots__ = ("table",)
+
+
+def in_attribute(place):
+    if not hasattr(place, "table"):
+        place.table = torch.ones(4)
+    return place.table
+
+
+def growing(place):
+    if place.length < 4:
+        place.length, place.table = 4, torch.ones(4)
+    return place.table
+
+
+def in_variable(place):
+    if place.get() is None:
+        place.set(torch.ones(4))
+    return place.get()
+
+
+@pytest.mark.parametrize(
+    ("place", "table_in"),
+    [
+        (Slotted(), in_attribute),
+        (threading.local(), in_attribute),
+        (weakref.WeakKeyDictionary(), lambda place: place.setdefault(Slotted, torch.ones(4))),
+        (ContextVar("table", default=None), in_variable),
+        (SimpleNamespace(length=1, table=torch.zeros(1)), growing),
+    ],
+)
+def test_a_table_is_built_anew_wherever_it_is_kept(debug, place, table_in):
+    model = nn.Linear(4, 4)
+    model.register_forward_hook(lambda _module, _inputs, y: (y * table_in(place)).sum())
+    debug(model, torch.ones(4), train=True)
+    assert table_in(place).tolist() == [1, 1, 1, 1]

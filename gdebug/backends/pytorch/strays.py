@@ -8,10 +8,13 @@ import contextlib
 import functools
 import gc
 import sys
+import threading
 import types
-from collections import defaultdict, deque
+import weakref
+from collections import ChainMap, UserDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from contextvars import ContextVar
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -19,8 +22,13 @@ import torch
 from gdebug.backends.pytorch.private import is_fake
 
 _MEMO = type(functools.cache(len))
-_FOREIGN = sys.stdlib_module_names | {"torch", "numpy"}
+_WRAPPERS = (
+    *(types.CellType, _MEMO, ContextVar, UserDict, ChainMap),
+    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary),
+)
+_FOREIGN = sys.stdlib_module_names | {"torch", "numpy", "gdebug"}
 _LEAVES = str, bytes, int, float, type(None), torch.Tensor
+_DATA = *_LEAVES, tuple, torch.device, torch.dtype
 _SEQUENCES = list, tuple, deque
 _MOST_ITEMS, _DEEPEST = 256, 4
 _UNSET = object()
@@ -28,13 +36,22 @@ _UNSET = object()
 
 @contextlib.contextmanager
 def without_strays(*roots: Any) -> Iterator[None]:
-    """Each place that the roots' code can reach gets its old value back if it now holds a fake."""
-    before = [(holder, _entries(holder)) for holder in _Reach(roots).holders()]
+    """If a place that the roots' code can reach gets a fake, the data in all of them is put back:
+    a table's length is kept beside the table."""
+    reach = _Reach(roots)
+    before = [(holder, _entries(holder)) for holder in reach.holders()]
     try:
         yield
     finally:
-        for holder, old in before:
-            _put_back(holder, old)
+        for holder, _ in before:
+            if type(holder) is _MEMO and _holds_fake(holder):
+                holder.cache_clear()
+        changes = [(holder, old, new) for holder, old in before if (new := _changed(holder, old))]
+        if any(_holds_fake(item) for *_, new in changes for item in new.values()):
+            for holder, old, new in changes:
+                data = (k for k, it in new.items() if issubclass(type(it), _DATA))
+                fakes = [key for key, item in new.items() if _holds_fake(item)]
+                _put_back(holder, old, {*fakes, *(k for k in data if reach.has(holder, k))})
 
 
 class _Reach:
@@ -53,12 +70,16 @@ class _Reach:
                 self._seen[id(item)] = item
                 yield from self._open(item)
 
+    def has(self, holder: Any, key: Any) -> bool:
+        """What no function names is another thread's."""
+        return id(holder) not in self._namespaces or key in self._names
+
     def _open(self, item: Any) -> Iterator[Any]:
         kind = type(item)  # `isinstance` would ask a lazy proxy for its class
         if issubclass(kind, (dict, *_SEQUENCES)):
             self._pending += islice(_items_of(item), _MOST_ITEMS)
             yield from [item] * (not issubclass(kind, tuple))
-        elif kind is types.CellType or kind is _MEMO:
+        elif issubclass(kind, _WRAPPERS):
             self._pending += _entries(item).values()
             yield item
         elif kind is types.FunctionType:
@@ -77,9 +98,11 @@ class _Reach:
             yield from self._namespace(item) if _is_users(item.__module__) else ()
         elif issubclass(kind, types.ModuleType):
             yield from self._namespace(vars(item)) if _is_users(vars(item).get("__name__")) else ()
-        elif _is_users(kind.__module__) or kind is types.SimpleNamespace:
+        elif _is_users(kind.__module__) or issubclass(
+            kind, (types.SimpleNamespace, threading.local)
+        ):
             self._pending.append(kind)
-            yield from self._namespace(vars(item)) if kind.__dictoffset__ else ()
+            yield from self._namespace(item)
 
     def _namespace(self, holder: Any) -> Iterator[Any]:
         if id(holder) not in self._namespaces:
@@ -117,7 +140,18 @@ def _entries(holder: Any) -> dict[Any, Any]:
         return dict(enumerate(gc.get_referents(holder)))
     if isinstance(holder, _SEQUENCES):
         return dict(enumerate(_items_of(holder)))
-    return dict(dict.items(holder) if isinstance(holder, dict) else vars(holder))
+    if isinstance(holder, ContextVar):
+        return {0: holder.get(None)}
+    if isinstance(holder, dict | type):
+        return dict(dict.items(holder) if isinstance(holder, dict) else vars(holder))
+    entries: dict[Any, Any] = {}
+    slotted = (vars(kind).values() for kind in type(holder).__mro__ if "__slots__" in vars(kind))
+    for slot in chain.from_iterable(slotted):
+        if isinstance(slot, types.MemberDescriptorType):
+            with contextlib.suppress(AttributeError):  # it is empty
+                entries[slot.__name__] = slot.__get__(holder)
+    has_dict = type(holder).__dictoffset__ or isinstance(holder, threading.local)
+    return entries | (vars(holder) if has_dict else {})
 
 
 def _holds_fake(item: Any, depth: int = _DEEPEST) -> bool:
@@ -129,19 +163,23 @@ def _holds_fake(item: Any, depth: int = _DEEPEST) -> bool:
     return any(_holds_fake(inner, depth - 1) for inner in inside)
 
 
-def _put_back(holder: Any, old: dict[Any, Any]) -> None:
-    if type(holder) is _MEMO:
-        if _holds_fake(holder):
-            holder.cache_clear()
-        return
-    changed = ((key, it) for key, it in _entries(holder).items() if it is not old.get(key, _UNSET))
-    for key in [key for key, item in changed if _holds_fake(item)]:
+def _changed(holder: Any, old: dict[Any, Any]) -> dict[Any, Any]:
+    """An entry that is gone counts as None."""
+    now = _entries(holder)
+    new = {key: item for key, item in now.items() if item is not old.get(key, _UNSET)}
+    return dict.fromkeys(old.keys() - now.keys()) | new
+
+
+def _put_back(holder: Any, old: dict[Any, Any], keys: Iterable[Any]) -> None:
+    for key in keys:
         if isinstance(holder, list | deque):
             holder.clear()
             holder.extend(old.values())
             return
         if isinstance(holder, dict):
             holder.update({key: old[key]}) if key in old else holder.pop(key)
+        elif isinstance(holder, ContextVar):
+            holder.set(old.get(key))
         else:
             name = "cell_contents" if isinstance(holder, types.CellType) else key
             setattr(holder, name, old[key]) if key in old else delattr(holder, name)
