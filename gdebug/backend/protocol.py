@@ -42,6 +42,8 @@ class Exported:
     """A sentence, if the inputs' sizes are outside the export's constraints."""
     digest_of: Callable[[Graph], str | None] = lambda _graph: None
     """The hash of another recording's ops, with this model's weights of the same names."""
+    constants_digest: Callable[[], str | None] = lambda: None
+    """A hash of the tensors that the model makes as it runs, which may follow the inputs."""
 
 
 class Backend(Protocol):

@@ -26,7 +26,11 @@ class SavedBackend:
         self._archive, self._contents, self._config = archive, contents, config
         graph = self._checked(archive.read(Graph, EXPORTED))
         self._exported = Exported(
-            graph, Inputs({}), lambda: contents.model_digest, contents.notices
+            graph,
+            Inputs({}),
+            lambda: contents.model_digest,
+            contents.notices,
+            constants_digest=lambda: contents.constants_digest,
         )
         self._settings = {(s.disabled, s.recompute): s for s in contents.settings}
         self._recompute = recompute = contents.recompute or SavedRecompute()

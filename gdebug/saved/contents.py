@@ -83,3 +83,4 @@ class Contents:
     """Their structure, with the member of each array; None if they are left out."""
     source_fingerprints: frozenset[str] = frozenset()
     """Of the files that the session read, so that no write replaces them."""
+    constants_digest: str | None = None

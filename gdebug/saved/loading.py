@@ -152,13 +152,16 @@ def _has_same_constants(engine: Engine, archive: Archive, contents: Contents) ->
     if now.base.target == "onnx":
         return True
     live, saved = now.exported.graph, SavedBackend(archive, contents, now.base)
-    if node := first_with_other_constants(saved.export(now.base).graph, live):
+    node = first_with_other_constants(saved.export(now.base).graph, live)
+    why = node and f'its node "{node}" has other constants'
+    if not why and contents.constants_digest not in (None, now.exported.constants_digest()):
+        why = "it makes other constant tensors"
+    if why:
         is_same_torch = contents.versions.get("torch") == now.backend.info.versions().get("torch")
         if live.tracing or (is_same_torch and not now.exported.notices):
-            raise _another_model(contents, f'its node "{node}" has other constants')
+            raise _another_model(contents, why)
         warnings.warn(  # as in a trace, which holds the numbers that its one run drew
-            f'The node "{node}" has other constants than in the file, so the saved results are '
-            "left out.",
+            f"The saved results are left out, since the model differs from the file: {why}.",
             stacklevel=4,
         )
     if live.tracing and live.tracing.breaks:
@@ -167,7 +170,7 @@ def _has_same_constants(engine: Engine, archive: Archive, contents: Contents) ->
             "has changed, the saved results do not hold: compute them again in a new session.",
             stacklevel=4,
         )
-    return node is None
+    return not why
 
 
 def _carried(engine: Engine, contents: Contents, step: Rerecorded) -> Contents:

@@ -90,6 +90,7 @@ def archive_of(engine: Engine, now: Snapshot, with_inputs: bool) -> tuple[bytes,
         inputs_digest=digest,
         inputs=tree,
         source_fingerprints=engine.request.sources.fingerprints,
+        constants_digest=exported.constants_digest(),
     )
     return archive.pack({CONTENTS: archive.as_json(contents), **members, **arrays}), left_out
 

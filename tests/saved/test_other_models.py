@@ -10,12 +10,13 @@ from tests.models import normal, parse
 
 
 class Scaled(nn.Linear):
-    def __init__(self, factor=2.0, dim=1):
+    def __init__(self, factor=2.0, dim=1, last=1.0):
         torch.manual_seed(0)
         super().__init__(4, 4)
-        self.factor, self.dim = factor, dim
+        self.factor, self.dim, self.last = factor, dim, last
 
     def forward(self, x):
+        x = x * torch.tensor([1, 1, 1, self.last])
         return (super().forward(x) * self.factor).softmax(self.dim).square().mean()
 
 
@@ -25,8 +26,8 @@ def test_a_model_with_other_constants_is_refused(debug, tmp_path, train):
     debug(Scaled(), torch.ones(3, 4), target="torch", train=train).save(path := tmp_path / "a")
     gdebug.load(path, Scaled()).close()
     gdebug.load(path, Scaled(), inputs=torch.ones(5, 4)).close()
-    for other in (Scaled(factor=1e6), Scaled(dim=0)):
-        with pytest.raises(gdebug.ModelError, match="has other constants"):
+    for other in (Scaled(factor=1e6), Scaled(dim=0), Scaled(last=0.0)):
+        with pytest.raises(gdebug.ModelError, match="not the model that was saved"):
             gdebug.load(path, other)
 
 

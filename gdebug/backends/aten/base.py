@@ -179,6 +179,7 @@ def exported_for(
         reference,
         lambda: tf32_on([graph.program.device]),
         digest_of=lambda other: _digest(graph, other),
+        constants_digest=lambda: _constants_digest(graph),
     )
 
 
@@ -221,3 +222,9 @@ def _digest(graph: Graph, other: Graph | None = None) -> str:
     names = (name for name in (other.values if other else stored) if name in named)
     weights = (stored[name] for name in names if name in stored and has_elements(stored[name]))
     return model_digest(wiring(other or graph), ([to_array(t).tobytes()] for t in weights))
+
+
+def _constants_digest(graph: Graph) -> str:
+    named = {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
+    made = (t for name, t in graph.program.stored.items() if name not in named and has_elements(t))
+    return model_digest((), ([to_array(tensor).tobytes()] for tensor in made))
