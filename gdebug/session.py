@@ -174,7 +174,7 @@ class Session:
 
     def save_model(self, path: str | os.PathLike[str], graph: str = "optimized") -> None:
         """Write one of `graphs` as a model. For torch, an ExportedProgram (`.pt2`)."""
-        now = self._engine.snapshot_to_keep()
+        now = self._engine.checked_snapshot()
         with self._replacing(path) as file:
             require(now.can.save_model)(now.graph(graph), now.exported.inputs, file)
 
@@ -186,7 +186,7 @@ class Session:
         from gdebug.saved.saving import archive_of
 
         with self._replacing(path, is_archive=True) as file, with_progress():
-            data, omissions = archive_of(self._engine, self._engine.snapshot_to_keep(), inputs)
+            data, omissions = archive_of(self._engine, self._engine.checked_snapshot(), inputs)
             file.write_bytes(data)
         for omission in omissions:
             warnings.warn(omission, stacklevel=2)
@@ -199,7 +199,7 @@ class Session:
         from gdebug.ui.export.page import page_html
 
         with self._replacing(path) as file, with_progress():
-            html, omissions = page_html(self._engine, self._engine.snapshot_to_keep(), source)
+            html, omissions = page_html(self._engine, self._engine.checked_snapshot(), source)
             file.write_bytes(html.encode())
         for omission in omissions:
             warnings.warn(omission, stacklevel=2)

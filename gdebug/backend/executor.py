@@ -80,6 +80,14 @@ class ValuesLostError(CrashError):
     """The process that held a handle's value has ended."""
 
 
+@runtime_checkable
+class Borrowing(Protocol):
+    """An executor that reads the model's own weights."""
+
+    def take_weights(self) -> None:
+        """A run begins again, with the weights as they are now."""
+
+
 class Executor(Protocol):
     """Runs the nodes of one graph, one at a time."""
 

@@ -38,6 +38,12 @@ def first_config(request: OpenRequest, target: str | None, train: bool, inputs: 
         return Config(*mode, inputs=given_inputs(request, inputs), options=options)
 
 
+def _notice_writes(now: Snapshot) -> None:
+    if not isinstance(now.can.notice_writes, Unavailable):
+        with holding(KERNEL_STATE):
+            now.can.notice_writes(now.base)
+
+
 class Engine:
     def __init__(
         self,
@@ -68,11 +74,9 @@ class Engine:
         """A new one each time, since it reads the caller's state on first use."""
         return replace(self._now)
 
-    def snapshot_to_keep(self) -> Snapshot:
-        """For a file, which must not pair a result with weights that were written to since."""
-        now = self.snapshot()
-        if not isinstance(now.can.notice_writes, Unavailable):
-            now.can.notice_writes(now.base)
+    def checked_snapshot(self) -> Snapshot:
+        """Once borrowed weights are read, so that no result is paired with newer weights."""
+        _notice_writes(now := self.snapshot())
         return now
 
     @property
@@ -202,6 +206,12 @@ class Engine:
             )
         )
 
+    def take_context(self, changed: Snapshot) -> None:
+        """Export for the caller's new state, and tell of it as of any other change."""
+        with self._working(True):
+            changed.backend.export(changed.config)
+        self._change(lambda now: now)
+
     def add_pass(self, function: Callable[..., Any], name: str, description: str) -> None:
         snapshot = self.snapshot()
         require(snapshot.can.custom_passes)(function, name, description)
@@ -232,9 +242,8 @@ class Engine:
         self, name: str, snapshot: Snapshot, graph: str = "optimized", **parameters: Any
     ) -> Any:
         """Compute a result and store it. Where it cannot be computed, the stored one."""
-        analysis, notice_writes = ANALYSES[name], snapshot.can.notice_writes
-        if analysis.needs == "run" and not isinstance(notice_writes, Unavailable):
-            notice_writes(snapshot.base)
+        if (analysis := ANALYSES[name]).needs == "run":
+            _notice_writes(snapshot)
         graph = snapshot.graph_name(graph)
         keys = {  # a file holds them, so a function goes by its name
             key: getattr(value, "__name__", repr(value)) if callable(value) else value

@@ -1,6 +1,6 @@
 """The engine's config at one moment. A job takes one, and reads nothing else."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -51,6 +51,10 @@ class Snapshot:
     @cached_property
     def _resolved(self) -> Config:
         return self.backend.resolve(self.base)
+
+    @property
+    def context(self) -> Hashable:
+        return self._resolved.context
 
     @property
     def exported(self) -> Exported:

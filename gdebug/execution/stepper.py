@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gdebug.backend.executor import Executor, Handle, Placement
+from gdebug.backend.executor import Borrowing, Executor, Handle, Placement
 from gdebug.errors import UsageError
 from gdebug.execution.breakpoints import Breakpoint, find_node, find_op, find_scope, in_scope
 from gdebug.execution.lookup import Standing, find_value, standing_of
@@ -181,6 +181,8 @@ class Run(Result):
     def restart(self) -> "Run":
         """Go back to the start, and forget replaced values and random draws."""
         with self._moving():
+            if isinstance(self._executor, Borrowing):
+                self._executor.take_weights()
             self._begin()
         return self
 

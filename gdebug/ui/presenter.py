@@ -90,6 +90,8 @@ class Presenter:
         self._lock = threading.RLock()
         self._is_stopped, self.names = False, Names()
         now = engine.snapshot()
+        self._context = now.base.context
+        """Of the last picture."""
         self._head_start = Job(lambda: _optimize_quietly(now))
         """A worker optimizes while the first documents are made. It ends with the first redraw."""
         if not (now.backend.info.runs_in_kernel or now.backend.info.optimizes_by_running):
@@ -195,6 +197,19 @@ class Presenter:
                 self.stop()
                 self.publish(status={"busy": False, "closed": True}, activity=None)
 
+    def follow_cell(self) -> None:
+        """A cell may have frozen parameters or written to weights, which no event tells of. This
+        runs on the cell's thread: a recording must not have the model while the next cell does."""
+        now = self.engine.snapshot()
+        if self._is_stopped or not now.backend.info.runs_in_kernel:
+            return
+        try:
+            if now.context != self._context:
+                self._context = now.context
+                self.engine.take_context(now)
+        except GdebugError as error:
+            self.publish(status={"busy": False, "error": str(error)})
+
     def show_in(self, side: Side, graph: str) -> None:
         self.panes.choose(side, graph)
         self.refresh()
@@ -210,6 +225,7 @@ class Presenter:
         now = self.engine.snapshot()
         try:
             check_cancelled()
+            self._context = now.context
             self._draw(now)
         except Exception as error:
             status: StatusDoc = {"busy": False, "error": message_of(error)}

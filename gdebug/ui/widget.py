@@ -14,7 +14,7 @@ from gdebug.ui.assets import asset
 from gdebug.ui.colab import MainThreadRelay, in_colab
 from gdebug.ui.commands import Commands
 from gdebug.ui.display import Preview
-from gdebug.ui.naming import NameWatcher
+from gdebug.ui.naming import Names, NameWatcher
 from gdebug.ui.packing import packed_if_large
 from gdebug.ui.presenter import Presenter
 from gdebug.ui.protocol.messages import DOCUMENT_TYPES
@@ -38,7 +38,12 @@ class Debugger(_WithDocuments):  # type: ignore[misc]
 
     def __init__(self, engine: Engine, session: object) -> None:
         self._presenter = presenter = Presenter(engine)
-        self._names = NameWatcher(session, engine.request, presenter.rename)
+
+        def after_cell(names: Names) -> None:
+            presenter.rename(names)
+            presenter.follow_cell()
+
+        self._names = NameWatcher(session, engine.request, after_cell)
         self._summary = str(engine)
         name = f"gdebug-{uuid.uuid4().hex}"
         self._preview = Preview(presenter, name)

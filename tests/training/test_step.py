@@ -297,3 +297,15 @@ assert all(p.is_meta for p in model.parameters())
 assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 < 4e9
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_paused_run_refuses_newer_weights_and_restarts_with_them(debug):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    run = debug(model, x := torch.ones(3, 4), train=True, loss=torch.sum).run()
+    run.break_on(op="loss").resume()
+    model[1].weight.data.mul_(2)
+    with pytest.raises(gdebug.UsageError, match=r"1.weight. was written to"):
+        run.resume()
+    model(x).sum().backward()
+    found = run.restart().resume().resume().gradients["0.bias"]
+    torch.testing.assert_close(torch.tensor(found), model[0].bias.grad)

@@ -106,3 +106,26 @@ def test_a_plan_that_is_set_aside_is_announced_and_comes_back(debug):
     assert "Yours comes back" in page["state"]["notices"][-1]
     page.ask("configure", settings={"plan_for": "device"})
     assert (s.recompute.plan, page["state"]["notices"]) == (plan, [])
+
+
+@pytest.mark.slow
+def test_the_page_follows_a_cell_that_thaws_or_writes_to_weights(run):
+    session = run("""import gdebug, torch
+model = torch.nn.Sequential(torch.nn.Linear(4, 4).requires_grad_(False), torch.nn.Linear(4, 1))
+s = gdebug.debug(model, torch.ones(3, 4), train=True, loss=torch.sum)
+page = s.widget._presenter""")["s"]
+    page = run("s.compare()")["page"]
+
+    def shown(name):
+        page.jobs.wait()
+        return page.documents[name]
+
+    with session:
+        assert shown("compare")
+        before = shown("left")["count"]
+        run("with torch.no_grad(): model[1].weight.mul_(2)")
+        assert not shown("compare")
+        run("model.requires_grad_(True)")
+        assert before < shown("left")["count"] == len(session.exported.nodes)
+        run("model.requires_grad_(False)")
+        assert "No gradient reaches" in shown("status")["error"]

@@ -1,6 +1,6 @@
 """Running ATen nodes one at a time. A node that writes to a tensor is given a copy of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ from gdebug.backend.executor import KERNEL_STATE, BodyCall, Handle, Placement
 from gdebug.backends.aten import tensors
 from gdebug.backends.aten.program import AtenProgram, bound, dtype_name
 from gdebug.backends.aten.running import invoke, synchronize
-from gdebug.backends.pytorch.private import storage_id
+from gdebug.backends.pytorch.private import storage_id, version_of
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.backends.pytorch.sharing import over_copied_storage
+from gdebug.backends.pytorch.state import glimpse, is_plain
+from gdebug.errors import UsageError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.progress import holding
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
@@ -54,12 +56,33 @@ def _data(handle: Handle) -> Any:
     return handle.data
 
 
+def _stamp(weight: torch.Tensor) -> Hashable:
+    return version_of(weight), glimpse(weight)
+
+
 class TorchExecutor:
     def __init__(self, graph: Graph, inputs: Inputs) -> None:
         self._program: AtenProgram = graph.program
         with holding(KERNEL_STATE):
             self._given = self._program.given(inputs.values)
         self._bytes, self._seeds = [0], dict[Node, int]()
+        stored = (graph.values[name] for name in self._program.stored if name in graph.values)
+        self._has_folded = any(value.origin != value.name for value in stored)
+        self._weights = self._stamped()
+
+    def _stamped(self) -> dict[int, tuple[str, torch.Tensor, Hashable]]:
+        with holding(KERNEL_STATE):
+            weights = ((n, t) for n, t in self._program.stored.items() if is_plain(t) and t.numel())
+            return {storage_id(t): (name, t, _stamp(t)) for name, t in weights}
+
+    def take_weights(self) -> None:
+        now = self._stamped()
+        if self._has_folded and any(now[key][2] != old[2] for key, old in self._weights.items()):
+            raise UsageError(
+                "The weights were written to since passes folded some into this graph. Start "
+                "another run."
+            )
+        self._weights = now
 
     @property
     def held_bytes(self) -> int:
@@ -78,6 +101,7 @@ class TorchExecutor:
     def run_node(self, node: Node, values: Mapping[str, Handle]) -> Sequence[Handle]:
         step = self._program.steps[node.name]
         fed = {name: _data(handle) for name, handle in values.items()}
+        self._check_weights(fed.values())
         if step.written:
             fed = over_copied_storage(fed, step.written)
         is_random, seed = Trait.RANDOM in node.traits, self._seeds.pop(node, None)
@@ -100,6 +124,14 @@ class TorchExecutor:
             for data in results
         ]
 
+    def _check_weights(self, fed: Iterable[Any]) -> None:
+        """They are borrowed, and a run on old and new ones would give the results of neither."""
+        storages = (storage_id(data) for data in fed if isinstance(data, torch.Tensor))
+        for name, weight, stamp in filter(None, map(self._weights.get, storages)):
+            with holding(KERNEL_STATE):
+                if _stamp(weight) != stamp:
+                    raise UsageError(f'"{name}" was written to since this run began. Restart it.')
+
     def next_body(
         self,
         node: Node,
@@ -111,6 +143,8 @@ class TorchExecutor:
             return results[: len(node.writes)]
         arguments, _ = bound(self._program.steps[node.name], values)
         keys = list(node.subgraphs)
+        if self._program.steps[node.name].written:  # only a whole call renews the outer aliases
+            return self.run_node(node, values)
         if node.op == "cond":
             test = arguments[0]
             taken = _data(test) if isinstance(test, Held) else test

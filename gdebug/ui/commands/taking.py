@@ -22,7 +22,7 @@ class TakingCommands(CommandGroup):
 
     @command("Saving the model")
     def save_model(self, path: str, graph: str, overwrite: bool = False) -> Written:
-        now, path = self._engine.snapshot_to_keep(), unquoted(path)
+        now, path = self._engine.checked_snapshot(), unquoted(path)
         self._engine.request.sources.check_spares(output_path(path))
         if output_path(path).is_file() and not overwrite:
             return {"is_saved": False, "text": f"{path} exists."}
@@ -51,10 +51,10 @@ class TakingCommands(CommandGroup):
 
     @command("Making the page")
     def page(self, source: bool) -> Download:
-        html, omissions = page_html(self._engine, self._engine.snapshot_to_keep(), source)
+        html, omissions = page_html(self._engine, self._engine.checked_snapshot(), source)
         return {"data": html, "omissions": omissions}
 
     @command("Saving the session")
     def archive(self, inputs: bool) -> Download:
-        data, omissions = archive_of(self._engine, self._engine.snapshot_to_keep(), inputs)
+        data, omissions = archive_of(self._engine, self._engine.checked_snapshot(), inputs)
         return {"data": base64.b64encode(data).decode(), "omissions": omissions}

@@ -40,9 +40,9 @@ from gdebug.backends.oversize import check_values
 from gdebug.backends.pytorch import modules
 from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.modules import Call
-from gdebug.backends.pytorch.private import outside_stand_in_modes
+from gdebug.backends.pytorch.private import outside_stand_in_modes, version_of
 from gdebug.backends.pytorch.reference import autograd_step
-from gdebug.backends.pytorch.state import checksums
+from gdebug.backends.pytorch.state import checksums, is_plain
 from gdebug.backends.pytorch.watching.moment import MicroBatch
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, UsageError
@@ -92,9 +92,9 @@ class TorchTrainingBackend(AtenBackend):
         self._steps: Cache[Hashable, _Recorded] = Cache(4)
         self._exports: Cache[Hashable, tuple[_Recorded, Exported]] = Cache(4)
         self._trainable: tuple[bool, ...] = ()
-        self._contents: list[int] | None = None
-        """Of the weights, when they were last read."""
-        self._writes = 0
+        self._contents: tuple[int, list[int]] | None = None
+        """The version and the checksums of the weights, when they were last read."""
+        self._version = self._uncounted_writes = 0
         self.can = replace(
             refusing(self.can, lambda config: self.export(config).graph),
             notice_writes=lambda _config: self._notice_writes(),
@@ -130,13 +130,16 @@ class TorchTrainingBackend(AtenBackend):
         # On another thread, a cell may be freezing and thawing parameters right now.
         if is_new or threading.current_thread() is threading.main_thread():
             self._trainable = tuple(p.requires_grad for p in self._module.parameters())
-        return replace(config, options=options, context=(self._trainable, self._writes))
+            self._version = _version_of(self._module)
+        context = self._trainable, self._version, self._uncounted_writes
+        return replace(config, options=options, context=context)
 
     def _notice_writes(self) -> None:
         """The recorded step follows them, but earlier results do not hold for the new weights."""
-        now = checksums((*self._module.parameters(), *self._module.buffers()))
-        self._writes += self._contents not in (None, now)
-        self._contents = now
+        version = _version_of(self._module)
+        was, now = self._contents, checksums((*self._module.parameters(), *self._module.buffers()))
+        self._uncounted_writes += was is not None and was[0] == version and was[1] != now
+        self._contents, self._version = (version, now), version
 
     def _elsewhere(self, planned: torch.device) -> list[str]:
         kinds = ("cpu", "meta", planned.type)
@@ -325,6 +328,10 @@ class TorchTrainingBackend(AtenBackend):
         self._ranks.close()
         self._steps.clear()
         self._exports.clear()
+
+
+def _version_of(module: torch.nn.Module) -> int:
+    return sum(map(version_of, filter(is_plain, module.parameters())))
 
 
 def _trainable(config: Config) -> Hashable:
