@@ -53,7 +53,7 @@ def liveness(graph: Graph, sizes: Mapping[str, int | None]) -> Liveness:
 def formula(value: Value) -> str:
     """A value's size as a product, such as `batch × seq × 3072 × 4`."""
     if value.storage_bytes:
-        return "keeps the storage that it was reduced in"
+        return "lies in a larger storage"
     bits = bits_of(value.dtype)
     if bits is None or value.shape is None or UNKNOWN in value.shape:
         return "depends on the data"

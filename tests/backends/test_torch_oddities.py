@@ -119,3 +119,63 @@ def test_writes_inside_regions_go_to_copies(debug, region):
                 *session.run(graph).resume().outputs.values(), expected, 1e-6
             )
     torch.testing.assert_close(model.state_dict(), untouched, rtol=0, atol=0)
+
+
+def selected(x):
+    kept = x[x > 0].unsqueeze(1).reshape(-1).mul_(2)
+    return x.cos() + kept.sum()
+
+
+def repointed(x):
+    kept = torch.empty(0).set_(x.sin())
+    return x.cos() + kept
+
+
+def filled(x):
+    kept = torch.empty(0)
+    torch.sin(x, out=kept)
+    return x.cos() + kept
+
+
+@pytest.mark.parametrize(
+    ("model", "kept"), [(selected, "index"), (repointed, "sin"), (filled, "empty")]
+)
+@pytest.mark.slow
+def test_a_storage_is_held_whole_while_any_alias_needs_it(debug, model, kept):
+    memory = debug(model, x := torch.rand(64, 64) + 1, target="torch").memory("exported")
+    assert not memory.can_share(kept, "cos")
+    assert next(it.nbytes for it in memory.buffers if it.name == kept) == x.nbytes
+    assert abs(memory.offsets[kept] - memory.offsets["cos"]) >= x.nbytes
+
+
+class Stateful(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_buffer("both", torch.zeros(2, 2))
+        self.register_buffer("row", self.both[0])
+        self.cache = [{"sum": torch.zeros(2)}]
+
+    def forward(self, x):
+        self.row.add_(x)
+        self.cache[0]["sum"].add_(x)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self.both[1].add_(2)
+        return super().forward(self.both.sum(0) + self.cache[0]["sum"]).sum()
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.slow
+def test_shared_buffers_and_listed_caches_are_stepped_and_put_back(debug, tmp_path, train):
+    expected = copy.deepcopy(model := Stateful())(torch.ones(2)).item()
+    session = debug(model, torch.ones(2), target="torch", train=train)
+    session.save(tmp_path / "a")  # it tries each pass off
+    assert session.compare().ok
+    for graph in ("exported", "optimized"):
+        assert next(iter(session.run(graph).resume().outputs.values())) == pytest.approx(expected)
+    assert not (model.both.any() or model.cache[0]["sum"].any())
+
+
+def test_a_write_to_a_large_models_parameter_is_told_of(debug, monkeypatch):
+    monkeypatch.setattr("gdebug.backends.pytorch.state._SMALL_BYTES", 0)
+    with pytest.warns(UserWarning, match='wrote to its parameter "weight"'):
+        debug(WritesInRegions(torch.no_grad), torch.ones(4), target="torch")

@@ -16,7 +16,7 @@ from gdebug.examples import faulty_fusion, hidden_nan
 from gdebug.progress import Task
 from gdebug.verdicts.culprits import CulpritSearch
 from gdebug.verdicts.trials import Outcome
-from tests.models import inputs_of, normal, ops, parse, plain_run, transposed_matvec
+from tests.models import conv_bn_relu, inputs_of, normal, ops, parse, plain_run, transposed_matvec
 
 WAVES = "g (float[2,3] x) => (float[?,?] y) { a = Neg(x) [wave] b = Sin(a) y = Abs(b) }"
 
@@ -253,3 +253,17 @@ def test_a_stage_that_fails_with_all_its_passes_off_is_blamed_in_a_few_trials(de
     blame = s.blame()
     assert (blame.stage, blame.passes) == ("onnxscript", [])
     assert blame.trials <= 3
+
+
+def test_the_workaround_keeps_the_level_and_the_passes_that_were_off(debug, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(conv_bn_relu(), "model.onnx")
+    session = debug("model.onnx", level="basic")
+    session.passes.disable("ConstantSharing")
+    workaround = session.blame(atol=0, rtol=0).workaround
+    exec(workaround, names := {})
+    assert "'ConstantSharing', 'ConvBNFusion'" in workaround
+    inputs = inputs_of(session)
+    np.testing.assert_equal(
+        names["session"].run(None, inputs), [*plain_run("model.onnx", inputs).values()]
+    )

@@ -241,7 +241,10 @@ def _held(eager: EagerRun, graph: Graph, inputs: Mapping[str, Any]) -> EagerReco
     if isinstance(record, Unavailable):
         return record
     before = {**program.stored, **inputs}
-    left = {written(name): to_array(before[name]) for name in program.mutated}
+    # A tensor in a list has another name in the graph, so an unmatched write may be to any.
+    has_unmatched = any(path not in program.mutated for path in eager.buffers)
+    alone = (name for name in program.mutated if name in inputs or not has_unmatched)
+    left = {written(name): to_array(before[name]) for name in alone}
     return replace(record, writes={**left, **record.writes})
 
 

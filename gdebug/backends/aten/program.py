@@ -20,6 +20,7 @@ from gdebug.backends.aten.shapes import (
     form_of,
     forms_of,
     mutated_groups,
+    shared_by,
     storage_groups,
     written_by,
 )
@@ -106,7 +107,14 @@ class _FxConverter:
     def graph(self, title: str) -> Graph:
         program, nodes, inputs = self.program, [], []
         outputs: tuple[str, ...] = ()
+        mutated = mutated_groups(self.owners)
+        for node, owner in self.owners.items():  # a trace names a weight only when it reads it
+            if node.op == "get_attr" and node is not owner and node.users and owner in mutated:
+                self._stored(node)
+                self.members.setdefault(owner, []).append(node)
         for node in program.module.graph.nodes:
+            if node in self.names:
+                continue
             if node.op == "output":
                 outputs = tuple(self.names[n] for n in _nodes_in(node.args))
             elif node.op == "get_attr" and isinstance(
@@ -125,9 +133,9 @@ class _FxConverter:
         for name in outputs:
             if self.values[name].kind == "activation":
                 self.values[name] = replace(self.values[name], kind="output")
-        mutated = (n for owner in mutated_groups(self.owners) for n in self.members[owner])
+        written = (n for owner in mutated for n in self.members[owner])
         program.mutated = {
-            self._label(n) for n in mutated if n.op != "call_function" and n in self.names
+            self._label(n) for n in written if n.op != "call_function" and n in self.names
         }
         return Graph(tuple(nodes), self.values, tuple(inputs), outputs, title, {}, program)
 
@@ -196,12 +204,14 @@ class _FxConverter:
         forms = node.meta.get(FORM)
         for at, result in enumerate(results):
             form = forms[at] if isinstance(forms, tuple) else forms
-            shared = node.all_input_nodes[form.shares] if form and form.shares is not None else None
+            shared = shared_by(node, form)
             self._value(result, form, "activation", self.names.get(shared))  # type: ignore[arg-type]
             if form and form.dtype.is_floating_point and not self.needs_grad.isdisjoint(reads):
                 self.needs_grad.update([result] * (ops.name_of(target) != "detach"))
         targets = written_by(node)
         written = tuple(self.names[t] for t in targets)
+        for result in results if targets else ():
+            self._grow(result)
         renewed = self._renew(node, targets, results)
         self.names[node] = results if is_tuple else next(iter(results), "")
         self.program.steps[name] = OpCall(
@@ -240,6 +250,15 @@ class _FxConverter:
             (str(target) if schema_of(target) else ops.name_of(target), repr(settings)),
             scratch_bytes=scratch_bytes(node),
         )
+
+    def _grow(self, result: str) -> None:
+        """`resize_` and `out=` can make the storage that they write to larger."""
+        base, form = self.values[result], self.program.forms.get(result)
+        while base.alias_of:
+            base = self.values[base.alias_of]
+        is_dense = form and form.is_contiguous() and base.nbytes is not None
+        if form and is_dense and form.nbytes > (base.storage_bytes or base.nbytes or 0):
+            self.values[base.name] = replace(base, storage_bytes=form.nbytes)
 
     def _renew(
         self, node: fx.Node, targets: list[fx.Node], results: tuple[str, ...]

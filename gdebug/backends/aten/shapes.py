@@ -10,12 +10,20 @@ import torch
 from torch import fx
 
 from gdebug.backends.pytorch import ops
-from gdebug.backends.pytorch.private import FakeTensorMode, HigherOrderOperator, pytree, storage_id
+from gdebug.backends.pytorch.private import (
+    FakeTensorMode,
+    HigherOrderOperator,
+    pytree,
+    schema_of,
+    storage_id,
+)
 from gdebug.backends.pytorch.state import is_plain
 from gdebug.backends.quiet import quiet
 
 FORM = "gdebug_form"
 _BASIS = "gdebug_basis"  # what the form was worked out from
+
+_MAY_COPY = ("to", "type_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous")
 
 
 @dataclass(frozen=True)
@@ -161,6 +169,8 @@ def storage_groups(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
             owners[node] = owners[viewed]
         elif (counterpart := _first_pick_of_own_storage(node)) is not None:
             owners[node] = counterpart
+        elif ops.name_of(node.target) == "set_":
+            owners[node] = owners[node.all_input_nodes[-1]]
         elif targets:
             owners[node] = owners[targets[0]]
         elif shared is not None or (not forms and ops.may_alias(node.target)):
@@ -174,6 +184,22 @@ def _weight(node: fx.Node) -> torch.Tensor | None:
     module = node.graph.owning_module if node.op == "get_attr" else None
     found = attribute(module, node) if module else None
     return found if isinstance(found, torch.Tensor) and is_plain(found) else None
+
+
+def shared_by(node: fx.Node, form: Form | None) -> fx.Node | None:
+    """The input whose storage a result of this form uses."""
+    inputs, name = node.all_input_nodes, ops.name_of(node.target)
+    if name == "set_":
+        return inputs[-1]
+    if form:
+        return None if form.shares is None else inputs[form.shares]
+    if not (inputs and schema_of(node.target) and ops.may_alias(node.target)):
+        return None
+    if name not in _MAY_COPY:
+        return next(iter(written_by(node)), inputs[0])
+    traced: Any = [each.meta.get("val") for each in (node, inputs[0])]  # they have symbolic sizes
+    is_known = all(isinstance(each, torch.Tensor) for each in traced)
+    return inputs[0] if is_known and len(set(map(storage_id, traced))) == 1 else None
 
 
 def _viewed_by_pick(node: fx.Node) -> fx.Node | None:

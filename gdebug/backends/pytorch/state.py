@@ -1,15 +1,17 @@
 """What a call can change in a module, so that it can be put back."""
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from gdebug.backends.pytorch.private import has_elements, set_version, version_of
+from gdebug.tables import quoted_few
 
 OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 """The attributes that PyTorch itself gives a module."""
-_SMALL_BYTES = 16 << 20
+_SMALL_BYTES, _MOST_ITEMS = 16 << 20, 256
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -26,16 +28,27 @@ def _guarded_parameters(
     return [(name, p) for name, p in plain if id(p) in renormed or name in written]
 
 
+def _tensors_under(path: str, item: Any, depth: int = 2) -> Iterator[tuple[str, torch.Tensor]]:
+    """A cache is often a list. A long one is a data set, and a parameter there has another path."""
+    if isinstance(item, torch.Tensor):
+        yield path, item
+    elif depth and type(item) in (list, tuple, dict) and len(item) <= _MOST_ITEMS:
+        for key, inner in item.items() if isinstance(item, dict) else enumerate(item):
+            if not isinstance(inner, torch.nn.Parameter):
+                yield from _tensors_under(f"{path}.{key}", inner, depth - 1)
+
+
 def _held_tensors(
     module: torch.nn.Module, written: Collection[str] | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its buffers, and the tensors that are plain attributes, by path."""
+    """Its buffers, and the tensors in its attributes, by path."""
     parameters = [] if written is None else _guarded_parameters(module, written)
     plain = (
-        (f"{prefix}.{name}".lstrip("."), value)
+        found
         for prefix, part in module.named_modules()
         for name, value in vars(part).items()
-        if isinstance(value, torch.Tensor)
+        if name not in OF_EVERY_MODULE
+        for found in _tensors_under(f"{prefix}.{name}".lstrip("."), value)
     )
     for path, tensor in (*module.named_buffers(remove_duplicate=False), *plain, *parameters):
         if tensor.layout == torch.strided and not tensor.is_nested and has_elements(tensor):
@@ -119,6 +132,11 @@ class ModuleState:
             path: (tensor, tensor.detach().clone(), version_of(tensor))
             for path, tensor in _held_tensors(module, written)
         }
+        copied = {id(tensor) for tensor, _, _ in self._tensors.values()}
+        named = () if written is None else module.named_parameters()
+        self._uncopied = [
+            (n, p, version_of(p)) for n, p in named if is_plain(p) and id(p) not in copied
+        ]
 
     def written_since(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         """The tensors that it had then, and that have been written to or replaced."""
@@ -152,3 +170,9 @@ class ModuleState:
                     tensor.copy_(content)
             if version_of(tensor) != version:  # autograd would refuse a backward that is pending
                 set_version(tensor, version)
+        if lost := [name for name, p, version in self._uncopied if version_of(p) != version]:
+            warnings.warn(
+                f"The model wrote to its parameter {quoted_few(lost)}, and is too large for that "
+                "to be undone. Load its weights again before you go on with it.",
+                stacklevel=2,
+            )

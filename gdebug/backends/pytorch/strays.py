@@ -141,7 +141,9 @@ def _entries(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, _SEQUENCES):
         return dict(enumerate(_items_of(holder)))
     if isinstance(holder, ContextVar):
-        return {0: holder.get(None)}
+        with contextlib.suppress(LookupError):
+            return {0: holder.get()}
+        return {0: None}
     if isinstance(holder, dict | type):
         return dict(dict.items(holder) if isinstance(holder, dict) else vars(holder))
     entries: dict[Any, Any] = {}

@@ -6,6 +6,7 @@ functions and tensor hooks are in it. `torch.export` would drop both without a w
 
 import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -132,6 +133,8 @@ def in_models_view(setup: Setup, caveats: list[str]) -> Iterator[None]:
 
 
 def failure(problem: str, reason: str) -> ModelError:
+    if op := re.search(r"no rule registered for HigherOrderOperator (\w+)", reason):
+        return ModelError(f"gdebug cannot record a training step that uses torch's {op[1]}.")
     needs_data = reason.startswith(("DynamicOutputShape", "DataDependentOutput"))
     return ModelError(f"{problem}{reason}{_NEEDS_DATA * needs_data}")
 

@@ -14,7 +14,7 @@ from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.options import OnnxOptions
 from gdebug.backends.onnx.ort import measuring, passes
 from gdebug.backends.onnx.ort.running import OnnxRunning
-from gdebug.backends.onnx.ort.worker.settings import SessionSettings
+from gdebug.backends.onnx.ort.worker.settings import LEVELS, SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram, describe_rewritten
 from gdebug.backends.onnx.stages.stage import Script
 from gdebug.errors import RunError
@@ -84,8 +84,15 @@ class RuntimeStage:
         if own := [name for name in guilty if name in known]:
             provider = place.is_delegated and self._runtime.source_of(place.device)[1]
             on = f", providers={[(provider, dict(place.provider_options))]}" if provider else ""
+            script.lines += ["import onnxruntime as ort"]
+            settings = self.settings(script.config)
+            own = list(dict.fromkeys((*settings.disabled, *own)))
+            if settings.level != "all":
+                level = f"ort.GraphOptimizationLevel.{LEVELS[settings.level]}"
+                script.lines += ["options = ort.SessionOptions()"]
+                script.lines += [f"options.graph_optimization_level = {level}"]
+                on = f", options{on}"
             script.lines += [
-                "import onnxruntime as ort",
                 f"session = ort.InferenceSession({script.model}{on}, disabled_optimizers={own})",
             ]
 

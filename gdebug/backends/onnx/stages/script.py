@@ -42,5 +42,8 @@ class ScriptStage(RewritingStage):
 
         if own := [info.name for info in self.passes if info.name in guilty]:
             script.lines += ["import onnx", "import onnxscript.optimizer", *code_to_skip(own)]
+            script.lines += [
+                "# torch.onnx.export applies the same rules: export only from here on."
+            ]
             script.lines += [f"model = onnxscript.optimizer.optimize(onnx.load({script.model}))"]
             script.model = "model.SerializeToString()"
