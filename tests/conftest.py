@@ -1,3 +1,4 @@
+import gc
 import os
 import platform
 import shutil
@@ -35,6 +36,12 @@ def _use_software_adapter():
 
 
 _use_software_adapter()
+
+
+def pytest_collection_finish():
+    """Or each full collection walks torch and transformers, for a tenth of the tests' time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

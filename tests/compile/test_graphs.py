@@ -199,3 +199,9 @@ def test_a_function_that_cannot_be_stepped_is_compared_by_its_outputs(compiled):
 
     found = compiled(slope, normal(4, 8)).compare()
     assert found.ok and found.error < 1e-6 and "only its outputs" in " ".join(found.skipped)
+
+
+def test_the_reason_for_a_recompile_quotes_no_text_of_a_sample(compiled):
+    x = torch.ones(2)
+    session = compiled(lambda x, prompt: x[:1] if prompt == "a" else x[1:], (x, "it's private"))
+    assert session.check([(x, "another")]).rows[0].recompiled == "prompt == '…'"

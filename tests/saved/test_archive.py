@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import gdebug
+from gdebug.cli import main
 from gdebug.examples import faulty_fusion, small_cnn
 from gdebug.examples.training import small_language_model
 from tests.models import parse
@@ -244,3 +245,15 @@ def test_a_model_with_the_same_nodes_and_other_ends_is_refused(debug, tmp_path, 
     for first, second in ((good, bad), (bad, good)):
         with pytest.raises(gdebug.ModelError, match="not the model that was saved"):
             gdebug.load(tmp_path / "a.gdebug", first, against=second)
+
+
+def test_a_saved_finding_is_not_reduced_and_its_report_takes_no_settings(debug, tmp_path, capsys):
+    session = debug(faulty_fusion())
+    session.passes.enable("onnxscript")
+    session.blame()
+    session.save(path := tmp_path / "a.gdebug")
+    with pytest.raises(gdebug.UsageError, match="with its model"):
+        gdebug.load(path).blame().save_repro(tmp_path / "repro")
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", str(path), "-o", str(tmp_path / "a.html"), "--precision", "int8"])
+    assert "--precision cannot apply" in capsys.readouterr().err
