@@ -39,7 +39,7 @@ _use_software_adapter()
 
 
 def pytest_collection_finish():
-    """Or each full collection walks torch and transformers, for a tenth of the tests' time."""
+    """Or each full collection walks torch and transformers."""
     gc.collect()
     gc.freeze()
 

@@ -95,7 +95,7 @@ def report(model: str, output: str | None, source: bool, run: bool, **options: A
     is_saved = model.lower().endswith(".gdebug")
     if is_saved and (given := given_options(options)):
         raise UsageError(
-            f"A saved session has its own settings, so --{given[0].replace('_', '-')} cannot "
+            f"A saved session has its own settings, so {flag_of(given[0])} cannot "
             "apply. Give the model instead."
         )
     with gdebug.load(model) if is_saved else open_session(model, options) as session:

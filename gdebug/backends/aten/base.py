@@ -215,9 +215,14 @@ def _workaround(config: Config, guilty: Collection[str]) -> str:
     return f"session.passes.disable({', '.join(map(repr, guilty))})" if guilty else ""
 
 
+def _paths(graph: Graph) -> set[str | None]:
+    """The stored tensors that the model itself has a name for."""
+    return {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
+
+
 def _digest(graph: Graph, other: Graph | None = None) -> str:
     """With `other`, of that graph's ops, and of the weights in the order that it lists them."""
-    named = {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
+    named = _paths(graph)
     stored = graph.program.stored
     names = (name for name in (other.values if other else stored) if name in named)
     weights = (stored[name] for name in names if name in stored and has_elements(stored[name]))
@@ -225,6 +230,6 @@ def _digest(graph: Graph, other: Graph | None = None) -> str:
 
 
 def _constants_digest(graph: Graph) -> str:
-    named = {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
+    named = _paths(graph)
     made = (t for name, t in graph.program.stored.items() if name not in named and has_elements(t))
     return model_digest((), ([to_array(tensor).tobytes()] for tensor in made))

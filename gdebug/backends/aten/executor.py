@@ -10,10 +10,10 @@ from gdebug.backend.executor import KERNEL_STATE, BodyCall, Handle, Placement
 from gdebug.backends.aten import tensors
 from gdebug.backends.aten.program import AtenProgram, bound, dtype_name
 from gdebug.backends.aten.running import invoke, synchronize
-from gdebug.backends.pytorch.private import storage_id, version_of
+from gdebug.backends.pytorch.private import storage_id
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.backends.pytorch.sharing import over_copied_storage
-from gdebug.backends.pytorch.state import glimpse, is_plain
+from gdebug.backends.pytorch.state import is_plain, quick_stamp
 from gdebug.errors import UsageError
 from gdebug.graph.model import Graph, Node, Trait
 from gdebug.progress import holding
@@ -56,10 +56,6 @@ def _data(handle: Handle) -> Any:
     return handle.data
 
 
-def _stamp(weight: torch.Tensor) -> Hashable:
-    return version_of(weight), glimpse(weight)
-
-
 class TorchExecutor:
     def __init__(self, graph: Graph, inputs: Inputs) -> None:
         self._program: AtenProgram = graph.program
@@ -73,7 +69,7 @@ class TorchExecutor:
     def _stamped(self) -> dict[int, tuple[str, torch.Tensor, Hashable]]:
         with holding(KERNEL_STATE):
             weights = ((n, t) for n, t in self._program.stored.items() if is_plain(t) and t.numel())
-            return {storage_id(t): (name, t, _stamp(t)) for name, t in weights}
+            return {storage_id(t): (name, t, quick_stamp(t)) for name, t in weights}
 
     def take_weights(self) -> None:
         now = self._stamped()
@@ -129,7 +125,7 @@ class TorchExecutor:
         storages = (storage_id(data) for data in fed if isinstance(data, torch.Tensor))
         for name, weight, stamp in filter(None, map(self._weights.get, storages)):
             with holding(KERNEL_STATE):
-                if _stamp(weight) != stamp:
+                if quick_stamp(weight) != stamp:
                     raise UsageError(f'"{name}" was written to since this run began. Restart it.')
 
     def next_body(

@@ -84,6 +84,11 @@ def glimpse(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(bits[:: len(bits) // 61 + 1].tolist())
 
 
+def quick_stamp(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+    """It changes with a write that PyTorch counts, and with any other to most of the tensor."""
+    return version_of(tensor), glimpse(tensor)
+
+
 def _checksum(tensor: torch.Tensor) -> int:
     """A sum, taken on the device. That alone is blind to order, and to signs in pairs."""
     bits = _bits(tensor)

@@ -22,9 +22,9 @@ from gdebug.backends.compile.worker.holders import containers_in, held_in, is_re
 from gdebug.backends.compile.worker.returned import form_of, leaves_of
 from gdebug.backends.pytorch.modules import Call, as_module, borrowed, refuse_lazy
 from gdebug.backends.pytorch.outputs import loss_of, tensors_of
-from gdebug.backends.pytorch.private import set_version, version_of
+from gdebug.backends.pytorch.private import set_version
 from gdebug.backends.pytorch.randomness import random_state
-from gdebug.backends.pytorch.state import OF_EVERY_MODULE, glimpse, is_same_content
+from gdebug.backends.pytorch.state import OF_EVERY_MODULE, is_same_content, quick_stamp
 from gdebug.errors import ModelError, UsageError
 from gdebug.graph.tracing import GRADIENT
 
@@ -107,7 +107,7 @@ class SentModel:
 
     def _stamps(self) -> dict[str, tuple[int, Hashable]]:
         """Eager mode does not count a write through `.data`, and compiled code does."""
-        return {name: (version_of(t), glimpse(t)) for name, t in self.weights.items()}
+        return {name: quick_stamp(t) for name, t in self.weights.items()}
 
     def _restore(self, stamps: dict[str, tuple[int, Hashable]]) -> None:
         if (now := self._stamps()) != stamps:
@@ -184,7 +184,7 @@ class SentModel:
             if name in before:
                 has_changed = not is_same_content(tensor, before[name])
             else:
-                has_changed = (version_of(tensor), glimpse(tensor)) != stamps.get(name)
+                has_changed = quick_stamp(tensor) != stamps.get(name)
             changed.update({name: None} if has_changed else {})
             if LOSS in results and tensor.requires_grad and GRADIENT + name not in results:
                 results[GRADIENT + name] = torch.zeros_like(tensor)

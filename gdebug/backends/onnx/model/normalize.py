@@ -138,7 +138,7 @@ def _sort(graph: GraphProto, outer: ChainMap[str, None]) -> None:
 
 
 def _is_flat_and_sorted(graph: GraphProto, given: ChainMap[str, None]) -> bool:
-    """As exporters write it. One pass tells, in a third of the time."""
+    """As exporters write it. One pass tells, without working out what each node needs."""
     if len(given.maps) > 2:  # a body, which sees all the names around it
         return False
     known = set().union(*given.maps)
