@@ -3,12 +3,18 @@
 import pytest
 import torch
 
+import gdebug
+from gdebug.backends.compile.private.state import check_version
 from tests.compile.models import Block, calls_of, example, stock
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_kernels_are_stocks_and_step_to_its_outputs(debug, torch_gpu):
+    try:
+        check_version()
+    except gdebug.SetupError as error:
+        pytest.skip(str(error))
     torch.manual_seed(0)
     model, inputs = Block().eval().to(torch_gpu), tuple(x.to(torch_gpu) for x in example())
     session = debug(model, inputs, target="compile", device=torch_gpu)

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 from packaging.version import Version
 
 import gdebug
@@ -11,7 +12,7 @@ from gdebug.backends.onnx.ort import installs
 from tests.models import normal, ops, parse
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*calibrat")]
-X, W = normal(4, 64), normal(64, 64, seed=1) / 8
+X, W = normal(4, 64), normal(64, 32, seed=1) / 8
 MARKS = {
     "int8": "MatMulInteger",
     "int8-static": "QuantizeLinear",
@@ -23,7 +24,9 @@ RUNTIME = os.environ.get("GDEBUG_TEST_RUNTIME", installs.INSTALLED)
 
 @pytest.fixture(scope="module")
 def product():
-    model = parse("g (float[4,64] x) => (float[4,64] y) { y = MatMul(x, w) }", w=W)
+    """A Linear as PyTorch exports it, which states the weight's shape."""
+    model = parse("g (float[4,64] x) => (float[4,32] y) { y = Gemm<transB=1>(x, w) }", w=W.T)
+    model.graph.value_info.append(helper.make_tensor_value_info("w", TensorProto.FLOAT, W.T.shape))
     with gdebug.debug(model, X, runtime=RUNTIME) as session:
         yield session
 

@@ -14,6 +14,10 @@ def convert(
     reduce_range: bool,
     external_data: bool,
 ) -> None:
+    # Before 1.31, the quantizer transposes a Gemm's weight, and then trips over its stated shape.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for value in [value for value in model.graph.value_info if value.name in weights]:
+        model.graph.value_info.remove(value)
     quantize_dynamic(
         model,
         target,
