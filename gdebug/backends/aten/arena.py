@@ -47,6 +47,7 @@ def run_in_arena(graph: Graph, inputs: Inputs, offsets: Mapping[str, int], size:
                 made[result] = weakref.ref(data)
         return results
 
+    plain = _on_host(run_whole(graph, inputs.values))
     outputs = run_whole(graph, inputs.values, place)
     kept = {storage_id(data) for data in outputs.values() if isinstance(data, torch.Tensor)}
     held = [
@@ -54,9 +55,7 @@ def run_in_arena(graph: Graph, inputs: Inputs, offsets: Mapping[str, int], size:
         for name, ref in made.items()
         if (data := ref()) is not None and storage_id(data) not in kept
     ]
-    return PlacedRun(
-        _on_host(run_whole(graph, inputs.values)), _on_host(outputs), tuple(placed), tuple(held)
-    )
+    return PlacedRun(plain, _on_host(outputs), tuple(placed), tuple(held))
 
 
 def _on_host(outputs: Mapping[str, Any]) -> dict[str, Any]:

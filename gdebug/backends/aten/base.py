@@ -28,10 +28,10 @@ from gdebug.backends.aten.shapes import Shapes
 from gdebug.backends.aten.tensors import to_python, to_tensor
 from gdebug.backends.digest import ends_digest, model_digest, wiring
 from gdebug.backends.oversize import check_folding, check_values
+from gdebug.backends.pytorch.gpu.tf32 import tf32_on
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.private import has_elements
 from gdebug.backends.pytorch.state import is_same_content
-from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.cache import Caches
 from gdebug.errors import CLOSED, UsageError
 from gdebug.graph.lineage import Evidence, link

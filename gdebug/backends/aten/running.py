@@ -11,6 +11,7 @@ from gdebug.backend.capabilities import Inputs
 from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound
 from gdebug.backends.aten.tensors import device_name
+from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.private import bytes_held
 from gdebug.backends.pytorch.randomness import own_randomness
 from gdebug.backends.pytorch.sharing import cloned
@@ -26,7 +27,7 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def invoke(step: OpCall, values: Mapping[str, Any]) -> list[Any]:
+def invoke(step: OpCall, values: Mapping[str, Any], is_checked: bool = True) -> list[Any]:
     """The step's results. The graph states every cast, so the caller's autocast must add none."""
     args, kwargs = bound(step, values)
     try:
@@ -34,6 +35,8 @@ def invoke(step: OpCall, values: Mapping[str, Any]) -> list[Any]:
             for kind in ("cpu", "cuda"):
                 if torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
+            if is_checked:
+                asserts.check(step.target, args, kwargs)
             result = step.target(*args, **kwargs)
     except Exception as error:
         raise RunError(f"{type(error).__name__}: {str(error)[:800]}") from None
@@ -96,15 +99,18 @@ def time_runs(graph: Graph, inputs: Inputs, warmup: int, repeats: int) -> Measur
 
     def timed(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
         started = time.perf_counter()
-        results = invoke(step, values)
+        results = invoke(step, values, is_checked=False)
         synchronize(device)
         samples.append(Sample(node.name, node.op, started, time.perf_counter() - started, where))
         return results
 
+    def unchecked(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
+        return invoke(step, values, is_checked=False)
+
     seconds, runs = [], []
-    for _ in range(1 + warmup + repeats):
+    for at in range(1 + warmup + repeats):
         started = time.perf_counter()
-        run_whole(graph, inputs.values)
+        run_whole(graph, inputs.values, unchecked if at else None)
         seconds.append(time.perf_counter() - started)
     for _ in range(repeats):
         run_whole(graph, inputs.values, timed)
@@ -118,7 +124,7 @@ def watch_allocator(graph: Graph, inputs: Inputs) -> Sequence[Sample]:
 
     def marked(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
         with torch.profiler.record_function(f"node {node.name}"):
-            return invoke(step, values)
+            return invoke(step, values, is_checked=False)
 
     kind = graph.program.device.type
     if kind != "cpu":  # a first run makes cuBLAS's workspace, and may try all of cuDNN's plans

@@ -15,6 +15,7 @@ from torch import fx
 from gdebug.backends.aten.capture import Captured, hold
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.frames import is_framework
+from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
 from gdebug.backends.pytorch.private import TorchDispatchMode, generator_id
 from gdebug.backends.pytorch.randomness import OwnGenerator
@@ -32,7 +33,7 @@ def trace(module: torch.nn.Module, call: Call) -> Captured:
         inputs[recorder.add_input(names[at] if names else f"input_{at}", tensor)] = original
     with borrowed(module):
         recorder.follow_scopes(module)
-        with torch.no_grad(), recorder:
+        with torch.no_grad(), asserts.checking(module, given), recorder:
             outputs = tensors_in(module(*call.args, **call.kwargs))
     recorder.graph.output(tuple(map(recorder.node_of, outputs)))
     return Captured(fx.GraphModule(recorder.root, recorder.graph), inputs)

@@ -46,8 +46,8 @@ from gdebug.backends.compile.runs import OVER_LIMIT, WholeCalls
 from gdebug.backends.compile.script import write_script
 from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.axes import resized, resized_along, swept_axes
+from gdebug.backends.pytorch.gpu.tf32 import tf32_on
 from gdebug.backends.pytorch.modules import Call
-from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, RunError, UsageError
 from gdebug.graph.model import Graph

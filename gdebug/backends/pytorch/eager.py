@@ -12,10 +12,11 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.reference import EagerRecord, ModuleOutput, written
 from gdebug.backends.arrays import to_array
 from gdebug.backends.pytorch.calls import trace_calls
+from gdebug.backends.pytorch.gpu import asserts
+from gdebug.backends.pytorch.gpu.tf32 import tf32_on
 from gdebug.backends.pytorch.modules import WAS_SHARED, Call, borrowed, cause_of, tensors_in
 from gdebug.backends.pytorch.private import version_of
 from gdebug.backends.pytorch.state import ModuleState, is_same_content
-from gdebug.backends.pytorch.tf32 import tf32_on
 from gdebug.backends.quiet import quiet
 from gdebug.errors import InputError, ModelError
 from gdebug.tables import quoted_few
@@ -77,7 +78,7 @@ def run_eagerly(
                 if name and not isinstance(part, torch.jit.ScriptModule):
                     hooks.enter_context(part.register_forward_hook(partial(sample, name)))
             try:
-                with torch.no_grad(), quiet():
+                with torch.no_grad(), quiet(), asserts.checking(module, given):
                     result = module(*own.args, **own.kwargs)
                     outputs = [to_array(t) for t in tensors_in(result)]
             except Exception as error:

@@ -20,6 +20,7 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import GivenInputs
 from gdebug.backends.arrays import in_order_if_unnamed, marks_of, read_file
 from gdebug.backends.pytorch.arrays import from_array
+from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.private import has_elements, is_sharded, marked, pytree, version_of
 from gdebug.backends.pytorch.sharing import overlapping
 from gdebug.backends.pytorch.state import ModuleState, is_plain, is_same_content, settings_of
@@ -333,6 +334,7 @@ def _adopt_called_modules(wrapper: torch.nn.Module, call: Call) -> None:
         guards.enter_context(borrowed(wrapper))
         hook = torch.nn.modules.module.register_module_forward_pre_hook(guard)
         trial = call.copy()
+        guards.enter_context(asserts.checking(wrapper, trial.tensors()))
         with hook, torch.no_grad(), contextlib.suppress(Exception):  # the next run reports it
             wrapper(*trial.args, **trial.kwargs)
     for at, module in enumerate(found):

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backends.arrays import to_array
 from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
 from gdebug.backends.pytorch.outputs import Loss, loss_of
 from gdebug.backends.pytorch.watching.moment import Moment, as_at
@@ -42,6 +43,7 @@ def autograd_step(
             borrowed(module, True, written),
             as_at(moment),
             torch.enable_grad(),
+            asserts.checking(module, call.tensors()),
         ):
             return work(call.copy())
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gdebug.backends.pytorch import ops, private
+from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.modules import tensors_in
 
 _aten = torch.ops.aten
@@ -96,6 +97,7 @@ class RealIndices(private.TorchDispatchMode):
             ):
                 return result
         with private.plain_dispatch():
+            asserts.check(func, args, kwargs)
             result = func(*args, **kwargs)
         self._own.update(t.untyped_storage() for t in tensors_in(result) if not is_view)
         return result

@@ -31,6 +31,7 @@ from gdebug.backends.aten.training.holdings import Holdings, bytes_of
 from gdebug.backends.aten.training.indices import RealIndices, is_index
 from gdebug.backends.aten.training.recorder import COPIED, StepRecorder, place_of
 from gdebug.backends.pytorch import private
+from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
 from gdebug.backends.pytorch.outputs import Loss, loss_of, tensors_of
 from gdebug.backends.pytorch.randomness import own_randomness
@@ -205,7 +206,7 @@ def record(
         holdings.begin()
         recorder.note_random_state()
         for context in (
-            mode,
+            mode or asserts.checking(module, fed.tensors()),
             indices,
             CardKernels() if setup.for_card else None,
             Calls(recorder, indices),

@@ -8,6 +8,7 @@ import torch
 
 from gdebug.backend.planner import CodeTrial
 from gdebug.backends.aten.training.joint import Setup
+from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.modules import Call, borrowed, cause_of
 from gdebug.backends.pytorch.outputs import loss_of
 from gdebug.backends.pytorch.private import has_elements
@@ -73,7 +74,8 @@ def _step(
     try:
         with borrowed(module, True, written), as_at(setup.moment), torch.enable_grad(), quiet():
             exec(code, {"model": module})
-            with torch.autocast(setup.device.type, setup.autocast, setup.autocast is not None):
+            autocast = torch.autocast(setup.device.type, setup.autocast, setup.autocast is not None)
+            with autocast, asserts.checking(module, call.tensors()):
                 loss = loss_of(module(*call.args, **call.kwargs), setup.loss)
             found = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
             buffers = {name: buffer.to_dense().clone() for name, buffer in module.named_buffers()}
