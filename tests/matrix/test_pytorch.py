@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import gdebug
 from gdebug.examples.training import small_language_model
 from gdebug.examples.transformer import small_transformer
 from tests.training.oracles import assert_same, autograd, gradients_of
@@ -59,6 +61,36 @@ def test_a_plan_lowers_the_peak_and_trains_to_autograds_gradients(debug):
     torch.manual_seed(1)
     planned.train()(*inputs).backward()
     assert_same(gradients_of(model), expected)
+
+
+class Grouped(nn.Linear):
+    def forward(self, x):
+        query = super().forward(x)
+        return functional.scaled_dot_product_attention(
+            query, query[:, :2], query[:, 2:], enable_gqa=True
+        ).sum()
+
+
+def test_attention_with_grouped_heads_is_counted_as_its_products(debug):
+    graph = debug(Grouped(8, 8), torch.randn(3, 4, 5, 8), train=True).exported
+    product = 2 * 3 * 4 * 5 * 5 * 8
+    assert [n.flops for n in graph.nodes if "attention" in n.op] == [2 * product, 5 * product]
+
+
+class Counting(nn.BatchNorm1d):
+    def forward(self, x):
+        self.num_batches_tracked += 1
+        return x.sin() if x.sum() > 0 else x
+
+
+def test_a_failed_export_leaves_buffers_assignable(debug):
+    model = Counting(2)
+    with pytest.raises(gdebug.ModelError, match="cannot export"):
+        debug(model, torch.ones(2))
+    with pytest.warns(UserWarning, match="trace of one run"):
+        debug(model, torch.ones(2), target="torch")
+    model(torch.ones(2))
+    assert model.num_batches_tracked == 1
 
 
 class Checkpointed(nn.Module):

@@ -341,6 +341,14 @@ def bytes_held(work: Callable[[], object], kind: str) -> dict[str, tuple[int, in
     return found
 
 
+def drop_tracing_hooks() -> None:
+    """PyTorch 2.11 leaves one after a failed export, and then no module can assign a buffer."""
+    hooks: Any = torch.nn.modules.module._global_buffer_registration_hooks
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy":
+            del hooks[key]
+
+
 def leave_out_of_copies(module: torch.nn.Module, kind: type) -> None:
     """Copies and pickles of the module then lack its forward hooks of this class. Call it again
     once those are removed."""

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from gdebug.backends.pytorch.private import is_fake
+from gdebug.backends.pytorch.private import drop_tracing_hooks, is_fake
 
 _MEMO = type(functools.cache(len))
 _WRAPPERS = (
@@ -43,6 +43,7 @@ def without_strays(*roots: Any) -> Iterator[None]:
     try:
         yield
     finally:
+        drop_tracing_hooks()
         for holder, _ in before:
             if type(holder) is _MEMO and _holds_fake(holder):
                 holder.cache_clear()

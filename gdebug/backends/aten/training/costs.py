@@ -1,7 +1,8 @@
 """What each node of a step costs: its FLOPs, and the scratch space of its kernel."""
 
 import math
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from gdebug.graph.model import Graph, Node
 
 _MOST_TRIED_FLOPS = 2e9
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_FUSED_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention\w*")
 _PER_ELEMENT = {"batch_norm": 8, "max_pool": 64}
 """The price of kernels that pass over their input several times, or branch on each element."""
 _CPU_SCRATCH = {"native_dropout": 1, "native_dropout_backward": 1, "convolution_backward": 1}
@@ -77,11 +79,8 @@ def _forms(program: AtenProgram, names: tuple[str, ...]) -> list[Form]:
 def _flops(program: AtenProgram, node: Node) -> int:
     step, given = program.steps[node.name], _forms(program, node.inputs)
     counter: Any = flop_counter
-    shapes = [form.shape for form in given]
-    if node.op == "_scaled_dot_product_flash_attention_for_cpu":
-        return int(counter.sdpa_flop_count(*shapes[:3]))
-    if node.op == "_scaled_dot_product_flash_attention_for_cpu_backward":
-        return int(counter.sdpa_backward_flop_count(*shapes[:4]))
+    if _FUSED_ATTENTION.fullmatch(node.op):
+        return _attention_flops([form.shape for form in given], node.op.endswith("_backward"))
     if formula := counter.flop_registry.get(step.target.overloadpacket):
         with suppress(KeyError):  # a size depends on data
             args, kwargs = bound(step, trying.blank(program, node.inputs, "meta"))
@@ -91,6 +90,14 @@ def _flops(program: AtenProgram, node: Node) -> int:
     is_lookup = node.op in ("embedding", "index", "index_select", "gather")
     elements = max((math.prod(f.shape) for f in (made if is_lookup else given + made)), default=0)
     return elements * next((n for kind, n in _PER_ELEMENT.items() if kind in node.op), 1)
+
+
+def _attention_flops(shapes: Sequence[Sequence[int]], is_backward: bool) -> int:
+    """torch's counter lacks the CPU's kernel and, in 2.11, refuses grouped heads."""
+    query, key, value = shapes[is_backward : 3 + is_backward]
+    # The backward pass makes the scores again, and two gradients for each product.
+    width = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
+    return 2 * math.prod(query[:-1]) * key[-2] * width
 
 
 def _is_worth_trying(graph: Graph, node: Node) -> bool:
