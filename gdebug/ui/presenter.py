@@ -90,6 +90,7 @@ class Presenter:
         self._lock = threading.RLock()
         self._is_stopped, self.names = False, Names()
         now = engine.snapshot()
+        self._is_outdated: Callable[[], bool] = lambda: False
         self._context = now.base.context
         """Of the last picture."""
         self._head_start = Job(lambda: _optimize_quietly(now))
@@ -201,7 +202,12 @@ class Presenter:
         """A cell may have frozen parameters or written to weights, which no event tells of. This
         runs on the cell's thread: a recording must not have the model while the next cell does."""
         now = self.engine.snapshot()
-        if self._is_stopped or not now.backend.info.runs_in_kernel:
+        if self._is_stopped:
+            return
+        if not now.backend.info.runs_in_kernel:
+            shown = self.documents.get("state")
+            if shown and self._is_outdated() != (state.OUTDATED in shown["notices"]):
+                self.submit(lambda: self.show_state(self.engine.snapshot()), None, "notices")
             return
         try:
             if now.context != self._context:
@@ -245,6 +251,7 @@ class Presenter:
     def _draw(self, now: Snapshot) -> None:
         if self.panes.chosen["left"] == "exported":
             self.publish(now, left=self.panes.exported(now))
+        self._is_outdated = now.exported.is_outdated
         self.show_state(now)
         self._show_results(now, ANALYSES)
         is_plan_slow = now.backend.info.optimizes_by_running

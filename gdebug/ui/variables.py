@@ -89,6 +89,12 @@ def function_named(name: str) -> Callable[..., Any]:
     return found
 
 
+def redefined(function: Any) -> Any:
+    """What a function of the notebook is now, since its cell may have run again."""
+    now = _variables().get(function.__name__) if _takes(function, 2) else None
+    return now if _takes(now, 2) and "<locals>" not in function.__qualname__ else function
+
+
 def _value_of(name: str, variables: Mapping[str, Any], besides: str = "") -> Any:
     if name not in variables:
         raise UsageError(

@@ -109,6 +109,25 @@ def test_a_plan_that_is_set_aside_is_announced_and_comes_back(debug):
 
 
 @pytest.mark.slow
+def test_the_page_says_that_an_export_has_earlier_weights(run):
+    session = run("""import gdebug, torch
+model = torch.nn.Linear(4, 4)
+s = gdebug.debug(model, torch.ones(3, 4))
+page = s.widget._presenter""")["s"]
+
+    def notices(cell):
+        page = run(cell)["page"]
+        page.jobs.wait()
+        return page.documents["state"]["notices"]
+
+    with session:
+        assert notices("s.compare(); model(torch.ones(4)).sum().backward()") == []
+        (notice,) = notices("torch.optim.SGD(model.parameters()).step()")
+        assert "weights have changed" in notice
+        assert notices("s.configure(inputs=torch.ones(2, 4))") == []
+
+
+@pytest.mark.slow
 def test_the_page_follows_a_cell_that_thaws_or_writes_to_weights(run):
     session = run("""import gdebug, torch
 model = torch.nn.Sequential(torch.nn.Linear(4, 4).requires_grad_(False), torch.nn.Linear(4, 1))

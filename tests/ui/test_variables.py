@@ -60,6 +60,15 @@ def test_a_field_is_looked_up_and_never_evaluated(run):
         assert len(run("")["data"]) == 3
 
 
+def test_compare_takes_a_metric_as_its_cell_now_has_it(run):
+    with run(f"{_OPEN}def gap(expected, actual): return 0.0")["s"] as s:
+        page = Page(s)
+        page.ask("check", **_FIELDS | {"metric": "gap", "limit": "0.1"})
+        run("def gap(expected, actual): return 0.5")
+        page.ask("analyze", name="compare")
+        assert page["compare"]["optimized"]["ok"] is False
+
+
 @pytest.mark.slow
 def test_calibration_takes_a_variable(run):
     names = run("""import gdebug

@@ -241,9 +241,9 @@ def _held(eager: EagerRun, graph: Graph, inputs: Mapping[str, Any]) -> EagerReco
     if isinstance(record, Unavailable):
         return record
     before = {**program.stored, **inputs}
-    # A tensor in a list has another name in the graph, so an unmatched write may be to any.
-    has_unmatched = any(path not in program.mutated for path in eager.buffers)
-    alone = (name for name in program.mutated if name in inputs or not has_unmatched)
+    # A tensor in a list has another name in the graph, so only its shape tells it.
+    unmatched = {data.shape for path, data in eager.buffers.items() if path not in program.mutated}
+    alone = (n for n in program.mutated if n in inputs or before[n].shape not in unmatched)
     left = {written(name): to_array(before[name]) for name in alone}
     return replace(record, writes={**left, **record.writes})
 

@@ -48,6 +48,7 @@ from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.axes import resized, resized_along, swept_axes
 from gdebug.backends.pytorch.gpu.tf32 import tf32_on
 from gdebug.backends.pytorch.modules import Call
+from gdebug.backends.pytorch.state import watch_weights
 from gdebug.cache import Cache
 from gdebug.errors import ModelError, RunError, UsageError
 from gdebug.graph.model import Graph
@@ -108,6 +109,7 @@ class CompileBackend:
         except BaseException:
             self.close()
             raise
+        self._is_outdated = watch_weights(request.model)
         self._arguments: dict[Hashable, Any] = {}
         self._exports: Cache[Hashable, _Export] = Cache(4)
         self._captures: Cache[Hashable, _Capture] = Cache(8)
@@ -219,6 +221,7 @@ class CompileBackend:
             found.notices,
             lambda: self._whole(found).reference(asked, self._eager(asked)),
             lambda: tf32_on([torch.device(asked.device)]),
+            is_outdated=self._is_outdated,
             capture=capture,
         )
 

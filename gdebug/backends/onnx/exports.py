@@ -49,6 +49,7 @@ class Exports:
             reference=bound.reference,
             tf32=lambda: _tf32_at(place_of(config)),
             outside=bound.outside,
+            is_outdated=bound.is_outdated,
         )
 
     def graph(self, file: ModelFile, sizes: Mapping[str, int], place: SessionSettings) -> Graph:

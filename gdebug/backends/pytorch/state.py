@@ -1,7 +1,7 @@
 """What a call can change in a module, so that it can be put back."""
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -87,6 +87,13 @@ def glimpse(tensor: torch.Tensor) -> tuple[int, ...]:
 def quick_stamp(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
     """It changes with a write that PyTorch counts, and with any other to most of the tensor."""
     return version_of(tensor), glimpse(tensor)
+
+
+def watch_weights(model: object) -> Callable[[], bool]:
+    """Tells whether a parameter's quick stamp has changed since this call."""
+    weights = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
+    before = list(map(quick_stamp, weights))
+    return lambda: before != list(map(quick_stamp, weights))
 
 
 def _checksum(tensor: torch.Tensor) -> int:

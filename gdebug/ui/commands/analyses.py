@@ -10,6 +10,7 @@ from gdebug.errors import CrashError, OptimizerError, UsageError
 from gdebug.flags import parse_sweep
 from gdebug.progress import report
 from gdebug.ui.commands.base import CommandGroup, command, judged_by
+from gdebug.ui.variables import redefined
 
 _SHOWN_IN_THE_PANE = (OptimizerError, CrashError)
 
@@ -38,7 +39,8 @@ class AnalysisCommands(CommandGroup):
         """Those of the last check, so that a row which failed it does not agree here."""
         mode, stored = self._engine.snapshot().base.mode, self._engine.results.all()
         reports = [s.value for s in stored if s.name == "check" and s.config.mode == mode]
-        return dict(reports[-1].bounds or {}) if reports else {}
+        bounds = (reports[-1].bounds if reports else None) or {}
+        return {name: redefined(bound) for name, bound in bounds.items()}
 
     @command("Checking", cancel_on_change=True, may_export=True)
     def check(self, samples: str, sweep: str, steps: str, metric: str, limit: str) -> None:

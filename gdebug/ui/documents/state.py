@@ -29,6 +29,10 @@ from gdebug.ui.protocol.state import (
     StateDoc,
 )
 
+OUTDATED = (
+    "The model's weights have changed. These graphs and results are of the earlier ones: open the "
+    "model again for the new."
+)
 _PLAN_ASIDE = (
     'This step has other ops, and no recompute plan yet. Yours comes back with its "Plan for" and '
     '"Ranks".'
@@ -50,7 +54,9 @@ def early_state(engine: Engine, now: Snapshot) -> StateDoc:
         "fixedAxes": {name: size for name, size in axes.items() if name not in dims},
         "controls": [],
         "graphs": ["exported", "optimized"],
-        "notices": engine.notices(now) + [_PLAN_ASIDE] * engine.aside.has_plan_for(now.base),
+        "notices": engine.notices(now)
+        + [_PLAN_ASIDE] * engine.aside.has_plan_for(now.base)
+        + [OUTDATED] * now.exported.is_outdated(),
         "passes": [],
         "tracing": tracing_document(graph),
         "unavailable": now.can.missing(),

@@ -1,7 +1,7 @@
 """Where an ONNX model comes from, and binding it to inputs of the sizes that were asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,6 +26,7 @@ class Binding:
     is_synthetic: bool
     reference: Reference
     outside: str = ""
+    is_outdated: Callable[[], bool] = lambda: False
 
 
 class Origin(ABC):

@@ -1,6 +1,6 @@
 """A module or a function as an origin."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,6 +23,7 @@ from gdebug.backends.pytorch.eager import EagerRun, run_eagerly, tried_eagerly
 from gdebug.backends.pytorch.export import refuse_torchscript
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call, borrowed
 from gdebug.backends.pytorch.programs import Constraints
+from gdebug.backends.pytorch.state import watch_weights
 from gdebug.cache import Cache
 from gdebug.errors import InputError, ModelError
 from gdebug.progress import report
@@ -44,6 +45,7 @@ class ModuleExport:
     constraints: Constraints
     versions: list[int]
     """Of the weights that it copied."""
+    is_outdated: Callable[[], bool]
 
     def outside(self, call: Call) -> str:
         return self.constraints.broken_by([tensor.shape for tensor in call.tensors()])
@@ -126,7 +128,14 @@ class ModuleOrigin(Origin):
         }
         structure = call.signature(with_sizes=False)
         export = ModuleExport(
-            source, structure, axes, frozenset(optional), sizes, constraints, self.versions()
+            source,
+            structure,
+            axes,
+            frozenset(optional),
+            sizes,
+            constraints,
+            self.versions(),
+            watch_weights(self.module),
         )
         return self._exports.get(export, lambda: export)
 
@@ -155,7 +164,9 @@ class ModuleOrigin(Origin):
                 failed = Unavailable(str(error))
                 return Binding(export.source, inputs, False, lambda: failed, export.outside(call))
         reference = self._reference(call, export, eager)
-        return Binding(export.source, inputs, False, reference, export.outside(call))
+        return Binding(
+            export.source, inputs, False, reference, export.outside(call), export.is_outdated
+        )
 
     def binder(self, config: Config, is_followed: bool) -> Binder:
         return ModuleSamples(self, config, is_followed).bind
