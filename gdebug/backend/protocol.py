@@ -44,6 +44,8 @@ class Exported:
     """The hash of another recording's ops, with this model's weights of the same names."""
     constants_digest: Callable[[], str | None] = lambda: None
     """A hash of the tensors that the model makes as it runs, which may follow the inputs."""
+    check_weights: Callable[[], object] = lambda: None
+    """Raises if they are missing. Such a model can be drawn, and has another `digest`."""
     is_outdated: Callable[[], bool] = lambda: False
     """Whether it holds a copy of weights that have been written to since. This must be quick."""
 

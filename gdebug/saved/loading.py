@@ -123,6 +123,7 @@ def _for_model(engine: Engine, archive: Archive, contents: Contents) -> Contents
     snapshot, saved = engine.snapshot(), contents.config
     if is_same_model(contents.model_digest, snapshot.exported.digest()):
         return contents
+    snapshot.exported.check_weights()
     if saved.train and snapshot.base.device != saved.device:
         raise UsageError(
             f"This step was recorded for {saved.device}, and has other ops on "

@@ -179,3 +179,28 @@ def test_a_write_to_a_large_models_parameter_is_told_of(debug, monkeypatch):
     monkeypatch.setattr("gdebug.backends.pytorch.state._SMALL_BYTES", 0)
     with pytest.warns(UserWarning, match='wrote to its parameter "weight"'):
         debug(WritesInRegions(torch.no_grad), torch.ones(4), target="torch")
+
+
+def in_regions(x):
+    with torch.no_grad():
+        x = x.sin()
+        with torch.autocast("cpu", torch.bfloat16):
+            h = x @ x
+    return h + x
+
+
+@pytest.mark.slow
+def test_regions_are_in_a_saved_model_and_in_a_reproduction(debug, tmp_path):
+    def on_the_input(module):
+        for node in module.graph.nodes:
+            if str(node.target) == "wrap_with_autocast":
+                node.update_arg(5, module.graph.find_nodes(op="placeholder")[0])
+
+    session = debug(in_regions, x := torch.randn(4, 4), target="torch")
+    session.save_model(tmp_path / "a.pt2", graph="exported")
+    assert torch.export.load(tmp_path / "a.pt2").module()(x)[0].equal(in_regions(x))
+    session.passes.register(on_the_input)
+    script = session.blame().save_repro(tmp_path / "bug").folder / "repro.py"
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+    assert "is wrong" in done.stdout, done.stderr
+    assert "wrap_with_set_grad_enabled(" in script.read_text()

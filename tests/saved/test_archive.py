@@ -117,6 +117,14 @@ def test_another_model_is_refused(saved):
         gdebug.load(saved[0], changed)
 
 
+def test_missing_weights_are_named_and_not_taken_for_another_model(debug, tmp_path):
+    onnx.save(small_cnn(), model := tmp_path / "m.onnx", save_as_external_data=True, location="w")
+    debug(model).save(tmp_path / "a.gdebug")
+    (tmp_path / "w").unlink()
+    with pytest.raises(gdebug.ModelError, match="weights are missing: cannot read"):
+        gdebug.load(tmp_path / "a.gdebug", model)
+
+
 def test_inputs_can_be_left_out(debug, tmp_path):
     x = np.random.default_rng(2).standard_normal((1, 3, 32, 32), np.float32)
     session = debug(small_cnn(), x)

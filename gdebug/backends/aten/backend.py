@@ -19,7 +19,7 @@ from gdebug.backends.arrays import to_array
 from gdebug.backends.aten import pipeline, repro, running
 from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
 from gdebug.backends.aten.options import TorchOptions
-from gdebug.backends.aten.program import AtenProgram, to_graph
+from gdebug.backends.aten.program import AtenProgram, OpCall, to_graph
 from gdebug.backends.aten.source import AtenSource, CapturedSource, source_of
 from gdebug.backends.aten.trying import TriedScratch
 from gdebug.backends.pytorch.arrays import find_device
@@ -257,6 +257,13 @@ def _save(graph: Graph, inputs: Inputs, path: Path) -> None:
     path.write_bytes(buffer.getbuffer())
 
 
+def _without_regions(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
+    """A replay is under `no_grad` as a whole, and torch cannot load such a region within it."""
+    if node.op == "wrap_with_set_grad_enabled":
+        step = replace(step, target=step.args[1], args=step.args[2:])
+    return running.invoke(step, values)
+
+
 class _Replay(torch.nn.Module):
     """Runs a graph's steps, for `torch.export` to record."""
 
@@ -271,5 +278,5 @@ class _Replay(torch.nn.Module):
     def forward(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
         given = dict(zip(self.graph.inputs, inputs, strict=True))
         state = {name: self.get_buffer(own) for name, own in self.buffer_names.items()}
-        outputs = running.run_whole(self.graph, given, in_place=given | state)
+        outputs = running.run_whole(self.graph, given, _without_regions, in_place=given | state)
         return tuple(outputs[name] for name in self.graph.outputs)

@@ -2,7 +2,9 @@
 
 import operator
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from gdebug.backends.aten.passes.fusion import Chain
 from gdebug.backends.aten.program import AtenProgram, OpCall, bound
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.aten.tensors import to_tensor
-from gdebug.backends.pytorch.private import schema_of
+from gdebug.backends.pytorch.private import HigherOrderOperator, schema_of
 from gdebug.backends.strides import strided_copy
 from gdebug.errors import UsageError
 from gdebug.graph.model import Graph, Node
@@ -94,6 +96,8 @@ def _call(step: OpCall, names: Mapping[str, Any]) -> str:
         return str(inner[""])
     if schema_of(step.target):
         function = f"torch.ops.{step.target}"
+    elif isinstance(step.target, HigherOrderOperator):
+        function = f"torch.ops.higher_order.{step.target.__name__}"
     elif getattr(step.target, "__module__", "") in ("torch", "_operator"):
         function = f"{step.target.__module__.lstrip('_')}.{step.target.__name__}"
     else:
@@ -104,29 +108,37 @@ def _call(step: OpCall, names: Mapping[str, Any]) -> str:
     )
 
 
-def _function(title: str, graph: Graph) -> str:
+def _function(head: str, graph: Graph, *first: str) -> str:
     names = {name: _Code(f"v[{name!r}]") for name in graph.values}
-    lines = [f"def {title}(v):"]
+    lines = list(first)
     for node in graph.nodes:
-        step = graph.program.steps[node.name]
+        step, titles = graph.program.steps[node.name], {}
+        for at, body in enumerate(node.subgraphs.values()):
+            titles[id(body.program.module)] = title = _Code(f"body_{at}")
+            given = f"v.update(zip({body.inputs}, inputs))"
+            lines.append(_function(f"{title}(*inputs)", body, given))
+        step = replace(step, args=tuple(titles.get(id(item), item) for item in step.args))
         results = ", ".join(names[name] for name in step.results) + ", *_" * step.is_tuple
-        lines.append(f"    {results or '_'} = {_call(step, names)}")
-        lines += [f"    {names[after]} = {names[before]}" for before, after in step.renewed]
-    return "\n".join([*lines, f"    return [{', '.join(names[name] for name in graph.outputs)}]"])
+        lines.append(f"{results or '_'} = {_call(step, names)}")
+        lines += [f"{names[after]} = {names[before]}" for before, after in step.renewed]
+    lines.append(f"return [{', '.join(names[name] for name in graph.outputs)}]")
+    return f"def {head}:\n" + textwrap.indent("\n".join(lines), "    ")
 
 
 def write_script(
     folder: Path, exported: Graph, optimized: Graph, tolerances: Mapping[str, tuple[float, float]]
 ) -> None:
-    tensors = {**exported.program.stored, **optimized.program.stored, **exported.program.inputs}
+    bodies = (b for g in (exported, optimized) for n in g.walk() for b in n.subgraphs.values())
+    tensors = {n: t for g in (*bodies, exported, optimized) for n, t in g.program.stored.items()}
+    tensors |= exported.program.inputs
     mutated = sorted(tensors.keys() & (exported.program.mutated | optimized.program.mutated))
     compared = (*exported.outputs, *map(written, mutated))
     parts = [
         '"""Runs a graph before and after the passes. Exits with 1 if the results differ."""\n\n'
         "import copy\nimport operator\nfrom math import inf, nan\nfrom pathlib import Path\n\n"
         "import torch\nfrom torch import device",
-        _function("exported", exported),
-        _function("optimized", optimized),
+        _function("exported(v)", exported),
+        _function("optimized(v)", optimized),
         f"written = {mutated}\n"
         f"tolerances = {[tolerances.get(name, (0, 0)) for name in compared]}{_ENDING}",
     ]

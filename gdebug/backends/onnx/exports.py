@@ -49,6 +49,7 @@ class Exports:
             reference=bound.reference,
             tf32=lambda: _tf32_at(place_of(config)),
             outside=bound.outside,
+            check_weights=graph.program.file.weights.ready,
             is_outdated=bound.is_outdated,
         )
 
