@@ -32,6 +32,13 @@ _USERS_SETS = (
 """Dynamo fills the other sets of its config by itself, as it runs."""
 _RULES = ("_allowed_callable_ids", "_disallowed_callable_ids", "_nonstrict_trace_callable_ids")
 _cuda, _mha = torch.backends.cuda, torch.backends.mha
+
+
+def _call_by_name(name: str, *arguments: str) -> Any:
+    """A release that lacks the name must get as far as `check_version`."""
+    return getattr(torch._C, name)(*arguments)
+
+
 _FLAGS: Mapping[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "deterministic": (
@@ -47,8 +54,8 @@ _FLAGS: Mapping[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "plain attention": (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
     **{
         f"precision of {op} in {library}": (
-            partial(torch._C._get_fp32_precision_getter, library, op),
-            partial(torch._C._set_fp32_precision_setter, library, op),
+            partial(_call_by_name, "_get_fp32_precision_getter", library, op),
+            partial(_call_by_name, "_set_fp32_precision_setter", library, op),
         )
         for library in ("cuda", "mkldnn")
         for op in ("matmul", "conv", "rnn")

@@ -57,7 +57,7 @@ def start(_log: Path) -> Service:
     for kind, message in ((DistributedDataParallel, _DDP), (FullyShardedDataParallel, _FSDP1)):
         mock.patch.object(kind, "__init__", side_effect=UsageError(message)).start()
     # FSDP pins what it offloads, which takes a card.
-    mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor).start()
+    mock.patch.object(torch.Tensor, "pin_memory", lambda tensor, device=None: tensor).start()
     return Service({"record": record})
 
 
