@@ -4,15 +4,17 @@ import math
 import re
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
+import torch
 from torch.utils import flop_counter
 
 from gdebug.backends.aten import trying
 from gdebug.backends.aten.program import AtenProgram, bound
 from gdebug.backends.aten.shapes import Form
 from gdebug.backends.pytorch import ops
-from gdebug.backends.pytorch.private import is_profiling
+from gdebug.backends.pytorch.private import is_profiling, plain_dispatch
 from gdebug.graph.model import Graph, Node
 
 _MOST_TRIED_FLOPS = 2e9
@@ -59,12 +61,22 @@ class Costs:
 
 def storage_bytes(program: AtenProgram, node: Node) -> int | None:
     """Some losses compute every element, and shrink that tensor to a scalar in the same storage."""
-    if node.op not in _REDUCED_IN_PLACE:
+    if node.op not in _REDUCED_IN_PLACE or not _keeps_storage(node.op):
         return None
     given, made = _forms(program, node.inputs), _forms(program, node.outputs)
     if not given or not made or made[0].shape:
         return None
     return max(math.prod(form.shape) for form in given) * made[0].dtype.itemsize
+
+
+@cache
+def _keeps_storage(loss: str) -> bool:
+    """That depends on the release of PyTorch."""
+    with plain_dispatch(), torch.autocast("cpu", enabled=False):
+        pair = torch.ones(2, device="cpu")
+        return bool(
+            getattr(torch.ops.aten, loss)(pair, pair).untyped_storage().nbytes() == pair.nbytes
+        )
 
 
 def _layout(form: Form | None) -> Form | None:
