@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 from gdebug.backends.aten.training.runtime.repeats import _Any, _describe, _parts
-from gdebug.backends.aten.training.runtime.tape import _Keys, _Tape
+from gdebug.backends.aten.training.runtime.tape import _Keys, _running, _Tape
 
 _parsed = functools.cache(_Keys)
 
@@ -26,6 +26,9 @@ def _compiled(keys: _Keys, forward: _Any, args: _Any, kwargs: _Any) -> _Any:
     contexts = functools.partial(_contexts, *keys.place)
 
     def block() -> _Any:  # no Python runs twice, so it may have side effects, such as on a cache
+        if not torch.compiler.is_compiling():
+            warnings.warn("A block has a graph break, so its plan runs eagerly.", stacklevel=2)
+            _running.tape.runs_graph = False
         allow = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
         return allow(annotated)
 
@@ -38,15 +41,16 @@ def _traced_keys() -> _Any:
 
 
 class _GraphTape(_Tape):  # type: ignore[no-untyped-call]
-    keys: _Any = property(lambda _: _traced_keys(), lambda *_: None)
+    runs_graph = True  # its nodes then tell their modules, and no forward does
+    keys: _Any = property(
+        lambda tape: _traced_keys() if tape.runs_graph else tape.told,
+        lambda tape, keys: setattr(tape, "told", keys),
+    )
 
 
 def _contexts(name: str, text: str) -> _Any:
     if not torch._guards.active_fake_mode():  # not traced: the tape's hooks replace checkpoint's
-        kind = _GraphTape if torch.fx.traceback.has_preserved_node_meta() else _Tape
-        if kind is _Tape:
-            warnings.warn("A block has a graph break, so its plan runs eagerly.", stacklevel=2)
-        return kind(_Keys(name, text)).running(), contextlib.nullcontext()
+        return _GraphTape(_Keys(name, text)).running(), contextlib.nullcontext()
     seen: _Any = collections.Counter()
 
     def policy(_context: _Any, op: _Any, /, *args: _Any, **kwargs: _Any) -> _Any:
