@@ -91,7 +91,8 @@ def quick_stamp(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
 
 def watch_weights(model: object) -> Callable[[], bool]:
     """Tells whether a parameter's quick stamp has changed since this call."""
-    weights = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    weights = list(filter(is_plain, parameters))
     before = list(map(quick_stamp, weights))
     return lambda: before != list(map(quick_stamp, weights))
 
