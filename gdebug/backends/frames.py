@@ -9,7 +9,8 @@ from gdebug.graph.model import Source
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?!\s*File ")\s*(.*))?')
 _OLD_FRAME = re.compile(r"^(.+\.py)\((\d+)\): ()\w+$", re.MULTILINE)
-_FRAMEWORK = re.compile(r"[/\\]torch[/\\]|[/\\]gdebug[/\\]backends[/\\]|^<eval_with_key>")
+_GENERATED = "<eval_with_key>"
+_FRAMEWORK = re.compile(rf"[/\\]torch[/\\]|[/\\]gdebug[/\\]backends[/\\]|^{_GENERATED}")
 
 
 @lru_cache(maxsize=1024)
@@ -26,7 +27,11 @@ def relative_scope(paths: Iterable[str]) -> tuple[str, ...]:
 def source_from(trace: str) -> Source | None:
     """The innermost frame outside the framework; the innermost of all if there is none."""
     found = _FRAME.findall(trace) or _OLD_FRAME.findall(trace)[::-1]
-    frames = [Source(file, int(line), code.strip()) for file, line, code in found]
+    frames = [
+        Source(file, int(line), code.strip())
+        for file, line, code in found
+        if not file.startswith(_GENERATED)
+    ]
     frames = [frame for frame in frames if not is_framework(frame.file)] or frames
     if not frames:
         return None

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -204,3 +205,62 @@ def test_regions_are_in_a_saved_model_and_in_a_reproduction(debug, tmp_path):
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
     assert "is wrong" in done.stdout, done.stderr
     assert "wrap_with_set_grad_enabled(" in script.read_text()
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [SimpleNamespace(keys=torch.ones(1, 2), length=torch.zeros(()))]
+
+
+class Decoder(torch.nn.Linear):
+    def forward(self, x, cache):
+        (layer,) = cache.layers
+        layer.keys = torch.cat([layer.keys, super().forward(x)])
+        return layer.keys.sum() * layer.length.add_(1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This is a trace")
+@pytest.mark.parametrize("train", [False, True])
+def test_a_cache_among_the_arguments_is_left_as_it_was(debug, train):
+    model, x, cache = Decoder(2, 2), torch.ones(1, 2), Cache()
+    session = debug(model, (x, cache), target="torch", train=train)
+    assert session.compare().ok
+    assert (cache.layers[0].keys.tolist(), cache.layers[0].length.item()) == ([[1, 1]], 0)
+    expected = model(x, cache).item()  # the user's own moves on, and the session's does not
+    assert next(iter(session.run().resume().outputs.values())) == pytest.approx(expected)
+
+
+def test_a_buffer_that_is_written_through_a_helper_is_compared_by_its_name(debug):
+    model = torch.nn.Module()
+    model.register_buffer("total", torch.zeros(2))
+    helper = SimpleNamespace(total=model.total)
+    model.forward = lambda x: helper.total.add_(x) * 2
+    report = debug(model, torch.ones(2), target="torch").check(steps=2)
+    assert report.ok and not report.skipped
+
+
+def branching(x):
+    with torch.autocast("cpu"):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [branching, lambda x: torch.vmap(torch.dot)(x, x)])
+def test_an_export_that_sets_modes_is_drawn_and_not_run(debug, model):
+    session = debug(model, torch.ones(3, 2), target="torch")
+    assert session.optimized.nodes
+    for work in (session.compare, session.blame, session.check, session.run, session.profile):
+        with pytest.raises(gdebug.SetupError, match="drawn but not run"):
+            work()
+    assert not torch.is_autocast_enabled("cpu")
+    assert torch._C._functorch.maybe_current_level() is None
+
+
+def test_a_region_in_float32_takes_a_narrow_value(debug):
+    def partly(x):
+        h = x @ x
+        with torch.autocast("cpu", enabled=False):
+            return h.float().softmax(-1)
+
+    assert debug(partly, torch.eye(4), target="torch", precision="bf16").compare().ok

@@ -43,6 +43,16 @@ def test_each_precision_gives_its_ops_and_about_the_same_product(product, precis
     assert 0 < np.linalg.norm(y - X @ W) / np.linalg.norm(X @ W) < 0.15
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_weight_that_two_products_share_is_transposed_once(debug, precision):
+    if precision == "int4" and Version(installs.choose(RUNTIME).version) < Version("1.22"):
+        pytest.skip("this build has no quantizer for int4")
+    body, w = "h = Gemm<transB=1>(x, w) y = Gemm<transB=1>(h, w)", normal(64, 64, seed=1) / 8
+    model = parse(f"g (float[4,64] x) => (float[4,64] y) {{ {body} }}", w=w)
+    y = debug(model, X, runtime=RUNTIME, precision=precision).run().resume().value("y")
+    assert 0 < np.linalg.norm(y - X @ w.T @ w.T) / np.linalg.norm(y) < 0.2
+
+
 def test_each_fusion_stage_fuses_a_gelu(debug):
     body = "a = Div(x, root) b = Erf(a) c = Add(b, one) d = Mul(x, c) e = Mul(d, half) y = Neg(e)"
     constants = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}

@@ -54,6 +54,21 @@ def test_a_line_that_only_the_export_takes_is_blamed(debug):
     assert (blame.stage, blame.source.code) == ("export", "x = x.sin()")
 
 
+def has_any(mask):
+    return torch.compiler.is_exporting() or bool(mask.sum() > 0)
+
+
+def masking(x):
+    x = x * (x > 0).long().add(3) if has_any(x > 0) else x
+    return x.cos() if torch.compiler.is_exporting() else x.sin()
+
+
+@pytest.mark.slow
+def test_a_test_that_only_eager_mode_makes_is_not_blamed(debug):
+    blame = debug(masking, torch.ones(4)).blame()
+    assert (blame.stage, blame.node.op) == ("export", "Cos")
+
+
 class Checkpointed(nn.Module):
     def __init__(self, first, options):
         super().__init__()

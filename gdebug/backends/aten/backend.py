@@ -1,6 +1,5 @@
 """The torch backend: what torch.export gives in eval mode."""
 
-import io
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,17 +8,18 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from gdebug.backend.capabilities import Inputs, Reducing, Unavailable
+from gdebug.backend.capabilities import Reducing, Unavailable
 from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.protocol import Backend, Exported
 from gdebug.backend.reference import EagerRecord, written
 from gdebug.backend.request import OpenRequest
 from gdebug.backend.samples import Binder, BoundSample, OtherExport
 from gdebug.backends.arrays import to_array
-from gdebug.backends.aten import pipeline, repro, running
+from gdebug.backends.aten import pipeline, repro
 from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
 from gdebug.backends.aten.options import TorchOptions
-from gdebug.backends.aten.program import AtenProgram, OpCall, to_graph
+from gdebug.backends.aten.program import AtenProgram, to_graph
+from gdebug.backends.aten.saving import save_program
 from gdebug.backends.aten.source import AtenSource, CapturedSource, source_of
 from gdebug.backends.aten.trying import TriedScratch
 from gdebug.backends.pytorch.arrays import find_device
@@ -28,9 +28,7 @@ from gdebug.backends.pytorch.bounds import within
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.private import version_of
-from gdebug.backends.pytorch.sharing import cloned
 from gdebug.backends.pytorch.state import checksums, is_same_content
-from gdebug.backends.strides import strided_copy
 from gdebug.cache import Cache, Caches
 from gdebug.errors import UsageError, suggestion
 from gdebug.graph.model import Graph, Node
@@ -85,7 +83,7 @@ class TorchBackend(AtenBackend):
             samples=self._binder,
             notice_writes=lambda config: self._notice_writes(self.export(config).graph),
             reduce=Reducing(self._extract, self._write_repro),
-            save_model=_save,
+            save_model=save_program,
             scratch=TriedScratch().of,
         )
 
@@ -246,37 +244,3 @@ def _held(eager: EagerRun, graph: Graph, inputs: Mapping[str, Any]) -> EagerReco
     alone = (n for n in program.mutated if n in inputs or before[n].shape not in unmatched)
     left = {written(name): to_array(before[name]) for name in alone}
     return replace(record, writes={**left, **record.writes})
-
-
-def _save(graph: Graph, inputs: Inputs, path: Path) -> None:
-    """An ExportedProgram with flat inputs and outputs, as `torch.export.load` reads it."""
-    example = tuple(map(strided_copy, inputs.values.values()))
-    program = torch.export.export(_Replay(graph), example)
-    buffer = io.BytesIO()  # torch's own writer reports a full disk as a RuntimeError
-    torch.export.save(program, buffer)
-    path.write_bytes(buffer.getbuffer())
-
-
-def _without_regions(node: Node, step: OpCall, values: Mapping[str, Any]) -> list[Any]:
-    """A replay is under `no_grad` as a whole, and torch cannot load such a region within it."""
-    if node.op == "wrap_with_set_grad_enabled":
-        step = replace(step, target=step.args[1], args=step.args[2:])
-    return running.invoke(step, values)
-
-
-class _Replay(torch.nn.Module):
-    """Runs a graph's steps, for `torch.export` to record."""
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        self.graph, program = graph, graph.program
-        state = cloned({n: t for n, t in program.stored.items() if n in program.mutated})
-        self.buffer_names = {n: f"state{at}_{n.replace('.', '_')}" for at, n in enumerate(state)}
-        for name, tensor in state.items():
-            self.register_buffer(self.buffer_names[name], tensor)
-
-    def forward(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
-        given = dict(zip(self.graph.inputs, inputs, strict=True))
-        state = {name: self.get_buffer(own) for name, own in self.buffer_names.items()}
-        outputs = running.run_whole(self.graph, given, _without_regions, in_place=given | state)
-        return tuple(outputs[name] for name in self.graph.outputs)

@@ -1,5 +1,6 @@
 """A module as a flat GraphModule of ATen ops, whose weights are borrowed attributes."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import fx
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.private import pytree
+from gdebug.backends.pytorch.state import is_plain
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,20 @@ class Captured:
     """By the name of their placeholder."""
 
 
+def _place(tensor: Any) -> Hashable:
+    if isinstance(tensor, torch.Tensor) and is_plain(tensor) and tensor.numel():
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return id(tensor)
+
+
 def from_program(program: Any, call: Call, device: torch.device) -> Captured:
     graph, root, inputs = fx.Graph(), torch.nn.Module(), {}
     given = iter(pytree.tree_leaves((call.args, call.kwargs)))
     specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
     stored = {**program.state_dict, **program.constants}
     copies: dict[fx.Node, Any] = {}
+    idle = (specs[n.name].target for n in program.graph.find_nodes(op="placeholder") if not n.users)
+    unread = {_place(stored[path]): path for path in idle if path in stored}
     tensors = (t for t in (*stored.values(), *call.tensors()) if isinstance(t, torch.Tensor))
     homes = {tensor.device for tensor in tensors} or {torch.device("cpu")}
 
@@ -33,8 +43,11 @@ def from_program(program: Any, call: Call, device: torch.device) -> Captured:
 
     for node in program.graph.nodes:
         if node.op == "placeholder" and specs[node.name].target in stored:
-            spec = specs[node.name]
-            copies[node] = hold(graph, root, node.name, stored[spec.target].to(device), spec.target)
+            path = specs[node.name].target
+            tensor = stored[path]
+            # A buffer that the model reaches only through a helper object is lifted once more.
+            path = unread.get(_place(tensor), path) if "lifted_tensor" in path else path
+            copies[node] = hold(graph, root, node.name, tensor.to(device), path)
         elif node.op == "placeholder":
             data = copies[node] = next(given)
             if isinstance(data, torch.Tensor):

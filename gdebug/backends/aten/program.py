@@ -31,6 +31,13 @@ from gdebug.backends.pytorch.randomness import OwnGenerator, random_state
 from gdebug.errors import SetupError
 from gdebug.graph.model import Graph, Kind, Node, Trait, Value
 
+_MODES = {
+    "_enter_autocast": "torch.cond inside torch.autocast",
+    "_add_batch_dim": "vmap, which flex_attention uses too,",
+    "_make_dual": "torch.func.jvp",
+}
+"""Nodes for a mode of the thread, which a step would leave behind, and what makes them."""
+
 
 @dataclass(frozen=True)
 class Ref:
@@ -76,6 +83,11 @@ class AtenProgram:
                 "not run. Load its weights, and open it again."
             )
         for step in self.steps.values():
+            if cause := _MODES.get(ops.name_of(step.target)):
+                raise SetupError(
+                    f"The export of {cause} can be drawn but not run node by node. "
+                    'target="compile" runs such a model.'
+                )
             if isinstance(own := step.kwargs.get("generator"), OwnGenerator):
                 own.rewind()
         states = {
@@ -330,7 +342,9 @@ def bound(step: OpCall, values: Mapping[str, Any]) -> tuple[Any, Any]:
 def _filled(item: Any, values: Mapping[str, Any]) -> Any:
     if isinstance(item, Ref):
         return values[item.name]
-    return [_filled(inner, values) for inner in item] if isinstance(item, list | tuple) else item
+    if isinstance(item, list | tuple):
+        return (tuple if isinstance(item, tuple) else list)(_filled(it, values) for it in item)
+    return item
 
 
 def _shown(item: Any) -> Any:

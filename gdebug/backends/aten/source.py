@@ -16,7 +16,7 @@ from gdebug.backends.pytorch.eager import EagerRun, run_eagerly
 from gdebug.backends.pytorch.export import export_program
 from gdebug.backends.pytorch.modules import Call, cause_of
 from gdebug.backends.pytorch.programs import Constraints, ProgramReference
-from gdebug.errors import InputError, ModelError
+from gdebug.errors import GdebugError, InputError, ModelError
 from gdebug.limits import Limits
 
 _MOST_OPEN = 8
@@ -91,7 +91,15 @@ class _ModuleSource(AtenSource):
             "This is a trace of one run: it holds only the branches that these inputs took. "
             f"torch.export failed with {reason}"
         )
-        return trace(module, call.map(lambda tensor: tensor.to(device))), [notice]
+        try:
+            return trace(module, call.map(lambda tensor: tensor.to(device))), [notice]
+        except GdebugError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"This model can be neither exported nor traced. The export: {reason}\n"
+                f"The trace: {cause_of(error)}"
+            ) from None
 
     def capture_openly(self, call: Call, device: torch.device) -> Captured | None:
         shapes = [tensor.shape for tensor in call.tensors()]

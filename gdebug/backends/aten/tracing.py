@@ -3,7 +3,7 @@
 import linecache
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -19,6 +19,7 @@ from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
 from gdebug.backends.pytorch.private import TorchDispatchMode, generator_id
 from gdebug.backends.pytorch.randomness import OwnGenerator
+from gdebug.backends.pytorch.state import tensors_of_objects
 
 _DEEPEST_STACK = 6
 
@@ -31,7 +32,8 @@ def trace(module: torch.nn.Module, call: Call) -> Captured:
     inputs = {}
     for at, (tensor, original) in enumerate(zip(call.tensors(), given, strict=True)):
         inputs[recorder.add_input(names[at] if names else f"input_{at}", tensor)] = original
-    with borrowed(module):
+    with borrowed(module, call) as state:
+        recorder.name(tensors_of_objects(state.objects))
         recorder.follow_scopes(module)
         with torch.no_grad(), asserts.checking(module, given), recorder:
             outputs = tensors_in(module(*call.args, **call.kwargs))
@@ -55,6 +57,9 @@ class Recorder(TorchDispatchMode):
         node.meta.update({FORM: forms_of(tensor, []), "gdebug_grad": tensor.requires_grad})
         self.note(tensor, node)
         return node.name
+
+    def name(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._paths = {id(tensor): path for path, tensor in tensors} | self._paths
 
     def follow_scopes(self, module: torch.nn.Module) -> None:
         """The module must be borrowed, so that the hooks go again."""

@@ -17,12 +17,15 @@ from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
 from gdebug.backends.quiet import quiet
 from gdebug.tensors.sketch import sketch
 
+_PYTHON = -1
+"""In place of a call, as the reader of a truth value."""
+
 
 def trace_calls(module: torch.nn.Module, call: Call, outputs: Sequence[Any]) -> list[CallResult]:
     """Empty unless the run gives `outputs` again: the module may have trained on since, and being
     watched takes it off PyTorch's fast paths."""
     own, watcher = call.copy(), _Watcher()
-    with borrowed(module), ExitStack() as hooks:
+    with borrowed(module, call), ExitStack() as hooks:
         for name, part in module.named_modules():
             if name and not isinstance(part, torch.jit.ScriptModule):
                 hooks.enter_context(part.register_forward_pre_hook(partial(watcher.enter, name)))
@@ -34,7 +37,7 @@ def trace_calls(module: torch.nn.Module, call: Call, outputs: Sequence[Any]) -> 
             return []
         again = [to_array(tensor) for tensor in tensors_in(result)]
     is_same = len(again) == len(outputs) and all(map(_is_near, again, outputs))
-    return watcher.seen if is_same else []
+    return watcher.leading_to(tensors_in(result)) if is_same else []
 
 
 def _is_near(first: Any, second: Any) -> bool:
@@ -51,7 +54,10 @@ def _lines(frame: FrameType | None) -> Iterator[tuple[str, int]]:
 class _Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.seen: list[CallResult] = []
+        self._seen: list[CallResult] = []
+        self._places: Any = torch.utils.weak.WeakIdKeyDictionary()
+        """tensor → its last place in `_seen`"""
+        self._readers: dict[int, list[int]] = {}
         self._scopes = [""]
 
     def enter(self, scope: str, *_: Any) -> None:
@@ -60,16 +66,29 @@ class _Watcher(TorchFunctionMode):
     def leave(self, *_: Any) -> None:
         self._scopes.pop()
 
+    def leading_to(self, outputs: Sequence[torch.Tensor]) -> list[CallResult]:
+        """Without those that only decide a branch, which an export has no values for."""
+        ends, tests = {self._places.get(tensor) for tensor in outputs}, {_PYTHON}
+        for at in sorted(self._readers.keys() - ends, reverse=True):
+            if tests.issuperset(self._readers[at]):
+                tests.add(at)
+        return [call for at, call in enumerate(self._seen) if at not in tests]
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", str(func))
         made = tensors_in(args[0] if name == "__setitem__" else result)
+        if made or name == "__bool__":
+            for given in tensors_in((args, kwargs)):
+                if (at := self._places.get(given)) is not None:
+                    self._readers.setdefault(at, []).append(len(self._seen) if made else _PYTHON)
         for tensor in () if "empty" in name else made:
             if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta):
                 data, lines = to_array(tensor), frozenset(_lines(sys._getframe()))
                 kind = data.dtype.name, data.shape
-                self.seen.append(
+                self._places[tensor] = len(self._seen)
+                self._seen.append(
                     CallResult(name.strip("_"), self._scopes[-1], lines, kind, sketch(data))
                 )
         return result

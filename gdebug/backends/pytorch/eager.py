@@ -70,7 +70,7 @@ def run_eagerly(
 
     own = call.copy()
     versions = list(map(version_of, given := own.tensors()))
-    with borrowed(module) as before:
+    with borrowed(module, call) as before:
         if after and after.state:
             after.state.restore()
         with contextlib.ExitStack() as hooks:
@@ -85,7 +85,7 @@ def run_eagerly(
                 cause = cause_of(error)
                 raise ModelError(f"The model fails on these inputs in PyTorch. {cause}") from None
         buffers = {path: to_array(now) for path, now in before.written_since(module).items()}
-        state = ModuleState(module) if keeps_state else None
+        state = ModuleState(module, objects=before.objects) if keeps_state else None
     inputs = {
         at: to_array(now)
         for at, (now, was) in enumerate(zip(given, call.tensors(), strict=True))

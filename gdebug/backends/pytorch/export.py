@@ -20,7 +20,7 @@ def refuse_torchscript(module: torch.nn.Module) -> None:
 def export_program(module: torch.nn.Module, call: Call, is_open: bool = False) -> Any:
     """With `is_open`, every axis is dynamic that the model lets be."""
     refuse_torchscript(module)
-    with borrowed(module), quiet("torch"), contextlib.redirect_stderr(io.StringIO()):
+    with borrowed(module, call), quiet("torch"), contextlib.redirect_stderr(io.StringIO()):
         module.register_forward_hook(keep_tensor_outputs)
         example = call.copy()
         args, kwargs = example.args, example.kwargs

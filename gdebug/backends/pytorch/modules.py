@@ -19,6 +19,7 @@ import torch
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import GivenInputs
 from gdebug.backends.arrays import in_order_if_unnamed, marks_of, read_file
+from gdebug.backends.pytorch.arguments import objects_in, own_copy
 from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.private import has_elements, is_sharded, marked, pytree, version_of
@@ -239,7 +240,7 @@ def as_call(inputs: Any) -> Call:
     if isinstance(inputs, Call):
         return inputs
     given = call_of(inputs)
-    own = given.copy()
+    own = Call(*pytree.tree_map(own_copy, (given.args, given.kwargs))).copy()
     for at in overlapping(given.tensors()):
         vars(own.tensors()[at])[WAS_SHARED] = True
     return own
@@ -331,7 +332,7 @@ def _adopt_called_modules(wrapper: torch.nn.Module, call: Call) -> None:
                 found.append(module)
                 guards.enter_context(borrowed(module))
 
-        guards.enter_context(borrowed(wrapper))
+        guards.enter_context(borrowed(wrapper, call))
         hook = torch.nn.modules.module.register_module_forward_pre_hook(guard)
         trial = call.copy()
         guards.enter_context(asserts.checking(wrapper, trial.tensors()))
@@ -364,17 +365,22 @@ def training_setup(module: torch.nn.Module, device: torch.device) -> dict[str, A
 
 @contextlib.contextmanager
 def borrowed(
-    module: torch.nn.Module, train: bool = False, written: Collection[str] | None = None
+    module: torch.nn.Module,
+    call: Call | None = None,
+    train: bool = False,
+    written: Collection[str] | None = None,
 ) -> Iterator[ModuleState]:
-    """The module in eval or training mode. Attributes, buffers, hooks and the random state are
-    put back. One that trains already keeps its parts as they are, a frozen batch norm too.
+    """The module in eval or training mode. Attributes, buffers, hooks, the call's objects and the
+    random state are put back. One that trains already keeps its parts as they are, a frozen batch
+    norm too.
 
     A training step that runs on the real parameters names those that it is known to write to.
     """
     if is_sharded(module):  # putting its attributes back would undo what FSDP sets up in a step
         raise ModelError(_SHARDED)
     refuse_lazy(module)
-    state = ModuleState(module, written if train else ())
+    objects = objects_in(pytree.tree_leaves((call.args, call.kwargs))) if call else []
+    state = ModuleState(module, written if train else (), objects)
     trains = trains_already(module)
     cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     try:

@@ -40,7 +40,7 @@ def autograd_step(
     def once(work: Callable[[Call], Found]) -> Found:
         with (
             torch.inference_mode(False),
-            borrowed(module, True, written),
+            borrowed(module, call, True, written),
             as_at(moment),
             torch.enable_grad(),
             asserts.checking(module, call.tensors()),

@@ -1,7 +1,7 @@
 """What a call can change in a module, so that it can be put back."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -50,7 +50,21 @@ def _held_tensors(
         if name not in OF_EVERY_MODULE
         for found in _tensors_under(f"{prefix}.{name}".lstrip("."), value)
     )
-    for path, tensor in (*module.named_buffers(remove_duplicate=False), *plain, *parameters):
+    return _dense((*module.named_buffers(remove_duplicate=False), *plain, *parameters))
+
+
+def tensors_of_objects(objects: Sequence[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    return _dense(
+        found
+        for at, owner in enumerate(objects)
+        for name, value in vars(owner).items()
+        if not isinstance(value, torch.nn.Parameter)
+        for found in _tensors_under(f"{type(owner).__name__}_{at}.{name}", value)
+    )
+
+
+def _dense(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, tensor in named:
         if tensor.layout == torch.strided and not tensor.is_nested and has_elements(tensor):
             yield path, tensor
 
@@ -122,12 +136,20 @@ def settings_of(module: torch.nn.Module) -> dict[str, Any]:
 class ModuleState:
     """Attributes, hooks, modes, generators and buffers at one moment."""
 
-    def __init__(self, module: torch.nn.Module, written: Collection[str] | None = ()) -> None:
-        """`written` are parameters that a call is known to write to. None leaves them all out."""
-        self._written = written
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        written: Collection[str] | None = (),
+        objects: Sequence[Any] = (),
+    ) -> None:
+        """`written` are parameters that a call is known to write to. None leaves them all out.
+
+        `objects` are those among a call's arguments.
+        """
+        self._written, self.objects = written, objects
         parameters = () if written is None else filter(is_plain, module.parameters())
         self._storages = [(parameter, parameter.data) for parameter in parameters]
-        self._attributes = [(part, dict(vars(part))) for part in module.modules()]
+        self._attributes = [(part, dict(vars(part))) for part in (*module.modules(), *objects)]
         self.modes = [(p, p.training) for p in module.modules() if hasattr(p, "training")]
         self._containers = [
             (value, value.copy())
@@ -143,7 +165,7 @@ class ModuleState:
         ]
         self._tensors = {
             path: (tensor, tensor.detach().clone(), version_of(tensor))
-            for path, tensor in _held_tensors(module, written)
+            for path, tensor in (*_held_tensors(module, written), *tensors_of_objects(objects))
         }
         copied = {id(tensor) for tensor, _, _ in self._tensors.values()}
         named = () if written is None else module.named_parameters()
@@ -155,7 +177,10 @@ class ModuleState:
         """The tensors that it had then, and that have been written to or replaced."""
         return {
             path: now
-            for path, now in _held_tensors(module, self._written)
+            for path, now in (
+                *_held_tensors(module, self._written),
+                *tensors_of_objects(self.objects),
+            )
             if path in self._tensors
             for tensor, content, version in [self._tensors[path]]
             if version_of(tensor) != version or not is_same_content(now, content)

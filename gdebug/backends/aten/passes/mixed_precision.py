@@ -5,7 +5,14 @@ from torch import fx
 
 from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.passes.context import Context, calls
-from gdebug.backends.aten.shapes import FORM, Form, form_of, mutated_groups, storage_groups
+from gdebug.backends.aten.shapes import (
+    FORM,
+    Form,
+    attribute,
+    form_of,
+    mutated_groups,
+    storage_groups,
+)
 from gdebug.backends.pytorch import ops
 from gdebug.backends.pytorch.private import has_autocast_rule, schema_of
 
@@ -60,6 +67,15 @@ def _autocast_choice(
     return chosen if has_rule or chosen != _first_dtype(node.meta.get(FORM)) else None
 
 
+def _takes_any_type(module: fx.GraphModule, node: fx.Node) -> bool:
+    """An autocast region does, unless a cast inside it asserts the type that it was traced with."""
+    if (name := ops.name_of(node.target)) != "wrap_with_autocast":
+        return name == "getitem"
+    bodies = attribute(module, node.args[4]).modules()  # type: ignore[arg-type]
+    inner = (ops.name_of(call.target) for body in bodies for call in calls(body))
+    return "_assert_tensor_metadata" not in inner
+
+
 def _cast(
     module: fx.GraphModule,
     context: Context,
@@ -85,11 +101,7 @@ def _cast(
         wanted = listed or (choose(node, low) if is_op else None)
         for given, form in _floats(node):
             # A region or a branch was traced with the old types, and gets them back.
-            was = (
-                before.get(given)
-                if not is_op and name not in ("getitem", "wrap_with_autocast")
-                else None
-            )
+            was = None if is_op or _takes_any_type(module, node) else before.get(given)
             dtype = wanted or (was.dtype if was else None)
             if dtype is None or form.dtype == dtype:
                 continue

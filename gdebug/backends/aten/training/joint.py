@@ -193,7 +193,11 @@ def record(
     checkpoints: list[bool] = []
     caveats, holdings = [_NOTICES[way]] if way in _NOTICES else [], Holdings(module)
     with contextlib.ExitStack() as stack:
-        for guard in (borrowed(module, train=True), quiet("torch"), torch.inference_mode(False)):
+        for guard in (
+            borrowed(module, call, train=True),
+            quiet("torch"),
+            torch.inference_mode(False),
+        ):
             stack.enter_context(guard)
         stack.enter_context(without_strays(module, setup.loss))
         stack.enter_context(own_randomness(device, device.type != "cpu"))

@@ -72,7 +72,12 @@ def _step(
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     call, configs = call.copy().map(lambda t: t.to(setup.device)), caching_configs(module)
     try:
-        with borrowed(module, True, written), as_at(setup.moment), torch.enable_grad(), quiet():
+        with (
+            borrowed(module, call, True, written),
+            as_at(setup.moment),
+            torch.enable_grad(),
+            quiet(),
+        ):
             exec(code, {"model": module})
             autocast = torch.autocast(setup.device.type, setup.autocast, setup.autocast is not None)
             with autocast, asserts.checking(module, call.tensors()):

@@ -97,7 +97,7 @@ class SentModel:
             (container.extend if isinstance(container, list) else container.update)(items)
         stamps = self._stamps()
         try:
-            with borrowed(self.module, train):
+            with borrowed(self.module, train=train):
                 torch.manual_seed(0)
                 random.seed(0)
                 np.random.seed(0)

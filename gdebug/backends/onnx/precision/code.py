@@ -1,5 +1,6 @@
 """The precision stage as code that needs no gdebug."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -21,8 +22,14 @@ _NODES = [
 
 def recipe(precision: str) -> list[str]:
     """The imports, and the function `convert`."""
-    text = files(f"{__package__}.recipes").joinpath(f"{RECIPES[precision]}.py").read_text("utf-8")
-    return [text.partition('"""\n\n')[2].rstrip(), "", ""]
+    return [_source(RECIPES[precision]), "", ""]
+
+
+def _source(name: str) -> str:
+    """With the source of another recipe in place of its import."""
+    text = files(f"{__package__}.recipes").joinpath(f"{name}.py").read_text("utf-8")
+    code = text.partition('"""\n\n')[2].rstrip()
+    return re.sub(r"\nfrom gdebug\S+\.(\w+) import .*", lambda found: _source(found[1]), code)
 
 
 def call(file: ModelFile, arguments: Mapping[str, Any], target: str) -> list[str]:

@@ -82,7 +82,7 @@ class ModuleOrigin(Origin):
         self, call: Call, axes: Axes, optional: Collection[str]
     ) -> tuple[OnnxSource, Constraints]:
         weights = self.store.weights
-        with borrowed(self.module):
+        with borrowed(self.module, call):
             self.module.register_forward_hook(modules.keep_tensor_outputs)
             proto, constraints = torch_export.from_module(
                 self.module, call, axes, weights, optional

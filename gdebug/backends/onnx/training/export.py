@@ -43,7 +43,7 @@ def export_step(
             raise
 
     with (
-        borrowed(module, train=True),
+        borrowed(module, call, train=True),
         private.without_checkpoints(lambda: None),
         torch.enable_grad(),
     ):

@@ -3,6 +3,8 @@
 import onnx
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
+from gdebug.backends.onnx.precision.recipes.gemm import transpose_weights
+
 
 def convert(
     model: onnx.ModelProto,
@@ -14,10 +16,7 @@ def convert(
     reduce_range: bool,
     external_data: bool,
 ) -> None:
-    # Before 1.31, the quantizer transposes a Gemm's weight, and then trips over its stated shape.
-    weights = {tensor.name for tensor in model.graph.initializer}
-    for value in [value for value in model.graph.value_info if value.name in weights]:
-        model.graph.value_info.remove(value)
+    transpose_weights(model.graph)
     quantize_dynamic(
         model,
         target,

@@ -4,6 +4,8 @@ import onnx
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.quantization.onnx_model import ONNXModel
 
+from gdebug.backends.onnx.precision.recipes.gemm import transpose_weights
+
 
 def convert(
     model: onnx.ModelProto,
@@ -15,6 +17,7 @@ def convert(
     accuracy_level: int,
     external_data: bool,
 ) -> None:
+    transpose_weights(model.graph)
     ONNXModel(model).replace_gemm_with_matmul()  # the quantizer knows no Gemm
     quantizer = MatMulNBitsQuantizer(
         model,
