@@ -1,7 +1,7 @@
 """tests/matrix on each version that pyproject.toml allows: `python -m scripts.matrix [ROW ...]`.
 
-A row is a release of ONNX Runtime, or `lowest`, `middle` or `newest`. Those three are environments
-of their own, about 6 GB each, which stay in the user's cache folder.
+A row is a release of ONNX Runtime, or `lowest`, `older`, `middle` or `newest`. Those four are
+environments of their own, about 6 GB each, which stay in the user's cache folder.
 """
 
 import os
@@ -20,6 +20,7 @@ RUNTIMES = (
 """The last release of each minor version."""
 _ENVIRONMENTS = {
     "lowest": ("3.11", "--resolution=lowest-direct"),
+    "older": ("3.12", "torch==2.11.0"),
     "middle": ("3.12", "torch==2.14.1"),  # it has some of the private names of each neighbour
     "newest": ("3.14",),  # ONNX Runtime has no wheel for Python 3.15
 }

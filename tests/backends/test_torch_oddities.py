@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import gdebug
 
@@ -246,8 +247,16 @@ def branching(x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [branching, lambda x: torch.vmap(torch.dot)(x, x)])
+@pytest.mark.parametrize(
+    "model",
+    [
+        branching,
+        lambda x: torch.vmap(torch.dot)(x, x),
+        lambda x: flex_attention(*[x[None, None]] * 3),
+    ],
+)
 def test_an_export_that_sets_modes_is_drawn_and_not_run(debug, model):
+    debug(model, torch.ones(3, 2), target="torch").memory()
     session = debug(model, torch.ones(3, 2), target="torch")
     assert session.optimized.nodes
     for work in (session.compare, session.blame, session.check, session.run, session.profile):

@@ -143,3 +143,16 @@ def test_an_installed_plan_holds_under_torch_compile(debug):
 
     assert kept_bytes(model) < 0.8 * kept_bytes(plain)
     assert_same(gradients_of(model), expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it has no torch.fx.traceback.annotate")
+def test_a_graph_break_under_a_plan_is_told_of(debug):
+    model, inputs = small_language_model(2, dropout=0.0)
+    expected = autograd(model, inputs)
+    debug(model, inputs, train=True).recompute.configure(level=1).install()
+    for layer in model.layer:
+        layer.attention.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="graph break"):
+        torch.compile(model, backend="eager")(*inputs).backward()
+    assert_same(gradients_of(model), expected)

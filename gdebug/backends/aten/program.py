@@ -31,13 +31,6 @@ from gdebug.backends.pytorch.randomness import OwnGenerator, random_state
 from gdebug.errors import SetupError
 from gdebug.graph.model import Graph, Kind, Node, Trait, Value
 
-_MODES = {
-    "_enter_autocast": "torch.cond inside torch.autocast",
-    "_add_batch_dim": "vmap, which flex_attention uses too,",
-    "_make_dual": "torch.func.jvp",
-}
-"""Nodes for a mode of the thread, which a step would leave behind, and what makes them."""
-
 
 @dataclass(frozen=True)
 class Ref:
@@ -83,10 +76,11 @@ class AtenProgram:
                 "not run. Load its weights, and open it again."
             )
         for step in self.steps.values():
-            if cause := _MODES.get(ops.name_of(step.target)):
+            if ops.sets_mode(step.target):
                 raise SetupError(
-                    f"The export of {cause} can be drawn but not run node by node. "
-                    'target="compile" runs such a model.'
+                    f"This export can be drawn but not run node by node: {step.target.__name__} "
+                    "sets a mode of the thread, as for vmap, jvp, flex_attention, or torch.cond "
+                    'inside torch.autocast. target="compile" runs such a model.'
                 )
             if isinstance(own := step.kwargs.get("generator"), OwnGenerator):
                 own.rewind()

@@ -119,7 +119,7 @@ class Shapes:
             attribute(module, n) if n.op == "get_attr" and not form_of(n) else form_of(n)
             for n in inputs
         ]
-        if any(item is None for item in held):
+        if ops.sets_mode(node.target) or any(item is None for item in held):
             return None
         places = {given: at for at, given in enumerate(inputs)}
         call = fx.map_arg((node.args, node.kwargs), lambda given: f"%{places[given]}")

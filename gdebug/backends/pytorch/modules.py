@@ -327,6 +327,8 @@ def _adopt_called_modules(wrapper: torch.nn.Module, call: Call) -> None:
     with contextlib.ExitStack() as guards:
 
         def guard(module: torch.nn.Module, _inputs: Any) -> None:
+            if isinstance(module, torch.fx.GraphModule) and not module.state_dict():
+                return  # Dynamo makes such for the functions that flex_attention is given
             if module not in known and threading.current_thread() is thread:
                 known.update(module.modules())
                 found.append(module)

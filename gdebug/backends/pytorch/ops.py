@@ -28,6 +28,7 @@ _TRAITS = {
     Trait.CONVOLVES: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
     "convolution _convolution cudnn_convolution lstm gru rnn_tanh rnn_relu _cudnn_rnn",
 }
+_OF_MODES = "torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad", "torch.amp"
 NORMS = ("batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm")
 """In training they update their statistics, and their schemas do not say so."""
 
@@ -78,6 +79,11 @@ def is_random(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bo
         return bool(given.get("dropout_p"))
     rate = given.get("p" if "dropout" in name_of(target) else "dropout", 1)
     return given.get("train", given.get("training", True)) is not False and rate != 0
+
+
+def sets_mode(target: Any) -> bool:
+    """Whether it enters or leaves `vmap`, `jvp` or autocast, which lasts beyond the call."""
+    return str(getattr(target, "__module__", "")).startswith(_OF_MODES)
 
 
 def is_pointwise(target: Any) -> bool:
