@@ -152,13 +152,13 @@ def marks_of(item: Any) -> Marks:
 def copied(item: Any, memo: dict[Any, Any] | None = None) -> Any:
     """Inputs with arrays and tensors of their own."""
     if memo is None:  # the largest first, so that a small view finds its storage copied
-        memo, tensors = {}, [leaf for leaf in leaves(item) if hasattr(leaf, "element_size")]
+        memo, tensors = {}, [leaf for leaf in leaves(item) if hasattr(type(leaf), "element_size")]
         copied(sorted(tensors, key=lambda t: -t.numel() * t.element_size()), memo)
     if isinstance(item, np.ndarray):
         if id(item) not in memo:
             memo[id(item)] = item.copy(order="K")
         return memo[id(item)]
-    if hasattr(item, "detach") and hasattr(item, "clone"):
+    if hasattr(type(item), "detach") and hasattr(type(item), "clone"):
         return memo[id(item)] if id(item) in memo else memo.setdefault(id(item), _own(item, memo))
     if type(item) in (list, tuple):
         return type(item)(copied(inner, memo) for inner in item)

@@ -40,7 +40,7 @@ def note_files_behind(inputs: Any) -> None:
             note_read(item.zip.filename)
         elif isinstance(item, np.memmap) and item.filename:
             note_read(item.filename)
-        elif hasattr(item, "untyped_storage") and not isinstance(item, type):
+        elif hasattr(type(item), "untyped_storage"):
             with suppress(RuntimeError, ValueError):  # it has no storage of its own
                 if item.is_cpu and not (storage := item.untyped_storage()).resizable():
                     addresses.append(storage.data_ptr())

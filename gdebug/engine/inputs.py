@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from gdebug.backend.config import GivenInputs
 from gdebug.backend.request import OpenRequest
 from gdebug.backends.arrays import copied, read_file
@@ -26,8 +28,11 @@ def given_inputs(request: OpenRequest, inputs: Any) -> GivenInputs:
 def _check_broadcasts(inputs: Any, limits: Limits) -> None:
     """A broadcast view takes no memory until it is copied."""
     for item in leaves(inputs):
-        is_tensor = str(getattr(item, "layout", "")) == "torch.strided" and not item.is_nested
-        strides = item.stride() if is_tensor else getattr(item, "strides", ())
+        has_layout = hasattr(type(item), "layout")
+        is_tensor = has_layout and str(item.layout) == "torch.strided" and not item.is_nested
+        strides = (
+            item.stride() if is_tensor else item.strides if isinstance(item, np.ndarray) else ()
+        )
         if 0 in strides and item.nbytes > limits.input_bytes:
             raise InputError(
                 f"A copy of the broadcast input of shape {list(item.shape)} would take "

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -228,8 +229,50 @@ def test_a_cache_among_the_arguments_is_left_as_it_was(debug, train):
     session = debug(model, (x, cache), target="torch", train=train)
     assert session.compare().ok
     assert (cache.layers[0].keys.tolist(), cache.layers[0].length.item()) == ([[1, 1]], 0)
-    expected = model(x, cache).item()  # the user's own moves on, and the session's does not
-    assert next(iter(session.run().resume().outputs.values())) == pytest.approx(expected)
+    for _ in range(2):  # the user's call moves it on
+        session.configure(inputs=(x, cache))
+        (found, *_) = session.run().resume().outputs.values()
+        assert found == pytest.approx(model(x, cache).item())
+
+
+MISSING = object()
+
+
+class Batch:
+    __slots__ = ("h", "mask", "seen")
+
+    def __init__(self):
+        self.h, self.mask, self.seen = torch.ones(3, 2), MISSING, {"all": deque()}
+
+
+class Batched(torch.nn.Linear):
+    def forward(self, x, batch):
+        batch.h = batch.h + super().forward(x)
+        batch.seen["all"].append(batch.h)
+        return batch.h.sum() * len(batch.seen["all"]) * (1 if batch.mask is MISSING else 5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This is a trace")
+@pytest.mark.parametrize("train", [False, True])
+def test_an_object_keeps_its_slots_and_identities_and_is_not_resized(debug, train):
+    model, x, batch = Batched(2, 2), torch.ones(3, 2), Batch()
+    session, h = debug(model, (x, batch), target="torch", train=train), batch.h
+    (found, *_) = session.run().resume().outputs.values()
+    assert found == pytest.approx(model(x, Batch()).item()) and session.compare().ok
+    with pytest.raises(gdebug.InputError, match=r"Batch_1\.h, cannot be resized"):
+        session.recompute.largest("batch", total="1 GiB") if train else session.check(
+            dims={"batch": [7]}
+        )
+    assert batch.h is h and h.tolist() == [[1, 1]] * 3 and not batch.seen["all"]
+
+
+def test_a_watcher_says_that_it_keeps_no_tensor_inside_an_object():
+    model = Batched(2, 2)
+    with gdebug.watch(model, torch.optim.SGD(model.parameters())) as watcher:
+        model(torch.ones(3, 2), Batch())
+    with pytest.warns(UserWarning, match=r"Batch_1\.h, were not kept"):
+        watcher.debug().close()
 
 
 def test_a_buffer_that_is_written_through_a_helper_is_compared_by_its_name(debug):

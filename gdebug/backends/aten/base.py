@@ -19,6 +19,7 @@ from gdebug.backend.reference import written
 from gdebug.backends.arrays import to_array
 from gdebug.backends.aten import pipeline, running
 from gdebug.backends.aten.arena import run_in_arena
+from gdebug.backends.aten.capture import OF_ARGUMENT
 from gdebug.backends.aten.executor import TorchExecutor, fallbacks
 from gdebug.backends.aten.options import AtenOptions
 from gdebug.backends.aten.passes.context import Context
@@ -217,7 +218,8 @@ def _workaround(config: Config, guilty: Collection[str]) -> str:
 
 def _paths(graph: Graph) -> set[str | None]:
     """The stored tensors that the model itself has a name for."""
-    return {node.meta.get("gdebug_path") for node in graph.program.module.graph.nodes}
+    nodes = graph.program.module.graph.nodes
+    return {node.meta.get("gdebug_path") for node in nodes if not node.meta.get(OF_ARGUMENT)}
 
 
 def _digest(graph: Graph, other: Graph | None = None) -> str:

@@ -12,6 +12,9 @@ from gdebug.backends.pytorch.modules import Call
 from gdebug.backends.pytorch.private import pytree
 from gdebug.backends.pytorch.state import is_plain
 
+OF_ARGUMENT = "gdebug_argument"
+"""In the meta of a stored tensor: it lies inside an argument, and is none of the model's."""
+
 
 @dataclass(frozen=True)
 class Captured:

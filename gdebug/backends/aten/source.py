@@ -91,6 +91,8 @@ class _ModuleSource(AtenSource):
             "This is a trace of one run: it holds only the branches that these inputs took. "
             f"torch.export failed with {reason}"
         )
+        if inside := call.first_inside():
+            notice += f"\nTensors inside objects, such as {inside}, are constants of this graph."
         try:
             return trace(module, call.map(lambda tensor: tensor.to(device))), [notice]
         except GdebugError:

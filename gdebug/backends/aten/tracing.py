@@ -12,14 +12,14 @@ import torch
 import torch.utils.weak
 from torch import fx
 
-from gdebug.backends.aten.capture import Captured, hold
+from gdebug.backends.aten.capture import OF_ARGUMENT, Captured, hold
 from gdebug.backends.aten.shapes import FORM, forms_of
 from gdebug.backends.frames import is_framework
+from gdebug.backends.pytorch.arguments import tensors_inside
 from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
 from gdebug.backends.pytorch.private import TorchDispatchMode, generator_id
 from gdebug.backends.pytorch.randomness import OwnGenerator
-from gdebug.backends.pytorch.state import tensors_of_objects
 
 _DEEPEST_STACK = 6
 
@@ -33,7 +33,7 @@ def trace(module: torch.nn.Module, call: Call) -> Captured:
     for at, (tensor, original) in enumerate(zip(call.tensors(), given, strict=True)):
         inputs[recorder.add_input(names[at] if names else f"input_{at}", tensor)] = original
     with borrowed(module, call) as state:
-        recorder.name(tensors_of_objects(state.objects))
+        recorder.name_arguments(tensors_inside(state.arguments))
         recorder.follow_scopes(module)
         with torch.no_grad(), asserts.checking(module, given), recorder:
             outputs = tensors_in(module(*call.args, **call.kwargs))
@@ -49,6 +49,7 @@ class Recorder(TorchDispatchMode):
             id(t): path for path, t in (*module.named_parameters(), *module.named_buffers())
         }
         self._nodes: Any = torch.utils.weak.WeakIdKeyDictionary()
+        self._arguments: dict[int, str] = {}
         self._scopes: list[str] = []
         self._generators: dict[int, torch.Generator] = {}
 
@@ -58,8 +59,8 @@ class Recorder(TorchDispatchMode):
         self.note(tensor, node)
         return node.name
 
-    def name(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._paths = {id(tensor): path for path, tensor in tensors} | self._paths
+    def name_arguments(self, inside: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._arguments = {id(t): path for path, t in inside if id(t) not in self._paths}
 
     def follow_scopes(self, module: torch.nn.Module) -> None:
         """The module must be borrowed, so that the hooks go again."""
@@ -97,9 +98,11 @@ class Recorder(TorchDispatchMode):
         return self._nodes[item]
 
     def _hold(self, tensor: torch.Tensor) -> fx.Node:
-        path = self._paths.get(id(tensor))
+        path = self._paths.get(id(tensor)) or self._arguments.get(id(tensor))
         kept = tensor if path else tensor.clone()  # the model may go on to write to it
-        return hold(self.graph, self.root, f"p_{path}" if path else "constant", kept, path)
+        node = hold(self.graph, self.root, f"p_{path}" if path else "constant", kept, path)
+        node.meta[OF_ARGUMENT] = id(tensor) in self._arguments
+        return node
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -56,6 +56,11 @@ def dynamic_axes(call: Call, dims: Mapping[str, int]) -> Axes:
 
 def swept_axes(call: Call, names: Collection[str], known: Mapping[str, int]) -> Axes:
     """For names whose size is swept, and so tells no axis, unless `known` has the example's."""
+    if names and (inside := call.first_inside()):
+        raise DimensionError(
+            f"Tensors inside objects, such as {inside}, cannot be resized. Pass them in a dict or "
+            "a tuple, or make a sample of each size yourself."
+        )
     for name in names:
         if name not in known:
             try:

@@ -85,7 +85,7 @@ def run_eagerly(
                 cause = cause_of(error)
                 raise ModelError(f"The model fails on these inputs in PyTorch. {cause}") from None
         buffers = {path: to_array(now) for path, now in before.written_since(module).items()}
-        state = ModuleState(module, objects=before.objects) if keeps_state else None
+        state = ModuleState(module, arguments=before.arguments) if keeps_state else None
     inputs = {
         at: to_array(now)
         for at, (now, was) in enumerate(zip(given, call.tensors(), strict=True))

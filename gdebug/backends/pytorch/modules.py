@@ -19,7 +19,7 @@ import torch
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import GivenInputs
 from gdebug.backends.arrays import in_order_if_unnamed, marks_of, read_file
-from gdebug.backends.pytorch.arguments import objects_in, own_copy
+from gdebug.backends.pytorch.arguments import stamp_of, tensors_inside
 from gdebug.backends.pytorch.arrays import from_array
 from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.private import has_elements, is_sharded, marked, pytree, version_of
@@ -47,8 +47,15 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def leaves(self) -> list[Any]:
+        return list(pytree.tree_leaves((self.args, self.kwargs)))
+
     def tensors(self) -> list[torch.Tensor]:
         return tensors_in((self.args, self.kwargs))
+
+    def first_inside(self) -> str | None:
+        """The path of a tensor inside an object, which is no input of a graph but a constant."""
+        return next((path for path, _ in tensors_inside(self.leaves())), None)
 
     def map(self, change: Callable[[torch.Tensor], Any]) -> "Call":
         return Call(*pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs)))
@@ -100,7 +107,7 @@ class Call:
                 strides = leaf.stride() if leaf.layout == torch.strided else leaf.layout
                 return leaf.dtype, leaf.device, (leaf.shape, strides) if with_sizes else leaf.ndim
             is_simple = leaf is None or isinstance(leaf, int | float | str)
-            return repr(leaf) if is_simple else _Identity(leaf)
+            return repr(leaf) if is_simple else (_Identity(leaf), stamp_of([leaf]))
 
         leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
         return str(structure), tuple(map(describe, leaves))
@@ -240,7 +247,7 @@ def as_call(inputs: Any) -> Call:
     if isinstance(inputs, Call):
         return inputs
     given = call_of(inputs)
-    own = Call(*pytree.tree_map(own_copy, (given.args, given.kwargs))).copy()
+    own = given.copy()
     for at in overlapping(given.tensors()):
         vars(own.tensors()[at])[WAS_SHARED] = True
     return own
@@ -381,8 +388,7 @@ def borrowed(
     if is_sharded(module):  # putting its attributes back would undo what FSDP sets up in a step
         raise ModelError(_SHARDED)
     refuse_lazy(module)
-    objects = objects_in(pytree.tree_leaves((call.args, call.kwargs))) if call else []
-    state = ModuleState(module, written if train else (), objects)
+    state = ModuleState(module, written if train else (), call.leaves() if call else ())
     trains = trains_already(module)
     cuda = {t.device.index for t in (*module.parameters(), *module.buffers()) if t.is_cuda}
     try:

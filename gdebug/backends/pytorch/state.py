@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from gdebug.backends.pytorch.arguments import ArgumentState, tensors_inside
 from gdebug.backends.pytorch.private import has_elements, set_version, version_of
 from gdebug.tables import quoted_few
 
@@ -51,16 +53,6 @@ def _held_tensors(
         for found in _tensors_under(f"{prefix}.{name}".lstrip("."), value)
     )
     return _dense((*module.named_buffers(remove_duplicate=False), *plain, *parameters))
-
-
-def tensors_of_objects(objects: Sequence[Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    return _dense(
-        found
-        for at, owner in enumerate(objects)
-        for name, value in vars(owner).items()
-        if not isinstance(value, torch.nn.Parameter)
-        for found in _tensors_under(f"{type(owner).__name__}_{at}.{name}", value)
-    )
 
 
 def _dense(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -140,16 +132,17 @@ class ModuleState:
         self,
         module: torch.nn.Module,
         written: Collection[str] | None = (),
-        objects: Sequence[Any] = (),
+        arguments: Sequence[Any] = (),
     ) -> None:
         """`written` are parameters that a call is known to write to. None leaves them all out.
 
-        `objects` are those among a call's arguments.
+        `arguments` are a call's, whose objects it may change too.
         """
-        self._written, self.objects = written, objects
+        self._written, self.arguments = written, arguments
+        self._objects = ArgumentState(arguments)
         parameters = () if written is None else filter(is_plain, module.parameters())
         self._storages = [(parameter, parameter.data) for parameter in parameters]
-        self._attributes = [(part, dict(vars(part))) for part in (*module.modules(), *objects)]
+        self._attributes = [(part, dict(vars(part))) for part in module.modules()]
         self.modes = [(p, p.training) for p in module.modules() if hasattr(p, "training")]
         self._containers = [
             (value, value.copy())
@@ -165,8 +158,14 @@ class ModuleState:
         ]
         self._tensors = {
             path: (tensor, tensor.detach().clone(), version_of(tensor))
-            for path, tensor in (*_held_tensors(module, written), *tensors_of_objects(objects))
+            for path, tensor in (
+                *_held_tensors(module, written),
+                *_dense(tensors_inside(arguments)),
+            )
         }
+        self._leaves = [
+            tensor for tensor, _, _ in self._tensors.values() if not tensor.requires_grad
+        ]
         copied = {id(tensor) for tensor, _, _ in self._tensors.values()}
         named = () if written is None else module.named_parameters()
         self._uncopied = [
@@ -179,7 +178,7 @@ class ModuleState:
             path: now
             for path, now in (
                 *_held_tensors(module, self._written),
-                *tensors_of_objects(self.objects),
+                *_dense(tensors_inside(self.arguments)),
             )
             if path in self._tensors
             for tensor, content, version in [self._tensors[path]]
@@ -187,6 +186,11 @@ class ModuleState:
         }
 
     def restore(self) -> None:
+        self._objects.restore()
+        for tensor in self._leaves:  # a write of an activation ties it to that step's graph
+            if tensor.grad_fn is not None:
+                with suppress(RuntimeError):  # a view cannot be untied
+                    tensor.detach_()
         for part, attributes in self._attributes:
             vars(part).clear()
             vars(part).update(attributes)

@@ -109,7 +109,14 @@ class LoopWatch:
                 "The weights have changed since that step, so it may no longer go wrong.",
                 stacklevel=3,
             )
-        return self._suspects[number] if number else self._failed or self._seen[-1].batch
+        batch = self._suspects[number] if number else self._failed or self._seen[-1].batch
+        if inside := Call(batch.args, batch.kwargs).first_inside():
+            warnings.warn(
+                f"Tensors inside objects, such as {inside}, were not kept. The step has what they "
+                "hold now, so it may be another than the one that went wrong.",
+                stacklevel=3,
+            )
+        return batch
 
     def _keep(self, batch: MicroBatch) -> None:
         self._failed, self._versions, self._suspects = batch, self._weight_versions(), {}
