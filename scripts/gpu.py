@@ -36,10 +36,12 @@ PARTS = {
         ("cuda/test_stepping.py", "execution/test_stepper.py", "execution/test_profile.py"),
     ),
     "sessions": Part(
-        "Compare, blame, TF32 and saved sessions, on both targets",
-        ("cuda/test_sessions.py", "backends/test_transformer.py"),
+        "Compare, blame, TF32, bad indices and saved sessions, on both targets",
+        ("cuda/test_sessions.py", "cuda/test_asserts.py", "backends/test_transformer.py"),
     ),
-    "compile": Part('Triton\'s kernels under target="compile"', ("cuda/test_compile.py",)),
+    "compile": Part(
+        'Triton\'s kernels under target="compile", with PyTorch 2.13', ("cuda/test_compile.py",)
+    ),
     "peaks": Part("The peak of inference within 5%, on both targets", ("cuda/test_peaks.py",)),
     "plans": Part(
         "An installed plan with default kernels, TF32 and cuDNN", ("cuda/test_plans.py",)
