@@ -15,13 +15,14 @@ from gdebug.backend.reference import EagerRecord, written
 from gdebug.backend.request import OpenRequest
 from gdebug.backend.samples import Binder, BoundSample, OtherExport
 from gdebug.backends.arrays import to_array
-from gdebug.backends.aten import pipeline, repro
+from gdebug.backends.aten import pipeline
 from gdebug.backends.aten.base import AtenBackend, autocast_precision, exported_for, inputs_from
 from gdebug.backends.aten.options import TorchOptions
 from gdebug.backends.aten.program import AtenProgram, to_graph
-from gdebug.backends.aten.saving import save_program
 from gdebug.backends.aten.source import AtenSource, CapturedSource, source_of
 from gdebug.backends.aten.trying import TriedScratch
+from gdebug.backends.aten.writers import repro
+from gdebug.backends.aten.writers.saving import save_program
 from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.axes import resized_along, swept_axes
 from gdebug.backends.pytorch.bounds import within

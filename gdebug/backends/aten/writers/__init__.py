@@ -1,0 +1,1 @@
+"""Graphs as files that need only PyTorch."""
