@@ -261,9 +261,10 @@ def test_an_object_keeps_its_slots_and_identities_and_is_not_resized(debug, trai
     (found, *_) = session.run().resume().outputs.values()
     assert found == pytest.approx(model(x, Batch()).item()) and session.compare().ok
     with pytest.raises(gdebug.InputError, match=r"Batch_1\.h, cannot be resized"):
-        session.recompute.largest("batch", total="1 GiB") if train else session.check(
-            dims={"batch": [7]}
-        )
+        if train:
+            session.recompute.largest("batch", total="1 GiB")
+        else:
+            session.check(dims={"batch": [7]})
     assert batch.h is h and h.tolist() == [[1, 1]] * 3 and not batch.seen["all"]
 
 

@@ -41,9 +41,9 @@ def _tensors_under(path: str, item: Any, depth: int = 2) -> Iterator[tuple[str, 
 
 
 def _held_tensors(
-    module: torch.nn.Module, written: Collection[str] | None
+    module: torch.nn.Module, written: Collection[str] | None, arguments: Sequence[Any]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its buffers, and the tensors in its attributes, by path."""
+    """Its buffers, and the tensors in its attributes and inside a call's arguments, by path."""
     parameters = [] if written is None else _guarded_parameters(module, written)
     plain = (
         found
@@ -52,11 +52,8 @@ def _held_tensors(
         if name not in OF_EVERY_MODULE
         for found in _tensors_under(f"{prefix}.{name}".lstrip("."), value)
     )
-    return _dense((*module.named_buffers(remove_duplicate=False), *plain, *parameters))
-
-
-def _dense(named: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    for path, tensor in named:
+    buffers = module.named_buffers(remove_duplicate=False)
+    for path, tensor in (*buffers, *plain, *parameters, *tensors_inside(arguments)):
         if tensor.layout == torch.strided and not tensor.is_nested and has_elements(tensor):
             yield path, tensor
 
@@ -158,10 +155,7 @@ class ModuleState:
         ]
         self._tensors = {
             path: (tensor, tensor.detach().clone(), version_of(tensor))
-            for path, tensor in (
-                *_held_tensors(module, written),
-                *_dense(tensors_inside(arguments)),
-            )
+            for path, tensor in _held_tensors(module, written, arguments)
         }
         self._leaves = [
             tensor for tensor, _, _ in self._tensors.values() if not tensor.requires_grad
@@ -176,10 +170,7 @@ class ModuleState:
         """The tensors that it had then, and that have been written to or replaced."""
         return {
             path: now
-            for path, now in (
-                *_held_tensors(module, self._written),
-                *_dense(tensors_inside(self.arguments)),
-            )
+            for path, now in _held_tensors(module, self._written, self.arguments)
             if path in self._tensors
             for tensor, content, version in [self._tensors[path]]
             if version_of(tensor) != version or not is_same_content(now, content)

@@ -99,9 +99,10 @@ def _cast(
         listed = torch.float32 if name in options.block else low if name in options.allow else None
         is_op = schema_of(node.target) is not None
         wanted = listed or (choose(node, low) if is_op else None)
+        # A region or a branch was traced with the old types, and gets them back.
+        keeps_types = not (is_op or _takes_any_type(module, node))
         for given, form in _floats(node):
-            # A region or a branch was traced with the old types, and gets them back.
-            was = None if is_op or _takes_any_type(module, node) else before.get(given)
+            was = before.get(given) if keeps_types else None
             dtype = wanted or (was.dtype if was else None)
             if dtype is None or form.dtype == dtype:
                 continue
