@@ -54,7 +54,8 @@ def message_of(error: Exception) -> str:
 def _as_json(name: str, document: object) -> str:
     if name in ("left", "right", "diff"):  # large, and with no NaN for msgspec to make a null of
         with suppress(UnicodeError):
-            return msgspec.json.encode(document).decode()
+            # Boxes have an ellipsis in their labels, and a browser decodes ASCII far faster.
+            return msgspec.json.encode(document).replace("…".encode(), rb"\u2026").decode()
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
