@@ -220,6 +220,10 @@ class Capabilities:
         "This target cannot avoid a pass."
     )
     """Code that avoids these passes."""
+    deployment: Callable[[Config], str] | Unavailable = Unavailable(
+        "This target has no code for a setting of its passes."
+    )
+    """Code that runs the model under these switches, without gdebug."""
     save_model: Callable[[Graph, Inputs, Path], None] | Unavailable = Unavailable(
         "This target cannot save a model."
     )

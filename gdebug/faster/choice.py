@@ -38,6 +38,8 @@ class FasterChoice(Result):
     ratio: TimeRatio | None
     """The chosen setting against the first, timed once more. None if nothing was kept."""
     notes: tuple[str, ...] = ()
+    code: str = ""
+    """It runs the model under the chosen setting. Empty if nothing was kept."""
 
     @property
     def kept(self) -> dict[str, bool]:
@@ -77,7 +79,7 @@ class FasterChoice(Result):
             ("change", "verdict", "time", "spread", "note"),
             [row(trial) for trial in self.trials],
             {"time": "{:.2f}×".format},
-            [self.method, *self.notes],
+            [self.method, *self.notes, *["`.code` runs this setting."] * bool(self.code)],
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
+from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import Config
 from gdebug.backend.optimized import Optimized
 from gdebug.backend.subject import Subject
@@ -62,8 +63,9 @@ class FasterSearch:
         self._noise = max(_LEAST_NOISE, *strays)
         self._choose_stages()
         self._choose_passes()
-        ratio = None
+        ratio, code, deployment = None, "", self._best.can.deployment
         if self._best is not self._first:
+            code = "" if isinstance(deployment, Unavailable) else deployment(self._best.config)
             report("Timing the chosen setting")
             ratio = TimeRatio.of(race(self._first, self._best, 2 * self._rounds).ratios)
         order = get_args(Fate)
@@ -74,6 +76,7 @@ class FasterSearch:
             TimeRatio.of([found for each in races for found in each.ratios]),
             ratio,
             tuple(self._notes(at_first, ratio)),
+            code,
         )
 
     def _notes(self, at_first: CheckReport, ratio: TimeRatio | None) -> Iterator[str]:

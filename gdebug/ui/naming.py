@@ -60,6 +60,11 @@ class Names:
                 graph: blame | {"workaround": self.in_code(blame["workaround"])}
                 for graph, blame in blames.items()
             }
+        if choices := documents.get("faster"):
+            named["faster"] = {
+                graph: choice | {"code": self.in_code(choice["code"])}
+                for graph, choice in choices.items()
+            }
         return named
 
 

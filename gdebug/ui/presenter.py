@@ -149,7 +149,7 @@ class Presenter:
             if names != self.names:
                 self.names, shown = names, self.documents
                 self.publish(recompute=shown.get("recompute"), blame=shown.get("blame"))
-                self.publish(variables=names.offered)
+                self.publish(faster=shown.get("faster"), variables=names.offered)
 
     def submit(
         self,

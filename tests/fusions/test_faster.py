@@ -1,10 +1,13 @@
 """The search runs real models, and reads a clock that the test sets."""
 
 import random
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
+import onnx
 import pytest
 
 import gdebug
@@ -54,12 +57,38 @@ def test_it_keeps_what_is_faster_and_reports_the_spread(debug, timed, tmp_path):
     assert gdebug.load(tmp_path / "s.gdebug").choose_faster() == found
 
 
+def built_by(code, folder):
+    """The ops and the provider of the session that the code makes, in a process of its own."""
+    saving = "options.optimized_model_filepath = 'built.onnx'\nsession ="
+    script = code.replace("session =", saving) + "\nprint(session.get_providers()[0])"
+    provider = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True)
+    return [node.op_type for node in onnx.load(folder / "built.onnx").graph.node], provider.strip()
+
+
+@pytest.mark.slow
+def test_its_code_builds_the_chosen_setting_without_gdebug(debug, timed, tmp_path):
+    onnx.save(conv_bn_relu(), tmp_path / "model.onnx")
+    s = debug(tmp_path / "model.onnx", level="basic")
+    s.passes.enable("onnxscript")
+    s.passes.disable("FuseBatchNormIntoConv")
+    code = timed(s, lambda off: 0.7 if "ConvBNFusion" in off else 1).choose_faster().code
+    assert "gdebug" not in code and "onnxscript.optimizer.optimize" in code
+    assert built_by(code, tmp_path)[0] == ops(s.optimized) == ["Conv", "BatchNormalization", "Relu"]
+
+
+@pytest.mark.slow
+def test_the_code_of_a_setting_names_its_device(debug, device, tmp_path):
+    onnx.save(conv_bn_relu(), tmp_path / "model.onnx")
+    now = engine_of(debug(tmp_path / "model.onnx", level="basic", device=device)).snapshot()
+    assert built_by(now.can.deployment(now.config), tmp_path)[1].lower().startswith(device)
+
+
 @pytest.mark.slow
 def test_a_gain_within_the_noise_changes_nothing(debug, timed):
     s = debug(conv_bn_relu(), level="basic")
     timed(s, lambda off: 0.98 if "ConvBNFusion" in off else 1, jitter=0.2)
     before, found = s.passes.disabled, s.choose_faster()
-    assert not found.kept and found.ratio is None and s.passes.disabled == before
+    assert not found.kept and not found.code and found.ratio is None and s.passes.disabled == before
     assert found.noise > 0.02 and found.headline.startswith("Nothing changed")
 
 

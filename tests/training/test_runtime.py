@@ -446,3 +446,11 @@ def test_without_the_build_the_error_says_what_to_do(monkeypatch, tmp_path):
     )
     with pytest.raises(gdebug.SetupError, match=r'wheels only for.*target="torch"'):
         gdebug.debug(*scalar_loss_model(), train=True)
+
+
+def test_a_rule_that_breaks_the_step_is_blamed_with_the_code_that_avoids_it(debug, plant):
+    plant(lambda op, x: op.Tanh(x), lambda op, x: op.Sigmoid(x))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    blame = debug(model, torch.randn(2, 4), loss=torch.sum, **STEP).blame()
+    assert blame.passes == ["Planted"]
+    assert "rule.name not in ['Planted']" in blame.workaround

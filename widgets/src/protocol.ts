@@ -281,6 +281,7 @@ export interface FasterArguments {
 }
 
 export interface FasterDoc {
+  code: string;
   headline: string;
   method: string;
   noise: number;

@@ -22,7 +22,7 @@ from gdebug.backends.aten.program import AtenProgram, to_graph
 from gdebug.backends.aten.source import AtenSource, CapturedSource, source_of
 from gdebug.backends.aten.trying import TriedScratch
 from gdebug.backends.aten.writers import repro
-from gdebug.backends.aten.writers.saving import save_program
+from gdebug.backends.aten.writers.saving import DEPLOYMENT, save_program
 from gdebug.backends.pytorch.arrays import find_device
 from gdebug.backends.pytorch.axes import resized_along, swept_axes
 from gdebug.backends.pytorch.bounds import within
@@ -85,6 +85,7 @@ class TorchBackend(AtenBackend):
             notice_writes=lambda config: self._notice_writes(self.export(config).graph),
             reduce=Reducing(self._extract, self._write_repro),
             save_model=save_program,
+            deployment=lambda _config: DEPLOYMENT,
             scratch=TriedScratch().of,
         )
 

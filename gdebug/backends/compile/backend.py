@@ -137,6 +137,7 @@ class CompileBackend:
                 'Give a pass of your own as compile_options={"post_grad_custom_post_pass": f}.'
             ),
             workaround=self._workaround,
+            deployment=self._deployment,
             recompute=_BY_BUDGET if train else Capabilities.recompute,
             compiler=Compiling(
                 partial(self._rerun, "exact"),
@@ -318,6 +319,10 @@ class CompileBackend:
         arguments = self._arguments_of(config)
         listed = self._listed(self._capture(config))
         return switches.workaround(names, listed, arguments.given if arguments else {})
+
+    def _deployment(self, config: Config) -> str:
+        listed = self._listed(self._capture(config))
+        return self._workaround(config, [name for name in listed if name in config.disabled])
 
     def _reproduce(self, config: Config, *arguments: Any) -> Any:
         return self._call("writing a reproduction", "reproduce", self._asked(config), *arguments)

@@ -135,6 +135,7 @@ class OnnxBackend:
             measure_memory=running.measure_memory,
             reduce=_NOT_OF_A_PAIR if second else Reducing(self._extract, self._write_repro),
             workaround=self._workaround,
+            deployment=self._deployment,
             save_model=running.save,
             tune=Unavailable(_NO_PRECISION) if second else lowering,
         )
@@ -213,6 +214,19 @@ class OnnxBackend:
             stage.avoid(guilty, script)
         return "\n".join(script.lines)
 
+    def _deployment(self, config: Config) -> str:
+        script = Script(config=config)
+        (self._second or self._precision).avoid((), script)  # each ends in a file
+        if not (self._second or script.lines) and (rewriting := self._rewriting(config)):
+            script.lines = ["import onnx", f"model = onnx.load({script.model})", *rewriting]
+            script.model = "model.SerializeToString()"
+        return "\n".join([*script.lines, *self._session.code(config, script.model)])
+
+    def _rewriting(self, config: Config) -> list[str]:
+        """Statements that take the ModelProto `model` through onnxscript and the fusions."""
+        fusing = [line for stage in self._fusions for line in stage.code(config)]
+        return [*repro.script_code(self._script.off(config)), *fusing]
+
     def _extract(self, config: Config, nodes: Sequence[Node], values: Mapping[str, Any]) -> Backend:
         graph, whole = self.export(config).graph, self._origin
         model, inputs = repro.cut_model(graph.program.file.model, graph, nodes, values)
@@ -238,9 +252,7 @@ class OnnxBackend:
         if (options := config.options_as(InferenceOptions)).precision is None:
             raise UsageError("The model is in float32, so there is no code: choose a precision.")
         made_up = source.made_up if options.block or options.precision == "fp16" else ()
-        making = [*code.loading(source.path, source.file.model, made_up)]
-        making += repro.script_code(self._script.off(config))
-        making += [line for stage in self._fusions for line in stage.code(config)]
+        making = [*code.loading(source.path, source.file.model, made_up), *self._rewriting(config)]
         target = (
             target or f"{source.path.stem if source.path else 'model'}.{options.precision}.onnx"
         )

@@ -13,6 +13,7 @@ from onnx import ModelProto
 from gdebug.backend.optimized import PROVIDER
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.ort.installs import Runtime
+from gdebug.backends.onnx.ort.session_code import plugin_code, provider_options
 from gdebug.backends.onnx.ort.worker.settings import LEVELS, SessionSettings
 from gdebug.graph.model import Graph, Node
 
@@ -85,12 +86,6 @@ try:
 except importlib.metadata.PackageNotFoundError:
     sys.path.insert(0, str(Path($folder).expanduser()))
 """)
-_PLUGIN = Template("""\
-plugin = importlib.import_module("onnxruntime_ep_$kind")
-ort.register_execution_provider_library("$kind", plugin.get_library_path())
-provider = plugin.get_ep_name()
-hardware = [device for device in ort.get_ep_devices() if device.ep_name == provider][:1]
-""")
 
 
 @dataclass(frozen=True)
@@ -104,8 +99,8 @@ class ProviderBuild:
 
 def _provider_code(settings: SessionSettings, build: ProviderBuild) -> dict[str, str]:
     """The parts of the script that find the provider and choose it."""
-    (kind, _, card), runtime = settings.device.partition(":"), build.runtime
-    own = ({"device_id": card or "0"} if kind == "cuda" else {}) | dict(settings.provider_options)
+    kind, runtime = settings.device.partition(":")[0], build.runtime
+    own = provider_options(settings)
     found = {"build": "", "provider": f"provider = {build.provider!r}\n"}
     found["choice"] = f'providers = [(provider, {own!r}), "CPUExecutionProvider"]'
     if kind == "cpu":
@@ -116,7 +111,7 @@ def _provider_code(settings: SessionSettings, build: ProviderBuild) -> dict[str,
             folder = "~" / folder.relative_to(Path.home())
         found["build"] = _BUILD.substitute(vars(runtime), folder=repr(str(folder))) + "\n"
     if build.provider is None:
-        found["provider"] = _PLUGIN.substitute(kind=kind)
+        found["provider"] = "\n".join([*plugin_code(kind), ""])
         found["choice"] = f"providers = options.add_provider_for_devices(hardware, {own!r})"
     elif runtime.package == "onnxruntime-gpu":
         found["provider"] += 'if hasattr(ort, "preload_dlls"):\n    ort.preload_dlls()\n'

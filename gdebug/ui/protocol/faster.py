@@ -25,3 +25,4 @@ class FasterDoc(TypedDict):
     noise: float
     trials: list[SwitchTrialDoc]
     notes: list[str]
+    code: str

@@ -1,3 +1,4 @@
+import { Code } from "../controls/Code";
 import { Live } from "../controls/Live";
 import type { FasterDoc, TimeRatioDoc } from "../protocol";
 import type { Props, Store } from "../store";
@@ -85,6 +86,7 @@ export function Timings({ store }: Props) {
   return (
     <>
       <p>{found ? <strong>{found.headline}</strong> : <span class="gd-muted">{intro}</span>}</p>
+      {found?.code && <Code pieces={{ "This setting in production": found.code }} />}
       {found && <Trials found={found} />}
       {(found ? [found.method, ...found.notes] : []).map((text) => (
         <p key={text} class="gd-muted">

@@ -18,6 +18,12 @@ from gdebug.backends.strides import strided_copy
 from gdebug.errors import ModelError
 from gdebug.graph.model import Graph, Node
 
+DEPLOYMENT = """\
+import torch
+
+session.save_model("optimized.pt2")
+optimized = torch.export.load("optimized.pt2").module()  # its inputs and outputs are flat"""
+
 
 def save_program(graph: Graph, inputs: Inputs, path: Path) -> None:
     example = tuple(map(strided_copy, inputs.values.values()))

@@ -1,6 +1,6 @@
 """The stage of ONNX Runtime's own passes, which a session runs as it is built."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from gdebug.backend.capabilities import Inputs
@@ -14,7 +14,8 @@ from gdebug.backends.onnx.model.normalize import name_nodes
 from gdebug.backends.onnx.options import OnnxOptions
 from gdebug.backends.onnx.ort import measuring, passes
 from gdebug.backends.onnx.ort.running import OnnxRunning
-from gdebug.backends.onnx.ort.worker.settings import LEVELS, SessionSettings
+from gdebug.backends.onnx.ort.session_code import session_code
+from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.backends.onnx.program import OnnxProgram, describe_rewritten
 from gdebug.backends.onnx.stages.stage import Script
 from gdebug.errors import RunError
@@ -79,22 +80,16 @@ class RuntimeStage:
 
     def avoid(self, guilty: Collection[str], script: Script) -> None:
         assert script.config is not None
-        place = place_of(script.config)
-        known = {info.name for info in self._runtime.passes_for(place)}
+        known = {info.name for info in self._runtime.passes_for(place_of(script.config))}
         if own := [name for name in guilty if name in known]:
-            provider = place.is_delegated and self._runtime.source_of(place.device)[1]
-            on = f", providers={[(provider, dict(place.provider_options))]}" if provider else ""
-            script.lines += ["import onnxruntime as ort"]
-            settings = self.settings(script.config)
-            own = list(dict.fromkeys((*settings.disabled, *own)))
-            if settings.level != "all":
-                level = f"ort.GraphOptimizationLevel.{LEVELS[settings.level]}"
-                script.lines += ["options = ort.SessionOptions()"]
-                script.lines += [f"options.graph_optimization_level = {level}"]
-                on = f", options{on}"
-            script.lines += [
-                f"session = ort.InferenceSession({script.model}{on}, disabled_optimizers={own})",
-            ]
+            script.lines += self.code(script.config, script.model, own)
+
+    def code(self, config: Config, model: str, also_off: Sequence[str] = ()) -> list[str]:
+        """Statements that build a session on the expression `model`."""
+        settings = self.settings(config)
+        settings = replace(settings, disabled=tuple(dict.fromkeys((*settings.disabled, *also_off))))
+        provider = self._runtime.source_of(settings.device)[1]
+        return session_code(model, settings, provider, self._runtime.libraries)
 
 
 @gc_paused()

@@ -36,7 +36,6 @@ from gdebug.backends.onnx.ort.running import OnnxRunning
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.backends.onnx.ort.worker.settings import Building, SessionSettings, StepRequest
 from gdebug.backends.onnx.program import OnnxProgram
-from gdebug.backends.onnx.stages.runtime import RuntimeStage
 from gdebug.backends.onnx.stages.script import ScriptStage
 from gdebug.backends.onnx.stages.stage import Script
 from gdebug.backends.onnx.training import building, checks, clusters, preparing, step_graph
@@ -307,9 +306,10 @@ class OnnxTrainingBackend:
         return found
 
     def _workaround(self, config: Config, guilty: Collection[str]) -> str:
-        script = Script()
-        for stage in (self._script, RuntimeStage(self._running)):
-            stage.avoid(guilty, script)
+        script = Script(config=config)
+        self._script.avoid(guilty, script)
+        if own := [info.name for info in self._passes.listed if info.name in guilty]:
+            script.lines += [f"session.passes.disable({', '.join(map(repr, own))})"]
         return "\n".join(script.lines)
 
     def close(self) -> None:
