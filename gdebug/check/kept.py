@@ -5,7 +5,6 @@ import io
 import itertools
 import os
 import pickle
-import tempfile
 import zlib
 from collections.abc import Callable
 from functools import cached_property
@@ -16,6 +15,7 @@ from gdebug.backends.arrays import to_array
 from gdebug.backends.mapped import leaves
 from gdebug.errors import UsageError
 from gdebug.files import identity_of
+from gdebug.workers.workspace import Workspace
 
 MOST_BYTES = 512 << 20
 
@@ -67,11 +67,11 @@ class KeptInputs:
         self._numbers, self._bytes = itertools.count(0, -1), 0
 
     @cached_property
-    def _folder(self) -> "tempfile.TemporaryDirectory[str]":
-        return tempfile.TemporaryDirectory(prefix="gdebug-rows-", ignore_cleanup_errors=True)
+    def _workspace(self) -> Workspace:
+        return Workspace()
 
     def _path(self, number: int) -> Path:
-        return Path(self._folder.name, f"{-number}.pickle")
+        return self._workspace.folder / f"{-number}.pickle"
 
     def keep(self, inputs: Any, rank: Any) -> Callable[[], Any]:
         """Returns the way to get them back."""

@@ -70,6 +70,7 @@ def test_no_process_or_file_outlives_its_session(scratch, ending):
 @pytest.mark.slow
 def test_a_killed_kernel_takes_its_busy_worker_and_files_along(tmp_path):
     code = f"import gdebug, tests.models as m; r = gdebug.debug(m.parse({ENDLESS!r})).run()"
+    code += "; rows = gdebug.debug(m.chain(1)); report = rows.check(steps=2); rows.close()"
     code += "; print(flush=True); r.step()"
     with subprocess.Popen(
         [sys.executable, "-c", code],
