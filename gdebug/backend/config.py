@@ -18,6 +18,8 @@ class GivenInputs:
 
     data: Any = None
     """None leaves them to the backend: the model's own example, or synthetic ones."""
+    caveat: str = ""
+    """A sentence, if a call on `data` may differ from one on what the user gave."""
 
 
 NO_INPUTS = GivenInputs()

@@ -147,7 +147,8 @@ class Engine:
     def notices(self, now: Snapshot) -> list[str]:
         """What a page or a file says of this setting as a whole."""
         has_stand_in = now.base.train and self.request.loss is stand_in_loss
-        return [*now.exported.notices, *[STAND_IN_NOTICE] * has_stand_in]
+        more = now.base.inputs.caveat, STAND_IN_NOTICE * has_stand_in
+        return [*now.exported.notices, *filter(None, more)]
 
     @property
     def has_trained(self) -> bool:

@@ -1,6 +1,8 @@
 """The session's own copy of the inputs that the user gives."""
 
 import os
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,12 @@ from gdebug.backends.arrays import copied, read_file
 from gdebug.backends.mapped import leaves, note_files_behind
 from gdebug.errors import InputError
 from gdebug.limits import Limits, how_to_raise, over
+from gdebug.tables import quoted_few
+
+_COPIED = (
+    "An input is the model's own {}, or a view of it, and the model was given a copy. A write, a "
+    "gradient or a test by `is` that links the two was not checked."
+)
 
 
 def given_inputs(request: OpenRequest, inputs: Any) -> GivenInputs:
@@ -21,8 +29,32 @@ def given_inputs(request: OpenRequest, inputs: Any) -> GivenInputs:
     _check_broadcasts(inputs, request.limits)
     if request.is_onnx:
         return GivenInputs(inputs)
-    is_file = isinstance(inputs, str | os.PathLike)
-    return GivenInputs(read_file(inputs, request.limits) if is_file else copied(inputs))
+    if isinstance(inputs, str | os.PathLike):
+        return GivenInputs(read_file(inputs, request.limits))
+    shared = _shared_tensors(request.model, inputs)
+    return GivenInputs(copied(inputs), _COPIED.format(quoted_few(shared)) if shared else "")
+
+
+def _shared_tensors(model: Any, inputs: Any) -> list[str]:
+    """Those of a module that lie in the same storage as an input."""
+    given = set(map(_storage_of, leaves(inputs))) - {0}
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, part in (model.named_modules() if hasattr(model, "named_modules") else ())
+        for name, held in chain(
+            part.named_parameters(recurse=False),
+            part.named_buffers(recurse=False),
+            vars(part).items(),
+        )
+        if _storage_of(held) in given
+    ]
+
+
+def _storage_of(item: Any) -> int:
+    with suppress(RuntimeError, ValueError):  # it has no storage of its own
+        if hasattr(type(item), "untyped_storage") and not item.is_meta:
+            return int(item.untyped_storage().data_ptr())
+    return 0
 
 
 def _check_broadcasts(inputs: Any, limits: Limits) -> None:

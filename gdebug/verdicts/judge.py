@@ -178,6 +178,7 @@ class Judge:
         if staged.is_node_by_node and fault == "none" and figures[1] > LOSSY_LIMIT:
             warnings.append(_FLIPPED)
         staged.skipped += filter(None, [unheld, self.criterion.describe_blind_spots(expected)])
+        staged.skipped += filter(None, [self.subject.config.inputs.caveat])
         staged.skipped += skipped_by(self.stages, self.caveats)
         if self.is_delegated and is_thorough:
             with staged.trying("what the provider takes"):

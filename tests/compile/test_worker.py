@@ -4,6 +4,7 @@ import ast
 import linecache
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import gdebug
 from gdebug.backends.compile import parcels
+from gdebug.backends.compile.inputs import shared_objects
+from gdebug.backends.pytorch.modules import Call
 from gdebug.session import engine_of
 from tests.compile.models import normal
 
@@ -120,3 +123,11 @@ def test_a_parametrized_module_is_sent(tmp_path):
     sent, x = parcels.unpack(tmp_path / "parcel", "cpu").content, torch.ones(2, 4)
     torch.testing.assert_close(sent(x), model(x))
     assert sent.state_dict().keys() == model.state_dict().keys()
+
+
+def test_an_argument_that_the_model_holds_too_is_said_to_be_sent_apart():
+    model = torch.nn.Linear(2, 2)
+    model.state, x = SimpleNamespace(), torch.ones(2)
+    [said] = shared_objects(model, Call((x,), {"state": model.state}))
+    assert "the model's own SimpleNamespace" in said
+    assert not shared_objects(model, Call((x, SimpleNamespace(), True, None, 2), {}))

@@ -131,3 +131,12 @@ def test_a_lazy_model_is_refused_and_stays_lazy(options):
     with pytest.raises(gdebug.ModelError, match="Call it once first"):
         gdebug.debug(model, torch.ones(4, 8), **options).compare()
     assert model(torch.ones(2, 5)).shape == (2, 3)
+
+
+@pytest.mark.parametrize("view", [lambda own: own, lambda own: own[:], torch.clone])
+def test_an_input_that_is_the_models_own_tensor_is_said_to_be_a_copy(debug, view):
+    model = nn.Sequential(nn.Linear(3, 3))
+    skipped = debug(model, view(model[0].weight.detach()), target="torch").compare().skipped
+    assert [text.partition(",")[0] for text in skipped] == (
+        [] if view is torch.clone else ['An input is the model\'s own "0.weight"']
+    )

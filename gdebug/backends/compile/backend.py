@@ -29,7 +29,7 @@ from gdebug.backend.samples import Binder, BoundSample
 from gdebug.backends.compile import switches
 from gdebug.backends.compile.connection import Connection
 from gdebug.backends.compile.executor import CompileExecutor
-from gdebug.backends.compile.inputs import SentCall, SentInputs, bound_call
+from gdebug.backends.compile.inputs import SentCall, SentInputs, bound_call, shared_objects
 from gdebug.backends.compile.messages import (
     Asked,
     Compiled,
@@ -205,12 +205,12 @@ class CompileBackend:
         report("Compiling")
         asked = self._plain(config, sent)
         found: DynamoCapture = self._call("compiling", "capture", asked)
-
+        left_out = self._not_inherited + shared_objects(self._request.model, sent.call)
         found = replace(
             found,
             graph=replace(found.graph, program=Address(asked, "dynamo")),
-            notices=found.notices + self._not_inherited,
-            unchecked=found.unchecked + self._not_inherited,
+            notices=found.notices + left_out,
+            unchecked=found.unchecked + left_out,
         )
         key = found.fingerprint, asked.arguments, asked.device
         capture = self._captures.get(key, lambda: _Capture(found, asked, sent))

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -13,8 +14,16 @@ from gdebug.backends.arrays import copied
 from gdebug.backends.compile.messages import Carried
 from gdebug.backends.compile.parcels import pack
 from gdebug.backends.compile.private.state import uncompiled
+from gdebug.backends.mapped import leaves
 from gdebug.backends.pytorch.modules import Call, bind_call, call_of, tensors_in
 from gdebug.workers.workspace import Workspace
+
+_UNIQUE = int, float, str, bytes, type(None), type, Enum, torch.dtype, torch.device
+"""A copy of one is as good as the original."""
+_SHARED = (
+    "An argument is the model's own {}, and the two are sent to the compiler as separate copies. "
+    "A write or a test by `is` that links them was not checked."
+)
 
 
 class SentCall:
@@ -50,6 +59,15 @@ def bound_call(model: Any, data: Any) -> Call:
     call = None if data is None else call_of(data)
     call = call and Call(*copied((call.args, call.kwargs)))
     return bind_call(cast(torch.nn.Module, SimpleNamespace(forward=_forward(model))), call)
+
+
+def shared_objects(model: Any, call: Call) -> tuple[str, ...]:
+    """A sentence, if an argument is a part of the model or an object that one holds."""
+    parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+    held = {id(item) for part in parts for item in (part, *vars(part).values())}
+    given = (item for item in leaves((call.args, call.kwargs)) if not isinstance(item, _UNIQUE))
+    kinds = [type(item).__name__ for item in given if id(item) in held]
+    return (_SHARED.format(kinds[0]),) if kinds else ()
 
 
 def _named(function: Any, call: Call) -> dict[str, torch.Tensor]:
