@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gdebug.backend.capabilities import Unavailable
-from gdebug.graph.model import Trait
+from gdebug.graph.model import Source, Trait
 
 _WRITTEN = " (written)"
 
@@ -44,6 +44,15 @@ class CallResult:
     kind: tuple[str, tuple[int, ...]]
     """dtype and shape"""
     sketch: Any
+    source: Source | None
+    """The innermost line outside the framework."""
+    reads: tuple[int, ...]
+    """The places, among all results, of its arguments."""
+    alters: bool
+    """It has the shape of its first argument, and other numbers."""
+    is_returned: bool = False
+    only_decides: bool = False
+    """Nothing but a branch depends on it, so an export has no value for it."""
 
 
 @dataclass(frozen=True)

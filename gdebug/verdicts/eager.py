@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gdebug.backend.reference import EagerRecord
+from gdebug.graph.model import Source
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation, worst_of
 from gdebug.verdicts.tolerances import is_faint, largest_finite
 
@@ -26,7 +27,9 @@ class ExportCheck:
     node: str | None = None
     """The exported node at which it first differs."""
     call: str | None = None
-    """The torch function that this node stands for."""
+    """The torch function that this node stands for, or that the export lacks."""
+    lacking: Source | None = None
+    """The line of a call that only eager mode makes."""
 
     @property
     def ok(self) -> bool:
@@ -53,6 +56,9 @@ class ExportCheck:
         if self.module is None:
             return f'The export differs from eager PyTorch at "{self.output}".'
         where = f'the module "{self.module}"' if self.module else "the model's own forward"
+        if self.lacking:
+            lacks = f"it lacks {self.call}, which only eager mode calls in {where}"
+            return f'The export differs from eager PyTorch at "{self.output}": {lacks}.'
         where = f"{self.call}, called in {where}" if self.call else where
         return f'The export differs from eager PyTorch at "{self.output}", first in {where}.'
 

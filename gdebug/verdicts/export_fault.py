@@ -46,9 +46,8 @@ def locate(
     if calls := record.calls():
         least = _NEGLIGIBLE * min(check.deviation.relative or 1.0, 1.0)
         bounds = {name: max(own.rtol, least) for name, own in tolerances(Criterion()).items()}
-        if found := _Calls(subject, calls, bounds).first_fault(check.output):
-            node, call = found
-            return replace(check, module=".".join(node.scope), node=node.name, call=call)
+        if found := _Calls(subject, calls, bounds).first_fault(check):
+            return found
     module = _first_module(subject, record, tolerances(criterion))
     inside = (node.name for node in reversed(graph.nodes) if ".".join(node.scope) == module)
     return replace(check, module=module, node=next(inside, None))
@@ -56,6 +55,10 @@ def locate(
 
 def _is_from(node: Node, call: CallResult) -> bool:
     return node.source is None or (node.source.file, node.source.line) in call.lines
+
+
+def _at(check: ExportCheck, node: Node, call: str | None) -> ExportCheck:
+    return replace(check, module=".".join(node.scope), node=node.name, call=call)
 
 
 class _Calls:
@@ -72,7 +75,8 @@ class _Calls:
         """For each call: the values that may be its result, but equal no call's."""
         alike: dict[object, list[int]] = {}
         for at, call in enumerate(calls):
-            alike.setdefault((call.scope, call.kind), []).append(at)
+            if not call.only_decides:
+                alike.setdefault((call.scope, call.kind), []).append(at)
         needed = {node.name for node in ancestors(self._graph, self._graph.outputs)}
         names = [n for n, by in self._graph.producers.items() if by.name in needed and n in bounds]
         evaluation = Evaluation(self._graph, subject.executor(self._graph), names)
@@ -92,29 +96,49 @@ class _Calls:
                 for at, gap in zip(places, gaps, strict=True) if not near else ():
                     self._distances[at][name] = gap
 
-    def first_fault(self, output: str) -> tuple[Node, str | None] | None:
-        """The node, and the name of the torch call that it stands for."""
-        producers, orphans = self._graph.producers, list[int]()
+    def first_fault(self, check: ExportCheck) -> ExportCheck | None:
+        producers = self._graph.producers
         for at, call in enumerate(self._calls):
-            if at in self._matched:
-                continue
             own = {n: gap for n, gap in self._distances[at].items() if _is_from(producers[n], call)}
-            if own:
+            if own and at not in self._matched:
                 value = min(own, key=own.__getitem__)
-                return self._in_other_branch(value, orphans) or (producers[value], call.name)
-            orphans.append(at)
-        return self._in_other_branch(output, orphans)
+                found = _at(check, producers[value], call.name)
+                return self._one_sided(found, value, call.reads) or found
+        returned = [at for at, call in enumerate(self._calls) if call.is_returned]
+        return self._one_sided(check, check.output, returned)
 
-    def _in_other_branch(self, value: str, orphans: Sequence[int]) -> tuple[Node, None] | None:
-        """A node that leads to `value`, from a line that the export took in place of eager's."""
-        stand_ins = {name for at in orphans for name in self._distances[at]}
+    def _one_sided(
+        self, check: ExportCheck, value: str, calls: Sequence[int]
+    ) -> ExportCheck | None:
+        """With a line that only one side ran on the way to `value`, or to these eager results."""
+        if node := self._only_exported(value):
+            return _at(check, node, None)
+        if call := self._only_eager(calls):
+            return replace(check, module=call.scope, call=call.name, lacking=call.source)
+        return None
+
+    def _only_eager(self, ends: Sequence[int]) -> CallResult | None:
+        """The first call that changed numbers on the way to these, and that no node came from."""
+        sources = [node.source for node in self._graph.walk() if node.source]
+        exported = {(source.file, source.line) for source in sources}
+        reached = set(ends) - self._matched
+        for at in reversed(range(max(reached, default=-1) + 1)):
+            if at in reached:
+                reached.update(set(self._calls[at].reads) - self._matched)
+        calls = (self._calls[at] for at in sorted(reached) if exported)
+        return next((c for c in calls if c.alters and exported.isdisjoint(c.lines)), None)
+
+    def _only_exported(self, value: str) -> Node | None:
+        """A node that leads to `value`, whose line eager mode never ran, and whose result equals
+        none of eager mode's that it could be."""
+        stand_ins = {name for distances in self._distances for name in distances}
         queue = [value]
         for name in queue:
             node = self._graph.producers.get(name)
             if node is None or name in self._verified:
                 continue
             if name in stand_ins and not any(_is_from(node, call) for call in self._calls):
-                return node, None
+                return node
             queue += [read for read in dict.fromkeys(node.reads) if read not in queue]
         return None
 

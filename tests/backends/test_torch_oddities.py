@@ -235,6 +235,18 @@ def test_a_cache_among_the_arguments_is_left_as_it_was(debug, train):
         assert found == pytest.approx(model(x, cache).item())
 
 
+@pytest.mark.filterwarnings("ignore:This is a trace")
+def test_a_cache_that_the_call_fills_is_named_as_the_cause_of_a_wrong_second_step(debug):
+    def model(x, cache):
+        cache.total = x + getattr(cache, "total", 0)
+        return cache.total * 2
+
+    report = debug(model, (torch.ones(2), SimpleNamespace()), target="torch").check(steps=2)
+    assert [row.ok for row in report.rows] == [True, False]
+    [said] = report.skipped
+    assert '"SimpleNamespace_1.total". The export has no such write' in said
+
+
 MISSING = object()
 
 

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import gdebug
+
 
 class Attend(nn.Module):
     def __init__(self):
@@ -52,6 +54,52 @@ class Branching(nn.Module):
 def test_a_line_that_only_the_export_takes_is_blamed(debug):
     blame = debug(Branching(), torch.ones(2, 4), target="torch").blame()
     assert (blame.stage, blame.source.code) == ("export", "x = x.sin()")
+
+
+def only_eager(x):
+    x = x.sin()
+    if not torch.compiler.is_exporting():
+        x.mul_(2)
+    return x.tanh()
+
+
+def only_eager_at_the_end(x):
+    x = x.tanh()
+    if not torch.compiler.is_exporting():
+        x = x * 2
+    return x
+
+
+def only_exported(x):
+    x = x.sin()
+    if torch.compiler.is_exporting():
+        x = x * 2
+    return x.tanh()
+
+
+def harmless_before_the_fault(x):
+    if not torch.compiler.is_exporting():
+        assert (x * 3).max().item() < 9
+        x = x.clone()
+    return x * (2 + torch.compiler.is_exporting())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "line"),
+    [
+        (only_eager, "x.mul_(2)"),
+        (only_eager_at_the_end, "x = x * 2"),
+        (only_exported, "x = x * 2"),
+        (harmless_before_the_fault, "return x * (2 + torch.compiler.is_exporting())"),
+    ],
+)
+def test_an_op_that_one_side_lacks_is_blamed_and_not_the_next(debug, model, line, tmp_path):
+    s = debug(model, torch.ones(4), target="torch")
+    assert s.blame().source.code == line
+    assert ("it lacks mul" in str(s.blame())) == ("eager" in model.__name__)
+    s.save(tmp_path / "s.gdebug")
+    assert gdebug.load(tmp_path / "s.gdebug").blame().source.code == line
 
 
 def has_any(mask):

@@ -1,8 +1,10 @@
 """The result of every torch call of one eager run, to find where an export first differs."""
 
+import linecache
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -13,12 +15,15 @@ from torch.overrides import TorchFunctionMode
 
 from gdebug.backend.reference import CallResult
 from gdebug.backends.arrays import to_array
+from gdebug.backends.frames import is_framework
 from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
 from gdebug.backends.quiet import quiet
+from gdebug.graph.model import Source
 from gdebug.tensors.sketch import sketch
 
 _PYTHON = -1
 """In place of a call, as the reader of a truth value."""
+_TESTS = "__bool__", "item"
 
 
 def trace_calls(module: torch.nn.Module, call: Call, outputs: Sequence[Any]) -> list[CallResult]:
@@ -37,12 +42,21 @@ def trace_calls(module: torch.nn.Module, call: Call, outputs: Sequence[Any]) -> 
             return []
         again = [to_array(tensor) for tensor in tensors_in(result)]
     is_same = len(again) == len(outputs) and all(map(_is_near, again, outputs))
-    return watcher.leading_to(tensors_in(result)) if is_same else []
+    return watcher.results(tensors_in(result)) if is_same else []
 
 
 def _is_near(first: Any, second: Any) -> bool:
     a, b = sketch(first), sketch(second)
     return bool(np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(b))
+
+
+def _source(lines: Iterable[tuple[str, int]]) -> Source | None:
+    own = ((file, line) for file, line in lines if not is_framework(file))
+    return next((Source(*at, linecache.getline(*at).strip()) for at in own), None)
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
 def _lines(frame: FrameType | None) -> Iterator[tuple[str, int]]:
@@ -66,29 +80,35 @@ class _Watcher(TorchFunctionMode):
     def leave(self, *_: Any) -> None:
         self._scopes.pop()
 
-    def leading_to(self, outputs: Sequence[torch.Tensor]) -> list[CallResult]:
-        """Without those that only decide a branch, which an export has no values for."""
+    def results(self, outputs: Sequence[torch.Tensor]) -> list[CallResult]:
         ends, tests = {self._places.get(tensor) for tensor in outputs}, {_PYTHON}
         for at in sorted(self._readers.keys() - ends, reverse=True):
             if tests.issuperset(self._readers[at]):
                 tests.add(at)
-        return [call for at, call in enumerate(self._seen) if at not in tests]
+        return [
+            replace(call, is_returned=at in ends, only_decides=at in tests)
+            for at, call in enumerate(self._seen)
+        ]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", str(func))
+        given, name = tensors_in((args, kwargs)), getattr(func, "__name__", str(func))
+        reads = tuple(at for tensor in given if (at := self._places.get(tensor)) is not None)
+        first = given[0] if given and _is_readable(given[0]) and name != "__get__" else None
+        before = first.clone() if first is not None and name.endswith("_") else first  # in place
+        result = func(*args, **(kwargs or {}))
         made = tensors_in(args[0] if name == "__setitem__" else result)
-        if made or name == "__bool__":
-            for given in tensors_in((args, kwargs)):
-                if (at := self._places.get(given)) is not None:
-                    self._readers.setdefault(at, []).append(len(self._seen) if made else _PYTHON)
-        for tensor in () if "empty" in name else made:
-            if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta):
-                data, lines = to_array(tensor), frozenset(_lines(sys._getframe()))
-                kind = data.dtype.name, data.shape
-                self._places[tensor] = len(self._seen)
-                self._seen.append(
-                    CallResult(name.strip("_"), self._scopes[-1], lines, kind, sketch(data))
-                )
+        for at in reads if made or name in _TESTS else ():
+            self._readers.setdefault(at, []).append(len(self._seen) if made else _PYTHON)
+        for tensor in () if "empty" in name else filter(_is_readable, made):
+            data, lines = to_array(tensor), list(_lines(sys._getframe()))
+            own, kind = sketch(data), (data.dtype.name, data.shape)
+            is_alike = before is not None and before.shape == tensor.shape
+            alters = is_alike and not np.array_equal(sketch(to_array(before)), own)
+            place = self._scopes[-1], frozenset(lines)
+            self._places[tensor] = len(self._seen)
+            self._seen.append(
+                CallResult(name.strip("_"), *place, kind, own, _source(lines), reads, alters)
+            )
         return result

@@ -34,13 +34,15 @@ class EagerRun:
     """By position among the call's tensors: those that it wrote to."""
     state: ModuleState | None = None
     """As the call left the module, if that was asked for."""
+    added: Sequence[str] = ()
+    """By path: the tensors that it put into its arguments' objects, which no graph can do."""
 
     def held_to(
         self, inputs: Sequence[str], outputs: Sequence[str], carried: Collection[str] = ()
     ) -> EagerRecord | Unavailable:
         """Under a graph's names. `carried` are the buffers and inputs that the graph writes to."""
         writes = {**self.buffers, **{inputs[at]: data for at, data in self.inputs.items()}}
-        dropped = [name for name in writes if name not in carried]
+        dropped = [name for name in (*writes, *self.added) if name not in carried]
         sentence = (
             f"PyTorch writes to the buffer or input {quoted_few(dropped)}. The export has no such "
             "write, so it was not compared, and a second call may differ: check(steps=2) tries "
@@ -86,6 +88,7 @@ def run_eagerly(
                 raise ModelError(f"The model fails on these inputs in PyTorch. {cause}") from None
         buffers = {path: to_array(now) for path, now in before.written_since(module).items()}
         state = ModuleState(module, arguments=before.arguments) if keeps_state else None
+        added = before.added_to_arguments()
     inputs = {
         at: to_array(now)
         for at, (now, was) in enumerate(zip(given, call.tensors(), strict=True))
@@ -104,7 +107,7 @@ def run_eagerly(
         record = replace(record, keys=tuple(str(k) if t is v else "" for k, v, t in named))
     if after is None:
         record = replace(record, calls=partial(trace_calls, module, call, outputs))
-    return EagerRun(record, buffers, inputs, state)
+    return EagerRun(record, buffers, inputs, state, added)
 
 
 def tried_eagerly(

@@ -137,6 +137,7 @@ class ModuleState:
         """
         self._written, self.arguments = written, arguments
         self._objects = ArgumentState(arguments)
+        self._known = {path for path, _ in tensors_inside(arguments)}
         parameters = () if written is None else filter(is_plain, module.parameters())
         self._storages = [(parameter, parameter.data) for parameter in parameters]
         self._attributes = [(part, dict(vars(part))) for part in module.modules()]
@@ -175,6 +176,10 @@ class ModuleState:
             for tensor, content, version in [self._tensors[path]]
             if version_of(tensor) != version or not is_same_content(now, content)
         }
+
+    def added_to_arguments(self) -> list[str]:
+        """The paths of the tensors that their objects have gained, as an empty cache does."""
+        return [path for path, _ in tensors_inside(self.arguments) if path not in self._known]
 
     def restore(self) -> None:
         self._objects.restore()

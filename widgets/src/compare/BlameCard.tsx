@@ -16,6 +16,7 @@ export function BlameCard({ store, blame, isEarlier }: CardProps) {
   const graph = isGone ? "exported" : blame.node_graph;
   const isShort = isEarlier || store.docs.compare.value?.optimized?.basis === blame.basis;
 
+  const line = source && <code title={`${source.file}:${source.line}`}> {source.code}</code>;
   return (
     <div class="gd-blame">
       {isEarlier ? (
@@ -56,10 +57,15 @@ export function BlameCard({ store, blame, isEarlier }: CardProps) {
           <button type="button" class="gd-link" onClick={() => store.selectIn(graph, node)}>
             {node}
           </button>
-          {source && <code title={`${source.file}:${source.line}`}> {source.code}</code>}
+          {line}
         </p>
       )}
-      {blame.detail && !isEarlier && <p>{blame.detail}</p>}
+      {blame.detail && !isEarlier && (
+        <p>
+          {blame.detail}
+          {!node && line}
+        </p>
+      )}
       {blame.enablers.length > 0 && (
         <p class="gd-muted">Only set up by {blame.enablers.join(", ")}.</p>
       )}
