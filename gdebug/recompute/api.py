@@ -14,7 +14,7 @@ from gdebug.backend.planner import Loop, Plan, Planner, Point
 from gdebug.errors import BudgetError, UsageError
 from gdebug.files import SourceFiles, write_whole
 from gdebug.progress import current_task
-from gdebug.recompute.budget_planner import BudgetPlanner, budget_code
+from gdebug.recompute.budget_planner import BudgetPlanner
 from gdebug.recompute.cards.footprint import Footprint
 from gdebug.recompute.cards.iteration import Iteration
 from gdebug.recompute.cards.largest import Largest, largest
@@ -249,7 +249,7 @@ class Recompute(Result):
         """
         step = self._step()
         if isinstance(step.planner, BudgetPlanner):
-            return budget_code(step.plan)
+            return step.planner.code(step.plan)
         if not step.planner.can_pick:
             raise UsageError('Code for a plan needs target="torch".')
         if step.can.install is not None:

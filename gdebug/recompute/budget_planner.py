@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gdebug.backend.planner import Cluster, Curve, Plan, Point
 from gdebug.errors import UsageError
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Trait
 from gdebug.graph.recompute import kept_for_backward
 from gdebug.recompute.plans import undominated
 from gdebug.recompute.runtime_planner import RuntimePlanner
@@ -15,6 +15,7 @@ from gdebug.tables import counted
 BUDGET = "budget="
 _OFFERED, _SEARCHED = (0.5, 0.0), (0.75, 0.5, 0.25, 0.1, 0.0)
 """Each takes a compile of the whole step."""
+_REDRAWS = "draws other random numbers in the backward pass, so the gradients are wrong"
 
 
 def budget_of(plan: Collection[str]) -> float | None:
@@ -29,13 +30,6 @@ def budget_of(plan: Collection[str]) -> float | None:
             f"{sorted(plan)}."
         )
     return min(budgets, default=None)
-
-
-def budget_code(plan: Plan) -> str:
-    if (budget := budget_of(plan)) is None:
-        return "# The partitioner's default needs no code."
-    config = "torch._functorch.config"
-    return f"import {config}\n\n{config}.activation_memory_budget = {budget}"
 
 
 def _plan(budget: float | None) -> Plan:
@@ -56,8 +50,24 @@ class BudgetPlanner(RuntimePlanner):
     def _cluster(self, budget: float) -> Cluster:
         (count, size), (usual, before) = self._kept(_plan(budget)), self._kept(Plan())
         kept = f"{counted(count, 'saved tensor')} ({usual:,} of {before:,} by default) of {size:,}"
+        kept += f". It {_REDRAWS}" * self._redraws(_plan(budget))
         flops = self.price(_plan(budget)).extra_flops
         return Cluster(f"{BUDGET}{budget:g}", 1, 1, None, kept, before - size, flops)
+
+    def _redraws(self, plan: Plan) -> bool:
+        """At a low budget, PyTorch 2.13 does not even save the seed of dropout's mask."""
+        own, usual = (
+            sum(Trait.RANDOM in node.traits and node.phase != "forward" for node in graph.nodes)
+            for graph in map(self._graph, (plan, Plan()))
+        )
+        return own > usual
+
+    def code(self, plan: Plan) -> str:
+        if (budget := budget_of(plan)) is None:
+            return "# The partitioner's default needs no code."
+        config = "torch._functorch.config"
+        warning = f"# Do not train with this: it {_REDRAWS}.\n" * self._redraws(plan)
+        return f"{warning}import {config}\n\n{config}.activation_memory_budget = {budget}"
 
     def settled(self, plan: Plan) -> Plan:
         return _plan(budget_of(plan))
@@ -74,4 +84,5 @@ class BudgetPlanner(RuntimePlanner):
     @cached_property
     def _frontier(self) -> Sequence[Point]:
         """The peak does not fall steadily with the budget, so each is built."""
-        return undominated([self.price(_plan(budget)) for budget in (None, *_SEARCHED)])
+        plans = (_plan(budget) for budget in (None, *_SEARCHED))
+        return undominated([self.price(plan) for plan in plans if not self._redraws(plan)])

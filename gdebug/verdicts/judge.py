@@ -160,6 +160,10 @@ class Judge:
             own = scoring.figures(expected, actual, found) if export and not export.ok else figures
             figure = scoring.bounded(own)
             found = scoring.limited(expected, found, figure, limit) | self._wrong_in_float32(found)
+        if export and export.is_gradient and not export.ok:  # they are no outputs of the export
+            error = export.deviation.relative or math.inf
+            is_relative = self.criterion.metric in (None, "relative")
+            figures = error if is_relative else figures[0], error
         name, worst = worst_of(found)
         fault, detail = worst.verdict, describe_fault(name, worst)
         if fault == "values" and limit is not None and figure > limit:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.compile.models import normal
 
@@ -53,6 +54,42 @@ def test_what_lies_behind_dropout_is_compared_and_blamed(compiled):
     assert comparison.ok and comparison.error < 1e-5 and "only checked" in comparison.skipped[0]
     session.passes.disable("inductor_random")
     assert session.compare().ok and not session.compare().skipped
+
+
+def test_a_budget_that_draws_the_mask_anew_is_wrong_and_not_offered(compiled):
+    with pytest.warns(match="fallback_random"):
+        session = compiled(network(0.5), normal(32, 8), train=True, loss=loss)
+    session.recompute.plan = {"budget=0"}
+    assert session.recompute.code().startswith("# Do not train with this")
+    blame = session.blame()
+    assert (blame.symptom, blame.stage) == ("values", "partitioner")
+    assert "backward pass draws random numbers" in blame.headline
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, layer, is_reentrant):
+        super().__init__()
+        self.first, self.unused = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.layer, self.is_reentrant = layer, is_reentrant
+
+    def forward(self, x):
+        h = checkpoint(self.layer, self.first(x), use_reentrant=self.is_reentrant)
+        return h.sin(), self.unused(x)
+
+
+@pytest.mark.filterwarnings("ignore:The model draws")
+def test_a_reentrant_checkpoint_with_dropout_agrees_and_a_gradient_of_zeros_is_named(compiled):
+    model = Checkpointed(nn.Dropout(0.5), is_reentrant=True)
+    comparison = compiled(model, normal(8, 8), train=True, loss=lambda o: loss(o[0])).compare()
+    assert comparison.ok and comparison.error < 1e-5
+    assert 'the gradient of "unused.bias", "unused.weight" is None' in comparison.headline
+
+
+def test_a_checkpointed_batch_norm_counts_its_batch_twice_only_in_eager_mode(compiled):
+    model = Checkpointed(nn.BatchNorm1d(8), is_reentrant=False)
+    comparison = compiled(model, normal(8, 8), train=True, loss=lambda o: loss(o[0])).compare()
+    wrong = {row.name for row in comparison.rows if row.status == "wrong"}
+    assert "layer.num_batches_tracked (written)" in wrong and not comparison.ok
 
 
 def test_a_hook_on_a_parameter_changes_its_gradient(compiled):

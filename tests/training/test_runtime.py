@@ -454,3 +454,12 @@ def test_a_rule_that_breaks_the_step_is_blamed_with_the_code_that_avoids_it(debu
     blame = debug(model, torch.randn(2, 4), loss=torch.sum, **STEP).blame()
     assert blame.passes == ["Planted"]
     assert "rule.name not in ['Planted']" in blame.workaround
+
+
+def test_what_the_export_drops_from_a_step_is_named_and_wrong_gradients_have_a_figure(debug):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    model[2].register_full_backward_hook(lambda _module, given, _made: (-given[0],))
+    comparison = debug(model, torch.randn(6, 4), loss=lambda y: y.sin().sum(), **STEP).compare()
+    writes, hooks = comparison.skipped[:2]
+    assert 'writes to "1.running_mean"' in writes and 'hook of "2"' in hooks
+    assert not comparison.ok and comparison.error == pytest.approx(2, abs=0.01)

@@ -75,6 +75,10 @@ class Ran:
     """What it returned, apart from the numbers."""
     generator: str = ""
     """A digest of the random generator's state after it."""
+    turn: str = ""
+    """The same before its backward pass, if it has one."""
+    without_gradient: frozenset[str] = frozenset()
+    """The tensors whose gradient is None, and zero among `results`."""
     carried: Carried = field(default_factory=dict)
     keeps_more: bool = False
     """It also stored what is not carried."""
@@ -87,3 +91,7 @@ class Ran:
     """Of recompiles, in this call or in one before it."""
     is_uncompiled: bool = False
     """No compiled graph took part."""
+
+    @property
+    def draws_backward(self) -> bool:
+        return self.turn not in ("", self.generator)

@@ -10,6 +10,7 @@ from gdebug.backend.capabilities import TracedOutputs
 from gdebug.backend.reference import EagerRecord, is_written
 from gdebug.backends.compile.messages import Asked, DynamoCapture, Level, Ran
 from gdebug.backends.compile.switches import DRAWS
+from gdebug.graph.tracing import GRADIENT
 from gdebug.tables import quoted_few
 
 _NO_GRAPH = "No compiled graph took part in this call, so eager mode was compared with itself."
@@ -31,6 +32,14 @@ _UNSTEADY = (
 _SHARED = (
     'Compiled, "{}" and "{}" share their storage, and in eager mode they do not. A later write to '
     "one changes the other."
+)
+_REDRAWS = (
+    "The compiled backward pass draws random numbers, and eager mode's does not, so its gradients "
+    "are not those of its forward pass."
+)
+_ZEROED = (
+    "In eager mode the gradient of {} is None, and compiled it is a tensor. An optimizer then "
+    "updates it too, by weight decay and momentum."
 )
 _STATEFUL = (
     "The call stores tensors or fills containers, and those are not carried from sample to sample. "
@@ -71,13 +80,17 @@ class WholeCalls:
         form: Mapping[str, str] | None = own.form
         is_compiled = level != "dynamo" and not own.is_uncompiled
         has_own_draws = bool(self.found.random) and DRAWS not in asked.disabled
-        if is_compiled and (has_own_draws or own.generator != self.eager(asked).generator):
+        eager = self.eager(asked) if is_compiled else own
+        redraws = own.draws_backward and not eager.draws_backward
+        if is_compiled and (has_own_draws or own.generator != eager.generator):
             alike = own
             if DRAWS not in asked.disabled:
                 alike = self.call("running the model", "run", with_eager_draws(asked), level)
-            is_aligned = alike.generator == self.eager(asked).generator
+            is_aligned = eager.generator in (alike.generator, redraws and alike.turn)
             results = self._merged(results, self.named(alike.results), is_aligned)
             form, skipped = (alike.form, [_OTHER_DRAWS]) if is_aligned else (None, [_UNALIGNED])
+            if redraws and not (is_aligned and alike.draws_backward):  # only these show the fault
+                results |= self.named({r: d for r, d in own.results.items() if GRADIENT in r})
         idle = ""
         if own.is_uncompiled:
             is_over = self.found.has_graphs and own.is_over_limit
@@ -87,9 +100,12 @@ class WholeCalls:
             skipped.append(_UNSTEADY.format(quoted_few(own.unsteady)))
             is_all = not any(role.startswith(("output", "loss")) for role in own.results)
             idle = idle or skipped[-1] * is_all
-        joined = own.shared - self.eager(asked).shared if is_compiled else ()
-        warning = _SHARED.format(*min(joined)) if joined else ""
-        return TracedOutputs(results, form, skipped, idle, warning)
+        warnings = [_REDRAWS] * redraws
+        if joined := own.shared - eager.shared:
+            warnings.append(_SHARED.format(*min(joined)))
+        if zeroed := sorted(eager.without_gradient - own.without_gradient):
+            warnings.append(_ZEROED.format(quoted_few(zeroed)))
+        return TracedOutputs(results, form, skipped, idle, " ".join(warnings))
 
     def _merged(
         self, own: Mapping[str, Any], alike: Mapping[str, Any], is_aligned: bool

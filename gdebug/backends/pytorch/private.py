@@ -367,3 +367,10 @@ def leave_out_of_copies(module: torch.nn.Module, kind: type) -> None:
 
 def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
     return list((tensor._backward_hooks or {}).values())
+
+
+def with_backward_hooks(module: torch.nn.Module) -> list[str]:
+    """The paths of its parts and parameters that have one."""
+    parts = (n for n, m in module.named_modules() if m._backward_hooks or m._backward_pre_hooks)
+    hooked = [name or type(module).__name__ for name in parts]
+    return hooked + [name for name, tensor in module.named_parameters() if gradient_hooks(tensor)]

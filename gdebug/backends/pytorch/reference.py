@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -19,6 +19,14 @@ from gdebug.errors import GdebugError
 Found = TypeVar("Found")
 
 
+class EagerStep(NamedTuple):
+    loss: Any
+    gradients: dict[str, Any]
+    """By parameter."""
+    written: list[str]
+    """The buffers that it wrote to."""
+
+
 def autograd_step(
     module: torch.nn.Module,
     call: Call,
@@ -27,29 +35,28 @@ def autograd_step(
     autocast: torch.dtype | None,
     moment: Moment | None = None,
     written: Collection[str] = (),
-) -> tuple[Any, dict[str, Any]] | Unavailable:
-    """The loss, and the gradients by name.
-
-    The user's own `checkpoint` calls stay in: a misuse of them changes the gradients.
-    """
+) -> EagerStep | Unavailable:
+    """The user's own `checkpoint` calls stay in: a misuse of them changes the gradients."""
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
     if not trained or any(t.device != device for t in (*trained.values(), *call.tensors())):
         return _NOT_ON_THE_DEVICE
-    step = _Step(module, loss, device, autocast)
+    step, changed = _Step(module, loss, device, autocast), list[str]()
 
     def once(work: Callable[[Call], Found]) -> Found:
         with (
             torch.inference_mode(False),
-            borrowed(module, call, True, written),
+            borrowed(module, call, True, written) as before,
             as_at(moment),
             torch.enable_grad(),
             asserts.checking(module, call.tensors()),
         ):
-            return work(call.copy())
+            found = work(call.copy())
+            changed[:] = before.written_since(module)
+            return found
 
     def by_grad(own: Call) -> tuple[Any, Sequence[Any]] | None:
         value = step.loss(own)
-        if _has_reentrant_checkpoint(value):
+        if has_reentrant_checkpoint(value):
             return None
         if not value.requires_grad:
             return value, [None] * len(trained)
@@ -72,7 +79,7 @@ def autograd_step(
         name: to_array(torch.zeros_like(parameter) if data is None else data)
         for (name, parameter), data in zip(trained.items(), found, strict=True)
     }
-    return to_array(value), gradients
+    return EagerStep(to_array(value), gradients, changed)
 
 
 class _Step(torch.nn.Module):
@@ -97,7 +104,7 @@ class _Step(torch.nn.Module):
         return value
 
 
-def _has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
+def has_reentrant_checkpoint(loss: torch.Tensor) -> bool:
     """It works only under `backward()`."""
     queue, seen = [loss.grad_fn], set()
     for function in queue:

@@ -84,8 +84,8 @@ class _Ladder:
         return search.guilty(units)
 
     def climb(self) -> Blame:
-        if rounded := self._only_rounding():
-            return rounded
+        if known := self._only_rounding() or self._only_the_plan():
+            return known
         found: list[_Suspect] = []
         for rung in self._can.rungs(self._subject.config):
             off = [suspect.name for suspect in found]
@@ -114,6 +114,23 @@ class _Ladder:
         detail = f"{self._outcome.detail} {rounding.figures(judgement.worst_output)}"
         headline = "The outputs are outside your bounds, but the difference is rounding."
         return Blame(self._outcome.symptom, headline, detail, trials=trials.count)
+
+    def _only_the_plan(self) -> Blame | None:
+        config, backend = self._subject.config, self._subject.backend
+        if not config.recompute:
+            return None
+        plain = Subject(backend, replace(config, recompute=frozenset()))
+        optimize, reference = partial(backend.optimize, plain.config), plain.exported.reference()
+        if Trials(plain, self._trials.criterion, optimize, reference).without().symptom != "none":
+            return None
+        return Blame(
+            self._outcome.symptom,
+            f"The partitioner's budget causes {self._harm}. With the default, the step agrees.",
+            self._outcome.detail,
+            workaround="torch._functorch.config.activation_memory_budget = 1.0",
+            trials=self._trials.count + 1,
+            stage="partitioner",
+        )
 
     def _blame(self, headline: str, stage: str, node: Node | None, value: str | None) -> Blame:
         trials, details = self._trials, [self._outcome.detail]

@@ -280,8 +280,8 @@ class TorchTrainingBackend(AtenBackend):
             return found
         assert graph.training is not None
         names = graph.training.gradients
-        gradients = {names[n]: gradient for n, gradient in found[1].items() if n in names}
-        return EagerRecord({graph.training.loss: found[0], **gradients}, [])
+        gradients = {names[n]: gradient for n, gradient in found.gradients.items() if n in names}
+        return EagerRecord({graph.training.loss: found.loss, **gradients}, [])
 
     def _planner(self, config: Config, under: Callable[[Plan], Graph]) -> Planner:
         return GraphPlanner(under(Plan()), lambda: self._formulas(config))

@@ -240,7 +240,8 @@ class Program:
         now.driver.enter(slot, args)
         now.heard.graphs_run += 1
         if now.level == "dynamo":
-            return now.driver.visit(slot, list(args), lambda given: slot.module(*given))
+            with dynamo.without_checkpoints():
+                return now.driver.visit(slot, list(args), lambda given: slot.module(*given))
         if (compilation := slot.compilation(now.asked, now.level)) is None:
             raise _Retrace
         if compilation.error:

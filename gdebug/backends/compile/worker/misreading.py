@@ -89,7 +89,8 @@ class _Sighting:
             for data in plain_tensors(gradient):
                 seen.gradient = sketch(to_array(data))
 
-        if tensor.requires_grad:  # a hook on the tensor would stay on a weight
+        # Inside a custom function, a view requires a gradient and has no node yet.
+        if tensor.requires_grad and torch.is_grad_enabled():  # a hook would stay on a weight
             edge = torch.autograd.graph.get_gradient_edge(tensor)
             edge.node.register_prehook(lambda gradients: note(gradients[edge.output_nr]))
         return seen

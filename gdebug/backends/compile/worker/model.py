@@ -4,7 +4,7 @@ import contextlib
 import copy
 import hashlib
 import random
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from gdebug.backends.pytorch.modules import Call, as_module, borrowed, refuse_la
 from gdebug.backends.pytorch.outputs import loss_of, tensors_of
 from gdebug.backends.pytorch.private import set_version
 from gdebug.backends.pytorch.randomness import random_state
+from gdebug.backends.pytorch.reference import has_reentrant_checkpoint
 from gdebug.backends.pytorch.state import OF_EVERY_MODULE, is_same_content, quick_stamp
 from gdebug.errors import ModelError, UsageError
 from gdebug.graph.tracing import GRADIENT
@@ -44,6 +45,8 @@ class InputCopy:
     """What the calls before it have left."""
     form: dict[str, str] = field(default_factory=dict)
     """Of what the call on it returned."""
+    turns: list[str] = field(default_factory=list)
+    """A digest of the random generator's state before the backward pass."""
 
 
 class SentModel:
@@ -147,14 +150,18 @@ class SentModel:
             results = {LOSS: loss} if train else results | {LOSS: loss}
             del output
             on_forward(results)
+            example.turns.append(self._generator())
             leaves = {n: t for n, t in (self.weights | example.tensors).items() if t.requires_grad}
             if train and not (loss.requires_grad and leaves):
                 raise ModelError("The loss depends on nothing that requires a gradient.")
             if not loss.requires_grad:
                 return results
-            found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+            found = _gradients(loss, list(leaves.values()))
         pairs = zip(leaves, found, strict=True)
         return results | {GRADIENT + name: data for name, data in pairs if data is not None}
+
+    def _generator(self) -> str:
+        return hashlib.sha256(random_state(self.device).numpy().tobytes()).hexdigest()
 
     def _loss_of(self, output: Any, example: InputCopy, train: bool) -> torch.Tensor:
         try:
@@ -178,6 +185,7 @@ class SentModel:
         stored, flags, sizes = self._stored(example), self._flags(), self._sizes()
         results, changed = work(example), self._written.setdefault(inputs, {})
         now = self.weights | dict(self.module.named_buffers()) | example.tensors
+        unreached = []
         for name, tensor in now.items():
             if tensor.layout != torch.strided:
                 continue
@@ -188,6 +196,7 @@ class SentModel:
             changed.update({name: None} if has_changed else {})
             if LOSS in results and tensor.requires_grad and GRADIENT + name not in results:
                 results[GRADIENT + name] = torch.zeros_like(tensor)
+                unreached.append(name)
         results |= {written(name): now[name] for name in changed if name in now}
         keeps_more, unsteady = self._sizes() != sizes, self.unsteady.get(LOSS in results, ())
         for name, item in (left := self._stored(example)).items():
@@ -198,7 +207,9 @@ class SentModel:
         return Ran(
             {role: as_array(data) for role, data in results.items() if role not in unsteady},
             example.form,
-            hashlib.sha256(random_state(self.device).numpy().tobytes()).hexdigest(),
+            self._generator(),
+            "".join(example.turns),
+            frozenset(unreached),
             {key: it for key, it in self._flags().items() if flags.get(key, ...) != it},
             keeps_more,
             sharing({n: it for n, it in results.items() if n.startswith("output")}, now | left),
@@ -240,6 +251,16 @@ class SentModel:
             for pair in held_in(holder, f"the global {name}")
         )
         return found | {path: it for path, it in in_globals if _is_data(it)}
+
+
+def _gradients(loss: torch.Tensor, leaves: Sequence[torch.Tensor]) -> Sequence[Any]:
+    """`backward` may copy a gradient, which then is no value of a graph."""
+    if not has_reentrant_checkpoint(loss):
+        return torch.autograd.grad(loss, leaves, allow_unused=True)
+    for leaf in leaves:
+        leaf.grad = None
+    torch.autograd.backward(loss)
+    return [leaf.grad for leaf in leaves]
 
 
 def _is_data(item: Any) -> bool:

@@ -18,9 +18,17 @@ from gdebug.backends.pytorch.axes import Axes
 from gdebug.backends.pytorch.eager import EagerRun
 from gdebug.backends.pytorch.modules import WEIGHTS_CHANGED, Call
 from gdebug.backends.pytorch.outputs import Loss
+from gdebug.backends.pytorch.private import with_backward_hooks
 from gdebug.backends.pytorch.programs import Constraints
 from gdebug.backends.pytorch.reference import autograd_step
 from gdebug.backends.pytorch.state import stamps
+from gdebug.tables import quoted_few
+
+_WRITES = (
+    "PyTorch's step writes to {}. That was not compared: the export drops such writes, and ONNX "
+    "Runtime's batch norm keeps a biased variance where PyTorch's keeps an unbiased one."
+)
+_HOOKS = "The export leaves out the backward hook of {}, and autograd's gradients have it."
 
 
 class LossModuleOrigin(ModuleOrigin):
@@ -57,6 +65,8 @@ class LossModuleOrigin(ModuleOrigin):
             loss = export.source.file.model.graph.output[0].name
             if isinstance(found, Unavailable):
                 return found
-            return EagerRecord({loss: found[0]}, [], found[1])
+            lacking = {_WRITES: found.written, _HOOKS: with_backward_hooks(self.module)}
+            skipped = [text.format(quoted_few(names)) for text, names in lacking.items() if names]
+            return EagerRecord({loss: found.loss}, [], found.gradients, skipped=skipped)
 
         return run
