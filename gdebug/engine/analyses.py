@@ -85,6 +85,10 @@ class Analysis:
     refine: Callable[[Callable[..., Any]], Iterator[Any]] = _once
     """For someone who waits: given the way to ask, it yields ever better results."""
 
+    @property
+    def is_verdict(self) -> bool:
+        return self.record is not None and not self.is_per_graph
+
 
 def _compare(asked: Question, **bounds: Any) -> Comparison:
     snapshot = asked.snapshot

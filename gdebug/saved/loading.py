@@ -32,6 +32,7 @@ _PLAIN_INPUTS = (
     "A file holds its inputs as plain tuples, dicts and tensors. If the model needs their own "
     "classes, give them as inputs=."
 )
+_COMPILERS = ("onnxruntime", "onnxscript", "torch")
 _PLACE = ("device", "provider_options")
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits", "parallelize")
 
@@ -73,7 +74,7 @@ def load_engine(path: Any, model: Any, inputs: Any, options: dict[str, Any]) -> 
         if model is None or (
             _is_same_run(engine, contents) and _has_same_constants(engine, archive, contents)
         ):
-            _restore_results(engine, archive, contents)
+            _restore_results(engine, archive, _without_other_verdicts(engine, contents))
     except BaseException:
         engine.close()
         raise
@@ -228,6 +229,27 @@ def _restore_choices(engine: Engine, contents: Contents) -> None:
             f"The saved session had passes that this one lacks: {', '.join(missing[:8])}.",
             stacklevel=4,
         )
+
+
+def _without_other_verdicts(engine: Engine, contents: Contents) -> Contents:
+    """A verdict on another build would be saved, and shown, beside this build's graphs."""
+    saved, now = contents.versions, engine.snapshot().backend.info.versions()
+    compilers = (name for name in saved if name.startswith(_COMPILERS))
+    other = next((name for name in compilers if now.get(name, saved[name]) != saved[name]), None)
+    names = {result.name for setting in contents.settings for result in setting.results}
+    lost = [name for name, analysis in ANALYSES.items() if name in names and analysis.is_verdict]
+    if other is None or not lost:
+        return contents
+    warnings.warn(
+        f"The file is from {other} {saved[other]}, and this is {now[other]}, so its "
+        f"{'(), '.join(lost)}() is left out. The file shows that without a model.",
+        stacklevel=4,
+    )
+    settings = (
+        replace(each, results=tuple(r for r in each.results if r.name not in lost))
+        for each in contents.settings
+    )
+    return replace(contents, settings=tuple(settings))
 
 
 def _restore_results(engine: Engine, archive: Archive, contents: Contents) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import gdebug
-from tests.models import normal, parse
+from tests.models import chain, normal, parse
 
 
 class Scaled(nn.Linear):
@@ -60,3 +60,17 @@ def test_ranges_from_an_earlier_input_are_not_made_anew_from_the_saved_one(debug
         session.save(path)
     with gdebug.load(path, model) as live, pytest.raises(gdebug.GdebugError, match="an earlier"):
         live.save_model(tmp_path / "low.onnx", graph="precision")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The saved session had passes")
+def test_a_verdict_of_one_runtime_is_not_saved_as_anothers(debug, old_runtime, tmp_path):
+    session = debug(chain(2))
+    session.compare(), session.save(path := tmp_path / "s.gdebug")
+    with pytest.warns(UserWarning, match=r"this is 1\.19\.2, so its compare\(\) is left out"):
+        live = gdebug.load(path, chain(2), runtime=old_runtime)
+    with live:
+        live.save(tmp_path / "again.gdebug")
+    assert gdebug.load(path).compare().ok
+    with pytest.raises(gdebug.GdebugError, match="model"):
+        gdebug.load(tmp_path / "again.gdebug").compare()
