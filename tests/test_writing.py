@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from collections import namedtuple
@@ -26,6 +27,14 @@ def writers(session):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_the_source_of_a_module_is_not_replaced(debug, tmp_path):
+    (path := tmp_path / "mine.py").write_text(code := "def model(x):\n    return x.sin()\n")
+    session = debug(runpy.run_path(str(path))["model"], torch.ones(2), target="torch")
+    with pytest.raises(gdebug.UsageError, match="is being debugged"):
+        session.to_html(path)
+    assert path.read_text() == code
 
 
 def test_no_file_that_the_session_read_is_replaced_by_any_name(debug, tmp_path, monkeypatch):

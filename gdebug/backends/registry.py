@@ -3,6 +3,8 @@
 Each is a package with `options.OPTIONS`, which imports no framework, and `backend.open_backend`.
 """
 
+import inspect
+from contextlib import suppress
 from importlib import import_module
 
 from gdebug.backend.config import Config, Mode
@@ -11,6 +13,7 @@ from gdebug.backend.protocol import Backend
 from gdebug.backend.request import OpenRequest
 from gdebug.backends.mapped import note_files_behind
 from gdebug.errors import SetupError, UsageError
+from gdebug.files import note_read
 
 BACKENDS: dict[Mode, str] = {  # a model's default target is the first that accepts it
     ("onnx", False): "gdebug.backends.onnx",
@@ -52,5 +55,8 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
         ) from None
     if hasattr(request.model, "named_buffers") and not isinstance(request.model, type):
         note_files_behind((*request.model.parameters(), *request.model.buffers()))
+    if callable(model := request.model):
+        with suppress(TypeError, OSError):  # a builtin, or a class of a notebook's
+            note_read(inspect.getfile(model if inspect.isroutine(model) else type(model)))
     backend: Backend = module.open_backend(request, config)
     return backend
