@@ -35,7 +35,7 @@ from gdebug.verdicts.judgement import (
     describe_retyped,
     describe_unchecked,
 )
-from gdebug.verdicts.providers.baseline import overruled, place_of_baseline
+from gdebug.verdicts.providers.baseline import excuse_outliers, overruled, place_of_baseline
 from gdebug.verdicts.quantized import is_quantized, quantizes_activations, rounds_anew
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.stepwise.walk import Walk
@@ -262,6 +262,8 @@ class Judge:
             staged.rounding = rounding.excuse(staged.found, allowed)
         elif faint and limit is None:
             staged.skipped.append(describe_faint(list(faint.values())))
+        if self.is_delegated and criterion.is_default and limit is None:
+            staged.rounding = excuse_outliers(before, actual, staged.found, allowed)
         if self._optimize is None or is_cpus:
             return staged
         is_open = criterion.is_default and limit is None and not self._is_traced

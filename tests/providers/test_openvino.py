@@ -258,3 +258,22 @@ def test_the_command_takes_the_added_build_by_itself(openvino, tmp_path):
     )
     assert (done.returncode, 'at Mul "product"' in done.stdout) == (1, True), done.stderr
     assert "'device_type': 'CPU'" in (tmp_path / "r" / "repro.py").read_text()
+
+
+def test_a_branch_that_holds_a_constant_is_stepped(on_openvino):
+    model = parse(
+        """g (float[2] x) => (float[2] y) { m = ReduceMax<keepdims = 0>(x)
+        zero = Constant<value = float {0}>() p = Greater(m, zero) y = If<
+            then_branch = a () => (float[2] o) { c = Constant<value = float {2}>() o = Mul(x, c) },
+            else_branch = b () => (float[2] n) { n = Neg(x) }>(p) }""",
+        17,
+    )
+    assert on_openvino(model, [1.0, -3.0]).run().resume().outputs["y"].tolist() == [2, -6]
+
+
+def test_a_node_on_the_cpu_that_only_shows_the_fault_is_not_blamed(on_openvino):
+    text = (
+        "g (float[4] x) => (float[4] y) { a = Log(x) b = Relu(a) n = IsNaN(b) y = Where(n, x, b) }"
+    )
+    blame = on_openvino(parse(text, 17), [-1.0, 2.0, -3.0, 4.0]).blame()
+    assert (blame.node.op, blame.partition.provider) == ("Relu", OPENVINO)

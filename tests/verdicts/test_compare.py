@@ -5,6 +5,9 @@ from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from gdebug.examples import small_cnn
+from gdebug.tensors.deviation import Tolerance
+from gdebug.verdicts.providers.baseline import excuse_outliers
+from gdebug.verdicts.scoring import deviations
 from tests.models import chain, conv_bn_relu, inputs_of, normal, parse, plain_run, transposed_matvec
 
 
@@ -159,3 +162,16 @@ def test_the_layer_that_adds_the_error_ranks_first(debug):
     first, second = debug(small_cnn(), against=other).compare().layers[:2]
     assert (first.name, first.added) == ("block.2.first", pytest.approx(0.3, abs=0.01))
     assert second.added < 0.01
+
+
+@pytest.mark.parametrize(
+    ("first", "rest", "is_excused"), [(4e-4, 0, True), (4e-3, 0, False), (4e-4, 5e-5, False)]
+)
+def test_a_providers_outlier_is_rounding_only_if_it_and_the_rest_are_near(first, rest, is_excused):
+    expected = {"y": np.ones(100_000)}
+    actual = {"y": expected["y"] + np.r_[first, np.full(99_999, rest)]}
+    allowed = {"y": Tolerance(rtol=1e-4, of_range=1e-4)}
+    found = deviations(expected, actual, allowed)
+    assert found["y"].wrong == 1
+    said = excuse_outliers(expected, actual, found, allowed)
+    assert (found["y"].verdict == "none", "1 element" in said) == (is_excused, is_excused)

@@ -100,7 +100,8 @@ def locate_fault(
     nodes = reduction.smallest(start)
     if len(nodes) > _MOST_NAMED:
         return replace(seen, detail=f"No fewer than {len(nodes):,} nodes show it.")
-    last = nodes[-1]
+    fallen = {name for part in partitions or () if part.is_fallback for name in part.nodes}
+    last = next((node for node in reversed(nodes) if node.name not in fallen), nodes[-1])
     partition = next((p for p in partitions or () if last.name in p.nodes), partition)
     together = " and ".join(f'{node.op} "{node.name}"' for node in nodes)
     detail = f"It takes {together} together to show it." if nodes[1:] else ""

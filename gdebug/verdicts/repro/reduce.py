@@ -17,6 +17,11 @@ from gdebug.tables import Result, Row, Table, counted
 from gdebug.verdicts.repro.folder import as_code, as_text, check_free, write_folder
 from gdebug.verdicts.trials import FAILURES, Outcome, Trials
 
+_WITHOUT = (
+    'The whole model first goes wrong at {} "{}". The nodes below fail in the same way without it, '
+    "and may show another fault."
+)
+
 
 @dataclass(frozen=True, repr=False)
 class Repro(Result):
@@ -129,6 +134,8 @@ class Reduction:
     ) -> Repro:
         check_free(output_path(folder))
         nodes = self.smallest(value)
+        if (maker := self.graph.producers.get(value or "")) and maker not in nodes:
+            findings = [*findings, _WITHOUT.format(maker.op, maker.name)]
         trials = self._cut(nodes)
         if not trials.unoptimized.is_error:
             trials.without()  # which settles the tolerances

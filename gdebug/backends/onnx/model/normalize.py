@@ -72,9 +72,14 @@ def _use_one_default_domain(model: ModelProto) -> None:
 
 
 def drop_repeated_constants(model: ModelProto) -> None:
-    """ONNX Runtime saves a Constant in a nested body as a weight too, and then refuses that."""
+    """ONNX Runtime saves a Constant in a nested body as a weight too, and then refuses that.
+    Some builds save a body's weight twice."""
     for body in list(protos.graphs(model.graph))[1:]:
         stored = protos.stored_names(body)
+        places = {tensor.name: at for at, tensor in enumerate(body.initializer)}
+        for at in reversed(range(len(body.initializer))):
+            if places[body.initializer[at].name] != at:
+                del body.initializer[at]
         for at, node in reversed(list(enumerate(body.node))):
             if node.op_type == "Constant" and stored.issuperset(node.output):
                 del body.node[at]
