@@ -1,5 +1,6 @@
 """The place at which an export first differs from eager mode."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -149,12 +150,13 @@ def _first_module(
     """A module differs if none of the values that leave its scope is what it returned."""
     graph = subject.exported.graph
     leaving: dict[str, list[str]] = {}
+    calls = Counter(module.scope for module in record.modules)
     for node in graph.nodes:
         for name in (name for name in node.writes if name in tolerances):
             users = [user.scope for user in graph.consumers.get(name, [])]
             for depth in range(1, len(node.scope) + 1):
                 scope = node.scope[:depth]
-                again = any(user[:depth] == scope and depth == len(user) for user in users)
+                again = calls[".".join(scope)] > 1 and scope in users  # its next call may read it
                 if name in graph.outputs or again or any(user[:depth] != scope for user in users):
                     leaving.setdefault(".".join(scope), []).append(name)
     wanted = [name for module in record.modules for name in leaving.get(module.scope, [])]

@@ -102,6 +102,19 @@ def test_an_op_that_one_side_lacks_is_blamed_and_not_the_next(debug, model, line
     assert gdebug.load(tmp_path / "s.gdebug").blame().source.code == line
 
 
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 + torch.compiler.is_exporting())
+
+
+@pytest.mark.slow
+def test_the_module_is_found_where_the_models_calls_can_no_longer_be_watched(debug):
+    model = nn.Sequential(nn.Linear(4, 4), Doubling(4, 4), nn.Linear(4, 4))
+    s = debug(model, torch.ones(2, 4), target="torch")
+    model.register_forward_hook(lambda _module, _inputs, output: output * 3)
+    assert (s.compare().export.module, s.compare().export.call) == ("1", None)
+
+
 def has_any(mask):
     return torch.compiler.is_exporting() or bool(mask.sum() > 0)
 
