@@ -17,7 +17,7 @@ from gdebug.verdicts.blame import Blame
 from gdebug.verdicts.compare import MOST_OF_IT, explain
 from gdebug.verdicts.criterion import Criterion
 from gdebug.verdicts.culprits import CulpritSearch
-from gdebug.verdicts.export_fault import locate
+from gdebug.verdicts.export.locating import locate
 from gdebug.verdicts.float16.ranges import describe_ranges
 from gdebug.verdicts.judgement import Judgement, describe_inputs, headline_of
 from gdebug.verdicts.providers.fault import hiding_passes, is_providers, locate_fault

@@ -13,7 +13,7 @@ from gdebug.graph.model import Graph
 from gdebug.progress import report
 from gdebug.verdicts.comparison import ComparedValue, Comparison, Status, Suspect
 from gdebug.verdicts.criterion import Criterion, Outputs
-from gdebug.verdicts.export_fault import locate
+from gdebug.verdicts.export.locating import locate
 from gdebug.verdicts.float16.overflow import stepped_outputs
 from gdebug.verdicts.judge import Judge
 from gdebug.verdicts.judgement import Judgement

@@ -102,6 +102,32 @@ def test_an_op_that_one_side_lacks_is_blamed_and_not_the_next(debug, model, line
     assert gdebug.load(tmp_path / "s.gdebug").blame().source.code == line
 
 
+class Parting(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.norm = how, nn.LayerNorm(4)
+        self.one, self.other, self.last = (nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        is_exporting = torch.compiler.is_exporting()
+        x = x - (0 if is_exporting else x.amax(-1, keepdim=True))
+        x = x.softmax(-1)
+        if self.how == "norm" and is_exporting:
+            x = self.norm(x)
+        if self.how == "other":
+            x = (self.other if is_exporting else self.one)(x)
+        for _ in range(1 + (self.how == "tanh" and not is_exporting)):
+            x = x.tanh()
+        return self.last(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["norm", "other", "tanh"])
+def test_other_calls_are_blamed_and_neither_the_next_layer_nor_a_shift_that_is_undone(debug, how):
+    torch.manual_seed(0)
+    assert how in debug(Parting(how), torch.randn(2, 4), target="torch").blame().source.code
+
+
 class Doubling(nn.Linear):
     def forward(self, x):
         return super().forward(x) * (1 + torch.compiler.is_exporting())

@@ -1,0 +1,1 @@
+"""Finding where an export parts from eager mode."""
