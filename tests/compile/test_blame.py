@@ -205,6 +205,19 @@ def test_a_declared_write_does_not_hide_the_pass_that_is_at_fault(compiled):
     ]
 
 
+def test_a_pass_is_found_at_symbolic_sizes_and_its_workaround_keeps_what_was_off(compiled):
+    inputs, options = torch.tensor([1, torch.inf]), {"dynamic": True}
+    with torch._inductor.config.patch(disabled_passes="remove_noop_ops"):
+        session = compiled(lambda x: (x * 0 + x.sign()).tanh(), inputs, compile_options=options)
+    session.passes.disable("vectorize")
+    blame = session.blame()
+    assert (blame.stage, blame.passes) == ("pass", ["constant_fold_uniform_value"])
+    assert blame.workaround == (
+        "torch.compile(model, dynamic=True, options={'disabled_passes': "
+        "'remove_noop_ops,constant_fold_uniform_value', 'cpp.simdlen': 1})"
+    )
+
+
 @pytest.mark.parametrize("way", ["forward", "wraps", "part"])
 def test_arguments_are_found_behind_a_wrapper_and_said_to_be_left_out_of_a_part(compiled, way):
     inner = torch.compile(lambda x: x.sin(), options={"post_grad_custom_post_pass": cos_for_sin})

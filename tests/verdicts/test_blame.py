@@ -225,6 +225,13 @@ def test_an_onnxscript_fault_comes_with_code_that_avoids_it(debug, tmp_path):
     assert run_script(tmp_path).stdout.strip() == "['Add', 'Div']"
 
 
+def test_the_workaround_for_a_rule_keeps_the_runtimes_passes_off(debug):
+    s = debug(faulty_fusion())
+    s.passes.enable("onnxscript")
+    s.passes.disable("DivMulFusion")
+    assert s.blame().workaround.endswith("disabled_optimizers=['DivMulFusion'])")
+
+
 def test_a_reproduction_says_when_it_holds_weights_and_overwrites_no_model(debug, plant, tmp_path):
     plant(lambda op, x, w: op.MatMul(x, w), lambda op, x, w: op.Neg(x))
     s = debug(

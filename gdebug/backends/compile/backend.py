@@ -137,7 +137,7 @@ class CompileBackend:
                 'Give a pass of your own as compile_options={"post_grad_custom_post_pass": f}.'
             ),
             workaround=self._workaround,
-            deployment=self._deployment,
+            deployment=partial(self._workaround, names=()),
             recompute=_BY_BUDGET if train else Capabilities.recompute,
             compiler=Compiling(
                 partial(self._rerun, "exact"),
@@ -312,17 +312,17 @@ class CompileBackend:
         return bind
 
     def _rungs(self, config: Config) -> Sequence[Rung]:
-        is_joint = self.export(config).graph.training is not None
-        return switches.rungs(self._listed(self._capture(config)), is_joint)
+        return switches.rungs(self._listed(self._capture(config)))
 
     def _workaround(self, config: Config, names: Collection[str]) -> str:
         arguments = self._arguments_of(config)
         listed = self._listed(self._capture(config))
-        return switches.workaround(names, listed, arguments.given if arguments else {})
-
-    def _deployment(self, config: Config) -> str:
-        listed = self._listed(self._capture(config))
-        return self._workaround(config, [name for name in listed if name in config.disabled])
+        off = [*names, *(name for name in listed if name in config.disabled)]
+        # An option takes the place of the config's list.
+        given = {
+            n: it for n, it in self._surroundings.of_inductor.items() if n == "disabled_passes"
+        }
+        return switches.workaround(off, listed, given | dict(arguments.given if arguments else {}))
 
     def _reproduce(self, config: Config, *arguments: Any) -> Any:
         return self._call("writing a reproduction", "reproduce", self._asked(config), *arguments)

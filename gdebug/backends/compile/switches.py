@@ -118,9 +118,9 @@ def early(disabled: Collection[str], switches: Mapping[str, Switch]) -> frozense
     return frozenset(found | ({PATTERNS} if has_acted and PATTERNS in disabled else set()))
 
 
-def rungs(switches: Mapping[str, Switch], is_joint: bool) -> list[Rung]:
+def rungs(switches: Mapping[str, Switch]) -> list[Rung]:
     """An illegal fusion is wrong in scalar code too, so vectorization is tried before it. The
-    ATen graphs of a training step have been through the joint passes already."""
+    ATen graphs of a training step, or of symbolic sizes, have been through some passes already."""
 
     def named(*kinds: str) -> tuple[str, ...]:
         return tuple(n for n, it in switches.items() if it.kind in kinds and n not in REQUIRED)
@@ -129,7 +129,7 @@ def rungs(switches: Mapping[str, Switch], is_joint: bool) -> list[Rung]:
         return tuple(name for name in names if name in switches and switches[name].effect)
 
     passes, lowerings = named("pass", "pattern"), named("lowering")
-    before = (*acting(*named("early pass")), *named("decomposition"), *(passes * is_joint))
+    before = (*acting(*named("early pass")), *named("decomposition"), *passes)
     return [
         Rung("decomposition", before, STAGES[:1], "aten"),
         Rung("pass", passes, STAGES[:2], "post_grad"),

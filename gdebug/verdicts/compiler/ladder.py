@@ -230,4 +230,5 @@ class _Ladder:
         first = min(inside, key=lambda place: min(map(order.__getitem__, place)), default=None)
         place = first or next(nearest, None) or next(iter(places), ())
         line = next((line for line, _ in self._lines(place).most_common(1)), "None")
-        return next((n for n in map(graph.node, place) if str(n.source) == line), None)
+        own = [node for node in map(graph.node, place) if str(node.source) == line]
+        return next((node for node in own if node.name in suspects), own[0] if own else None)

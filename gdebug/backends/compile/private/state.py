@@ -105,6 +105,10 @@ class Surroundings:
         return self.configs.get(_CONFIGS[0], {})
 
     @property
+    def of_inductor(self) -> Mapping[str, Any]:
+        return self.configs.get(_CONFIGS[2], {})
+
+    @property
     def is_switched_off(self) -> bool:
         return self.stance == "force_eager" or bool(self.of_dynamo.get("disable"))
 

@@ -81,7 +81,8 @@ class RuntimeStage:
     def avoid(self, guilty: Collection[str], script: Script) -> None:
         assert script.config is not None
         known = {info.name for info in self._runtime.passes_for(place_of(script.config))}
-        if own := [name for name in guilty if name in known]:
+        own, settings = [name for name in guilty if name in known], self.settings(script.config)
+        if own or (script.lines and (settings.disabled or settings.level != "all")):
             script.lines += self.code(script.config, script.model, own)
 
     def code(self, config: Config, model: str, also_off: Sequence[str] = ()) -> list[str]:

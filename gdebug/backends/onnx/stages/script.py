@@ -40,7 +40,8 @@ class ScriptStage(RewritingStage):
     def avoid(self, guilty: Collection[str], script: Script) -> None:
         from gdebug.backends.onnx.stages.script_passes import code_to_skip
 
-        if own := [info.name for info in self.passes if info.name in guilty]:
+        off = {*guilty, *((script.config and self.off(script.config)) or ())}
+        if own := [info.name for info in self.passes if info.name in off]:
             script.lines += ["import onnx", "import onnxscript.optimizer", *code_to_skip(own)]
             script.lines += [
                 "# torch.onnx.export applies the same rules: export only from here on."
