@@ -17,6 +17,7 @@ from gdebug.errors import Cancelled, GdebugError, InputError
 from gdebug.flags import parse_sweep
 
 _BOUNDS = ("atol", "rtol", "metric", "limit")
+_NO_REPRO = "gdebug: With --against, nothing is reproduced. Check the second model by itself."
 
 
 class ManyInputsCommand(click.Command):
@@ -80,7 +81,8 @@ def check(model: str, as_json: bool, strict: bool, **options: Any) -> int:
     else:
         click.echo(str(found))
     if report.ok and not is_blamed and code != AGREES:
-        click.echo("gdebug: With --strict, a skipped check fails the run.", err=True)
+        why = "With --strict, a skipped check fails the run" if strict else "No number was compared"
+        click.echo(f"gdebug: {why}.", err=True)
     return code
 
 
@@ -89,6 +91,8 @@ def _exit_code(report: "gdebug.CheckReport", found: "gdebug.Blame", is_strict: b
         return COULD_NOT_RUN if found.unoptimized else DIFFERS
     if not report.ok:
         return DIFFERS if report.worst.checked else COULD_NOT_RUN
+    if all(row.verdict == "no number" for row in report.rows):
+        return COULD_NOT_RUN
     return COULD_NOT_RUN if is_strict and (report.skipped or found.skipped) else AGREES
 
 
@@ -125,7 +129,8 @@ def _checked(model: str, options: dict[str, Any]) -> tuple["gdebug.CheckReport",
             return report, gdebug.Blame("none", report.headline)
         blame = session.blame(**bounds)
         if options["repro"] and (blame.passes or blame.stage == PROVIDER):
-            click.echo(blame.save_repro(options["repro"]), err=True)
+            is_cut = blame.to_dict()["reproducible"]
+            click.echo(blame.save_repro(options["repro"]) if is_cut else _NO_REPRO, err=True)
         return report, blame
 
 

@@ -94,6 +94,8 @@ class TunerMeasurements:
             yield from [(math.inf, math.inf)] * left
 
     def _figures(self, expected: Outputs, actual: Outputs) -> tuple[float, float]:
+        if not any(getattr(data, "size", 1) for data in (*expected.values(), *actual.values())):
+            return 0.0, 0.0  # an empty sample bounds no plan
         loose = dict.fromkeys(expected, Tolerance(any_float=True))
         error, relative = self._scoring.figures(
             expected, actual, deviations(expected, actual, loose)

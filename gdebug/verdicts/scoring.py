@@ -36,6 +36,8 @@ class Scoring:
             data = expected.get(name)
             if not _is_measurable(each):
                 errors[name] = math.inf
+            elif getattr(data, "size", 1) == 0:
+                continue
             elif data is not None and holds_labels(data):
                 errors[name] = each.wrong / max(data.size, 1)
             elif not has_no_number(data):

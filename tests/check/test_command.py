@@ -19,6 +19,7 @@ def check(tmp_path, monkeypatch, capsys):
     (tmp_path / "data").mkdir()
     for value in (1, 2, 6):
         np.savez(f"data/{value}.npz", x=filled(value))
+    np.savez("empty.npz", x=filled(1)[:0])
     np.savez("wide.npz", x=np.ones((1, 5), np.float32))
 
     def run(line):
@@ -37,6 +38,7 @@ def check(tmp_path, monkeypatch, capsys):
         (f"--inputs data/1.npz data/6.npz {PAIR} --limit 0.6", 0, [True, True]),
         (f"{PAIR} --inputs wide.npz data/1.npz", 2, [False, True]),
         ("scaled.onnx --sweep batch=1,7", 0, [True, True]),
+        ("scaled.onnx --inputs empty.npz", 2, [True]),
         ("scaled.onnx --steps 2 --strict", 2, [True, True]),
     ],
 )
@@ -62,6 +64,12 @@ def test_the_pass_is_named_on_the_worst_sample(check):
 def test_bad_flags_are_errors(check, line, text):
     code, data = check(f"scaled.onnx {line}")
     assert code == 2 and text in data["error"]
+
+
+def test_a_finding_that_cannot_be_reproduced_keeps_its_exit_code(check):
+    model = "transposed_matvec.onnx"
+    code, data = check(f"{model} --against {model} --level all --repro folder")
+    assert (code, data["passes"]) == (1, ["MatmulTransposeFusion"])
 
 
 def test_a_second_against_is_refused(capsys):

@@ -50,11 +50,12 @@ def test_an_error_that_builds_up_is_no_agreement_in_the_json(tmp_path):
     assert (found["ok"], found["symptom"]) == (False, "values") and "agree" not in found["finding"]
 
 
+@pytest.mark.parametrize("other", [", float[4] z", ""], ids=["an output", "unused"])
 @pytest.mark.parametrize(("factor", "ok"), [(1.0, True), (1.04, False)])
-def test_float16_in_one_output_excuses_no_fault_in_another(debug, factor, ok):
+def test_float16_in_one_value_excuses_no_fault_in_another(debug, factor, ok, other):
     def model(factor):
         body = "y = Mul(x, factor) h = Cast<to = 10>(x) z = Cast<to = 1>(h)"
-        ends = "(float[4] x) => (float[4] y, float[4] z)"
+        ends = f"(float[4] x) => (float[4] y{other})"
         return parse(f"g {ends} {{ {body} }}", factor=np.float32(factor))
 
     session = debug(model(1.0), against=model(factor))

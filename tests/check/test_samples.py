@@ -66,7 +66,8 @@ def test_a_shared_page_holds_the_report_and_no_sample(pair, tmp_path):
 
 
 def test_an_empty_batch_is_said_to_check_nothing(pair):
-    assert "no number" in pair.check([filled(1, batch=0)]).skipped[0]
+    report = pair.check([filled(1, batch=0)])
+    assert "no number" in report.skipped[0] and "agree" not in report.headline
 
 
 def test_outputs_of_nan_alone_do_not_read_as_agreement(pair):

@@ -12,7 +12,7 @@ _ROUNDING = 1e-3
 
 def wrong_in_float32(found: Deviations, first: Graph, second: Callable[[], Graph]) -> Deviations:
     off = {name: it for name, it in found.items() if it.wrong and (it.relative or 0) > _ROUNDING}
-    if len(found) < 2 or not (own := [name for name in wide_outputs(first) if name in off]):
+    if not (own := [name for name in wide_outputs(first) if name in off]):
         return {}
     theirs = {second().values[name].origin for name in wide_outputs(second())}
     return {name: off[name] for name in own if name in theirs}
