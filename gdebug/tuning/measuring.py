@@ -128,7 +128,8 @@ class TunerMeasurements:
 
     def confirm(self, choice: Choice) -> float:
         self.reports[choice] = found = self._check(self.candidate(choice))
-        most = max(math.inf if math.isnan(row.error) else row.error for row in found.rows)
+        errors = (row.error for row in found.rows if row.verdict != "no number")
+        most = max((math.inf if math.isnan(it) else it for it in errors), default=math.inf)
         return most if found.ok or most > (found.limit or 0.0) else math.inf
 
 

@@ -191,3 +191,9 @@ def test_the_command_writes_the_model_and_tells_by_its_exit_code(
     assert plain_error(fragile(), "it's.int8.onnx", SAMPLES[:3]) == pytest.approx(
         found["error"], 1e-3
     )
+
+
+def test_an_empty_sample_bounds_no_plan(debug):
+    model = parse("g (float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    found = debug(model, precision="int8").tune([normal(0, 64), normal(4, 64)])
+    assert found.ok and 0 < found.error < 0.05 and "no number" in found.headline
