@@ -1,4 +1,3 @@
-import { Code } from "../controls/Code";
 import { Live } from "../controls/Live";
 import type { FasterDoc, TimeRatioDoc } from "../protocol";
 import type { Props, Store } from "../store";
@@ -86,7 +85,12 @@ export function Timings({ store }: Props) {
   return (
     <>
       <p>{found ? <strong>{found.headline}</strong> : <span class="gd-muted">{intro}</span>}</p>
-      {found?.code && <Code pieces={{ "This setting in production": found.code }} />}
+      {found?.code && (
+        <details>
+          <summary>Code that runs this setting in production</summary>
+          <pre class="gd-code">{found.code}</pre>
+        </details>
+      )}
       {found && <Trials found={found} />}
       {(found ? [found.method, ...found.notes] : []).map((text) => (
         <p key={text} class="gd-muted">
