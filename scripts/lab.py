@@ -18,6 +18,7 @@ from typing import Any
 
 import nbformat
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+from playwright.sync_api import TimeoutError as TookTooLong
 
 TOKEN = "gdebug"
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -129,7 +130,11 @@ class Lab:
         try:
             route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
             page.goto(f"{self.url}/{route}/{name}.ipynb?token={TOKEN}")
-            page.wait_for_function(_IS_READY, polling=500, timeout=90_000)
+            try:
+                page.wait_for_function(_IS_READY, polling=500, timeout=60_000)
+            except TookTooLong:  # on a busy machine, JupyterLab can miss its kernel's start
+                page.reload()
+                page.wait_for_function(_IS_READY, polling=500, timeout=90_000)
             page.evaluate("jupyterapp.shell.collapseLeft()")
             yield notebook
         finally:
