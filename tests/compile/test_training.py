@@ -92,6 +92,16 @@ def test_a_checkpointed_batch_norm_counts_its_batch_twice_only_in_eager_mode(com
     assert "layer.num_batches_tracked (written)" in wrong and not comparison.ok
 
 
+@pytest.mark.filterwarnings("ignore:The model draws", "ignore:An input requires")
+def test_draws_inside_a_checkpoint_count_beside_others_and_a_saved_generator_is_warned_of(compiled):
+    def model(x):
+        torch.get_rng_state()
+        return checkpoint(nn.functional.dropout, x.sin(), use_reentrant=False), torch.rand_like(x)
+
+    comparison = compiled(model, normal(16).requires_grad_()).compare()
+    assert comparison.ok and "saves the generator's state" in comparison.headline
+
+
 def test_a_hook_on_a_parameter_changes_its_gradient(compiled):
     model = nn.Linear(8, 2, bias=False)
     model.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))

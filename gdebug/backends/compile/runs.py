@@ -37,6 +37,11 @@ _REDRAWS = (
     "The compiled backward pass draws random numbers, and eager mode's does not, so its gradients "
     "are not those of its forward pass."
 )
+_REPLAYS = (
+    "The model saves the generator's state. If its backward pass draws from that again, as a "
+    "checkpoint of your own does, it gets other numbers than Inductor's forward pass had, and the "
+    "gradients are wrong: compile with fallback_random=True."
+)
 _ZEROED = (
     "In eager mode the gradient of {} is None, and compiled it is a tensor. An optimizer then "
     "updates it too, by weight decay and momentum."
@@ -101,11 +106,18 @@ class WholeCalls:
             is_all = not any(role.startswith(("output", "loss")) for role in own.results)
             idle = idle or skipped[-1] * is_all
         warnings = [_REDRAWS] * redraws
+        warnings += [_REPLAYS] * (is_compiled and has_own_draws and self._saves_the_generator)
         if joined := own.shared - eager.shared:
             warnings.append(_SHARED.format(*min(joined)))
         if zeroed := sorted(eager.without_gradient - own.without_gradient):
             warnings.append(_ZEROED.format(quoted_few(zeroed)))
         return TracedOutputs(results, form, skipped, idle, " ".join(warnings))
+
+    @property
+    def _saves_the_generator(self) -> bool:
+        graph = self.found.graph
+        breaks = graph.tracing.breaks if graph.tracing and graph.training else ()
+        return any("get_rng_state" in each.reason for each in breaks)
 
     def _merged(
         self, own: Mapping[str, Any], alike: Mapping[str, Any], is_aligned: bool

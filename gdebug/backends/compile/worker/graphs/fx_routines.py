@@ -28,7 +28,7 @@ from gdebug.backends.pytorch.randomness import random_state
 from gdebug.backends.pytorch.state import stamps
 from gdebug.graph.model import Trait
 
-_DRAWS = ("inductor_seeds", "inductor_seed")
+_DRAWS = ("run_and_save_rng_state", "inductor_seeds", "inductor_seed")
 _OWN_OPS = ("aten", "prims", "inductor", "mkldnn", "mkl", "onednn")
 _MODES = ("_enter_autocast", "_exit_autocast", "_set_grad_enabled", "_log_api_usage_once")
 """Each node runs in the modes that it was seen in, so these are no steps."""
