@@ -50,6 +50,8 @@ class CallResult:
     """The places, among all results, of its arguments."""
     alters: bool
     """It has the shape of its first argument, and other numbers."""
+    writes: bool
+    """It alters that argument in place."""
     is_returned: bool = False
     only_decides: bool = False
     """Nothing but a branch depends on it, so an export has no value for it."""

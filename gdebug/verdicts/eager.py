@@ -29,7 +29,7 @@ class ExportCheck:
     call: str | None = None
     """The torch function that this node stands for, or that the export lacks."""
     lacking: Source | None = None
-    """The line of a call that only eager mode makes."""
+    """The line of a call that has an effect only in eager mode."""
 
     @property
     def ok(self) -> bool:
@@ -57,7 +57,7 @@ class ExportCheck:
             return f'The export differs from eager PyTorch at "{self.output}".'
         where = f'the module "{self.module}"' if self.module else "the model's own forward"
         if self.lacking:
-            lacks = f"it lacks {self.call}, which only eager mode calls in {where}"
+            lacks = f"it lacks the effect of {self.call}, which eager mode calls in {where}"
             return f'The export differs from eager PyTorch at "{self.output}": {lacks}.'
         where = f"{self.call}, called in {where}" if self.call else where
         return f'The export differs from eager PyTorch at "{self.output}", first in {where}.'

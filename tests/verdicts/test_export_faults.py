@@ -97,7 +97,7 @@ def harmless_before_the_fault(x):
 def test_an_op_that_one_side_lacks_is_blamed_and_not_the_next(debug, model, line, tmp_path):
     s = debug(model, torch.ones(4), target="torch")
     assert s.blame().source.code == line
-    assert ("it lacks mul" in str(s.blame())) == ("eager" in model.__name__)
+    assert ("it lacks the effect of mul" in str(s.blame())) == ("eager" in model.__name__)
     s.save(tmp_path / "s.gdebug")
     assert gdebug.load(tmp_path / "s.gdebug").blame().source.code == line
 
@@ -126,6 +126,38 @@ class Parting(nn.Module):
 def test_other_calls_are_blamed_and_neither_the_next_layer_nor_a_shift_that_is_undone(debug, how):
     torch.manual_seed(0)
     assert how in debug(Parting(how), torch.randn(2, 4), target="torch").blame().source.code
+
+
+def pooled_twice(x):
+    plain = nn.functional.avg_pool2d(x, 2)
+    other = nn.functional.avg_pool2d(x, 2, divisor_override=3)
+    return plain + other
+
+
+def written_through_an_alias(x):
+    h = x.sin()
+    same = nn.functional.dropout(h, training=False)
+    same += x
+    return h.tanh()
+
+
+def written_rightly_through_a_view(x):
+    h = x.sin()
+    h[:, 0].add_(1)
+    return nn.functional.avg_pool2d(h, 2, divisor_override=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "line"),
+    [
+        (pooled_twice, "divisor_override"),
+        (written_through_an_alias, "same += x"),
+        (written_rightly_through_a_view, "divisor_override"),
+    ],
+)
+def test_a_fault_of_the_exporters_is_blamed_on_its_own_line(debug, model, line):
+    assert line in debug(model, torch.linspace(1, 2, 16).view(1, 4, 4)).blame().source.code
 
 
 class Doubling(nn.Linear):

@@ -17,13 +17,14 @@ from gdebug.backend.reference import CallResult
 from gdebug.backends.arrays import to_array
 from gdebug.backends.frames import is_framework
 from gdebug.backends.pytorch.modules import Call, borrowed, tensors_in
+from gdebug.backends.pytorch.private import storage_id
 from gdebug.backends.quiet import quiet
 from gdebug.graph.model import Source
 from gdebug.tensors.sketch import sketch
 
 _PYTHON = -1
 """In place of a call, as the reader of a truth value."""
-_TESTS = "__bool__", "item"
+_TESTS, _SETTERS = ("__bool__", "item"), ("__setitem__", "__set__")
 
 
 def trace_calls(module: torch.nn.Module, call: Call, outputs: Sequence[Any]) -> list[CallResult]:
@@ -59,6 +60,11 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
+def _described(tensor: torch.Tensor) -> tuple[tuple[str, tuple[int, ...]], Any]:
+    data = to_array(tensor)
+    return (data.dtype.name, data.shape), sketch(data)
+
+
 def _lines(frame: FrameType | None) -> Iterator[tuple[str, int]]:
     while frame is not None and frame.f_code is not trace_calls.__code__:
         yield frame.f_code.co_filename, frame.f_lineno
@@ -72,6 +78,8 @@ class _Watcher(TorchFunctionMode):
         self._places: Any = torch.utils.weak.WeakIdKeyDictionary()
         """tensor → its last place in `_seen`"""
         self._readers: dict[int, list[int]] = {}
+        self._writers: dict[int, int] = {}
+        """storage → the last call that wrote to it"""
         self._scopes = [""]
 
     def enter(self, scope: str, *_: Any) -> None:
@@ -94,21 +102,38 @@ class _Watcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         given, name = tensors_in((args, kwargs)), getattr(func, "__name__", str(func))
-        reads = tuple(at for tensor in given if (at := self._places.get(tensor)) is not None)
+        reads = tuple(self._place_of(tensor) for tensor in given if tensor in self._places)
         first = given[0] if given and _is_readable(given[0]) and name != "__get__" else None
         before = first.clone() if first is not None and name.endswith("_") else first  # in place
         result = func(*args, **(kwargs or {}))
-        made = tensors_in(args[0] if name == "__setitem__" else result)
+        made = tensors_in(args[0] if name in _SETTERS else result)
         for at in reads if made or name in _TESTS else ():
             self._readers.setdefault(at, []).append(len(self._seen) if made else _PYTHON)
         for tensor in () if "empty" in name else filter(_is_readable, made):
-            data, lines = to_array(tensor), list(_lines(sys._getframe()))
-            own, kind = sketch(data), (data.dtype.name, data.shape)
+            (kind, own), lines = _described(tensor), list(_lines(sys._getframe()))
             is_alike = before is not None and before.shape == tensor.shape
             alters = is_alike and not np.array_equal(sketch(to_array(before)), own)
-            place = self._scopes[-1], frozenset(lines)
+            place, writes = (self._scopes[-1], frozenset(lines)), alters and tensor is first
+            if writes:
+                self._writers[storage_id(tensor)] = len(self._seen)
             self._places[tensor] = len(self._seen)
             self._seen.append(
-                CallResult(name.strip("_"), *place, kind, own, _source(lines), reads, alters)
+                CallResult(
+                    name.strip("_"), *place, kind, own, _source(lines), reads, alters, writes
+                )
             )
         return result
+
+    def _place_of(self, tensor: torch.Tensor) -> int:
+        """One that was written to through a view counts as another result of that write."""
+        own: int = self._places[tensor]
+        if (writer := self._writers.get(storage_id(tensor), -1)) <= own:
+            return own
+        kind, now = _described(tensor)
+        self._places[tensor] = at = len(self._seen)
+        is_changed = not np.array_equal(now, self._seen[own].sketch)
+        call = self._seen[writer if is_changed else own]
+        self._seen.append(replace(call, kind=kind, sketch=now, reads=(own, writer)))
+        for read in (own, writer):
+            self._readers.setdefault(read, []).append(at)
+        return at

@@ -32,7 +32,8 @@ class MatchedCalls:
         self._equals: dict[str, list[int]] = {}
         """For each value that may be some call's result: the calls whose result it equals."""
         self._distances: list[dict[str, float]] = [{} for _ in calls]
-        """For each call: the values of its module that may be its result, but equal no call's."""
+        """For each call: the values of its module that may be its result, but equal that of no
+        call on their own line."""
         alike: dict[object, list[int]] = {}
         in_scope: dict[object, list[int]] = {}
         for at, call in enumerate(calls):
@@ -45,13 +46,15 @@ class MatchedCalls:
         names = [n for n, by in self._graph.producers.items() if by.name in needed and n in bounds]
         evaluation = Evaluation(self._graph, subject.executor(self._graph), names)
         for name in names:
-            handle, scope = evaluation.take(name), ".".join(self._graph.producers[name].scope)
+            handle, node = evaluation.take(name), self._graph.producers[name]
+            scope = ".".join(node.scope)
             if places := alike.get(kind := (handle.dtype, handle.shape)):
                 eager, own = sketches[kind], sketch(evaluation.executor.fetch(handle))
                 gaps, sizes = (np.linalg.norm(each, axis=1) for each in (eager - own, eager))
                 near = np.flatnonzero(gaps <= bounds[name] * sizes)
                 self._equals[name] = [places[at] for at in near]
-                for at in () if near.size else in_scope.get((kind, scope), ()):
+                is_its_own = any(_is_from(node, calls[at]) for at in self._equals[name])
+                for at in () if is_its_own else in_scope.get((kind, scope), ()):
                     self._distances[places[at]][name] = gaps[at]
         self._matched = {at for equal in self._equals.values() for at in equal}
 
@@ -77,12 +80,14 @@ class MatchedCalls:
         strays = [node for node in self._unmatched_before(value) if self._is_stray(node)]
         if own := [node for node in strays if not any(_is_from(node, c) for c in self._calls)]:
             return _at(check, own[0], None)
-        if {at for name in fed for at in self._equals.get(name, ())}.issuperset(reads):
+        unfed = set(reads).difference(at for name in fed for at in self._equals.get(name, ()))
+        if not unfed:
             return None
         behind = {node.name for name in fed for node in self._unmatched_before(name)}
         if earlier := [node for node in strays if node.name in behind]:
             return _at(check, earlier[0], None)
-        lacking = (self._calls[at] for at in self._unmatched_behind(reads))
+        lost = (at for at in sorted(unfed) if fed and self._calls[at].writes)
+        lacking = (self._calls[at] for at in (*self._unmatched_behind(reads), *lost))
         if call := next((call for call in lacking if call.alters and call.source), None):
             return replace(check, module=call.scope, call=call.name, lacking=call.source)
         return None
@@ -97,7 +102,7 @@ class MatchedCalls:
             any(name in distances for distances in self._distances)
             or (values[name].dtype, values[name].sizes) in forms
             for name in node.writes
-            if self._equals.get(name) == []
+            if self._equals.get(name) == [] and name not in self._graph.constants
         )
 
     def _unmatched_behind(self, ends: Iterable[int]) -> list[int]:
