@@ -14,6 +14,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import gdebug
+from gdebug.session import engine_of
 from tests.models import normal, parse, plain_run
 from tests.precision.models import fragile, overflowing, plain_error, samples, true_float16_error
 
@@ -263,3 +264,14 @@ def test_a_blocked_node_of_a_module_stays_blocked_in_another_export(debug):
     assert quantized() == [("0",)]
     tuned = session.tune([torch.randn(at + 2, 5, 32) for at in range(3)])
     assert tuned.ok and tuned.report.compared.count("eager PyTorch")
+
+
+def test_a_workaround_starts_from_the_lowered_file_unless_an_earlier_pass_is_at_fault(debug):
+    session = debug(fragile(), precision="int8")
+    session.passes.enable("onnxscript")
+    session.passes.disable("add_0_rule")
+    now = engine_of(session).snapshot()
+    late, early = (now.can.workaround(now.config, [n]) for n in ("DivMulFusion", "sub_0_rule"))
+    assert 'InferenceSession("lowered.onnx"' in late and "onnxscript" not in late
+    for text in ("import add_0_rule", "import sub_0_rule", "lower its precision here"):
+        assert text in early

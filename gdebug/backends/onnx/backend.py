@@ -209,8 +209,11 @@ class OnnxBackend:
         return self._running.runner(program, graph.outputs)
 
     def _workaround(self, config: Config, guilty: Collection[str]) -> str:
-        script = Script(config=config)
-        for stage in self._stages:
+        script, at = Script(config=config), self._stages.index(self._precision)
+        infos = filter(None, (stage.info(config) for stage in self._stages[:at]))
+        is_early = any(own.name in guilty for info in infos for own in info.passes)
+        is_in_file = self._precision.info(config) and not is_early
+        for stage in self._stages[at if is_in_file else 0 :]:
             stage.avoid(guilty, script)
         return "\n".join(script.lines)
 

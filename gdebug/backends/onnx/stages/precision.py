@@ -120,6 +120,10 @@ class PrecisionStage:
         return [*code.recipe(str(options.precision)), *making, *code.call(file, arguments, target)]
 
     def avoid(self, guilty: Collection[str], script: Script) -> None:
-        if script.config and self.info(script.config) and not script.lines:
+        if not (script.config and self.info(script.config)):
+            return
+        if script.lines:
+            script.lines += ["# This model is still in float32: lower its precision here."]
+        else:
             script.lines += ['# This file is from save_model("lowered.onnx", graph="precision").']
             script.model = '"lowered.onnx"'
