@@ -38,9 +38,10 @@ def given_inputs(request: OpenRequest, inputs: Any) -> GivenInputs:
 def _shared_tensors(model: Any, inputs: Any) -> list[str]:
     """Those of a module that lie in the same storage as an input."""
     given = set(map(_storage_of, leaves(inputs))) - {0}
+    is_module = hasattr(type(model), "named_modules")
     return [
         f"{path}.{name}".lstrip(".")
-        for path, part in (model.named_modules() if hasattr(model, "named_modules") else ())
+        for path, part in (model.named_modules() if is_module else ())
         for name, held in chain(
             part.named_parameters(recurse=False),
             part.named_buffers(recurse=False),
