@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gdebug.recompute.budget_planner import budget_of
 from tests.compile.models import normal
 
 pytestmark = pytest.mark.slow
@@ -64,6 +65,7 @@ def test_a_budget_that_draws_the_mask_anew_is_wrong_and_not_offered(compiled):
     blame = session.blame()
     assert (blame.symptom, blame.stage) == ("values", "partitioner")
     assert "backward pass draws random numbers" in blame.headline
+    assert all(budget_of(point.plan) != 0 for point in session.recompute.frontier())
 
 
 class Checkpointed(nn.Module):
