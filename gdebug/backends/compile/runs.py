@@ -91,7 +91,8 @@ class WholeCalls:
             alike = own
             if DRAWS not in asked.disabled:
                 alike = self.call("running the model", "run", with_eager_draws(asked), level)
-            is_aligned = eager.generator in (alike.generator, redraws and alike.turn)
+            is_forward_aligned = redraws and alike.turn == eager.generator
+            is_aligned = alike.generator == eager.generator or is_forward_aligned
             results = self._merged(results, self.named(alike.results), is_aligned)
             form, skipped = (alike.form, [_OTHER_DRAWS]) if is_aligned else (None, [_UNALIGNED])
             if redraws and not (is_aligned and alike.draws_backward):  # only these show the fault

@@ -97,7 +97,9 @@ class ArgumentState:
     """Their attributes and items at one moment, but not the content of their tensors."""
 
     def __init__(self, arguments: Iterable[Any]) -> None:
-        parts = [it for _, it in _reached(arguments) if not isinstance(it, torch.nn.Module)]
+        reached = _reached(arguments)
+        self.tensor_paths = {path for path, it in reached if isinstance(it, torch.Tensor)}
+        parts = [it for _, it in reached if not isinstance(it, torch.nn.Module)]
         held = (*(part for part in parts if isinstance(part, _CONTAINERS)), *map(_namespace, parts))
         self._items = [(it, list(it.items() if isinstance(it, dict) else it)) for it in held]
         self._generators = [(it, it.get_state()) for it in parts if isinstance(it, torch.Generator)]

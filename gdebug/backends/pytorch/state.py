@@ -137,7 +137,6 @@ class ModuleState:
         """
         self._written, self.arguments = written, arguments
         self._objects = ArgumentState(arguments)
-        self._known = {path for path, _ in tensors_inside(arguments)}
         parameters = () if written is None else filter(is_plain, module.parameters())
         self._storages = [(parameter, parameter.data) for parameter in parameters]
         self._attributes = [(part, dict(vars(part))) for part in module.modules()]
@@ -179,7 +178,8 @@ class ModuleState:
 
     def added_to_arguments(self) -> list[str]:
         """The paths of the tensors that their objects have gained, as an empty cache does."""
-        return [path for path, _ in tensors_inside(self.arguments) if path not in self._known]
+        known = self._objects.tensor_paths
+        return [path for path, _ in tensors_inside(self.arguments) if path not in known]
 
     def restore(self) -> None:
         self._objects.restore()

@@ -57,13 +57,14 @@ class MatchedCalls:
                 for at in () if is_its_own else in_scope.get((kind, scope), ()):
                     self._distances[places[at]][name] = gaps[at]
         self._matched = {at for equal in self._equals.values() for at in equal}
+        self._stand_ins = {name for distances in self._distances for name in distances}
 
     def first_fault(self, check: ExportCheck) -> ExportCheck | None:
         """A difference that a later call undoes, as a shift before a softmax, comes last."""
         producers = self._graph.producers
         returned = [at for at, call in enumerate(self._calls) if call.is_returned]
         lasting = self._unmatched_behind(returned)
-        for at in (*lasting, *([] if lasting else range(len(self._calls)))):
+        for at in lasting or range(len(self._calls)):
             call = self._calls[at]
             own = {n: gap for n, gap in self._distances[at].items() if _is_from(producers[n], call)}
             if own and at not in self._matched:
@@ -99,8 +100,7 @@ class MatchedCalls:
         read = (values[name] for name in node.reads if name not in self._graph.constants)
         forms = {(value.dtype, value.sizes) for value in read}
         return any(
-            any(name in distances for distances in self._distances)
-            or (values[name].dtype, values[name].sizes) in forms
+            name in self._stand_ins or (values[name].dtype, values[name].sizes) in forms
             for name in node.writes
             if self._equals.get(name) == [] and name not in self._graph.constants
         )

@@ -8,10 +8,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.utils.checkpoint
 from torch import fx
 from torch._dynamo import convert_frame, exc, guards, symbolic_convert, trace_rules
 from torch._dynamo.variables import ConstantVariable
@@ -198,9 +196,3 @@ def _assignment(original: Any, self: Any, instruction: Any) -> None:
 for _kind in (_Translator, *_Translator.__subclasses__()):  # each has a table of its methods
     for _each in (_kind, *_kind.__subclasses__()):
         _each.dispatch_table[dis.opmap["STORE_FAST"]] = _Translator.STORE_FAST
-
-
-def without_checkpoints() -> contextlib.AbstractContextManager[Any]:
-    """A graph's checkpoints only tell the partitioner what to repeat. Run as they are, they repeat
-    dropout with another mask, and refuse a write to a buffer."""
-    return mock.patch.object(torch.utils.checkpoint, "checkpoint", lambda run, *a, **_: run(*a))

@@ -5,6 +5,7 @@ is kept apart from it, and serves again when the same graph is traced again.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from gdebug.backends.compile.worker.graphs.routines import Routine
 from gdebug.backends.compile.worker.model import InputCopy, Results, SentModel
 from gdebug.backends.frames import relative_scope, source_from
 from gdebug.backends.pytorch.modules import cause_of
+from gdebug.backends.pytorch.private import without_checkpoints
 from gdebug.cache import Cache
 from gdebug.errors import GdebugError, OptimizerError, RunError
 from gdebug.graph.model import Source
@@ -240,7 +242,9 @@ class Program:
         now.driver.enter(slot, args)
         now.heard.graphs_run += 1
         if now.level == "dynamo":
-            with dynamo.without_checkpoints():
+            # A graph's checkpoints only tell the partitioner what to repeat. Run as they are, they
+            # repeat dropout with another mask, and refuse a write to a buffer.
+            with without_checkpoints(lambda: None) if torch.is_grad_enabled() else nullcontext():
                 return now.driver.visit(slot, list(args), lambda given: slot.module(*given))
         if (compilation := slot.compilation(now.asked, now.level)) is None:
             raise _Retrace

@@ -33,7 +33,7 @@ class FusionStage(RewritingStage):
         return [] if self.info(config) is None or self.off(config) is None else self._code(config)
 
     def avoid(self, guilty: Collection[str], script: Script) -> None:
-        if script.config and any(info.name in guilty for info in self.passes):
+        if any(info.name in guilty for info in self.passes):
             if script.model.endswith(('"', "'")):
                 script.lines += ["import onnx", f"model = onnx.load({script.model})"]
             disabled = script.config.disabled.union(guilty)

@@ -120,7 +120,7 @@ class PrecisionStage:
         return [*code.recipe(str(options.precision)), *making, *code.call(file, arguments, target)]
 
     def avoid(self, guilty: Collection[str], script: Script) -> None:
-        if not (script.config and self.info(script.config)):
+        if not self.info(script.config):
             return
         if script.lines:
             script.lines += ["# This model is still in float32: lower its precision here."]

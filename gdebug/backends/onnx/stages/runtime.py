@@ -79,7 +79,6 @@ class RuntimeStage:
         )
 
     def avoid(self, guilty: Collection[str], script: Script) -> None:
-        assert script.config is not None
         known = {info.name for info in self._runtime.passes_for(place_of(script.config))}
         own, settings = [name for name in guilty if name in known], self.settings(script.config)
         if own or (script.lines and (settings.disabled or settings.level != "all")):

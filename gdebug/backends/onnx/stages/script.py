@@ -40,7 +40,7 @@ class ScriptStage(RewritingStage):
     def avoid(self, guilty: Collection[str], script: Script) -> None:
         from gdebug.backends.onnx.stages.script_passes import code_to_skip
 
-        off = {*guilty, *((script.config and self.off(script.config)) or ())}
+        off = {*guilty, *(self.off(script.config) or ())}
         if own := [info.name for info in self.passes if info.name in off]:
             script.lines += ["import onnx", "import onnxscript.optimizer", *code_to_skip(own)]
             script.lines += [

@@ -17,11 +17,10 @@ from gdebug.graph.model import Graph, Provenance
 class Script:
     """Code that does the stages' work without gdebug."""
 
+    config: Config
     lines: list[str] = field(default_factory=list)
     model: str = '"model.onnx"'
     """An expression for the model so far, as `InferenceSession` takes it."""
-    config: Config | None = None
-    """For a stage whose code depends on the settings."""
 
 
 class Stage(Protocol):
