@@ -95,13 +95,41 @@ def test_a_checkpointed_batch_norm_counts_its_batch_twice_only_in_eager_mode(com
 
 
 @pytest.mark.filterwarnings("ignore:The model draws", "ignore:An input requires")
-def test_draws_inside_a_checkpoint_count_beside_others_and_a_saved_generator_is_warned_of(compiled):
+def test_draws_inside_a_checkpoint_count_beside_others(compiled):
     def model(x):
         torch.get_rng_state()
         return checkpoint(nn.functional.dropout, x.sin(), use_reentrant=False), torch.rand_like(x)
 
     comparison = compiled(model, normal(16).requires_grad_()).compare()
-    assert comparison.ok and "saves the generator's state" in comparison.headline
+    assert comparison.ok and "sets the generator back" not in comparison.headline
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(context, layer, x):
+        context.layer, context.state = layer, torch.get_rng_state()
+        context.save_for_backward(x)
+        return layer(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        x = context.saved_tensors[0].detach().requires_grad_()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.set_rng_state(context.state)
+            return None, *torch.autograd.grad(context.layer(x), x, gradient)
+
+
+@pytest.mark.filterwarnings("ignore:The model draws", "ignore:An input requires")
+def test_a_checkpoint_that_does_not_get_inductors_draws_back_is_wrong(compiled):
+    def model(x):
+        return OwnCheckpoint.apply(lambda h: nn.functional.dropout(h) * 3, x * 2)
+
+    session = compiled(model, normal(64).requires_grad_())
+    comparison = session.compare()
+    assert not comparison.ok and "sets the generator back" in comparison.headline
+    assert session.blame().passes == ["inductor_random"]
+    session.passes.disable("inductor_random")
+    assert session.compare().ok
 
 
 def test_a_hook_on_a_parameter_changes_its_gradient(compiled):

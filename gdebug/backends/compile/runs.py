@@ -38,9 +38,9 @@ _REDRAWS = (
     "are not those of its forward pass."
 )
 _REPLAYS = (
-    "The model saves the generator's state. If its backward pass draws from that again, as a "
-    "checkpoint of your own does, it gets other numbers than Inductor's forward pass had, and the "
-    "gradients are wrong: compile with fallback_random=True."
+    "The backward pass sets the generator back and draws again, as a checkpoint of your own does. "
+    "It gets other numbers than Inductor's forward pass had, so the gradients are wrong: compile "
+    "with fallback_random=True."
 )
 _ZEROED = (
     "In eager mode the gradient of {} is None, and compiled it is a tensor. An optimizer then "
@@ -87,7 +87,9 @@ class WholeCalls:
         has_own_draws = bool(self.found.random) and DRAWS not in asked.disabled
         eager = self.eager(asked) if is_compiled else own
         redraws = own.draws_backward and not eager.draws_backward
-        if is_compiled and (has_own_draws or own.generator != eager.generator):
+        misreplays = is_compiled and has_own_draws and self._misreplays(asked, level)
+        # Then it is the draws themselves that are wrong, so they are held to eager mode's.
+        if is_compiled and not misreplays and (has_own_draws or own.generator != eager.generator):
             alike = own
             if DRAWS not in asked.disabled:
                 alike = self.call("running the model", "run", with_eager_draws(asked), level)
@@ -106,19 +108,18 @@ class WholeCalls:
             skipped.append(_UNSTEADY.format(quoted_few(own.unsteady)))
             is_all = not any(role.startswith(("output", "loss")) for role in own.results)
             idle = idle or skipped[-1] * is_all
-        warnings = [_REDRAWS] * redraws
-        warnings += [_REPLAYS] * (is_compiled and has_own_draws and self._saves_the_generator)
+        warnings = [_REDRAWS] * redraws + [_REPLAYS] * misreplays
         if joined := own.shared - eager.shared:
             warnings.append(_SHARED.format(*min(joined)))
         if zeroed := sorted(eager.without_gradient - own.without_gradient):
             warnings.append(_ZEROED.format(quoted_few(zeroed)))
         return TracedOutputs(results, form, skipped, idle, " ".join(warnings))
 
-    @property
-    def _saves_the_generator(self) -> bool:
+    def _misreplays(self, asked: Asked, level: Level) -> bool:
+        """Without a break, no Python runs in the backward pass."""
         graph = self.found.graph
-        breaks = graph.tracing.breaks if graph.tracing and graph.training else ()
-        return any("get_rng_state" in each.reason for each in breaks)
+        may = graph.training and graph.tracing and graph.tracing.breaks
+        return bool(may and self.call("running the model", "misreplays", asked, level))
 
     def _merged(
         self, own: Mapping[str, Any], alike: Mapping[str, Any], is_aligned: bool

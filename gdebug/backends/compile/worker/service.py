@@ -17,6 +17,7 @@ from gdebug.backends.compile.worker.calling import Program, reset_dynamo
 from gdebug.backends.compile.worker.eager import RoundingAnew, run_eagerly, run_steadily
 from gdebug.backends.compile.worker.graphs.assembly import Assembled
 from gdebug.backends.compile.worker.model import SentModel
+from gdebug.backends.compile.worker.replays import replays_other_draws
 from gdebug.backends.compile.worker.trace import Trace
 from gdebug.backends.digest import ends_digest, model_digest, wiring
 from gdebug.backends.pytorch.calls import trace_calls
@@ -110,6 +111,9 @@ class _Methods:
         if reason is None and heard.compilations and asked.after:
             reason = "Python reached code that had not been compiled"
         return replace(ran, recompiled=reason, is_uncompiled=not heard.graphs_run)
+
+    def misreplays(self, asked: Asked, level: Level) -> bool:
+        return replays_other_draws(self._program(asked), asked, level)
 
     def eager(self, asked: Asked) -> Any:
         return run_steadily(self._model(asked), asked.inputs, asked.train)

@@ -1,0 +1,60 @@
+"""Whether a backward pass in Python gets the draws back that a compiled forward pass had.
+
+A checkpoint of the user's own sets the generator back, and draws again. That gives the same numbers
+only if the compiled graph drew as eager mode does, and so left the generator in the same state.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from gdebug.backends.compile.messages import Asked, Level
+from gdebug.backends.compile.private.inductor import Unit
+from gdebug.backends.compile.worker.calling import Driver, Program, Slot
+from gdebug.backends.compile.worker.model import InputCopy, Results, SentModel
+from gdebug.backends.pytorch.private import TorchDispatchMode
+
+
+class _Draws(TorchDispatchMode):
+    def __init__(self, model: SentModel) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._model = model
+        self.steps: dict[str, str] = {}
+        """The generator's state before each draw → its state after it."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs or {})
+        before, result = self._model.generator(), op(*args, **kwargs or {})
+        if (after := self._model.generator()) != before:
+            self.steps[before] = after
+        return result
+
+
+class _Listener(Driver):
+    def __init__(self, model: SentModel, backward_pass: ExitStack) -> None:
+        self._model, self._backward_pass = model, backward_pass
+
+    def begin(self, example: InputCopy) -> None:
+        self.in_graphs, self.in_backward = _Draws(self._model), _Draws(self._model)
+
+    def visit(
+        self, callee: Slot | Unit, args: list[Any], run: Callable[[list[Any]], Sequence[Any]]
+    ) -> Sequence[Any]:
+        with self.in_graphs:
+            return run(args)
+
+    def forward(self, results: Results) -> None:
+        self._backward_pass.enter_context(self.in_backward)
+
+    def end(self, results: Results) -> None:
+        self._backward_pass.close()
+
+
+def replays_other_draws(program: Program, asked: Asked, level: Level) -> bool:
+    with ExitStack() as backward_pass:
+        program.call(asked, level, heard := _Listener(program.model, backward_pass))
+    first, again = heard.in_graphs.steps, heard.in_backward.steps
+    return any(first.get(before, after) != after for before, after in again.items())
