@@ -26,7 +26,6 @@ from gdebug.verdicts.criterion import LOSSY_LIMIT, Criterion, Outputs
 from gdebug.verdicts.eager import ExportCheck, check_gradients
 from gdebug.verdicts.float16.overflow import has_float16
 from gdebug.verdicts.float16.stepped import TrueFloat16
-from gdebug.verdicts.float16.untouched import wrong_in_float32
 from gdebug.verdicts.judgement import (
     Judgement,
     describe_fault,
@@ -40,6 +39,7 @@ from gdebug.verdicts.quantized import is_quantized, quantizes_activations, round
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.stepwise.walk import Walk
 from gdebug.verdicts.tolerances import OutputTolerances, describe_faint, faint_gradients
+from gdebug.verdicts.untouched import wrong_in_float32
 
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."
@@ -218,9 +218,7 @@ class Judge:
         )
 
     def _wrong_in_float32(self, found: Deviations) -> Deviations:
-        is_narrow = all(stage.loses < PrecisionLoss.ANY for stage in self.stages)
-        is_narrow &= self.is_pair and self.criterion.is_default and not self.is_delegated
-        if is_narrow and self._optimize and not is_quantized(self._graph):
+        if self.is_pair and self.criterion.is_default and self._optimize and not self.is_delegated:
             return wrong_in_float32(found, self._graph, lambda: self.optimized.graph)
         return {}
 

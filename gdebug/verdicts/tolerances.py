@@ -17,7 +17,7 @@ from gdebug.verdicts.criterion import Criterion, Outputs
 # Some hundred units in the last place for the wide types, in which long sums are reordered,
 # and a few for the narrow ones, which accumulate in float32.
 _NOISE = {"float64": 1e-10, "complex128": 1e-10, "float16": 8e-3, "bfloat16": 4e-2}
-_FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
+FLOAT32_NOISE, _TINY_FLOAT_NOISE = 5e-5, 0.15
 _TF32_NOISE = 4e-3  # half of float16's, since only the factors are rounded
 CANCELLATION = 0.02
 """Of a sum's usual noise, measured against its terms."""
@@ -49,7 +49,7 @@ class ErrorModel:
 def _noise_of(dtype: str | None) -> float:
     if not is_float(dtype):
         return 0.0
-    return _NOISE.get(str(dtype), _TINY_FLOAT_NOISE if "_" in str(dtype) else _FLOAT32_NOISE)
+    return _NOISE.get(str(dtype), _TINY_FLOAT_NOISE if "_" in str(dtype) else FLOAT32_NOISE)
 
 
 def error_models(
@@ -74,23 +74,11 @@ def error_models(
         quantizers = max(quantizers, Trait.DEQUANTIZES in node.traits)
         step = _step(graph, node, found)
         for name in node.writes:
-            own = found[name].noise if graph.values[name].dtype else _FLOAT32_NOISE
-            if own == _FLOAT32_NOISE and node.traits & tf32:
+            own = found[name].noise if graph.values[name].dtype else FLOAT32_NOISE
+            if own == FLOAT32_NOISE and node.traits & tf32:
                 own = _TF32_NOISE
             found[name] = ErrorModel(max(model.noise, own), model.depth + 1, quantizers, step)
     return found
-
-
-def wide_outputs(graph: Graph) -> list[str]:
-    """Those with nothing narrower than float32 upstream."""
-    models = error_models(graph, Trait.NONE)
-    return [
-        name
-        for name in graph.outputs
-        if name in models
-        and 0 < models[name].noise <= _FLOAT32_NOISE
-        and not models[name].quantizers
-    ]
 
 
 def _step(graph: Graph, node: Node, found: Mapping[str, ErrorModel]) -> float | None:
@@ -118,8 +106,8 @@ def tolerance_for(dtype: str | None, model: ErrorModel, criterion: Criterion) ->
             return Tolerance(atol=steps, outliers=saturated)
         if steps and dtype == "int32":  # the accumulator of an integer op
             return Tolerance(of_range=steps / 127)
-        return Tolerance(outliers=0.02 if steps or model.noise > _FLOAT32_NOISE else 0.0)
-    noise = (model.noise or _FLOAT32_NOISE) * (1 + model.depth / _DEPTH_TO_DOUBLE)
+        return Tolerance(outliers=0.02 if steps or model.noise > FLOAT32_NOISE else 0.0)
+    noise = (model.noise or FLOAT32_NOISE) * (1 + model.depth / _DEPTH_TO_DOUBLE)
     floats = Tolerance(rtol=noise, of_typical=noise, of_range=noise, outliers=saturated)
     if model.step:
         return replace(floats, atol=steps * model.step)

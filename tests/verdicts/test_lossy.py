@@ -170,6 +170,26 @@ def test_a_pair_is_lossy_whichever_model_comes_first(debug):
     assert s.blame(limit=1e-3).stage == "against"
 
 
+@pytest.mark.parametrize("factor", [1, 1.02])
+@pytest.mark.parametrize(
+    "coarse",
+    [
+        "q = QuantizeLinear(x, step, zero) low = DequantizeLinear(q, step, zero)",
+        "c = Div(x, step) r = Round(c) q = Cast<to = 3>(r) low = DequantizeLinear(q, step)",
+        "w = Cast<to = 1>(codes) e = Mul(w, step) low = MatMul(x, e)",
+        "h = Cast<to = 10>(x) low = Cast<to = 1>(h)",
+    ],
+)
+def test_an_output_that_no_narrow_type_feeds_does_not_get_the_limit(debug, coarse, factor):
+    head = "g (float[4,8] x) => (float[4,8] low, float[4,8] y)"
+    given = {"step": np.float32(0.03), "zero": np.int8(0), "codes": 33 * np.eye(8, dtype="i1")}
+    first = parse(head + "{ low = Identity(x) y = Mul(x, k) }", k=np.float32(1))
+    second = parse(head + f"{{ {coarse} y = Mul(x, k) }}", k=np.float32(factor), **given)
+    outputs = debug(first, {"x": normal(4, 8)}, against=second).compare().judgement.outputs
+    assert outputs["low"].verdict == "none" and outputs["low"].relative > 1e-4
+    assert outputs["y"].verdict == ("none" if factor == 1 else "values")
+
+
 def test_check_gives_the_same_verdicts(debug):
     model, loud = spelled_out_norm("f4", 800)
     rows = debug(model, loud, against=in_float16(model)).check(

@@ -1,0 +1,41 @@
+"""The outputs of a lossy pair in which no narrow type has a part. Its limit is not for them."""
+
+from collections.abc import Callable
+
+from gdebug.graph.dependence import descendants
+from gdebug.graph.model import Graph, Trait
+from gdebug.graph.sizes import bits_of
+from gdebug.verdicts.scoring import Deviations
+from gdebug.verdicts.tolerances import FLOAT32_NOISE, error_models
+
+_ROUNDING = 1e-3
+"""No sum that cancels in float32 is taken to move an output further."""
+
+
+def wrong_in_float32(found: Deviations, first: Graph, second: Callable[[], Graph]) -> Deviations:
+    off = {name: it for name, it in found.items() if it.wrong and (it.relative or 0) > _ROUNDING}
+    if not off or not (own := [name for name in _wide_outputs(first) if name in off]):
+        return {}
+    theirs = {second().values[name].origin for name in _wide_outputs(second())}
+    return {name: off[name] for name in own if name in theirs}
+
+
+def _wide_outputs(graph: Graph) -> list[str]:
+    """Those with nothing narrower than float32 upstream."""
+    models, coarse = error_models(graph, Trait.NONE), descendants(graph, _short_integers(graph))
+    return [
+        name
+        for name in graph.outputs
+        if name in models
+        and name not in coarse
+        and 0 < models[name].noise <= FLOAT32_NOISE
+        and not models[name].quantizers
+    ]
+
+
+def _short_integers(graph: Graph) -> list[str]:
+    """They may be quantized, whichever op reads them. A body's stand for its node's results."""
+    values = graph.values.values()
+    found = [v.name for v in values if "int" in (v.dtype or "") and (bits_of(v.dtype) or 0) <= 16]
+    owners = (node for node in graph.nodes if any(map(_short_integers, node.subgraphs.values())))
+    return found + [name for node in owners for name in node.writes]
