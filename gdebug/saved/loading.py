@@ -32,7 +32,8 @@ _PLAIN_INPUTS = (
     "A file holds its inputs as plain tuples, dicts and tensors. If the model needs their own "
     "classes, give them as inputs=."
 )
-_COMPILERS = ("onnxruntime", "onnxscript", "torch")
+_EXPORTERS = ("onnxscript", "torch")
+_COMPILERS = ("onnxruntime", *_EXPORTERS)
 _PLACE = ("device", "provider_options")
 _OPENING = ("loss", "runtime", "against", "custom_ops", "limits", "parallelize")
 
@@ -138,7 +139,23 @@ def _for_model(engine: Engine, archive: Archive, contents: Contents) -> Contents
             optimized = old.optimize(plain.config).graph, plain.graph("optimized")
             step = Rerecorded((graph, snapshot.exported.graph), optimized)
             return _carried(engine, contents, step)
-    raise _another_model(contents, "the hash of its ops and weights differs")
+    why, other = (
+        "the hash of its ops and weights differs",
+        _other_version(engine, contents, _EXPORTERS),
+    )
+    if engine.request.is_pytorch and (other or "torch" not in contents.versions):
+        other = other or "The file does not say which torch it is from"
+        why += f". {other}, and another version can export even the same code as other ops"
+    raise _another_model(contents, why)
+
+
+def _other_version(engine: Engine, contents: Contents, packages: tuple[str, ...]) -> str:
+    """A clause on the first of these that has changed since the file was saved, else ''."""
+    now = engine.snapshot().backend.info.versions()
+    for name, saved in contents.versions.items():
+        if name.startswith(packages) and now.get(name, saved) != saved:
+            return f"The file is from {name} {saved}, and this is {now[name]}"
+    return ""
 
 
 def _another_model(contents: Contents, why: str) -> ModelError:
@@ -233,16 +250,13 @@ def _restore_choices(engine: Engine, contents: Contents) -> None:
 
 def _without_other_verdicts(engine: Engine, contents: Contents) -> Contents:
     """A verdict on another build would be saved, and shown, beside this build's graphs."""
-    saved, now = contents.versions, engine.snapshot().backend.info.versions()
-    compilers = (name for name in saved if name.startswith(_COMPILERS))
-    other = next((name for name in compilers if now.get(name, saved[name]) != saved[name]), None)
+    other = _other_version(engine, contents, _COMPILERS)
     names = {result.name for setting in contents.settings for result in setting.results}
     lost = [name for name, analysis in ANALYSES.items() if name in names and analysis.is_verdict]
-    if other is None or not lost:
+    if not (other and lost):
         return contents
     warnings.warn(
-        f"The file is from {other} {saved[other]}, and this is {now[other]}, so its "
-        f"{'(), '.join(lost)}() is left out. The file shows that without a model.",
+        f"{other}, so its {'(), '.join(lost)}() is left out. The file shows that without a model.",
         stacklevel=4,
     )
     settings = (

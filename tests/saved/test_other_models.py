@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import gdebug
+from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from tests.models import chain, normal, parse
 
 
@@ -74,3 +75,13 @@ def test_a_verdict_of_one_runtime_is_not_saved_as_anothers(debug, old_runtime, t
     assert gdebug.load(path).compare().ok
     with pytest.raises(gdebug.GdebugError, match="model"):
         gdebug.load(tmp_path / "again.gdebug").compare()
+
+
+@pytest.mark.slow
+def test_a_refusal_names_the_torch_that_exported_the_saved_model(debug, tmp_path, monkeypatch):
+    debug(torch.nn.Linear(2, 2), torch.ones(1, 2)).save(path := tmp_path / "s.gdebug")
+    saved, versions = str(torch.__version__), OnnxRuntime.versions
+    monkeypatch.setattr(OnnxRuntime, "versions", lambda *a: versions(*a) | {"torch": "9.0"})
+    with pytest.raises(gdebug.ModelError, match="hash") as refusal:
+        gdebug.load(path, torch.nn.Linear(2, 2))
+    assert f"from torch {saved}, and this is 9.0" in str(refusal.value)

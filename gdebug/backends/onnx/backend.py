@@ -121,7 +121,9 @@ class OnnxBackend:
         ]
         origin.store.weights.prepare()
         title = f"{origin.title} against {second.title}" if second else origin.title
-        self.info = BackendInfo(title, runtime.versions, runtime.choices)
+        self.info = BackendInfo(
+            title, partial(runtime.versions, origin.from_torch), runtime.choices
+        )
         lowering = Lowering(self._tuner, self._code, self._precision.blocked, self._run_rounded)
         self.can = Capabilities(
             new_inputs=self._exports.sizes_in,

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -120,12 +121,13 @@ class OnnxRuntime:
     def choices(self) -> Mapping[str, Sequence[str]]:
         return {key: self.about[f"{key}s"] for key in ("device", "level", "order")}
 
-    def versions(self) -> Mapping[str, str]:
+    def versions(self, with_torch: bool) -> Mapping[str, str]:
         builds = {device: build for device, build in list(self._builds.items()) if build}
         return {
             "onnxruntime": self.about["version"] or "not installed",
             **{b.package: b.version for b in builds.values() if b.package != "onnxruntime"},
             **{name: version(name) for name in ("onnx", "onnxscript", "numpy")},
+            **({"torch": str(sys.modules["torch"].__version__)} if with_torch else {}),
             "python": platform.python_version(),
             "platform": f"{platform.system()} {platform.machine()}",
         }

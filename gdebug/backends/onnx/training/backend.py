@@ -104,7 +104,7 @@ class OnnxTrainingBackend:
         self._built: Cache[Hashable, Built] = caches.new(4)
         self.info = BackendInfo(
             origin.title,
-            runtime.versions,
+            partial(runtime.versions, origin.from_torch),
             self._choices,
             runs_in_kernel=origin.from_torch,
             optimizes_by_running=True,
