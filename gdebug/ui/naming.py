@@ -1,10 +1,11 @@
 """Making the code that the page offers use the notebook's own names, so that it runs as pasted.
 
-That code is written for a `session`, a `model`, and a file "model.onnx".
+That code is written for a `session`, a `model`, and a file "model.onnx" or "lowered.onnx".
 """
 
 import ast
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from gdebug.ui.variables import variables_document
 
 _FILE = '"model.onnx"'
 _EXPORTED_FILE = '"gdebug-exported.onnx"'
+_LOWERED = re.compile(r"^# This file is from (save_model\(.*\))\.$", re.MULTILINE)
 _numbers = itertools.count(1)
 
 
@@ -30,6 +32,10 @@ class Names:
     offered: VariablesDoc | None = None
 
     def in_code(self, code: str) -> str:
+        if self.variables and _LOWERED.search(code):
+            session = self.variables["session"]
+            code = self._renamed(code).replace('"lowered.onnx"', '"gdebug-lowered.onnx"')
+            return _LOWERED.sub(lambda found: f"{session}.{found[1]}", code)
         if _FILE in code and self.file is None and self.variables:
             saving = f'session.save_model({_EXPORTED_FILE}, "exported")'
             return f"{self._renamed(saving)}\n{self._renamed(code).replace(_FILE, _EXPORTED_FILE)}"

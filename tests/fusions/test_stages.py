@@ -12,6 +12,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
 import gdebug
+from gdebug.session import engine_of
 from tests.fusions.blocks import GUARD, INPUTS, attention_block, run_alone
 from tests.fusions.test_tools import TOOL
 from tests.models import normal, ops, parse, plain_run, wiring
@@ -243,3 +244,21 @@ def test_a_fused_model_can_be_quantized_and_halved(debug, stage):
     assert "MatMulInteger" in ops(s.graphs["precision"]) and s.check().ok
     s.configure(precision="fp16")
     assert "Attention" in ops(s.graphs["precision"]) and s.check().ok
+
+
+@pytest.mark.slow
+def test_the_code_of_a_setting_leaves_its_tools_as_they_were(s, tmp_path):
+    s.passes.enable(*STAGES)
+    s.passes.disable("FoldConstantsPass", "add_0_rule", "fuse_sdpa", "fused_matmul")
+    s.passes.disable("softmax_without_upcast", "gemm_to_matmul_add", "FusionAttention")
+    now = engine_of(s).snapshot()
+    both = f"""from onnxscript.rewriter.ort_fusions import optimize_for_ort
+import onnx_ir, onnxscript.optimizer
+model = onnxscript.optimizer.optimize(onnx.load("model.onnx"))
+fused = onnx_ir.to_proto(optimize_for_ort(onnx_ir.from_proto(model))[0])
+{_TOOL}
+model.graph.node.extend(fused.graph.node)"""
+    code = now.can.deployment(now.config)
+    before = run_alone(both, tmp_path, attention_block())
+    assert before.count("Attention") == 2
+    assert run_alone(f"{code}\n{both}", tmp_path, attention_block()) == before

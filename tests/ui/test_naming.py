@@ -5,6 +5,7 @@ import json
 import onnx
 import pytest
 
+from gdebug.session import engine_of
 from tests.models import transposed_matvec
 from tests.ui.test_presenter import Page
 
@@ -66,3 +67,14 @@ def test_the_code_for_a_precision_writes_the_export_that_it_needs(run):
         page.presenter.rename(s.widget._presenter.names)
         run(page.ask("code")["result"])
     assert "Cast" in {node.op_type for node in onnx.load("model.fp16.onnx").graph.node}
+
+
+@pytest.mark.slow
+def test_the_code_of_a_lowered_setting_writes_the_file_that_it_opens(run):
+    onnx.save(transposed_matvec(), "m.onnx")
+    names = run("import gdebug\ns = gdebug.debug('m.onnx', precision='fp16'); s.widget;")
+    with names["s"] as s:
+        now = engine_of(s).snapshot()
+        run(s.widget._presenter.names.in_code(now.can.deployment(now.config)))
+    assert [given.name for given in names["session"].get_inputs()] == ["a", "v"]
+    assert "Cast" in {node.op_type for node in onnx.load("gdebug-lowered.onnx").graph.node}

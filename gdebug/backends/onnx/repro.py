@@ -170,10 +170,9 @@ def script_code(off: Sequence[str] | None) -> list[str]:
     """Statements that take `model` through onnxscript without those passes. None leaves it out."""
     if off is None:
         return []
-    from gdebug.backends.onnx.stages.script_passes import code_to_skip
+    from gdebug.backends.onnx.stages.script_passes import code_to_optimize
 
-    lines = ["", "import onnxscript.optimizer", *code_to_skip(off)]
-    return [*lines, "", "model = onnxscript.optimizer.optimize(model)"]
+    return ["", *code_to_optimize(off)]
 
 
 def cut_model(

@@ -10,6 +10,7 @@ from gdebug.backends.onnx.fusions import passes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.options import InferenceOptions
 from gdebug.backends.onnx.ort.runtime import OnnxRuntime
+from gdebug.backends.onnx.stages.patching import Patch, patched
 from gdebug.backends.onnx.stages.rewriting import RewritingStage, Rewritten
 from gdebug.backends.onnx.stages.stage import Script
 from gdebug.cache import Caches
@@ -99,16 +100,18 @@ class TransformersStage(FusionStage):
 
     def _code(self, config: Config) -> list[str]:
         lines = ["from onnxruntime.transformers.optimizer import optimize_model"]
+        patches: list[Patch] = []
         if skipped := passes.classes_of(self._disabled(config)):
             lines += [
                 "from fusion_base import Fusion  # the line above puts it on the path",
                 f"skipped, apply = {skipped}, Fusion.apply",
-                "Fusion.apply = lambda it: None if type(it).__name__ in skipped else apply(it)",
+                "unless_skipped = lambda it: None if type(it).__name__ in skipped else apply(it)",
             ]
+            patches.append(("Fusion", "apply", "unless_skipped"))
         kind = ", ".join(map(repr, self._model_kind(config)))
         return [
             *lines,
-            f"model = optimize_model(model, {kind}, opt_level=0).model",
+            *patched(f"model = optimize_model(model, {kind}, opt_level=0).model", patches),
             f'if all(opset.domain != "{passes.CONTRIB}" for opset in model.opset_import):',
             f'    model.opset_import.add(domain="{passes.CONTRIB}", version=1)',
         ]

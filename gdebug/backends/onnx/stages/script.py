@@ -38,13 +38,13 @@ class ScriptStage(RewritingStage):
         return run_passes(file, self._disabled(config))
 
     def avoid(self, guilty: Collection[str], script: Script) -> None:
-        from gdebug.backends.onnx.stages.script_passes import code_to_skip
+        from gdebug.backends.onnx.stages.script_passes import code_to_optimize
 
         off = {*guilty, *(self.off(script.config) or ())}
         if own := [info.name for info in self.passes if info.name in off]:
-            script.lines += ["import onnx", "import onnxscript.optimizer", *code_to_skip(own)]
             script.lines += [
-                "# torch.onnx.export applies the same rules: export only from here on."
+                "# torch.onnx.export applies the same rules: export with optimize=False.",
+                "import onnx",
+                *code_to_optimize(own, f"onnx.load({script.model})"),
             ]
-            script.lines += [f"model = onnxscript.optimizer.optimize(onnx.load({script.model}))"]
             script.model = "model.SerializeToString()"

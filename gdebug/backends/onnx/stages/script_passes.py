@@ -17,6 +17,7 @@ from onnxscript import rewriter
 from onnxscript.optimizer import _constant_folding
 from onnxscript.rewriter import _fusion_utils, _pattern_ir
 
+from gdebug.backends.onnx.stages.patching import Patch, patched
 from gdebug.backends.onnx.stages.script_patterns import (
     Alternatives,
     Fault,
@@ -90,30 +91,33 @@ def make_folder(on_replace: Callable[[ir.Node, Sequence[ir.Node]], None]) -> ir.
     )
 
 
-def code_to_skip(names: Sequence[str]) -> list[str]:
-    """Statements after which `onnxscript.optimizer.optimize` leaves these passes out."""
-    rules = dict(named_rules())
-    imports, lines = [], []
-    by_name = [name for name in names if name in rules and rules[name].name]
+def code_to_optimize(off: Sequence[str], given: str = "model") -> list[str]:
+    """Statements that set `model` to the ModelProto `given`, optimized without these passes."""
+    rules, imports = dict(named_rules()), ["import onnxscript.optimizer"]
+    lines, patches = [], list[Patch]()
+    by_name = [name for name in off if name in rules and rules[name].name]
     tests = [f"rule.name not in {by_name}"] if by_name else []
-    for name in names:
+    for name in off:
         if name not in rules:
             module = "onnxscript.optimizer" if name == FOLD else "onnx_ir.passes.common"
             imports += ["import onnx_ir", f"import {module}"]
             owner = f"{module}._constant_folding" if name == FOLD else module
-            lines.append(f"{owner}.{name}.call = lambda _, m: onnx_ir.passes.PassResult(m, False)")
+            lines = ["skip = lambda _, graph: onnx_ir.passes.PassResult(graph, False)"]
+            patches.append((f"{owner}.{name}", "call", "skip"))
         elif found := not rules[name].name and _variable_of(rules[name]):
             imports.append(f"from {found[0]} import {name}")
             tests.append(f"rule._replacement_pattern is not {name}._replacement_pattern")
     if tests:
         imports.append("from onnxscript import rewriter")
         lines += [
-            "rewriter._DEFAULT_REWRITE_RULES = tuple(",
+            "rules = tuple(",
             "    rule for rule in rewriter._DEFAULT_REWRITE_RULES",
             "    if " + "\n    and ".join(tests),
             ")",
         ]
-    return [*dict.fromkeys(imports), *lines]
+        patches.append(("rewriter", "_DEFAULT_REWRITE_RULES", "rules"))
+    optimizing = patched(f"model = onnxscript.optimizer.optimize({given})", patches)
+    return [*dict.fromkeys(imports), *lines, *optimizing]
 
 
 def pattern_of(rule: Any) -> WantedOp:
@@ -257,23 +261,28 @@ def _loose_rules() -> dict[str, Sequence[Any]]:
 
 def code_to_fuse(off: Collection[str]) -> list[str]:
     """Statements that take `model` through `optimize_for_ort` without these passes."""
-    lines = [f"_core.{name} = lambda model, **_: 0" for name in off if name.startswith("fuse_")]
+    patches = [("_core", name, "lambda model, **_: 0") for name in off if name.startswith("fuse_")]
     if "onnxscript_optimize" in off:
-        lines.append("_core.optimize = lambda model: model")
+        patches.append(("_core", "optimize", "lambda model: model"))
     if "shape_optimization" in off:
-        lines.append("_core.shape_optimization.rules.rules = []")
-    never = "try_rewrite = lambda *_, **__: None"
+        patches.append(("_core.shape_optimization.rules", "rules", "[]"))
     if "gemm_to_matmul_add" in off:
-        lines.append(f"_core._gemm_to_matmul_add.gemm_to_matmul_add_rule.{never}")
-    start = 0
+        rule = "_core._gemm_to_matmul_add.gemm_to_matmul_add_rule"
+        patches.append((rule, "try_rewrite", "lambda *_, **__: None"))
+    lines, start = [], 0
     for name, rules in list(_loose_rules().items())[1:]:
         if name in off:
-            place = f"_core.ORT_PATTERN_REWRITE_RULES[{start}:{start + len(rules)}]"
-            lines += [f"for rule in {place}:  # {name}", f"    rule.{never}"]
-        start += len(rules)
+            lines.append(f"del rules[{start}:{start + len(rules)}]  # {name}")
+        else:
+            start += len(rules)
+    if lines:
+        lines.insert(0, "rules = list(_core.ORT_PATTERN_REWRITE_RULES)")
+        patches.append(("_core", "ORT_PATTERN_REWRITE_RULES", "rules"))
     return [
         "import onnx_ir",
-        f"from onnxscript.rewriter.ort_fusions import {'_core, ' * bool(lines)}optimize_for_ort",
+        f"from onnxscript.rewriter.ort_fusions import {'_core, ' * bool(patches)}optimize_for_ort",
         *lines,
-        "model = onnx_ir.to_proto(optimize_for_ort(onnx_ir.from_proto(model))[0])",
+        *patched(
+            "model = onnx_ir.to_proto(optimize_for_ort(onnx_ir.from_proto(model))[0])", patches
+        ),
     ]
