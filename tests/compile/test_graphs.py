@@ -205,3 +205,14 @@ def test_the_reason_for_a_recompile_quotes_no_text_of_a_sample(compiled):
     x = torch.ones(2)
     session = compiled(lambda x, prompt: x[:1] if prompt == "a" else x[1:], (x, "it's private"))
     assert session.check([(x, "another")]).rows[0].recompiled == "prompt == '…'"
+
+
+def test_an_op_that_takes_the_place_of_a_no_op_keeps_its_own_origin(compiled):
+    def model(x):
+        h = x.sin()
+        return h + torch.zeros_like(h)
+
+    session = compiled(model, normal(4, 8))
+    (kernel,) = session.optimized.nodes
+    assert "sin" in kernel.code and "h" in kernel.origins
+    assert session.exported.node("h").op == "sin"

@@ -103,6 +103,7 @@ def _recording(
     module: Any = graph.owning_module
     near = graph.nodes if matched is None else (n for m in matched for n in (m, *m.users))
     before, made, erased = _wiring(near), list[fx.Node](), list[fx.Node]()
+    own = {node: node.meta.get(lineage.ORIGINS, ()) for node in before}
     module._register_create_node_hook(on_made := made.append)
     module._register_erase_node_hook(on_erased := erased.append)
     try:
@@ -114,6 +115,9 @@ def _recording(
     made, erased = ([n for n in nodes if n not in passing] for nodes in (made, erased))
     now = _wiring(node for node in before if not node._erased)
     edited = [node for node, wires in now.items() if not _is_same(wires, before[node])]
+    for node in now:  # what stands in for a no-op gets its metadata, but still does its own work
+        if (origins := node.meta.get(lineage.ORIGINS, ())) != own[node]:
+            node.meta[lineage.ORIGINS] = tuple(dict.fromkeys((*own[node], *origins)))
     for node in made:
         if matched is not None and (found := lineage.origins_of(matched)):
             node.meta[lineage.ORIGINS] = found
