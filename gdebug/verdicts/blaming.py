@@ -136,9 +136,7 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
     is_covered = all(any(p.required for p in stage.passes) for stage in trials.judge.stages)
     stage = None if is_covered and not trials.judge.is_lossy else _failing_stage(trials, outcome)
     if stage is None:
-        passes = [p for p in subject.passes if p.name not in subject.config.disabled]
-        search = CulpritSearch([p for p in passes if not p.required], without, fired)
-        guilty, enablers = search.culprits() or ([], [])
+        guilty, enablers = _culprits(subject, without, fired)
     if not guilty:
         stage = stage or _failing_stage(trials, None) or trials.judge.stages[-1]
         headline = f'The stage "{stage.name}" gives {harm}'
@@ -146,7 +144,20 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
         if stage.replaces_model:
             headline = f"The second model gives {harm}."
         return replace(found, headline=headline, stage=stage.name, trials=trials.count)
-    avoid = subject.can.workaround
+    return _charged(trials, found, harm, guilty, enablers)
+
+
+def _culprits(
+    subject: Subject, without: Callable[..., Outcome], fired: Collection[str] | None
+) -> tuple[list[str], list[str]]:
+    on = [p for p in subject.passes if p.name not in subject.config.disabled and not p.required]
+    return CulpritSearch(on, without, fired).culprits() or ([], [])
+
+
+def _charged(
+    trials: Trials, found: Blame, harm: str, guilty: list[str], enablers: list[str]
+) -> Blame:
+    subject, avoid = trials.subject, trials.subject.can.workaround
     return replace(
         found,
         headline=f"{' and '.join(guilty)} {'cause' if len(guilty) > 1 else 'causes'} {harm}.",
@@ -154,8 +165,23 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
         enablers=enablers,
         workaround="" if isinstance(avoid, Unavailable) else avoid(subject.config, guilty),
         trials=trials.count,
-        stage=next(info.stage for info in passes if info.name in guilty),
+        stage=next(info.stage for info in subject.passes if info.name in guilty),
     )
+
+
+def _wrong_gradients(trials: Trials, found: Blame) -> Blame:
+    def without(off: Collection[str], _last: Collection[str] = ()) -> Outcome:
+        """A pass that is held back leaves no gradients to judge."""
+        report(f"Searching the passes: trial {trials.count + 1}")
+        own = trials.without(off)
+        return replace(own, symptom=own.gradients) if own.symptom == "none" else own
+
+    guilty, enablers = _culprits(trials.subject, without, trials.judge.optimized.fired)
+    if guilty:
+        return _charged(trials, found, "wrong gradients", guilty, enablers)
+    stage = trials.judge.stages[-1].name
+    headline = f'The stage "{stage}" gives wrong gradients.'
+    return replace(found, headline=headline, stage=stage, trials=trials.count)
 
 
 def _wrong_provider(
@@ -269,9 +295,7 @@ def _wrong_export(trials: Trials, judgement: Judgement) -> Blame:
     check, graph = judgement.export, trials.exported
     assert check is not None
     if check.is_gradient:
-        stage = trials.judge.stages[-1].name
-        headline = f'The stage "{stage}" gives wrong gradients.'
-        return Blame(judgement.symptom, headline, str(check), stage=stage)
+        return _wrong_gradients(trials, Blame(judgement.symptom, "", str(check)))
     return Blame(
         judgement.symptom,
         "The model is already wrong unoptimized, so no pass is at fault.",

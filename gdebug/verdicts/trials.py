@@ -28,6 +28,8 @@ class Outcome:
     detail: str = ""
     error: float = math.inf
     """The outputs' relative error."""
+    gradients: Symptom = "none"
+    """Where only autograd can tell, since the exported graph is the forward pass."""
 
     @property
     def is_error(self) -> bool:
@@ -136,7 +138,9 @@ class Trials:
         found = judge.verdict(inputs, self.expected, actual, self._reference)
         if is_own:
             self.judgement = found
-        return Outcome(found.fault, found.fault_detail, found.relative)
+        export = found.export
+        gradients = export.deviation.verdict if export and export.is_gradient else "none"
+        return Outcome(found.fault, found.fault_detail, found.relative, gradients)
 
 
 def _optimizer(subject: Subject) -> Callable[[], Optimized]:

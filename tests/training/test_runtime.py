@@ -463,3 +463,12 @@ def test_what_the_export_drops_from_a_step_is_named_and_wrong_gradients_have_a_f
     writes, hooks = comparison.skipped[:2]
     assert 'writes to "1.running_mean"' in writes and 'hook of "2"' in hooks
     assert not comparison.ok and comparison.error == pytest.approx(2, abs=0.01)
+
+
+def test_a_pass_that_moves_only_the_gradients_is_blamed(debug, plant):
+    plant(lambda op, x: op.Tanh(x), lambda op, x: op.Sigmoid(x))
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+    nn.init.zeros_(model[0].weight)  # each function then gives one number, which the loss drops
+    blame = debug(model, torch.ones(2, 4), loss=lambda y: y[0, 0] - y[0, 1], **STEP).blame()
+    assert blame.passes == ["Planted"] and "Planted causes wrong gradients" in blame.headline
+    assert "rule.name not in ['Planted']" in blame.workaround
