@@ -44,6 +44,8 @@ class Inputs:
 
 Runner = Callable[[Inputs], Mapping[str, Any]]
 """Gives the outputs of one whole run as in production, by their names in the exported graph."""
+Timer = Callable[[Inputs, int], float]
+"""Gives the seconds of the quickest of so many whole runs."""
 
 
 class DeviceOutputs(dict[str, Any]):
@@ -182,6 +184,10 @@ class Capabilities:
     run: Callable[[Pipeline], AbstractContextManager[Runner]] | Unavailable = Unavailable(
         "This target cannot run a model."
     )
+    time_runs: Callable[[Pipeline], AbstractContextManager[Timer]] | Unavailable = Unavailable(
+        "The times include handing over the inputs and the results."
+    )
+    """Where the model runs, so that only the run counts."""
     notice_writes: Callable[[Config], None] | Unavailable = Unavailable(
         "This target borrows no weights."
     )

@@ -2,10 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from gdebug.backend.capabilities import Inputs, Pipeline, Runner, require
+from gdebug.backend.capabilities import Inputs, Pipeline, Runner, Timer, Unavailable, require
 from gdebug.backend.subject import Subject
 from gdebug.progress import check_cancelled
 
@@ -50,22 +52,33 @@ class Race:
 
 def race(first: Subject, second: Subject, rounds: int, may_give_up: bool = False) -> Race:
     """Each side is built anew: two builds of one model can differ by several percent."""
-    runner, inputs = require(first.can.run), first.exported.inputs
-    with runner(Pipeline(first.config)) as old, runner(Pipeline(second.config)) as new:
-        warm = [_quickest(run, inputs, 2) for run in (old, new)]
+    inputs = first.exported.inputs
+    with _timer(first) as old, _timer(second) as new:
+        warm = [quickest(inputs, 2) for quickest in (old, new)]
         # A turn's first run competes with the other side's threads, which spin for a while.
         least = 3 if max(warm) < _SLOW_SECONDS else 1
         runs = max(least, min(_MOST_RUNS, round(_TURN_SECONDS / max(warm))))
         ratios, seconds = list[float](), []
         for at in range(rounds):
             order = (old, new) if at % 2 else (new, old)
-            times = [_quickest(run, inputs, runs) for run in order]
+            times = [quickest(inputs, runs) for quickest in order]
             before, after = times if at % 2 else times[::-1]
             ratios.append(after / before)
             seconds.append(before)
             if may_give_up and at + 1 == _FIRST_LOOK and statistics.median(ratios) > 1:
                 break
     return Race(ratios, statistics.median(seconds))
+
+
+@contextmanager
+def _timer(subject: Subject) -> Iterator[Timer]:
+    asked, can = Pipeline(subject.config), subject.can
+    if isinstance(can.time_runs, Unavailable):
+        with require(can.run)(asked) as run:
+            yield partial(_quickest, run)
+    else:
+        with can.time_runs(asked) as timer:
+            yield timer
 
 
 def _quickest(run: Runner, inputs: Inputs, runs: int) -> float:

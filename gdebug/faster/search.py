@@ -89,6 +89,8 @@ class FasterSearch:
         which = "chosen" if ratio else "present"
         yield f"The check of the {which} setting: {self._checked.headline}"
         yield from (f"Skipped: {sentence}" for sentence in self._checked.skipped)
+        if isinstance(timer := self._first.can.time_runs, Unavailable):
+            yield timer.reason
         yield "Passes that are on and do not fire were not tried. The times hold for these sizes."
 
     def _choose_stages(self) -> None:

@@ -11,8 +11,10 @@ import onnx
 import pytest
 
 import gdebug
+from gdebug.backend.capabilities import Pipeline, Unavailable
 from gdebug.progress import Task
 from gdebug.session import engine_of
+from gdebug.workers.process import Worker
 from tests.fusions.test_stages import transposed_product
 from tests.models import conv_bn_relu, ops
 
@@ -38,7 +40,9 @@ def timed(monkeypatch):
 
                 yield counted
 
-        backend.can = replace(backend.can, run=runner)
+        backend.can = replace(
+            backend.can, run=runner, time_runs=Unavailable("By the test's clock.")
+        )
         return session
 
     return install
@@ -119,3 +123,12 @@ def test_with_a_name_it_times_that_pass_or_stage_alone(debug):
         assert s.passes[name].enabled == (seconds[True] < seconds[False])
     with pytest.raises(gdebug.UsageError, match="with no name"):
         s.choose_faster("ConvBNFusion", limit=0.1)
+
+
+@pytest.mark.slow
+def test_a_timed_run_sends_no_result_back(debug, monkeypatch):
+    now, replies, call = engine_of(debug(conv_bn_relu())).snapshot(), [], Worker.call
+    with now.can.time_runs(Pipeline(now.config)) as quickest:
+        monkeypatch.setattr(Worker, "call", lambda *a: replies.append(call(*a)) or replies[-1])
+        seconds = quickest(now.exported.inputs, 3)
+        assert replies == [seconds] and seconds > 0

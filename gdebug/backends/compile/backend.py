@@ -3,7 +3,7 @@
 import platform
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -124,6 +124,7 @@ class CompileBackend:
             new_inputs=lambda _config, _inputs: {},
             samples=self._binder,
             run=self._runner,
+            time_runs=lambda asked: nullcontext(partial(self._quickest, asked.config)),
             step=lambda graph, inputs: CompileExecutor(
                 self._worker, *self._at(graph, inputs), inputs
             ),
@@ -260,6 +261,9 @@ class CompileBackend:
         config, found = pipeline.config, self._capture(pipeline.config).found
         level = _LEVELS.get(pipeline.stages, "kernels") if pipeline.optimize else "dynamo"
         yield lambda inputs: self._whole(found).outputs(self._asked(config, inputs), level)
+
+    def _quickest(self, config: Config, inputs: Inputs, runs: int) -> float:
+        return float(self._call("timing", "quickest", self._asked(config, inputs), runs))
 
     def _measure(self, doing: str, method: str, graph: Graph, inputs: Inputs, *more: Any) -> Any:
         return self._call(doing, method, *self._at(graph, inputs), *more)

@@ -7,6 +7,7 @@ from typing import Any
 from gdebug.backend.capabilities import Rung
 from gdebug.backend.optimized import PassInfo, StageInfo
 from gdebug.backends.compile.messages import Switch
+from gdebug.tables import quoted_few
 
 DECOMPOSE, LOWER, FUSE = "decompose:", "lower:", "fuse:"
 PATTERNS, FUSIONS, VECTORIZE = "pattern_matcher", "fuse_kernels", "vectorize"
@@ -96,8 +97,10 @@ def workaround(names: Collection[str], switches: Mapping[str, Switch], given: An
             before = options.get("disabled_passes") or given.get("disabled_passes")
             options["disabled_passes"] = f"{before},{name}" if before else name
         elif switches[name].kind != "option":
+            nodes = list(dict.fromkeys(node for place in switches[name].places for node in place))
+            line = f"the line of {quoted_few(nodes)}" if nodes else "the line"
             remarks.append(
-                f"torch.compile has no option that switches off {name}. Move the line into a "
+                f"torch.compile has no option that switches off {name}. Move {line} into a "
                 "function under @torch.compiler.disable."
             )
     if mode and options:

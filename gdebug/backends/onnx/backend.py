@@ -40,6 +40,7 @@ from gdebug.backends.onnx.precision import code
 from gdebug.backends.onnx.precision.converting import Converter
 from gdebug.backends.onnx.precision.splicing import with_rounding
 from gdebug.backends.onnx.precision.tuner import OnnxTuner
+from gdebug.backends.onnx.program import OnnxProgram
 from gdebug.backends.onnx.stages.precision import PrecisionStage
 from gdebug.backends.onnx.stages.provider import ProviderStage
 from gdebug.backends.onnx.stages.runtime import RuntimeStage
@@ -129,6 +130,7 @@ class OnnxBackend:
             new_inputs=self._exports.sizes_in,
             samples=origin.binder,
             run=self._runner,
+            time_runs=lambda asked: running.timer(self._program(asked)),
             step=running.executor,
             before_stepping=running.before_stepping,
             fallbacks=running.fallbacks,
@@ -202,10 +204,13 @@ class OnnxBackend:
         check_folding(exported.graph, self._origin.store.limits)
         return fold_graphs(self._stages, exported, config)
 
-    def _runner(self, asked: Pipeline) -> AbstractContextManager[Runner]:
+    def _program(self, asked: Pipeline) -> OnnxProgram:
         graph = self.export(asked.config).graph
         check_values(graph, self._origin.store.limits)
-        program = fold_programs(self._stages, graph.program, asked)
+        return fold_programs(self._stages, graph.program, asked)
+
+    def _runner(self, asked: Pipeline) -> AbstractContextManager[Runner]:
+        graph, program = self.export(asked.config).graph, self._program(asked)
         if not asked.optimize and program.settings.device != "cpu":
             return self._running.runner_beside_cpu(program, graph.outputs)
         return self._running.runner(program, graph.outputs)

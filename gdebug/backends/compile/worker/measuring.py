@@ -10,7 +10,7 @@ import torch
 from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backends.compile.messages import Asked, Level
 from gdebug.backends.compile.private.inductor import Unit
-from gdebug.backends.compile.worker.calling import Driver, Slot, kernels_of, routine_of
+from gdebug.backends.compile.worker.calling import Driver, Program, Slot, kernels_of, routine_of
 from gdebug.backends.compile.worker.graphs.fx_routines import run_routine
 from gdebug.backends.compile.worker.model import InputCopy, Results
 from gdebug.backends.compile.worker.tape import OTHER_PATH
@@ -94,6 +94,14 @@ class _Marker(Driver):
                 )
         assert routine is not None
         return lambda args: run_routine(routine, args, around)
+
+
+def quickest_call(program: Program, asked: Asked, runs: int) -> float:
+    clock, seconds = _Clock(program.model.device), []
+    for _ in range(runs):
+        program.call(asked, "kernels", clock)
+        seconds.append(clock.seconds)
+    return min(seconds)
 
 
 def time_calls(trace: Trace, asked: Asked, level: Level, warmup: int, repeats: int) -> Measurement:

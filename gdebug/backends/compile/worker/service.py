@@ -143,6 +143,9 @@ class _Methods:
         level = trace.level if level == "dynamo" else level
         return measuring.time_calls(trace, asked, level, warmup, repeats)
 
+    def quickest(self, asked: Asked, runs: int) -> float:
+        return measuring.quickest_call(self._program(asked), asked, runs)
+
     def memory(self, asked: Asked, level: Level, reuse: bool) -> Any:
         trace = self._trace(asked)
         level = trace.level if level == "dynamo" else level

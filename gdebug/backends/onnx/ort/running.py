@@ -2,8 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from onnx import ModelProto
 
-from gdebug.backend.capabilities import DeviceOutputs, Inputs, Runner
+from gdebug.backend.capabilities import DeviceOutputs, Inputs, Runner, Timer
 from gdebug.backend.executor import Executor
 from gdebug.backend.measurements import Measurement, Sample
 from gdebug.backends.onnx.model import protos
@@ -190,21 +190,33 @@ class OnnxRunning:
         return OnnxExecutor(graph, file, inputs, workers(True), fallbacks)
 
     @contextmanager
-    def runner(self, program: OnnxProgram, outputs: Sequence[str]) -> Iterator[Runner]:
-        """One session for all calls. `outputs` are the exported graph's."""
+    def _in_one_session(self, program: OnnxProgram, method: str) -> Iterator[Callable[..., Any]]:
         worker, key = self.runtime.worker(program.settings.build), f"session {next(_session_keys)}"
 
-        def run(inputs: Inputs) -> Mapping[str, Any]:
+        def call(inputs: Inputs, *more: Any) -> Any:
             arguments = key, program.file.path, program.settings, program.feeds(inputs.values)
             with _advising(program.file):
-                results = worker.call("building and running the model", "run_model", *arguments)
+                return worker.call("building and running the model", method, *arguments, *more)
+
+        try:
+            yield call
+        finally:
+            worker.release(key)
+
+    def timer(self, program: OnnxProgram) -> AbstractContextManager[Timer]:
+        return self._in_one_session(program, "time_model")
+
+    @contextmanager
+    def runner(self, program: OnnxProgram, outputs: Sequence[str]) -> Iterator[Runner]:
+        """`outputs` are the exported graph's."""
+
+        def run(inputs: Inputs) -> Mapping[str, Any]:
+            results = call(inputs)
             pairs = pair_ends(outputs, list(results), program.output_keys)
             return {pairs[name]: data for name, data in results.items() if name in pairs}
 
-        try:
+        with self._in_one_session(program, "run_model") as call:
             yield run
-        finally:
-            worker.release(key)
 
     @contextmanager
     def runner_beside_cpu(self, program: OnnxProgram, outputs: Sequence[str]) -> Iterator[Runner]:

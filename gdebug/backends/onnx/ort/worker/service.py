@@ -31,7 +31,8 @@ def start(log: Path, *libraries: str) -> Service:
 
     functions = (
         *(sessions.about, placing.check_device, sessions.check_libraries),
-        *(sessions.run_model, placing.assignment, placing.run_part, racing.race),
+        *(sessions.run_model, sessions.time_model, racing.race),
+        *(placing.assignment, placing.run_part),
         *(optimizing.list_passes, optimizing.optimize, optimizing.optimize_in_place),
         *(optimizing.save, measuring.profile),
         *(training.differentiate, training.optimize_step, training.memory_clusters),

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import timeit
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -139,15 +140,27 @@ def run_whole(session: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: to_python(r, copy=True) for name, r in zip(names, results, strict=True)}
 
 
+def _kept(key: str, model: str, settings: SessionSettings) -> Any:
+    """The session is built on the first call for its key, and kept until that is freed."""
+    if key not in KEPT:
+        ort.set_seed(0)
+        options, providers = options_for(settings)
+        # Or its threads would spin on while the kernel or another session needs the cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        KEPT[key] = build(model, settings, options, providers)
+    return KEPT[key]
+
+
 def run_model(
     key: str, model: str, settings: SessionSettings, inputs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The session is built on the first call for its key, and kept until that is freed."""
     with fresh_log():
-        if key not in KEPT:
-            ort.set_seed(0)
-            options, providers = options_for(settings)
-            # Or its threads would spin on while the kernel or another session needs the cores.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-            KEPT[key] = build(model, settings, options, providers)
-        return run_whole(KEPT[key], inputs)
+        return run_whole(_kept(key, model, settings), inputs)
+
+
+def time_model(
+    key: str, model: str, settings: SessionSettings, inputs: Mapping[str, Any], runs: int
+) -> float:
+    with fresh_log():
+        session = _kept(key, model, settings)
+        return min(timeit.repeat(lambda: run_whole(session, inputs), number=1, repeat=runs))
