@@ -58,10 +58,18 @@ def options_table(step: PlannedStep) -> Table:
     ]
     peak, before = (format_bytes(found[key]) for key in ("peak_bytes", "unplanned_peak_bytes"))
     share = found["extra_flops"] / max(found["step_flops"], 1)
+    is_stated = any(option["stated_bytes"] is not None for option in found["options"])
     return Table(
         f"Predicted peak: {peak}"
         + (f", from {before}, for {share:.1%} more FLOPs" if step.plan else ""),
-        ("option", "on", "saves", "costs", "peak", "bytes saved"),
+        (
+            "option",
+            "on",
+            "saves",
+            "costs",
+            "peak",
+            "runtime states" if is_stated else "bytes saved",
+        ),
         rows,
         {"saves": format_bytes, "peak": format_bytes, "costs": format_flops},
         str(present_footprint(step)).splitlines(),

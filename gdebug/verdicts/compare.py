@@ -1,5 +1,6 @@
 """`session.compare()`: the judge's verdict, and the values that lead to it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -90,6 +91,9 @@ def explain(judge: Judge, judgement: Judgement, unoptimized: Outputs) -> Compari
             wrong = {n for n in differing if rows[n].name in behind or n in right.output_set}
         wrong |= {name for name, row in rows.items() if row.name == first_bad}
         rows = {n: replace(row, status="wrong") if n in wrong else row for n, row in rows.items()}
+        for name, row in rows.items():  # its figure leaves NaN and Inf out
+            if row.name == first_bad and row.verdict == "nonfinite":
+                rows[name] = replace(row, added=math.inf)
     tolerances = {name: walk.allowed[name] for name in walk.output_rows()}
     return Comparison(
         tuple(rows.values()), first_bad, judgement.export, tolerances, judgement, suspects

@@ -9,6 +9,7 @@ from gdebug.tensors.deviation import Tolerance
 from gdebug.verdicts.providers.baseline import excuse_outliers
 from gdebug.verdicts.scoring import deviations
 from tests.models import chain, conv_bn_relu, inputs_of, normal, parse, plain_run, transposed_matvec
+from tests.verdicts.copies import named
 
 
 @pytest.mark.slow
@@ -175,3 +176,12 @@ def test_a_providers_outlier_is_rounding_only_if_it_and_the_rest_are_near(first,
     assert found["y"].wrong == 1
     said = excuse_outliers(expected, actual, found, allowed)
     assert (found["y"].verdict == "none", "1 element" in said) == (is_excused, is_excused)
+
+
+def test_the_layer_that_first_gives_a_nan_leads_the_list(debug):
+    head = "g (float[8] x) => (float[8] y) { h = Mul(x, k) "
+    first = named(parse(head + "y = Abs(h) }", k=np.float32(1)))
+    second = named(parse(head + "y = Sqrt(h) }", k=np.float32(1 + 1e-6)))
+    x = np.array([1] * 7 + [-1], np.float32)
+    comparison = debug(first, x, against=second).compare()
+    assert (comparison.layers[0].name, comparison.layers[0].added) == ("y_node", np.inf)

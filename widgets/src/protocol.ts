@@ -173,7 +173,7 @@ export interface CompareDoc {
 export interface ComparedDoc {
   absolute: number | string | null;
   actual: string;
-  added: number;
+  added: number | string | null;
   cosine: number | string | null;
   expected: string;
   name: string;
@@ -373,7 +373,7 @@ export interface LargestArguments {
 }
 
 export interface LayerDoc {
-  added: number;
+  added: number | string | null;
   effect: number | string | null;
   name: string;
 }

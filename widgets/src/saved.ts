@@ -78,7 +78,7 @@ export function openSaved({ common, settings }: PageData): Source {
     const setting = on === null ? first : afterSwitch(names, on);
     if (!setting) {
       throw new Error(
-        `This page holds ${settings.length} settings of the passes, and another needs a running kernel. Reset goes back to the first.`,
+        `This page holds ${settings.length > 1 ? `${settings.length} settings` : "one setting"} of the passes, and another needs a running kernel. Reset goes back to the first.`,
       );
     }
     show(setting, pair);

@@ -206,7 +206,7 @@ def early_attribution(now: Optimization) -> AttributionDoc:
     """What the optimizer itself told."""
     result = now.result
     return {
-        "effects": {name: _effect(result.effects.get(name)) for name in result.fired},
+        "effects": {n: _effect(result.effects.get(n)) for n in result.fired + (result.rules or ())},
         "makers": dict(result.makers),
         "removers": dict(result.removers),
         "rewrites": _rewrites(now, result.makers, result.removers),

@@ -16,12 +16,12 @@ class ComparedDoc(TypedDict):
     absolute: Figure
     relative: Figure
     cosine: Figure
-    added: float
+    added: Figure
 
 
 class LayerDoc(TypedDict):
     name: Name
-    added: float
+    added: Figure
     effect: Figure
 
 
