@@ -76,7 +76,7 @@ def _export(model: Any, call: Call, shapes: Any) -> Any:
         with quiet("torch", "torch.onnx"), silent, _Exportable(), without_strays(model):
             return torch.onnx.export(
                 model,
-                call.args,
+                call.args if call.kwargs else (*call.args, {}),  # it takes a last dict for kwargs
                 kwargs=call.kwargs,
                 dynamo=True,
                 optimize=False,
