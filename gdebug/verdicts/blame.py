@@ -51,12 +51,12 @@ class Blame(Result):
     """The part of the headline that says what was compared with what, and on which inputs."""
     partition: Partition | None = None
     """The one in which a provider goes wrong."""
-    _lacking: Source | None = None
+    _line: Source | None = None
 
     @property
     def source(self) -> Source | None:
         """The line of your code that the node came from, or that the export lacks."""
-        return self.node.source if self.node else self._lacking
+        return self._line or (self.node.source if self.node else None)
 
     @property
     def finding(self) -> str:

@@ -301,7 +301,7 @@ def _wrong_export(trials: Trials, judgement: Judgement) -> Blame:
         "The model is already wrong unoptimized, so no pass is at fault.",
         str(check),
         node=None if check.lacking else graph.by_name.get(check.node or ""),
-        _lacking=check.lacking,
+        _line=check.lacking or check.line,
         unoptimized=True,
         stage="export",
         node_graph="exported",

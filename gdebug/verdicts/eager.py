@@ -30,6 +30,8 @@ class ExportCheck:
     """The torch function that this node stands for, or that the export lacks."""
     lacking: Source | None = None
     """The line of a call that has an effect only in eager mode."""
+    line: Source | None = None
+    """That of `call`, where the node has another or none, as in a helper or under `no_grad`."""
 
     @property
     def ok(self) -> bool:

@@ -247,3 +247,26 @@ def test_of_a_wrong_export_and_a_wrong_pass_the_one_that_matters_leads(debug):
     both = debug(Shifted(1.0, 1.0), torch.ones(8)).blame()
     assert (both.passes, both.unoptimized) == (["add_0_rule"], True)
     assert "agrees with the unoptimized model, which is wrong itself" in str(both)
+
+
+def pooled(h):
+    return nn.functional.avg_pool2d(h, 3, 1, 1, divisor_override=8)
+
+
+class Around(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.last = how, nn.Linear(4, 4)
+
+    def forward(self, x):
+        if self.how == "cond":
+            return self.last(torch.cond(x.abs().sum() > 0, pooled, torch.cos, (x,)) * 3)
+        with torch.no_grad():
+            h = pooled(x)
+        return self.last(h * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "line"), [("cond", "torch.cond("), ("helper", "avg_pool2d(")])
+def test_a_fault_has_its_line_where_the_exporter_records_none(debug, how, line):
+    assert line in debug(Around(how), torch.randn(2, 4, 4)).blame().source.code

@@ -83,10 +83,12 @@ class _Watcher(TorchFunctionMode):
         self._scopes = [""]
 
     def enter(self, scope: str, *_: Any) -> None:
-        self._scopes.append(scope)
+        if not torch.compiler.is_compiling():  # a branch of torch.cond may have no side effect
+            self._scopes.append(scope)
 
     def leave(self, *_: Any) -> None:
-        self._scopes.pop()
+        if not torch.compiler.is_compiling():
+            self._scopes.pop()
 
     def results(self, outputs: Sequence[torch.Tensor]) -> list[CallResult]:
         ends, tests = {self._places.get(tensor) for tensor in outputs}, {_PYTHON}
@@ -101,6 +103,8 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
         given, name = tensors_in((args, kwargs)), getattr(func, "__name__", str(func))
         reads = tuple(self._place_of(tensor) for tensor in given if tensor in self._places)
         first = given[0] if given and _is_readable(given[0]) and name != "__get__" else None

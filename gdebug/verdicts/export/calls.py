@@ -17,8 +17,12 @@ def _is_from(node: Node, call: CallResult) -> bool:
     return node.source is None or (node.source.file, node.source.line) in call.lines
 
 
-def _at(check: ExportCheck, node: Node, call: str | None) -> ExportCheck:
-    return replace(check, module=".".join(node.scope), node=node.name, call=call)
+def _at(check: ExportCheck, node: Node, call: CallResult | None) -> ExportCheck:
+    found = replace(check, module=".".join(node.scope), node=node.name)
+    if call is None:
+        return found
+    line = None if str(call.source) == str(node.source) else call.source
+    return replace(found, call=call.name, line=line)
 
 
 class MatchedCalls:
@@ -69,8 +73,8 @@ class MatchedCalls:
             own = {n: gap for n, gap in self._distances[at].items() if _is_from(producers[n], call)}
             if own and at not in self._matched:
                 value = min(own, key=own.__getitem__)
-                found = _at(check, producers[value], call.name)
-                return self._earlier(found, value, call.reads, self._feeding(value)) or found
+                earlier = self._earlier(check, value, call.reads, self._feeding(value))
+                return earlier or _at(check, producers[value], call)
         return self._earlier(check, check.output, returned, [])
 
     def _earlier(
