@@ -73,6 +73,8 @@ class EagerRecord:
     """By their `written` keys: the buffers and inputs that the call wrote to."""
     skipped: Sequence[str] = ()
     """A sentence for each thing that the call did and the graph cannot be held to."""
+    lost: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """What it left in the inputs that the graph does not write to."""
     calls: Callable[[], Sequence[CallResult]] = tuple
     """It runs the model once more, so it is only for an export that differs."""
     form: Mapping[str, str] | None = None

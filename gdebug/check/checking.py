@@ -295,7 +295,7 @@ class _Check:
         expected = {**record.outputs, **record.writes} if record else results[0]
         inputs = _as_arrays(bound.inputs)
         if carry is None:
-            carry = Carry(inputs, expected)
+            carry = Carry(inputs, expected, record.lost if record else {})
             self._notes.add([carry.words])
             self._skipped.add([carry.doubt])
             writes = any(map(is_written, results[1])) or (record and record.skipped)

@@ -6,6 +6,7 @@ Graphs do not state which output feeds which input, so that is told from names, 
 import re
 from collections.abc import Mapping, Sequence
 from itertools import permutations
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,19 @@ _GUESSED = (
 class Carry:
     """Worked out from the reference's first call."""
 
-    def __init__(self, inputs: Arrays, outputs: Arrays) -> None:
+    def __init__(
+        self, inputs: Arrays, outputs: Arrays, lost: Arrays = MappingProxyType({})
+    ) -> None:
+        """`lost` has what the reference left in inputs, and the graph does not."""
         arrays = {n: a for n, a in inputs.items() if isinstance(a, np.ndarray)}
         results = {
             n: a for n, a in outputs.items() if isinstance(a, np.ndarray) and not is_written(n)
         }
         self.pairs, self._guessed = _pair(arrays, results)
         """input → the output that it takes next"""
+        for name in lost.keys() & self.pairs.keys():
+            if not np.array_equal(lost[name], results[self.pairs[name]]):
+                del self.pairs[name]
         self._first, self._outputs = next(iter(inputs), None), list(outputs)
         rest = {n: a for n, a in arrays.items() if n not in self.pairs}
         own = [n for n in rest if not _OF_ENCODER.search(n.lower())]

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -182,3 +184,36 @@ def test_another_value_of_a_built_in_argument_is_said_to_be_unchecked(debug, tar
     assert s.check([{"x": -x, "temperature": 1.0}]).skipped == []
     (sentence,) = s.check([{"x": x, "temperature": 0.1}]).skipped
     assert "temperature=1.0 built in" in sentence
+
+
+def replacing(x, cache):
+    y, cache["t"] = x + cache["t"], x.sin()
+    return y
+
+
+def writing(x, cache):
+    y = x + cache["t"]
+    cache["t"].copy_(x.sin())
+    return y
+
+
+@pytest.mark.parametrize(
+    ("model", "target"), [(replacing, "onnx"), (replacing, "torch"), (writing, "onnx")]
+)
+def test_state_in_a_dict_that_the_export_loses_shows_at_the_second_step(debug, model, target):
+    x, cache = torch.arange(4.0), {"t": torch.ones(4)}
+    s = debug(model, (x, cache), target=target)
+    assert '"cache_t"' in s.compare().skipped[0]
+    report = s.check(steps=2)
+    first, second = (model(x, cache) for _ in range(2))
+    assert verdicts(report) == [True, False] and not report.notes
+    assert report.rows[1].error == pytest.approx(float((first - second).norm() / second.norm()))
+
+
+def test_tensors_that_no_graph_gives_back_are_said_to_be_unchecked(debug):
+    def model(x, seen):
+        seen.append(x.sin())
+        return x * 2, SimpleNamespace(boxes=x.cos())
+
+    stored, returned = debug(model, (torch.ones(4), []), target="torch").compare().skipped
+    assert "adds a tensor to a list" in stored and "inside a SimpleNamespace" in returned

@@ -15,13 +15,22 @@ from gdebug.backends.pytorch.calls import trace_calls
 from gdebug.backends.pytorch.gpu import asserts
 from gdebug.backends.pytorch.gpu.tf32 import tf32_on
 from gdebug.backends.pytorch.modules import WAS_SHARED, Call, borrowed, cause_of, tensors_in
-from gdebug.backends.pytorch.private import version_of
+from gdebug.backends.pytorch.outputs import tensors_of
+from gdebug.backends.pytorch.private import pytree, version_of
 from gdebug.backends.pytorch.state import ModuleState, is_same_content
 from gdebug.backends.quiet import quiet
 from gdebug.errors import InputError, ModelError
 from gdebug.tables import quoted_few
 
 _SAMPLED = 256
+_STORED = (
+    "PyTorch adds a tensor to a list or dict among its arguments, and does not return it. The "
+    "export has no such effect, so a second call may differ, and that is not tried."
+)
+_UNSEEN = (
+    "The model returns tensors inside a {}, which the export drops, so they were not compared. "
+    "Return them in a tuple or a dict, or register the class with torch.export."
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,8 @@ class EagerRun:
     buffers: Mapping[str, Any]
     """By path: those that it wrote to."""
     inputs: Mapping[int, Any]
-    """By position among the call's tensors: those that it wrote to."""
+    """By position among the call's tensors: those that it wrote to, or replaced in their list or
+    dict."""
     state: ModuleState | None = None
     """As the call left the module, if that was asked for."""
     added: Sequence[str] = ()
@@ -51,7 +61,10 @@ class EagerRun:
         return replace(
             self.record,
             writes={written(name): data for name, data in writes.items() if name in carried},
-            skipped=[sentence] if dropped else [],
+            skipped=[*[sentence] * bool(dropped), *self.record.skipped],
+            lost={
+                name: data for name, data in writes.items() if name in dropped and name in inputs
+            },
         ).named(outputs)
 
 
@@ -70,8 +83,11 @@ def run_eagerly(
                 part = to_array(tensor.reshape(-1)[::stride])
                 seen.append(ModuleOutput(scope, tuple(tensor.shape), stride, part))
 
+    # It keeps what it wrote before, though a graph may not. The first input is data.
+    kept = {at: data for at, data in after.inputs.items() if at} if after else {}
+    call = call.holding(kept)
     own = call.copy()
-    versions = list(map(version_of, given := own.tensors()))
+    versions, layout = list(map(version_of, given := own.tensors())), _layout(own)
     with borrowed(module, call) as before:
         if after and after.state:
             after.state.restore()
@@ -89,7 +105,9 @@ def run_eagerly(
         buffers = {path: to_array(now) for path, now in before.written_since(module).items()}
         state = ModuleState(module, arguments=before.arguments) if keeps_state else None
         added = before.added_to_arguments()
-    inputs = {
+    known = {id(tensor) for tensor in (*given, *tensors_in(result))}
+    left = own.tensors() if (is_alike := _layout(own) == layout) else given
+    inputs = kept | {
         at: to_array(now)
         for at, (now, was) in enumerate(zip(given, call.tensors(), strict=True))
         if now.layout == torch.strided and not now.is_nested
@@ -100,14 +118,31 @@ def run_eagerly(
             f"The model writes to its input {shared[0] + 1}, which shares storage with another. In "
             'an exported graph each input has its own. Pass a clone, or use target="compile".'
         )
+    inputs |= {at: to_array(now) for at, now in enumerate(left) if id(now) not in known}
+    skipped = [_STORED] * (not is_alike and not known.issuperset(map(id, own.tensors())))
+    skipped += map(_UNSEEN.format, _holders_of_unseen(result, known))
     devices = (tensor.device for tensor in (*module.parameters(), *given))
     record = EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
+    record = replace(record, skipped=skipped)
     if isinstance(result, Mapping):
         named = ((key, value, t) for key, value in result.items() for t in tensors_in(value))
         record = replace(record, keys=tuple(str(k) if t is v else "" for k, v, t in named))
     if after is None:
         record = replace(record, calls=partial(trace_calls, module, call, outputs))
     return EagerRun(record, buffers, inputs, state, added)
+
+
+def _layout(call: Call) -> Any:
+    leaves, structure = pytree.tree_flatten((call.args, call.kwargs))
+    return structure, [isinstance(leaf, torch.Tensor) for leaf in leaves]
+
+
+def _holders_of_unseen(result: Any, known: set[int]) -> list[str]:
+    """The classes of the objects in it that hold other tensors. A key-value cache is no result."""
+    leaves = pytree.tree_leaves(result)
+    holders = (it for it in leaves if not known.issuperset(map(id, tensors_of(it))))
+    kinds = dict.fromkeys(map(type, holders))
+    return [k.__name__ for k in kinds if not any("Cache" in base.__name__ for base in k.__mro__)]
 
 
 def tried_eagerly(
