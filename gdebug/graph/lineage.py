@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 
 from gdebug.gc_pause import gc_paused
+from gdebug.graph.drafts import changed
 from gdebug.graph.model import Graph, Node, Provenance, Trait, Value
 
 _LARGEST_GROUP = 24
@@ -57,7 +58,7 @@ def _link(
         }
         sources = (origin.source for origin in (main, *origins) if origin and origin.source)
         nodes.append(
-            replace(
+            changed(
                 node,
                 origins=tuple(dict.fromkeys(name for o in origins for name in o.origins)),
                 scope=main.scope if main and evidence.trust_names else _own_scope(node, main),
@@ -81,7 +82,7 @@ def _body_of(node: Node | None, key: str) -> Graph:
 def _inherit(value: Value, before: Graph, counterparts: Mapping[str, str]) -> Value:
     counterpart = before.values.get(counterparts.get(value.name, ""))
     origin = counterpart.origin if counterpart else None
-    return value if value.origin == origin else replace(value, origin=origin)
+    return value if value.origin == origin else changed(value, origin=origin)
 
 
 def _counterparts(before: Graph, after: Graph, evidence: Evidence) -> dict[str, str]:
@@ -166,8 +167,7 @@ class _Tracer:
             group = [waiting.popitem()[1]]
             for node in group:
                 for name in node.reads + node.writes:
-                    maker = self.after.producers.get(name)
-                    if maker is None or name in self.anchors:
+                    if name in self.anchors or not (maker := self.after.producers.get(name)):
                         continue
                     users = self.after.consumers.get(name, [])
                     if len(users) == 1:  # a shared helper would merge unrelated rewrites
@@ -177,7 +177,8 @@ class _Tracer:
 
     def _region(self, group: Sequence[Node]) -> tuple[str, ...]:
         ends = {self.anchors[n] for node in group for n in node.writes if n in self.anchors}
-        starts = {self.anchors[n] for node in group for n in node.reads if n in self.anchors}
+        reads = [name for node in group for name in node.reads]
+        starts = {self.anchors[name] for name in reads if name in self.anchors}
         reached: dict[str, Node] = {}
         stack = list(ends)
         while stack:
@@ -193,11 +194,11 @@ class _Tracer:
             if not fed.isdisjoint(node.reads):
                 fed.update(node.writes)
                 region.append(node)
+        if len(region) == len(ordered):
+            return tuple([node.name for node in region])
         made = {name for node in group for name in node.writes}
         whole = ends <= fed and all(
-            name in self.anchors or name in self.after.constants or name in made
-            for node in group
-            for name in node.reads
+            name in self.anchors or name in self.after.constants or name in made for name in reads
         )
         return tuple(node.name for node in (region if whole and region else ordered))
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from gdebug.backends.onnx.graph.ops import VIEWS
+from gdebug.graph.drafts import changed
 from gdebug.graph.model import Graph, Node, Value
 from gdebug.graph.sizes import UNKNOWN, bits_of
 
@@ -51,7 +52,7 @@ def with_aliases(graph: Graph, unsized: Collection[str] = (), device: str = "cpu
                 bases[name] = base
                 uses[base] += uses[name]
             if (alias := bases.get(name) and source) != result.alias_of:
-                values[name] = replace(result, alias_of=alias)
+                values[name] = changed(result, alias_of=alias)
         for name in node.reads:
             uses[bases.get(name, name)] -= 1
     # A value is freed after its last reader, so one that has none stays until the run ends.

@@ -13,6 +13,7 @@ from gdebug.backends.onnx.graph.metadata import scope_and_source
 from gdebug.backends.onnx.graph.ops import attribute_value, defaults_of, traits_of
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.weights import dense
+from gdebug.graph.drafts import made
 from gdebug.graph.model import Graph, Kind, Node, ShapeOrigin, Trait, Value
 from gdebug.graph.sizes import Dim, concrete
 
@@ -114,7 +115,8 @@ class _ProtoConverter:
 
     def _stored(self, name: str, tensor: TensorProto, kind: Kind) -> Value:
         shape, dtype = tuple(tensor.dims[:]), protos.dtype_name(tensor.data_type)
-        return Value(name, dtype, shape, kind, shape, "model", None, name, None, _literal(tensor))
+        literal = _literal(tensor) if math.prod(shape) <= _LITERAL_ELEMENTS else None
+        return made(Value, name, dtype, shape, kind, shape, "model", None, name, None, literal)
 
     def _computed(self, name: str, kind: Kind, declared: Mapping[str, Type]) -> Value:
         (dtype, shape), origin = declared.get(name, (None, None)), "model"
@@ -124,7 +126,8 @@ class _ProtoConverter:
             if better is not None and better != shape:
                 shape, origin = better, better_origin
         sizes = self._concrete(shape)
-        return Value(name, dtype, shape, kind, sizes, None if shape is None else origin, None, name)  # type: ignore[arg-type]
+        shape_from = None if shape is None else origin
+        return made(Value, name, dtype, shape, kind, sizes, shape_from, None, name)
 
     def _node(
         self,
@@ -162,7 +165,8 @@ class _ProtoConverter:
             traits |= Trait.RANDOM
         if op == "MatMulNBits" and attributes.get("accuracy_level") == _INT8_ACTIVATIONS:
             traits |= Trait.QUANTIZES
-        return Node(
+        return made(
+            Node,
             name,
             op,
             inputs,

@@ -17,6 +17,7 @@ from gdebug.graph.model import Graph, Node
 from gdebug.graph.sizes import Dim
 
 NCHWC, NHWC = "com.microsoft.nchwc", "com.ms.internal.nhwc"
+_TOKENS = re.compile(r"_token_\d+(_token_\d+)*$")
 
 
 @dataclass
@@ -91,9 +92,7 @@ def _replaced(node: NodeProto, before: Graph) -> Node | None:
         stem = node.name.removeprefix(WIDENED)
         names = (re.sub(rf"{mark}_nchwc(_token_\d+)?$", "", stem) for mark in ("", "_[a-z]+"))
         return next((before.producers[name] for name in names if name in before.producers), None)
-    old = before.by_name.get(node.name) or before.by_name.get(
-        re.sub(r"(_token_\d+)+$", "", node.name)
-    )
+    old = before.by_name.get(node.name) or before.by_name.get(_TOKENS.sub("", node.name))
     return old if old is not None and old.op in node.op_type else None
 
 

@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 from itertools import islice
 
 import onnx
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from gdebug.backends.onnx.graph.convert import Type, declared_types
 from gdebug.backends.onnx.model import protos
@@ -23,8 +23,12 @@ class Stated:
     model: ModelProto
 
     @cached_property
+    def graphs(self) -> list[GraphProto]:
+        return list(protos.graphs(self.model.graph))
+
+    @cached_property
     def inferred(self) -> Mapping[str, Type]:
-        return _by_onnx(self.model)
+        return _by_onnx(self.model, is_flat=len(self.graphs) == 1)
 
 
 def infer_types(
@@ -38,7 +42,7 @@ def infer_types(
     model = stated.model
     found: Found = {
         name: (kind, "model")
-        for graph in protos.graphs(model.graph)
+        for graph in stated.graphs
         for name, kind in declared_types(graph).items()
     }
     wanted = [name for node in model.graph.node for name in node.output[:] if name]
@@ -139,9 +143,12 @@ def _all_types(model: ModelProto) -> dict[str, Type]:
     return types | declared_types(model.graph)
 
 
-def _by_onnx(model: ModelProto, follow_data: bool = False) -> dict[str, Type]:
+def _by_onnx(
+    model: ModelProto, follow_data: bool = False, is_flat: bool = False
+) -> dict[str, Type]:
     try:
-        return _all_types(onnx.shape_inference.infer_shapes(model, data_prop=follow_data))
+        inferred = onnx.shape_inference.infer_shapes(model, data_prop=follow_data)
+        return declared_types(inferred.graph) if is_flat else _all_types(inferred)
     except Exception:  # a model that inference rejects can still be drawn, and may even run
         return {}
 
