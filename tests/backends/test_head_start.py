@@ -7,9 +7,10 @@ import pytest
 
 import gdebug
 from gdebug.backends.onnx import head_start
+from gdebug.examples import small_cnn
 from gdebug.magic import _debug_for_a_page
 from gdebug.workers.process import Worker
-from tests.models import conv_bn_relu, ops, parse, plain_saved
+from tests.models import conv_bn_relu, ops, parse, plain_saved, wiring
 
 
 @pytest.fixture
@@ -69,3 +70,20 @@ def test_the_first_picture_does_not_wait_for_weights(sent, tmp_path):
     (tmp_path / "w").unlink()
     with _debug_for_a_page({"model": path}) as s:
         assert s.exported.nodes and "optimize" not in sent
+
+
+@pytest.mark.slow
+def test_a_small_file_is_begun_on_whole_and_gives_the_same_session(sent, tmp_path):
+    model = small_cnn()
+    for node in model.graph.node[::2]:
+        node.name = ""
+    onnx.save(model, path := tmp_path / "model.onnx")
+    with _debug_for_a_page({"model": path}) as s, gdebug.debug(model) as other:
+        path.unlink()
+        assert s.exported.program.file.whole is not None
+        assert wiring(s.optimized) == wiring(plain_saved(model, tmp_path))
+        assert sent.count("optimize") == 1
+        assert s.optimized.to_dict() | {"name": ""} == other.optimized.to_dict() | {"name": ""}
+        assert s.compare().ok
+        s.save(tmp_path / "s.gdebug")
+    gdebug.load(tmp_path / "s.gdebug", model).close()

@@ -28,7 +28,7 @@ from gdebug.backend.tuner import Tuner
 from gdebug.backends.onnx import repro
 from gdebug.backends.onnx.exports import Exports, place_of
 from gdebug.backends.onnx.fusions.stages import OrtFusionsStage, TransformersStage
-from gdebug.backends.onnx.head_start import may_start_ahead
+from gdebug.backends.onnx.head_start import begin_optimizing
 from gdebug.backends.onnx.model.digest import digest_of
 from gdebug.backends.onnx.model.origin import FixedOrigin, Origin, open_origin
 from gdebug.backends.onnx.model.source import ModelFile, OnnxSource, Store, read_model
@@ -65,13 +65,23 @@ def open_backend(request: OpenRequest, config: Config) -> Backend:
         runtime = OnnxRuntime(store.workspace, request.runtime, device, libraries)
         runtime.device(config.device, place_of(config).provider_options)  # before a slow export
         store = replace(store, from_ort=runtime.from_ort)
-        origin = open_origin(request.model, store)
+        origin: Origin
+        if request.is_for_a_page and request.is_onnx and against is None:
+            begin = partial(begin_optimizing, runtime, _in_runtime(config, runtime), store.limits)
+            origin = FixedOrigin(read_model(request.model, store, begin), store)
+        else:
+            origin = open_origin(request.model, store)
         origin.bind(config.inputs, dict(config.dims))
         second = None if against is None else read_model(against, store)
-        backend = OnnxBackend(origin, runtime, request.caches, second)
-        if request.is_for_a_page and request.is_onnx and second is None:
-            backend.begin_optimizing(backend.resolve(config))
-        return backend
+        return OnnxBackend(origin, runtime, request.caches, second)
+
+
+def _in_runtime(config: Config, runtime: OnnxRuntime) -> Config:
+    """With its level, order and device in the runtime's own words."""
+    options = config.options_as(InferenceOptions)
+    level, order = (runtime.option(name, getattr(options, name)) for name in ("level", "order"))
+    device = runtime.device(config.device, place_of(config).provider_options)
+    return replace(config, device=device, options=replace(options, level=level, order=order))
 
 
 def _libraries(custom_ops: Any) -> tuple[str, ...]:
@@ -145,15 +155,13 @@ class OnnxBackend:
         )
 
     def resolve(self, config: Config) -> Config:
-        options, runtime = config.options_as(InferenceOptions), self._runtime
-        level, order = (runtime.option(name, getattr(options, name)) for name in ("level", "order"))
-        if self._second and level == "disable" and order != "default":
+        config = _in_runtime(config, self._runtime)
+        options = config.options_as(InferenceOptions)
+        if self._second and options.level == "disable" and options.order != "default":
             raise UsageError('The second model runs as it is. An order needs level= too, as "all".')
         if self._second and options.precision:
             raise UsageError(_NO_PRECISION)
-        options = replace(options, level=level, order=order)
-        device = runtime.device(config.device, place_of(config).provider_options)
-        return self._precision.resolve(replace(config, device=device, options=options))
+        return self._precision.resolve(config)
 
     def stages(self, config: Config) -> Sequence[StageInfo]:
         return [info for stage in self._stages if (info := stage.info(config))]
@@ -189,14 +197,6 @@ class OnnxBackend:
             return exported.digest() + digest_of(other)
 
         return replace(exported, digest=digest)
-
-    def begin_optimizing(self, config: Config) -> None:
-        """Give the runtime a file that no earlier stage changes, while its graph is described."""
-        file = self._origin.bind(config.inputs, dict(config.dims)).source.file
-        options, limits = config.options_as(InferenceOptions), self._origin.store.limits
-        is_first = self._runtime.is_installed and options.precision is None
-        if is_first and may_start_ahead(file, limits):
-            self._running.begin_rewrite(file, self._session.all_on(config).handed())
 
     def optimize(self, config: Config) -> Optimized:
         self._origin.store.workspace.check_open()

@@ -1,10 +1,15 @@
-"""Whether ONNX Runtime may begin on a model before the model has been described."""
+"""Having ONNX Runtime begin on a model before the model has been described."""
 
 from onnx import GraphProto, ModelProto
 
+from gdebug.backend.config import Config
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.source import ModelFile
+from gdebug.backends.onnx.options import InferenceOptions
+from gdebug.backends.onnx.ort.running import begin_rewrite
+from gdebug.backends.onnx.ort.runtime import OnnxRuntime
 from gdebug.backends.onnx.program import describe
+from gdebug.backends.onnx.stages.runtime import all_on
 from gdebug.backends.oversize import check_folding
 from gdebug.limits import Limits
 
@@ -12,7 +17,15 @@ _LEAST_NODES = 2_000
 """A smaller model is described before the worker has started."""
 
 
-def may_start_ahead(file: ModelFile, limits: Limits) -> bool:
+def begin_optimizing(runtime: OnnxRuntime, config: Config, limits: Limits, file: ModelFile) -> bool:
+    """If no earlier stage changes the file. Returns whether it began."""
+    is_first = runtime.is_installed and config.options_as(InferenceOptions).precision is None
+    if begins := is_first and _may_start_ahead(file, limits):
+        begin_rewrite(runtime, file, all_on(config).handed())
+    return begins
+
+
+def _may_start_ahead(file: ModelFile, limits: Limits) -> bool:
     """It must not make the first picture wait for the weights, nor fold a value over the limit."""
     if len(file.model.graph.node) < _LEAST_NODES or not file.weights.is_ready:
         return False

@@ -15,10 +15,11 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 Data = bytes | mmap
 
 
-def split(data: Data, limits: Limits) -> tuple[bytes, dict[int, range]]:
+def split(data: Data, limits: Limits, whole: bool = False) -> tuple[bytes, dict[int, range]]:
     """The model without its large `raw_data`, and where that lies, by the initializer's position.
 
-    Raises EOFError if the data ends inside a field, and ValueError if it is no protobuf.
+    With `whole` it is only checked. Raises EOFError if the data ends inside a field, and
+    ValueError if it is no protobuf.
     """
     places: dict[int, range] = {}
     nodes = initializers = 0
@@ -32,7 +33,7 @@ def split(data: Data, limits: Limits) -> tuple[bytes, dict[int, range]]:
             nodes += inner == _NODE
             if nodes > limits.nodes:
                 raise too_many_nodes(limits)
-            if inner == _INITIALIZER and last - content > INLINE_BYTES:
+            if not whole and inner == _INITIALIZER and last - content > INLINE_BYTES:
                 tensor, place = _without_raw_data(data, content, last)
                 graph += [data[copied:first], _field(inner, tensor)]
                 copied = last
@@ -56,7 +57,7 @@ def _without_raw_data(data: Data, start: int, stop: int) -> tuple[bytes, range |
 def _fields(data: Data, at: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's tag, where it begins, where its content begins, and where it ends."""
     while at < stop:
-        tag, content = _varint(data, at)
+        tag, content = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
         if tag < 8 or tag & 7 not in (0, 2, *_FIXED_WIDTHS):
             raise ValueError(f"byte {at:,} begins no field")
         if tag & 7 == 2:

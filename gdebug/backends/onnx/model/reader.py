@@ -39,6 +39,8 @@ _TEXT_FORMS = {
 _DEEPEST_TEXT = 100  # protobuf's own bound; ONNX's text parser has none, and overflows its stack
 _TOO_DEEP = "nests its graphs deeper than protobuf can read, which is about 30 levels"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_LIGHT_BYTES = 16 << 20
+Places = Mapping[int, range] | None
 
 
 def what_else(start: bytes) -> str | None:
@@ -79,8 +81,11 @@ def _models_in(folder: Path) -> list[Path]:
     return [*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]
 
 
-def read(path: Path, file: IO[bytes], limits: Limits) -> tuple[ModelProto, Mapping[int, range]]:
-    """The model without its large initializers, and where in the file those lie, by position."""
+def read(path: Path, file: IO[bytes], limits: Limits) -> tuple[ModelProto, Places]:
+    """The model without its large initializers, and where in the file those lie, by position.
+
+    A small file that names no other is read whole, and has None for that.
+    """
     start = file.read(1024)
     if not start.strip():
         raise ModelError(f"{path} is empty.")
@@ -119,13 +124,12 @@ def _text(path: Path, file: IO[bytes], form: str) -> ModelProto:
         raise ModelError(f"{path} is not an ONNX model in the {form} form: {reason}") from None
 
 
-def _binary(
-    path: Path, file: IO[bytes], start: bytes, limits: Limits
-) -> tuple[ModelProto, Mapping[int, range]]:
+def _binary(path: Path, file: IO[bytes], start: bytes, limits: Limits) -> tuple[ModelProto, Places]:
     try:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            light, places = protobuf_scan.split(data, limits)
-        return ModelProto.FromString(light), places
+            is_whole = len(data) <= _LIGHT_BYTES and data.find(b"location") < 0
+            light, places = protobuf_scan.split(data, limits, is_whole)
+        return ModelProto.FromString(light), None if is_whole else places
     except (GdebugError, OSError, MemoryError):
         raise
     except Exception as error:

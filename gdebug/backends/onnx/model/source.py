@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO
@@ -53,6 +53,8 @@ class ModelFile:
     model: ModelProto
     workspace: Workspace
     weights: Weights
+    whole: "ModelFile | None" = field(default=None, init=False)
+    """The same model with its tensors, if the optimizer has begun on that."""
 
     @cached_property
     def path(self) -> str:
@@ -104,30 +106,44 @@ def is_onnx(model: object) -> bool:
 
 
 @gc_paused()
-def read_model(model: str | os.PathLike[str] | ModelProto, store: Store) -> OnnxSource:
-    path = None
+def read_model(
+    model: str | os.PathLike[str] | ModelProto,
+    store: Store,
+    begin: Callable[[ModelFile], bool] = lambda _: False,
+) -> OnnxSource:
+    """`begin` gets the model as soon as it is in shape, and says whether it took it."""
+    path, is_whole = None, False
     if isinstance(model, ModelProto):
         title = model.graph.name or "model"
         with blaming_the_model(title):
             proto = _from_memory(model, store)
     else:
         path = Path(os.path.expanduser(model))
-        title, proto = path.name, _from_file(path, store)
+        title, (proto, is_whole) = path.name, _from_file(path, store)
     with blaming_the_model(title):
         made_up = frozenset(normalize(proto))
+        file = first = ModelFile(proto, store.workspace, store.weights)
+        has_begun = begin(first)
+        if is_whole:
+            file = replace(first, model=store.weights.take(proto, path))
+            file.whole = first if has_begun else None
     path = path.absolute() if path and path.suffix.lower() != ".ort" else None
-    return OnnxSource(title, ModelFile(proto, store.workspace, store.weights), None, path, made_up)
+    return OnnxSource(title, file, None, path, made_up)
 
 
-def _from_file(path: Path, store: Store) -> ModelProto:
+def _from_file(path: Path, store: Store) -> tuple[ModelProto, bool]:
+    """The model, and whether it still holds all its tensors."""
     note_read(path)
     with reader.opened(path) as file, blaming_the_model(path.name):
         if store.from_ort and reader.is_ort_format(file):
-            return _from_memory(_converted(path, file, store.workspace, store.from_ort), store)
+            converted = _converted(path, file, store.workspace, store.from_ort)
+            return _from_memory(converted, store), False
         model, places = reader.read(path, file, store.limits)
         check_bounds(model, store.limits)
+        if places is None:
+            return model, True
         apart = {at: partial(pieces_of, file, place) for at, place in places.items()}
-        return store.weights.take(model, path, apart)
+        return store.weights.take(model, path, apart), False
 
 
 def _converted(

@@ -60,8 +60,15 @@ def _advising(file: ModelFile) -> Iterator[None]:
 def _optimizing(
     file: ModelFile, settings: SessionSettings, weights: NewWeights | None
 ) -> tuple[str, str, SessionSettings, NewWeights | None, bool]:
+    file = file.whole if file.whole and weights is None else file
     is_heavy = len(file.model.graph.initializer) > _MANY_WEIGHTS or file.weight_bytes > _HEAVY_BYTES
     return "optimize", file.path, settings, weights, is_heavy
+
+
+def begin_rewrite(runtime: OnnxRuntime, file: ModelFile, settings: SessionSettings) -> None:
+    """Set the worker to it without waiting. `OnnxRunning.rewrite` then takes up the result."""
+    runtime.begin_asking(settings)
+    runtime.worker(settings.build).begin(*_optimizing(file, settings, None))
 
 
 def _before_the_copy(worker: Worker, file: ModelFile, settings: SessionSettings) -> Any:
@@ -93,11 +100,6 @@ class OnnxRunning:
         model = ModelProto.FromString(data)
         drop_repeated_constants(model)
         return model, log
-
-    def begin_rewrite(self, file: ModelFile, settings: SessionSettings) -> None:
-        """Set the worker to it without waiting. `rewrite` then takes up the result."""
-        self.runtime.begin_asking(settings)
-        self.runtime.worker(settings.build).begin(*_optimizing(file, settings, None))
 
     @contextmanager
     def before_stepping(self, graph: str) -> Iterator[None]:

@@ -25,6 +25,12 @@ from gdebug.graph.model import Graph, Provenance
 from gdebug.progress import report
 
 
+def all_on(config: Config) -> SessionSettings:
+    """Unlike a stage's `settings`, this does not wait for the runtime to list its passes."""
+    options = config.options_as(OnnxOptions)
+    return replace(place_of(config), level=options.level, order=options.order)
+
+
 class RuntimeStage:
     def __init__(self, running: OnnxRunning, only_on_request: bool = False) -> None:
         """Even at the level "disable" a session inlines functions and adds casts. With
@@ -39,15 +45,10 @@ class RuntimeStage:
             return None
         return StageInfo(passes.STAGE, tuple(self._runtime.passes_for(place)))
 
-    def all_on(self, config: Config) -> SessionSettings:
-        """Unlike `settings`, this does not wait for the runtime to list its passes."""
-        options = config.options_as(OnnxOptions)
-        return replace(place_of(config), level=options.level, order=options.order)
-
     def settings(self, config: Config) -> SessionSettings:
         known = self._runtime.passes_for(place_of(config))
         off = tuple(info.name for info in known if info.name in config.disabled)
-        return replace(self.all_on(config), disabled=off)
+        return replace(all_on(config), disabled=off)
 
     def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
         file = self._running.materialized(program) if program.is_rewritten else program.file
