@@ -139,10 +139,8 @@ def _for_model(engine: Engine, archive: Archive, contents: Contents) -> Contents
             optimized = old.optimize(plain.config).graph, plain.graph("optimized")
             step = Rerecorded((graph, snapshot.exported.graph), optimized)
             return _carried(engine, contents, step)
-    why, other = (
-        "the hash of its ops and weights differs",
-        _other_version(engine, contents, _EXPORTERS),
-    )
+    why = "the hash of its ops and weights differs"
+    other = _other_version(engine, contents, _EXPORTERS)
     if engine.request.is_pytorch and (other or "torch" not in contents.versions):
         other = other or "The file does not say which torch it is from"
         why += f". {other}, and another version can export even the same code as other ops"

@@ -191,6 +191,11 @@ def replacing(x, cache):
     return y
 
 
+def keeping(x, cache):
+    y, cache["t"] = x + cache["t"], x
+    return y
+
+
 def writing(x, cache):
     y = x + cache["t"]
     cache["t"].copy_(x.sin())
@@ -198,7 +203,7 @@ def writing(x, cache):
 
 
 @pytest.mark.parametrize(
-    ("model", "target"), [(replacing, "onnx"), (replacing, "torch"), (writing, "onnx")]
+    ("model", "target"), [(replacing, "onnx"), (keeping, "torch"), (writing, "onnx")]
 )
 def test_state_in_a_dict_that_the_export_loses_shows_at_the_second_step(debug, model, target):
     x, cache = torch.arange(4.0), {"t": torch.ones(4)}

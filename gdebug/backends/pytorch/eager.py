@@ -1,6 +1,7 @@
 """A model's own result in PyTorch, for one call or for several in a row."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -105,8 +106,6 @@ def run_eagerly(
         buffers = {path: to_array(now) for path, now in before.written_since(module).items()}
         state = ModuleState(module, arguments=before.arguments) if keeps_state else None
         added = before.added_to_arguments()
-    known = {id(tensor) for tensor in (*given, *tensors_in(result))}
-    left = own.tensors() if (is_alike := _layout(own) == layout) else given
     inputs = kept | {
         at: to_array(now)
         for at, (now, was) in enumerate(zip(given, call.tensors(), strict=True))
@@ -118,9 +117,13 @@ def run_eagerly(
             f"The model writes to its input {shared[0] + 1}, which shares storage with another. In "
             'an exported graph each input has its own. Pass a clone, or use target="compile".'
         )
-    inputs |= {at: to_array(now) for at, now in enumerate(left) if id(now) not in known}
-    skipped = [_STORED] * (not is_alike and not known.issuperset(map(id, own.tensors())))
-    skipped += map(_UNSEEN.format, _holders_of_unseen(result, known))
+    returned, left = set(map(id, tensors_in(result))), own.tensors()
+    skipped = list(map(_UNSEEN.format, _holders_of_unseen(result, {*returned, *map(id, given)})))
+    if _layout(own) == layout:
+        moved = (at for at, now in enumerate(left) if now is not given[at])
+        inputs |= {at: to_array(left[at]) for at in moved if id(left[at]) not in returned}
+    elif not returned.issuperset(Counter(map(id, left)) - Counter(map(id, given))):
+        skipped.insert(0, _STORED)
     devices = (tensor.device for tensor in (*module.parameters(), *given))
     record = EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
     record = replace(record, skipped=skipped)

@@ -18,6 +18,8 @@ from gdebug.backends.pytorch.private import TorchDispatchMode
 
 
 class _Draws(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, model: SentModel) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._model = model
@@ -25,7 +27,7 @@ class _Draws(TorchDispatchMode):
         """The generator's state before each draw → its state after it."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded not in op.tags:
+        if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
             return op(*args, **kwargs or {})
         before, result = self._model.generator(), op(*args, **kwargs or {})
         if (after := self._model.generator()) != before:
