@@ -57,7 +57,9 @@ class OnnxExecutor:
         self._placements = {name: Placement("cpu", why) for name, why in fallbacks.items()}
         self._root, self._models = graph, NodeModels.of(graph, file, worker)
         self._draws = Draws(worker)
-        self._packed: dict[Node, Packed] = {}
+        self._packed: dict[Node, Packed] = (
+            self._models.always_packed if self._device == "cpu" else {}
+        )
         self._has_crashed = self._keeps_on_card = False
         self._bytes = [0]
         if self._device != "cpu":
@@ -142,8 +144,12 @@ class OnnxExecutor:
         except RunError as error:
             raise RunError(_reason(error) + self._advice) from None
 
+    def _packed_for(self, node: Node, values: Mapping[str, Handle]) -> Packed | None:
+        packed = self._packed.get(node)
+        return packed if packed and self._models.holds_its_weights(packed, values) else None
+
     def _run_packed(self, node: Node, values: Mapping[str, Handle]) -> list[Handle] | None:
-        if node in self._packed and (packed := self._models.packed_for(node, values)):
+        if packed := self._packed_for(node, values):
             try:
                 return self._launch(node, packed.kernel, [values[name] for name in packed.fed])
             except OptimizerError:
@@ -209,7 +215,7 @@ class OnnxExecutor:
             if node.op == "Constant" and (constant := self._models.constant(node)):
                 constants[node.outputs[0]] = constant
                 step = None, (), node.outputs
-            elif node in self._packed and (packed := self._models.packed_for(node, values)):
+            elif packed := self._packed_for(node, values):
                 step = packed.kernel.name, packed.fed, node.writes
                 if packed.kernel.generation != self._worker.generation:
                     unsent.append(packed.kernel)

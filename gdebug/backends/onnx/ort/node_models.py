@@ -26,6 +26,7 @@ _LEAST_PACKED_BYTES = 64 << 10
 _MOST_PACKED_BYTES, _MOST_PACKED_NODES = 2 << 30, 1024
 """Packing copies a weight out of its file. A larger model is stepped from the file."""
 _PRODUCTS = Trait.MULTIPLIES | Trait.CONVOLVES
+_IN_FLOAT32 = 1
 _PACK_NOTHING = ("Conv", "FusedConv", "Einsum")
 _shared: WeakValueDictionary[Hashable, "NodeModels"] = WeakValueDictionary()
 
@@ -35,7 +36,7 @@ class Packed(NamedTuple):
 
     kernel: Kernel
     fed: tuple[str, ...]
-    weights: tuple[str, ...]
+    weights: tuple[tuple[Graph, str], ...]
 
 
 class _Stated(NamedTuple):
@@ -114,33 +115,47 @@ class NodeModels:
         return self._batched[node, device]
 
     @cached_property
+    def always_packed(self) -> dict[Node, Packed]:
+        """The nodes whose kernels compute in a narrower type only with constant weights."""
+        nbits = (node for node in self._root.walk() if node.op == "MatMulNBits")
+        narrow = (node for node in nbits if node.attributes.get("accuracy_level", 0) > _IN_FLOAT32)
+        return {node: self._pack(node, own) for node in narrow if (own := self._weights_of(node))}
+
+    @cached_property
     def packed(self) -> dict[Node, Packed]:
-        """The nodes whose kernels are quicker with their weights as constants."""
-        stored, values, found, total = self._stored[self._root], self._root.values, {}, 0
+        """With them, the nodes whose kernels are quicker so."""
+        found, total = {}, 0
         for node in self._root.nodes:
-            is_product = node.traits & _PRODUCTS
+            is_product = node.traits & _PRODUCTS and node not in self.always_packed
             if is_product and not node.subgraphs and node.op not in _PACK_NOTHING:
-                own = {n: stored[n] for n in node.reads if isinstance(stored.get(n), TensorProto)}
-                size = sum(map(protos.size_of, own.values()))
-                if size >= _LEAST_PACKED_BYTES and all(values[n].dtype for n in node.reads):
+                own = self._weights_of(node)
+                if (size := sum(map(protos.size_of, own.values()))) >= _LEAST_PACKED_BYTES:
                     found[node], total = own, total + size
         if total > _MOST_PACKED_BYTES or len(found) > _MOST_PACKED_NODES:
-            return {}
-        return {node: self._pack(node, own) for node, own in found.items()}
+            return self.always_packed
+        return {node: self._pack(node, own) for node, own in found.items()} | self.always_packed
 
-    def _pack(self, node: Node, own: Mapping[str, TensorProto]) -> Packed:
-        types = [_Stated(self._root.values[name].dtype or "") for name in node.reads]
+    def _weights_of(self, node: Node) -> dict[tuple[Graph, str], TensorProto]:
+        """Empty if the type of one of its inputs is not known."""
+        owner = self.owner(node)
+        if node.name not in self.protos or not all(owner.values[n].dtype for n in node.reads):
+            return {}
+        places = ((owner if n in self._stored[owner] else self._root, n) for n in node.reads)
+        stored = {(graph, n): self._stored[graph].get(n) for graph, n in places}
+        return {place: it for place, it in stored.items() if isinstance(it, TensorProto)}
+
+    def _pack(self, node: Node, weights: Mapping[tuple[Graph, str], TensorProto]) -> Packed:
+        types = [_Stated(self.owner(node).values[name].dtype or "") for name in node.reads]
+        own = {name: tensor for (_, name), tensor in weights.items()}
         model = self.model(node, self.protos[node.name], types, "cpu", own, is_exact=False)
         fed = tuple(name for name in node.reads if name not in own)
-        return Packed(kernel_for(self._worker, model), fed, tuple(own))
+        return Packed(kernel_for(self._worker, model), fed, tuple(weights))
 
-    def packed_for(self, node: Node, values: Mapping[str, Handle]) -> Packed | None:
-        """None too if one of its weights was replaced."""
-        if found := self.packed.get(node):
-            for name in found.weights:
-                if values[name] is not self._loaded.get((self._root, name)):
-                    return None
-        return found
+    def holds_its_weights(self, packed: Packed, values: Mapping[str, Handle]) -> bool:
+        """Not if one of them was replaced."""
+        return all(
+            values[name] is self._loaded.get((graph, name)) for graph, name in packed.weights
+        )
 
     def model(
         self,
