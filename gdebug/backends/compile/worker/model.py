@@ -150,7 +150,7 @@ class SentModel:
             results = {LOSS: loss} if train else results | {LOSS: loss}
             del output
             on_forward(results)
-            example.turns.append(self.generator())
+            example.turns.append(self._generator())
             leaves = {n: t for n, t in (self.weights | example.tensors).items() if t.requires_grad}
             if train and not (loss.requires_grad and leaves):
                 raise ModelError("The loss depends on nothing that requires a gradient.")
@@ -160,8 +160,7 @@ class SentModel:
         pairs = zip(leaves, found, strict=True)
         return results | {GRADIENT + name: data for name, data in pairs if data is not None}
 
-    def generator(self) -> str:
-        """A digest of its state."""
+    def _generator(self) -> str:
         return hashlib.sha256(random_state(self.device).numpy().tobytes()).hexdigest()
 
     def _loss_of(self, output: Any, example: InputCopy, train: bool) -> torch.Tensor:
@@ -208,7 +207,7 @@ class SentModel:
         return Ran(
             {role: as_array(data) for role, data in results.items() if role not in unsteady},
             example.form,
-            self.generator(),
+            self._generator(),
             "".join(example.turns),
             frozenset(unreached),
             {key: it for key, it in self._flags().items() if flags.get(key, ...) != it},
