@@ -8,6 +8,10 @@ from gdebug.backend.capabilities import Unavailable
 from gdebug.graph.model import Source, Trait
 
 _WRITTEN = " (written)"
+NO_TENSOR = (
+    "The model returns no tensor, by itself or in a tuple, list or dict. One inside another object "
+    "is dropped, unless its class is registered with torch.export."
+)
 
 
 def written(name: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from gdebug.backend.capabilities import DeviceOutputs, Inputs, TracedOutputs, Unavailable
 from gdebug.backend.optimized import PROVIDER, Optimized, PrecisionLoss, StageInfo
-from gdebug.backend.reference import EagerRecord, is_written
+from gdebug.backend.reference import NO_TENSOR, EagerRecord, is_written
 from gdebug.backend.subject import Subject
 from gdebug.errors import OptimizerError, RunError
 from gdebug.graph.dependence import random_values
@@ -39,7 +39,7 @@ from gdebug.verdicts.quantized import is_quantized, quantizes_activations, round
 from gdebug.verdicts.scoring import Deviations, Scoring, deviations
 from gdebug.verdicts.stepwise.walk import Walk
 from gdebug.verdicts.tolerances import OutputTolerances, describe_faint, faint_gradients
-from gdebug.verdicts.untouched import wrong_in_float32
+from gdebug.verdicts.untouched import describe_untouched, wrong_in_float32
 
 _FLIPPED = (
     "Every node agrees given the same inputs, but a whole run is far off. limit= bounds that."
@@ -144,7 +144,7 @@ class Judge:
         actual, unfit = self._float16.outputs(inputs, before, whole) if is_thorough else (whole, ())
         staged = self._staged(inputs, unoptimized, before, actual, bool(on_cpu))
         scoring = self.scoring
-        found, limit = staged.found, staged.limit
+        found, limit, standard = staged.found, staged.limit, self._standard(staged)
         export = self._export(record, eager, before, actual, staged) if record else None
         compared = {name: data for name, data in eager.items() if name in found}
         overall = found | deviations(compared, actual, staged.allowed)
@@ -159,7 +159,10 @@ class Judge:
         if limit is not None:  # what a wrong export adds is not the stages' error
             own = scoring.figures(expected, actual, found) if export and not export.ok else figures
             figure = scoring.bounded(own)
-            found = scoring.limited(expected, found, figure, limit) | self._wrong_in_float32(found)
+            untouched = self._wrong_in_float32(found)
+            found = scoring.limited(expected, found, figure, limit) | untouched
+            if untouched and figure <= limit:  # the limit then explains nothing
+                limit, standard = None, describe_untouched(list(untouched))
         if export and export.is_gradient and not export.ok:  # they are no outputs of the export
             error = export.deviation.relative or math.inf
             is_relative = self.criterion.metric in (None, "relative")
@@ -171,7 +174,7 @@ class Judge:
         overflow = None
         with staged.trying("float16 overflow"):
             if is_thorough:
-                overflow = self._float16.overflow(inputs, expected, unrounded, limit)
+                overflow = self._float16.overflow(inputs, expected, unrounded, staged.limit)
         if overflow and overflow.is_fault and fault in ("none", "values"):
             fault = "nonfinite" if overflow.value else "values"
         warnings = [describe_nonfinite(overall), staged.rounding, str(overflow or "")]
@@ -198,7 +201,7 @@ class Judge:
             candidate=self.candidate + f" on {device}" * bool(on_cpu),
             reference="eager PyTorch" if export else self.original + place,
             inputs=describe_inputs(inputs),
-            standard=self._standard(staged),
+            standard=standard,
             metric=self.criterion.title,
             error=figures[0],
             relative=figures[1],
@@ -224,6 +227,8 @@ class Judge:
 
     def _vacuous(self, before: Outputs, actual: Outputs, found: Deviations, whole: Outputs) -> str:
         """Why agreement would mean nothing, if it would not."""
+        if not (self._graph.outputs or actual):
+            return NO_TENSOR
         if noisy := [name for name in before if name in actual and name not in found]:
             return f'"{noisy[0]}" is random only in {self.candidate}, and so not comparable.'
         if self._optimize and not found and (drawn := self._random.intersection(actual)):

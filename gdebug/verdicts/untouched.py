@@ -1,10 +1,12 @@
 """The outputs of a lossy pair in which no narrow type has a part. Its limit is not for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gdebug.graph.dependence import descendants
 from gdebug.graph.model import Graph, Trait
 from gdebug.graph.sizes import bits_of
+from gdebug.tables import quoted_few
+from gdebug.tensors.deviation import Deviation
 from gdebug.verdicts.scoring import Deviations
 from gdebug.verdicts.tolerances import FLOAT32_NOISE, error_models
 
@@ -13,11 +15,19 @@ _ROUNDING = 1e-3
 
 
 def wrong_in_float32(found: Deviations, first: Graph, second: Callable[[], Graph]) -> Deviations:
-    off = {name: it for name, it in found.items() if it.wrong and (it.relative or 0) > _ROUNDING}
+    off = {name: it for name, it in found.items() if it.wrong and not _may_be_rounding(it)}
     if not off or not (own := [name for name in _wide_outputs(first) if name in off]):
         return {}
     theirs = {second().values[name].origin for name in _wide_outputs(second())}
     return {name: off[name] for name in own if name in theirs}
+
+
+def _may_be_rounding(found: Deviation) -> bool:
+    return "float" in found.expected and (found.relative or 0) <= _ROUNDING
+
+
+def describe_untouched(names: Sequence[str]) -> str:
+    return f"float32's rounding for {quoted_few(names)}, which no narrow type feeds"
 
 
 def _wide_outputs(graph: Graph) -> list[str]:
@@ -28,7 +38,7 @@ def _wide_outputs(graph: Graph) -> list[str]:
         for name in graph.outputs
         if name in models
         and name not in coarse
-        and 0 < models[name].noise <= FLOAT32_NOISE
+        and models[name].noise <= FLOAT32_NOISE
         and not models[name].quantizers
     ]
 

@@ -91,6 +91,8 @@ def test_a_fusion_that_rounds_activations_is_held_to_the_limit(debug, loudest):
     assert (error > 0.05) == (loudest == 300)
     assert (s.compare().ok, s.compare().error) == (error < 0.05, pytest.approx(error, 1e-4))
     assert s.blame().passes == ["QDQSelectorActionTransformer"] * int(error > 0.05)
+    stepped = s.run("optimized").resume().outputs["y"]
+    np.testing.assert_allclose(stepped, plain_run(model, feed, "ORT_ENABLE_ALL")["y"], 1e-5, 1e-5)
 
 
 def spelled_out_norm(dtype, loudest):
@@ -185,7 +187,10 @@ def test_an_output_that_no_narrow_type_feeds_does_not_get_the_limit(debug, coars
     given = {"step": np.float32(0.03), "zero": np.int8(0), "codes": 33 * np.eye(8, dtype="i1")}
     first = parse(head + "{ low = Identity(x) y = Mul(x, k) }", k=np.float32(1))
     second = parse(head + f"{{ {coarse} y = Mul(x, k) }}", k=np.float32(factor), **given)
-    outputs = debug(first, {"x": normal(4, 8)}, against=second).compare().judgement.outputs
+    comparison = debug(first, {"x": normal(4, 8)}, against=second).compare()
+    outputs = comparison.judgement.outputs
+    assert comparison.first_bad == (None if factor == 1 else "y")
+    assert ('rounding for "y"' in comparison.headline) == (factor != 1)
     assert outputs["low"].verdict == "none" and outputs["low"].relative > 1e-4
     assert outputs["y"].verdict == ("none" if factor == 1 else "values")
 
@@ -215,3 +220,11 @@ def test_a_sparse_mask_cannot_vanish_within_the_limit(debug, threshold, ok):
     first = parse(head + "mask = Greater(x, k) }", k=np.float32(1960))
     second = parse(head + "h = Cast<to = 10>(x) mask = Greater(h, k) }", k=np.float16(threshold))
     assert debug(first, np.arange(2000, dtype="f4"), against=second).compare().ok == ok
+
+
+def test_integers_that_no_narrow_type_feeds_must_be_equal(debug):
+    text = """g (float[4] x) => (float[4] y, int64[4096] ids) {
+        h = Cast<to = 10>(x) y = Cast<to = 1>(h) ids = Identity(table)
+    }"""
+    first, second = (parse(text, table=np.arange(4096).clip(least)) for least in (0, 1))
+    assert debug(first, normal(4), against=second).compare().first_bad == "ids"
