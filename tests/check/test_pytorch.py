@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+import gdebug
 from gdebug.backends.onnx.model import torch_export
 from tests.check.models import Echo, LongOnesDiffer, TinyDecoder, decoder_inputs, exported_decoder
 from tests.check.test_samples import verdicts
@@ -222,3 +223,22 @@ def test_tensors_that_no_graph_gives_back_are_said_to_be_unchecked(debug):
 
     stored, returned = debug(model, (torch.ones(4), []), target="torch").compare().skipped
     assert "adds a tensor to a list" in stored and "inside a SimpleNamespace" in returned
+
+
+def test_a_counter_in_an_argument_is_said_to_be_lost(debug):
+    def model(x, state):
+        state["calls"] += 1
+        return x * state["calls"]
+
+    s = debug(model, (torch.ones(4), {"calls": 0}), target="torch")
+    assert "sets a number" in s.compare().skipped[0]
+
+
+def test_a_model_with_no_output_that_a_graph_can_give_is_not_ok(debug):
+    def model(x):
+        return SimpleNamespace(y=x.cos())
+
+    s = debug(model, torch.ones(4), target="torch")
+    assert not s.compare().ok and not s.check().ok and "no tensor" in s.compare().headline
+    with pytest.raises(gdebug.ModelError, match="returns no tensor"):
+        debug(model, torch.ones(4))

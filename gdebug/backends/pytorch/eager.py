@@ -25,7 +25,7 @@ from gdebug.tables import quoted_few
 
 _SAMPLED = 256
 _STORED = (
-    "PyTorch adds a tensor to a list or dict among its arguments, and does not return it. The "
+    "PyTorch adds a tensor to a list or dict among its arguments, or sets a number there. The "
     "export has no such effect, so a second call may differ, and that is not tried."
 )
 _UNSEEN = (
@@ -118,11 +118,12 @@ def run_eagerly(
             'an exported graph each input has its own. Pass a clone, or use target="compile".'
         )
     returned, left = set(map(id, tensors_in(result))), own.tensors()
+    gained = Counter(map(id, left)) - Counter(map(id, given))
     skipped = list(map(_UNSEEN.format, _holders_of_unseen(result, {*returned, *map(id, given)})))
-    if _layout(own) == layout:
+    if (changed := _layout(own)) == layout:
         moved = (at for at, now in enumerate(left) if now is not given[at])
         inputs |= {at: to_array(left[at]) for at in moved if id(left[at]) not in returned}
-    elif not returned.issuperset(Counter(map(id, left)) - Counter(map(id, given))):
+    elif changed[0] == layout[0] or not returned.issuperset(gained):
         skipped.insert(0, _STORED)
     devices = (tensor.device for tensor in (*module.parameters(), *given))
     record = EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
@@ -135,9 +136,12 @@ def run_eagerly(
     return EagerRun(record, buffers, inputs, state, added)
 
 
-def _layout(call: Call) -> Any:
+def _layout(call: Call) -> tuple[Any, list[str]]:
+    """Its structure, and what it holds there apart from the data of tensors and objects."""
     leaves, structure = pytree.tree_flatten((call.args, call.kwargs))
-    return structure, [isinstance(leaf, torch.Tensor) for leaf in leaves]
+    return structure, [
+        repr(it) if isinstance(it, int | float | str | None) else "" for it in leaves
+    ]
 
 
 def _holders_of_unseen(result: Any, known: set[int]) -> list[str]:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from gdebug.backend.capabilities import Unavailable
 from gdebug.backend.config import Config, GivenInputs
 from gdebug.backend.protocol import Reference
-from gdebug.backend.reference import EagerRecord
+from gdebug.backend.reference import NO_TENSOR, EagerRecord
 from gdebug.backend.samples import Binder
 from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.model import torch_export
@@ -87,6 +87,8 @@ class ModuleOrigin(Origin):
             proto, constraints = torch_export.from_module(
                 self.module, call, axes, weights, optional
             )
+        if not proto.graph.output:
+            raise ModelError(NO_TENSOR)
         return adopt_export(self.title, proto, self.store), constraints
 
     def _reference(self, call: Call, export: ModuleExport, eager: EagerRun | None) -> Reference:
