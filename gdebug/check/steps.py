@@ -48,8 +48,9 @@ class Carry:
         }
         self.pairs, self._guessed = _pair(arrays, results)
         """input → the output that it takes next"""
-        for name in lost.keys() & self.pairs.keys():
-            if not np.array_equal(lost[name], results[self.pairs[name]]):
+        for name in lost.keys() & self.pairs.keys():  # its result is then no state
+            is_result = self.pairs[name] == next(iter(results))
+            if is_result and not np.array_equal(lost[name], results[self.pairs[name]]):
                 del self.pairs[name]
         self._first, self._outputs = next(iter(inputs), None), list(outputs)
         rest = {n: a for n, a in arrays.items() if n not in self.pairs}

@@ -216,6 +216,16 @@ def test_state_in_a_dict_that_the_export_loses_shows_at_the_second_step(debug, m
     assert report.rows[1].error == pytest.approx(float((first - second).norm() / second.norm()))
 
 
+@pytest.mark.parametrize("target", ["onnx", "torch"])
+def test_a_state_that_is_returned_is_fed_back_though_the_model_wrote_to_the_old_one(debug, target):
+    def model(x, state):
+        new = state.mul_(0.5) + x
+        return new.sum(), new
+
+    report = debug(model, (torch.ones(4), torch.ones(4)), target=target).check(steps=3)
+    assert report.ok and report.rows[2].inputs[1].tolist() == [1.75] * 4
+
+
 def test_tensors_that_no_graph_gives_back_are_said_to_be_unchecked(debug):
     def model(x, seen):
         seen.append(x.sin())

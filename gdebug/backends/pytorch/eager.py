@@ -47,6 +47,13 @@ class EagerRun:
     """As the call left the module, if that was asked for."""
     added: Sequence[str] = ()
     """By path: the tensors that it put into its arguments' objects, which no graph can do."""
+    fed: Sequence[torch.Tensor] = ()
+    """The tensors of its call."""
+
+    def kept_in(self, fed: Sequence[torch.Tensor]) -> dict[int, Any]:
+        """What it wrote to those that the next call is fed again, though a graph may not keep
+        that. The first input is data."""
+        return {at: data for at, data in self.inputs.items() if at and fed[at] is self.fed[at]}
 
     def held_to(
         self, inputs: Sequence[str], outputs: Sequence[str], carried: Collection[str] = ()
@@ -84,8 +91,8 @@ def run_eagerly(
                 part = to_array(tensor.reshape(-1)[::stride])
                 seen.append(ModuleOutput(scope, tuple(tensor.shape), stride, part))
 
-    # It keeps what it wrote before, though a graph may not. The first input is data.
-    kept = {at: data for at, data in after.inputs.items() if at} if after else {}
+    fed = call.tensors()
+    kept = after.kept_in(fed) if after else {}
     call = call.holding(kept)
     own = call.copy()
     versions, layout = list(map(version_of, given := own.tensors())), _layout(own)
@@ -133,7 +140,7 @@ def run_eagerly(
         record = replace(record, keys=tuple(str(k) if t is v else "" for k, v, t in named))
     if after is None:
         record = replace(record, calls=partial(trace_calls, module, call, outputs))
-    return EagerRun(record, buffers, inputs, state, added)
+    return EagerRun(record, buffers, inputs, state, added, fed)
 
 
 def _layout(call: Call) -> tuple[Any, list[str]]:
