@@ -126,17 +126,13 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
     if not isinstance(subject.can.reduce, Unavailable) or not trials.judge.is_pair:
         found = replace(found, _reduction=lambda: Reduction(trials, outcome, guilty))
 
-    def without(off: Collection[str], last: Collection[str] = ()) -> Outcome:
-        report(f"Searching the passes: trial {trials.count + 1}")
-        return trials.without(off, last)
-
     if is_providers(trials, outcome):
         return _wrong_provider(trials, outcome, found, harm, fired)
     # A stage with a required pass stays on in the search, whose first trial is then the same.
     is_covered = all(any(p.required for p in stage.passes) for stage in trials.judge.stages)
     stage = None if is_covered and not trials.judge.is_lossy else _failing_stage(trials, outcome)
     if stage is None:
-        guilty, enablers = _culprits(subject, without, fired)
+        guilty, enablers = _culprits(trials, trials.without, fired)
     if not guilty:
         stage = stage or _failing_stage(trials, None) or trials.judge.stages[-1]
         headline = f'The stage "{stage.name}" gives {harm}'
@@ -148,10 +144,15 @@ def _staged_fault(trials: Trials, outcome: Outcome) -> Blame:
 
 
 def _culprits(
-    subject: Subject, without: Callable[..., Outcome], fired: Collection[str] | None
+    trials: Trials, without: Callable[..., Outcome], fired: Collection[str] | None
 ) -> tuple[list[str], list[str]]:
+    def tried(off: Collection[str], last: Collection[str] = ()) -> Outcome:
+        report(f"Searching the passes: trial {trials.count + 1}")
+        return without(off, last)
+
+    subject = trials.subject
     on = [p for p in subject.passes if p.name not in subject.config.disabled and not p.required]
-    return CulpritSearch(on, without, fired).culprits() or ([], [])
+    return CulpritSearch(on, tried, fired).culprits() or ([], [])
 
 
 def _charged(
@@ -172,11 +173,10 @@ def _charged(
 def _wrong_gradients(trials: Trials, found: Blame) -> Blame:
     def without(off: Collection[str], _last: Collection[str] = ()) -> Outcome:
         """A pass that is held back leaves no gradients to judge."""
-        report(f"Searching the passes: trial {trials.count + 1}")
         own = trials.without(off)
         return replace(own, symptom=own.gradients) if own.symptom == "none" else own
 
-    guilty, enablers = _culprits(trials.subject, without, trials.judge.optimized.fired)
+    guilty, enablers = _culprits(trials, without, trials.judge.optimized.fired)
     if guilty:
         return _charged(trials, found, "wrong gradients", guilty, enablers)
     stage = trials.judge.stages[-1].name

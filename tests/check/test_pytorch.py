@@ -204,7 +204,8 @@ def writing(x, cache):
 
 
 @pytest.mark.parametrize(
-    ("model", "target"), [(replacing, "onnx"), (keeping, "torch"), (writing, "onnx")]
+    ("model", "target"),
+    [(replacing, "onnx"), (replacing, "torch"), (keeping, "torch"), (writing, "onnx")],
 )
 def test_state_in_a_dict_that_the_export_loses_shows_at_the_second_step(debug, model, target):
     x, cache = torch.arange(4.0), {"t": torch.ones(4)}

@@ -133,8 +133,8 @@ def run_eagerly(
     elif changed[0] == layout[0] or not returned.issuperset(gained):
         skipped.insert(0, _STORED)
     devices = (tensor.device for tensor in (*module.parameters(), *given))
-    record = EagerRecord({str(at): o for at, o in enumerate(outputs)}, seen, tf32=tf32_on(devices))
-    record = replace(record, skipped=skipped)
+    numbered = {str(at): output for at, output in enumerate(outputs)}
+    record = EagerRecord(numbered, seen, tf32=tf32_on(devices), skipped=skipped)
     if isinstance(result, Mapping):
         named = ((key, value, t) for key, value in result.items() for t in tensors_in(value))
         record = replace(record, keys=tuple(str(k) if t is v else "" for k, v, t in named))

@@ -115,7 +115,7 @@ class _ProtoConverter:
 
     def _stored(self, name: str, tensor: TensorProto, kind: Kind) -> Value:
         shape, dtype = tuple(tensor.dims[:]), protos.dtype_name(tensor.data_type)
-        literal = _literal(tensor) if math.prod(shape) <= _LITERAL_ELEMENTS else None
+        literal = _literal(tensor)
         return made(Value, name, dtype, shape, kind, shape, "model", None, name, None, literal)
 
     def _computed(self, name: str, kind: Kind, declared: Mapping[str, Type]) -> Value:

@@ -49,8 +49,8 @@ def check_bounds(model: ModelProto, limits: Limits) -> None:
         count = levels = 0
         for node in nodes:
             count += 1
-            bodies = protos.bodies(node) if node.attribute else None
-            inner = [measure(body.node, depth + 1) for _, body in bodies] if bodies else []
+            bodies = protos.bodies(node) if node.attribute else ()
+            inner = [measure(body.node, depth + 1) for _, body in bodies]
             if functions and (key := (node.domain, node.op_type, node.overload)) in functions:
                 inner.append(called(key, depth + 1))
             for more, below in inner:

@@ -57,7 +57,7 @@ def _without_raw_data(data: Data, start: int, stop: int) -> tuple[bytes, range |
 def _fields(data: Data, at: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's tag, where it begins, where its content begins, and where it ends."""
     while at < stop:
-        tag, content = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+        tag, content = _varint(data, at)
         if tag < 8 or tag & 7 not in (0, 2, *_FIXED_WIDTHS):
             raise ValueError(f"byte {at:,} begins no field")
         if tag & 7 == 2:

@@ -21,7 +21,6 @@ from gdebug.graph.sizes import UNKNOWN, Dim, nbytes_of
 from gdebug.tensors.arrays import numpy_dtype
 
 _GRAPH, _GRAPHS = AttributeProto.GRAPH, AttributeProto.GRAPHS  # slow to look up
-_BODIES = _GRAPH, _GRAPHS
 
 
 def bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
@@ -35,8 +34,8 @@ def bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
     """The graph and every subgraph in it."""
     yield graph
-    for attribute in [a for node in graph.node for a in node.attribute[:] if a.type in _BODIES]:
-        for body in [attribute.g] if attribute.type == _GRAPH else attribute.graphs:
+    for node in graph.node:
+        for _, body in bodies(node) if node.attribute else ():
             yield from graphs(body)
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gdebug.backends.onnx.ort.worker.sessions import build, fresh_log, options_for, run_whole
+from gdebug.backends.onnx.ort.worker.sessions import build_unspinning, fresh_log, run_whole
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 6, 40, 400
@@ -15,15 +15,8 @@ def race(
     models: Sequence[str], settings: SessionSettings, inputs: Sequence[Mapping[str, Any]]
 ) -> list[list[list[float]]]:
     """Seconds by model, input and round."""
-
-    def session_of(model: str) -> Any:
-        options, providers = options_for(settings)
-        # Or the threads of one session would spin while the next is timed.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        return build(model, settings, options, providers)
-
     with fresh_log():
-        sessions = list(map(session_of, models))
+        sessions = [build_unspinning(model, settings) for model in models]
         seconds: list[list[list[float]]] = [[[] for _ in inputs] for _ in sessions]
         start, budget = time.perf_counter(), _SECONDS_EACH * len(sessions)
         for count in range(1, _MOST_ROUNDS + 1):

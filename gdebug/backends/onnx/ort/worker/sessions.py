@@ -140,14 +140,18 @@ def run_whole(session: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: to_python(r, copy=True) for name, r in zip(names, results, strict=True)}
 
 
+def build_unspinning(model: str, settings: SessionSettings) -> Any:
+    """Its threads do not spin on while the kernel or another session needs the cores."""
+    options, providers = options_for(settings)
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return build(model, settings, options, providers)
+
+
 def _kept(key: str, model: str, settings: SessionSettings) -> Any:
     """The session is built on the first call for its key, and kept until that is freed."""
     if key not in KEPT:
         ort.set_seed(0)
-        options, providers = options_for(settings)
-        # Or its threads would spin on while the kernel or another session needs the cores.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        KEPT[key] = build(model, settings, options, providers)
+        KEPT[key] = build_unspinning(model, settings)
     return KEPT[key]
 
 
