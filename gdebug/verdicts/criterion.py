@@ -18,6 +18,8 @@ Outputs = Mapping[str, Any]
 Metric = str | Callable[[dict[str, Any], dict[str, Any]], float]
 LOSSY_LIMIT = 0.05
 """The relative error that the outputs may have behind a stage that loses precision."""
+_FEWEST_LABELS = 100
+"""So that a few flips at a threshold stay a small share, however sparse the mask."""
 _TITLES = {"relative": "relative error", "cosine": "cosine error", "top1": "top-1 error"}
 METRICS = tuple(_TITLES)
 _NEEDS = {
@@ -128,9 +130,17 @@ def holds_labels(data: Any) -> bool:
     return isinstance(data, np.ndarray) and dtype_name(data) in labels
 
 
+def label_error(wrong: int, labels: Array) -> float:
+    """A share of the elements that tell something, or a sparse mask could vanish unseen."""
+    if not wrong:
+        return 0.0
+    rare = labels.size - int(np.unique(labels, return_counts=True)[1].max())
+    return min(1.0, wrong / min(labels.size, max(2 * rare, _FEWEST_LABELS)))
+
+
 def _error(of_rows: Callable[[Array, Array], Array], expected: Array, actual: Array) -> float:
     if holds_labels(expected):
-        return float(np.mean(expected != actual))
+        return label_error(int(np.count_nonzero(expected != actual)), expected)
     width = expected.shape[-1] if expected.ndim else 1
     return float(np.mean(of_rows(*(as_real(a).reshape(-1, width) for a in (expected, actual)))))
 

@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gdebug.graph.model import Graph
-from gdebug.tensors.arrays import Array, as_real
+from gdebug.tensors.arrays import as_real
 from gdebug.tensors.deviation import Deviation, Tolerance, deviation
-from gdebug.verdicts.criterion import Criterion, Outputs, has_no_number, holds_labels
+from gdebug.verdicts.criterion import Criterion, Outputs, has_no_number, holds_labels, label_error
 
 Deviations = dict[str, Deviation]
-_FEWEST_LABELS = 100
-"""So that a few flips at a threshold stay a small share, however sparse the mask."""
 
 
 def deviations(expected: Outputs, actual: Outputs, allowed: Mapping[str, Tolerance]) -> Deviations:
@@ -24,14 +22,6 @@ def deviations(expected: Outputs, actual: Outputs, allowed: Mapping[str, Toleran
 
 def _is_measurable(found: Deviation) -> bool:
     return found.verdict in ("none", "values")
-
-
-def _share(wrong: int, labels: Array) -> float:
-    """Of the elements that tell something, or a sparse mask could vanish within any limit."""
-    if not wrong:
-        return 0.0
-    rare = labels.size - int(np.unique(labels, return_counts=True)[1].max())
-    return min(1.0, wrong / min(labels.size, max(2 * rare, _FEWEST_LABELS)))
 
 
 @dataclass(frozen=True)
@@ -49,7 +39,7 @@ class Scoring:
             elif getattr(data, "size", 1) == 0:
                 continue
             elif data is not None and holds_labels(data):
-                errors[name] = _share(each.wrong, data)
+                errors[name] = label_error(each.wrong, data)
             elif not has_no_number(data):
                 errors[name] = float(bool(each.wrong)) if each.relative is None else each.relative
         gradients = self.graph.training.gradients.values() if self.graph.training else ()

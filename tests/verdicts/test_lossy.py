@@ -215,11 +215,13 @@ def test_a_float16_model_that_cannot_be_stepped_is_not_called_wrong(debug, monke
 
 
 @pytest.mark.parametrize(("threshold", "ok"), [(1959, True), (5000, False)])
-def test_a_sparse_mask_cannot_vanish_within_the_limit(debug, threshold, ok):
+@pytest.mark.parametrize("metric", [None, "top1", "cosine"])
+def test_a_sparse_mask_cannot_vanish_within_the_limit(debug, threshold, ok, metric):
     head = "g (float[2000] x) => (bool[2000] mask) {"
     first = parse(head + "mask = Greater(x, k) }", k=np.float32(1960))
     second = parse(head + "h = Cast<to = 10>(x) mask = Greater(h, k) }", k=np.float16(threshold))
-    assert debug(first, np.arange(2000, dtype="f4"), against=second).compare().ok == ok
+    s = debug(first, np.arange(2000, dtype="f4"), against=second)
+    assert s.compare(metric=metric, limit=metric and 0.05).ok == ok
 
 
 def test_integers_that_no_narrow_type_feeds_must_be_equal(debug):
