@@ -79,6 +79,8 @@ class EagerRecord:
     """A sentence for each thing that the call did and the graph cannot be held to."""
     lost: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """What it left in the inputs that the graph does not write to."""
+    drops_writes: bool = field(default=False, kw_only=True)
+    """It wrote to a buffer or an input that the graph does not write to."""
     calls: Callable[[], Sequence[CallResult]] = tuple
     """It runs the model once more, so it is only for an export that differs."""
     form: Mapping[str, str] | None = None

@@ -298,7 +298,7 @@ class _Check:
             carry = Carry(inputs, expected, record.lost if record else {})
             self._notes.add([carry.words])
             self._skipped.add([carry.doubt])
-            writes = any(map(is_written, results[1])) or (record and record.skipped)
+            writes = any(map(is_written, results[1])) or (record and record.drops_writes)
             self._skipped.add([] if carry.words or writes else [_ALL_ALIKE])
         carry.follow(list(expected))
         if lost := [n for n in carry.pairs.values() if n in results[0] and n not in results[1]]:

@@ -227,6 +227,15 @@ def test_a_state_that_is_returned_is_fed_back_though_the_model_wrote_to_the_old_
     assert report.ok and report.rows[2].inputs[1].tolist() == [1.75] * 4
 
 
+def test_steps_that_are_all_alike_are_named_beside_an_output_that_was_not_compared(debug):
+    def model(x):
+        return x.sin().sum(), SimpleNamespace(y=x.cos())
+
+    report = debug(model, torch.ones(4), target="torch").check(steps=2)
+    assert any("inside a SimpleNamespace" in sentence for sentence in report.skipped)
+    assert any("No step after the first" in sentence for sentence in report.skipped)
+
+
 def test_tensors_that_no_graph_gives_back_are_said_to_be_unchecked(debug):
     def model(x, seen):
         seen.append(x.sin())

@@ -73,6 +73,7 @@ class EagerRun:
             lost={
                 name: data for name, data in writes.items() if name in dropped and name in inputs
             },
+            drops_writes=bool(dropped),
         ).named(outputs)
 
 
