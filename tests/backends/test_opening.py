@@ -166,6 +166,21 @@ def test_a_broken_file_gets_an_error_that_names_the_cause(tmp_path, content, mes
         gdebug.debug(tmp_path / "m.onnx")
 
 
+@pytest.mark.parametrize("size", [4, 4096])
+def test_two_weights_of_one_name_open_only_if_they_are_equal(debug, size):
+    def twice(second):
+        text = f"g (float[{size}] x) => (float[{size}] y) {{ y = Add(x, w) }}"
+        model = parse(text, w=np.ones(size, "f4"))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(second, "w"))
+        return model
+
+    x = normal(size)
+    run = debug(twice(np.ones(size, "f4")), x).run().resume()
+    np.testing.assert_array_equal(run.outputs["y"], x + 1)
+    with pytest.raises(gdebug.ModelError, match='2 weights named "w", and they differ'):
+        debug(twice(np.zeros(size, "f4")), x)
+
+
 def test_a_model_that_the_runtime_refuses_still_shows(debug):
     s = debug(parse("g (float[2] x) => (float[2] y) { y = local.Mystery(x) }"))
     assert ops(s.exported) == ["Mystery"]

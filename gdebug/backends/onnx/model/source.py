@@ -15,6 +15,7 @@ from gdebug.backends.onnx.inputs import feeds
 from gdebug.backends.onnx.model import protos, reader
 from gdebug.backends.onnx.model.bounds import check_bounds
 from gdebug.backends.onnx.model.normalize import blaming_the_model, normalize
+from gdebug.backends.onnx.model.repeats import check_repeats
 from gdebug.backends.onnx.model.weights import Weights, extent_of, pieces_of, point_at, total_bytes
 from gdebug.backends.onnx.ort.worker.settings import INLINE_BYTES
 from gdebug.errors import ModelError, OptimizerError, RunError
@@ -127,6 +128,7 @@ def read_model(
         if is_whole:
             file = replace(first, model=store.weights.take(proto, path))
             file.whole = first if has_begun else None
+        check_repeats(file.model, store.weights)
     path = path.absolute() if path and path.suffix.lower() != ".ort" else None
     return OnnxSource(title, file, None, path, made_up)
 
