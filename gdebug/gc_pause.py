@@ -5,9 +5,10 @@ import atexit
 import gc
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _pauses: set[object] = set()
 _collecting = _thread.allocate_lock()
@@ -16,7 +17,7 @@ atexit.register(_collecting.acquire, timeout=5)
 
 
 @contextmanager
-def gc_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[object]:
     """Each collection walks all that was built so far, though none of it is garbage.
 
     The collector comes back when the last thread's pause ends, unless the user had turned it off.
@@ -26,13 +27,26 @@ def gc_paused() -> Iterator[None]:
         if _pauses or gc.isenabled():
             _pauses.add(pause)
             gc.disable()
-        yield
+        yield pause
     finally:
         _end(pause)
 
 
+@contextmanager
+def gc_paused_for(seconds: float) -> Iterator[None]:
+    """At most that long, for work that also waits. The user's own garbage piles up meanwhile."""
+    with gc_paused() as pause:
+        timer = threading.Timer(seconds, _end, [pause])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
 def _end(pause: object) -> None:
-    if pause in _pauses:
+    with suppress(KeyError):
         _pauses.remove(pause)
         if not _pauses:
             gc.enable()

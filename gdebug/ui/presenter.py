@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Unpack
 
 import msgspec
@@ -23,7 +23,7 @@ from gdebug.engine.events import (
 from gdebug.engine.optimizer import Optimization
 from gdebug.engine.snapshot import Snapshot
 from gdebug.errors import Cancelled, GdebugError
-from gdebug.gc_pause import gc_paused
+from gdebug.gc_pause import gc_paused, gc_paused_for
 from gdebug.progress import Task, check_cancelled
 from gdebug.ui.documents import state
 from gdebug.ui.documents.panes import Panes
@@ -37,11 +37,11 @@ from gdebug.ui.protocol.names import Side
 from gdebug.ui.protocol.state import StatusDoc
 
 _STATUS_SECONDS, _FRAME_SECONDS = 0.1, 0.03
-_UNDER_WAY_SECONDS = 3.0
+_UNDER_WAY_SECONDS, _PAUSE_SECONDS = 3.0, 5.0
 _DRAWING_SECONDS = 70e-6
 """What the browser needs for each node. Background work leaves it the cores for that long."""
 _MANY_NODES = 5_000
-"""Above it, the picture does not wait for the list of changes."""
+"""Above it, the picture waits neither for the list of changes nor for the cycle collector."""
 
 
 def message_of(error: Exception) -> str:
@@ -233,7 +233,9 @@ class Presenter:
         try:
             check_cancelled()
             self._context = now.context
-            self._draw(now)
+            is_large = len(now.exported.graph.nodes) > _MANY_NODES
+            with gc_paused_for(_PAUSE_SECONDS) if is_large else nullcontext():
+                self._draw(now)
         except Exception as error:
             status: StatusDoc = {"busy": False, "error": message_of(error)}
             status["stopped"] = isinstance(error, Cancelled)

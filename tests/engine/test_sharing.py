@@ -73,16 +73,22 @@ def test_a_session_says_that_it_cannot_go_to_another_process(fake, duplicate):
 def test_the_collector_is_back_when_the_last_pause_ends_unless_the_user_turned_it_off():
     script = """
 import gc
-from gdebug.gc_pause import gc_paused
+import time
+from gdebug.gc_pause import gc_paused, gc_paused_for
 first, second = gc_paused(), gc_paused()
 first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
 print(gc.isenabled())
 second.__exit__(None, None, None)
 print(gc.isenabled())
+with gc_paused_for(600):
+    print(gc.isenabled())
+with gc_paused_for(0.01):
+    while not gc.isenabled():
+        time.sleep(0.01)
 gc.disable()
 with gc_paused():
     pass
 print(gc.isenabled())
 """
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert said.split() == ["False", "True", "False"]
+    assert said.split() == ["False", "True", "False", "False"]
