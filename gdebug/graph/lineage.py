@@ -39,8 +39,11 @@ def link(
 
 def main_origin(node: Node, origins: Sequence[Node]) -> Node:
     """The origin that stands for a node: the one that its op is named after, else the last."""
-    named = [origin for origin in origins if origin.op in node.op] if origins[1:] else ()
-    return max(reversed(named), key=lambda origin: len(origin.op)) if named else origins[-1]
+    main, longest = origins[-1], 0
+    for origin in origins:
+        if origin.op in node.op and len(origin.op) >= longest:
+            main, longest = origin, len(origin.op)
+    return main
 
 
 def _link(
@@ -50,19 +53,23 @@ def _link(
     found = _Tracer(before, after, evidence, counterparts).origins()
     nodes = []
     for node in after.nodes:
-        origins = [root.by_name[name] for name in found[node.name]]
+        origins = list(map(root.by_name.__getitem__, found[node.name]))
         main = main_origin(node, origins) if origins else None
-        bodies = {
+        bodies = node.subgraphs and {
             key: _link(_body_of(main, key), body, evidence, provenance, root)
             for key, body in node.subgraphs.items()
         }
-        sources = (origin.source for origin in (main, *origins) if origin and origin.source)
+        source = main.source if main else None
+        exported: list[str] = []
+        for origin in origins:
+            source = source or origin.source
+            exported += origin.origins
         nodes.append(
             changed(
                 node,
-                origins=tuple(dict.fromkeys(name for o in origins for name in o.origins)),
+                origins=tuple(dict.fromkeys(exported)),
                 scope=main.scope if main and evidence.trust_names else _own_scope(node, main),
-                source=next(sources, node.source),
+                source=source or node.source,
                 subgraphs=bodies,
                 provenance=provenance,
             )
@@ -187,7 +194,7 @@ class _Tracer:
                 continue
             reached[node.name] = node
             stack += filterfalse(self.bounds.__contains__, node.reads)
-        ordered = sorted(reached.values(), key=lambda node: self.order[node.name])
+        ordered = [reached[name] for name in sorted(reached, key=self.order.__getitem__)]
         # What does not follow from the group's inputs was removed for another reason.
         fed, region = set(starts), []
         for node in ordered:

@@ -9,6 +9,7 @@ import onnx
 from onnx import GraphProto, ModelProto
 
 from gdebug.backends.onnx.graph.convert import Type, declared_types
+from gdebug.backends.onnx.graph.inferable import inferable_part
 from gdebug.backends.onnx.model import protos
 from gdebug.graph.model import ShapeOrigin
 from gdebug.graph.sizes import UNKNOWN, concrete, evaluate
@@ -28,7 +29,8 @@ class Stated:
 
     @cached_property
     def inferred(self) -> Mapping[str, Type]:
-        return _by_onnx(self.model, is_flat=len(self.graphs) == 1)
+        is_flat = len(self.graphs) == 1
+        return _by_onnx(inferable_part(self.model) if is_flat else self.model, is_flat=is_flat)
 
 
 def infer_types(
