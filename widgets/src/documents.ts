@@ -1,6 +1,14 @@
 /** The page's own words for what `protocol.ts` declares. */
 
-import type { DiffDoc, Documents, Requests, SummaryDoc } from "./protocol";
+import type {
+  DiffDoc,
+  Documents,
+  GraphDoc,
+  Requests,
+  SummaryDoc,
+  TypeDoc,
+  ValueDoc,
+} from "./protocol";
 
 export type Side = keyof DiffDoc;
 export const SIDES: readonly Side[] = ["left", "right"];
@@ -15,6 +23,14 @@ export type Figure = SummaryDoc["min"];
 export interface Selection {
   side: Side;
   name: string;
+}
+
+export type Value = ValueDoc & TypeDoc;
+
+/** A value by its number, with its type. */
+export function valueAt(graph: GraphDoc, at: number): Value {
+  const value = graph.values[at] as ValueDoc;
+  return { ...(graph.types[value.type] as TypeDoc), ...value };
 }
 
 export type DocumentName = keyof Documents;

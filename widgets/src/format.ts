@@ -1,5 +1,5 @@
 import type { Figure } from "./documents";
-import type { ValueDoc } from "./protocol";
+import type { TypeDoc } from "./protocol";
 
 const GROUPED = new Intl.NumberFormat("en-US"); // toLocaleString builds one for each call
 export const count = (n: number): string => GROUPED.format(n);
@@ -70,7 +70,7 @@ export function element(n: Element, dtype: string, digits = 6): string {
 }
 
 /** Short enough for an edge: `batch_size` is `batch`, and `sequence_length` is `seq`. */
-export const shapeText = (value: ValueDoc): string =>
+export const shapeText = (value: TypeDoc): string =>
   (value.shape?.join("×") ?? "").replace(
     /\b([a-z]{3})([a-z]*)(_size|_len|_length)\b/gi,
     (_, start, rest) => (rest.length > 3 ? start : start + rest),

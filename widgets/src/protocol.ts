@@ -335,6 +335,7 @@ export interface GraphDoc {
   outputs: number[];
   sources: FrameDoc[][];
   training?: TrainingDoc;
+  types: TypeDoc[];
   values: ValueDoc[];
 }
 
@@ -946,19 +947,23 @@ export interface TuneDoc {
   warnings: string[];
 }
 
-export interface ValueDoc {
-  aliasOf?: string;
+export interface TypeDoc {
   bytes?: number;
   dtype?: string;
   kind: "activation" | "constant" | "input" | "output" | "weight";
   layout?: string;
+  shape: (number | string)[] | null;
+  shapeFrom?: string;
+  strides?: number[];
+}
+
+export interface ValueDoc {
+  aliasOf?: string;
   literal?: string;
   name: string;
   origin?: string;
   saved?: boolean;
-  shape: (number | string)[] | null;
-  shapeFrom?: string;
-  strides?: number[];
+  type: number;
 }
 
 export interface VariablesDoc {

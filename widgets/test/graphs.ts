@@ -27,11 +27,8 @@ export function residual(): GraphDoc {
       node("Relu", [4], 5, 2),
       node("Add", [5, 0], 6),
     ],
-    values: names.map((name, at) => ({
-      name,
-      shape: [2, 3],
-      kind: at === 0 ? "input" : at === 1 ? "weight" : "activation",
-    })),
+    values: names.map((name, at) => ({ name, type: Math.min(at, 2) })),
+    types: (["input", "weight", "activation"] as const).map((kind) => ({ kind, shape: [2, 3] })),
     boxes: [
       { id: "block", label: "block", kind: "scope" },
       { id: "block.inner", label: "inner", kind: "scope", parent: 0 },

@@ -21,11 +21,8 @@ function wide(count: number): GraphDoc {
       })),
       { name: "sum", op: "Sum", inputs: all.map((at) => count + at), outputs: [2 * count] },
     ],
-    values: names.map((name, at) => ({
-      name,
-      shape: [2],
-      kind: at < count ? "input" : "activation",
-    })),
+    values: names.map((name, at) => ({ name, type: at < count ? 0 : 1 })),
+    types: (["input", "activation"] as const).map((kind) => ({ kind, shape: [2] })),
     boxes: [
       { id: "outer", label: "outer", kind: "block" },
       { id: "even", label: "even", kind: "block", parent: 0 },

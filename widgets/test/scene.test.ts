@@ -88,6 +88,6 @@ test("a shape is written on an edge where it is new, and not again along a chain
     return edges.find((edge) => edge.label && edge.values.includes(value))?.label?.text;
   };
   expect([await labelOf(3), await labelOf(4)]).toEqual(["2×3", undefined]);
-  graph.values[4] = { name: "c", kind: "activation", shape: [6] };
+  graph.values[4] = { name: "c", type: graph.types.push({ kind: "activation", shape: [6] }) - 1 };
   expect(await labelOf(4)).toBe("6");
 });

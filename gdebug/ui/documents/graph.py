@@ -1,6 +1,7 @@
 """A graph as the page reads it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from operator import attrgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -8,9 +9,10 @@ from gdebug.gc_pause import gc_paused
 from gdebug.graph.model import Graph, Node, Source, Trait, Value
 from gdebug.graph.outline import Box, Paths, outline
 from gdebug.tables import plain
-from gdebug.ui.protocol.graphs import BoxDoc, FrameDoc, GraphDoc, NodeDoc, ValueDoc
+from gdebug.ui.protocol.graphs import BoxDoc, FrameDoc, GraphDoc, NodeDoc, TypeDoc, ValueDoc
 
 _LONGEST_ATTRIBUTE = 240
+_type_key = attrgetter("kind", "shape", "dtype", "sizes", "shape_from", "layout", "strides")
 
 
 @gc_paused()
@@ -22,6 +24,7 @@ def graph_document(name: str, graph: Graph, paths: Paths) -> GraphDoc:
         "count": len(graph.nodes),
         "nodes": writer.nodes,
         "values": writer.values,
+        "types": writer.types,
         "boxes": writer.boxes,
         "sources": [frames_of(source) for source in writer.sources],
         "inputs": inputs,
@@ -51,21 +54,15 @@ def _shown(attribute: Any, node: Node) -> str:
     return str(plain(start))[:_LONGEST_ATTRIBUTE]
 
 
-def _value(value: Value) -> ValueDoc:
+def _type(value: Value) -> TypeDoc:
     shape = None if value.shape is None else list(value.shape)
-    fields: ValueDoc = {"name": value.name, "kind": value.kind, "shape": shape}
+    fields: TypeDoc = {"kind": value.kind, "shape": shape}
     if value.dtype:
         fields["dtype"] = value.dtype
     if (nbytes := value.nbytes) is not None:
         fields["bytes"] = nbytes
     if value.shape_from and value.shape_from != "model":
         fields["shapeFrom"] = value.shape_from
-    if value.origin and value.origin != value.name:
-        fields["origin"] = value.origin
-    if value.literal:
-        fields["literal"] = value.literal
-    if value.alias_of:
-        fields["aliasOf"] = value.alias_of
     if value.layout:
         fields["layout"] = value.layout
     if value.strides:
@@ -77,10 +74,12 @@ class _Writer:
     def __init__(self) -> None:
         self.nodes: list[NodeDoc] = []
         self.values: list[ValueDoc] = []
+        self.types: list[TypeDoc] = []
         self.boxes: list[BoxDoc] = []
         self.sources: dict[Source, int] = {}
         self.codes: dict[str, int] = {}
         self._boxes: dict[str, int] = {}
+        self._types: dict[Hashable, int] = {}
 
     def graph(
         self, graph: Graph, paths: Paths, outer: Mapping[str, int], body: int | None
@@ -89,7 +88,7 @@ class _Writer:
         for name, value in graph.values.items():
             if name not in outer or name in graph.inputs or name in graph.producers:
                 numbers[name] = len(self.values)
-                self.values.append(_value(value))
+                self.values.append(self._value(value))
         for step, node in enumerate(graph.nodes):
             self._node(
                 node,
@@ -101,6 +100,19 @@ class _Writer:
             [numbers[n] for n in names if n in numbers] for names in (graph.inputs, graph.outputs)
         )
         return inputs, outputs
+
+    def _value(self, value: Value) -> ValueDoc:
+        number = self._types.setdefault(_type_key(value), len(self.types))
+        if number == len(self.types):
+            self.types.append(_type(value))
+        fields: ValueDoc = {"name": value.name, "type": number}
+        if value.origin and value.origin != value.name:
+            fields["origin"] = value.origin
+        if value.literal:
+            fields["literal"] = value.literal
+        if value.alias_of:
+            fields["aliasOf"] = value.alias_of
+        return fields
 
     def _box(self, path: tuple[Box, ...], parent: int | None) -> int | None:
         if path and path[-1].id in self._boxes:

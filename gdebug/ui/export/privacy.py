@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 from msgspec import inspect
 
 from gdebug.graph.model import Graph
-from gdebug.ui.protocol.graphs import FrameDoc, GraphDoc, NodeDoc, ValueDoc
+from gdebug.ui.protocol.graphs import FrameDoc, GraphDoc, NodeDoc, TypeDoc, ValueDoc
 from gdebug.ui.protocol.names import SourceDoc
 from gdebug.ui.protocol.state import NearMissDoc
 from gdebug.ui.protocol.tracing import GuardDoc
@@ -55,7 +55,6 @@ class Scrubber:
             NodeDoc: self._node,
             GuardDoc: self._guard,
             NearMissDoc: _near_miss,
-            ValueDoc: _value,
         }
 
     def text(self, text: str) -> str:
@@ -108,6 +107,7 @@ class Scrubber:
         )
 
     def _graph(self, graph: GraphDoc) -> GraphDoc:
+        graph = graph | {"values": [_value(v, graph["types"][v["type"]]) for v in graph["values"]]}
         if self._with_source:
             return graph
         return graph | {"sources": [], "codes": []} if "codes" in graph else graph | {"sources": []}
@@ -142,9 +142,9 @@ def _near_miss(miss: NearMissDoc) -> NearMissDoc:
     return miss | {"reason": _FOUND_NUMBER.sub("(left out)", miss["reason"])}
 
 
-def _value(value: ValueDoc) -> ValueDoc:
-    is_scalar_constant = value["kind"] == "constant" and not value["shape"]
-    if "literal" in value and value.get("dtype") not in _STRUCTURAL and not is_scalar_constant:
+def _value(value: ValueDoc, of: TypeDoc) -> ValueDoc:
+    is_scalar_constant = of["kind"] == "constant" and not of["shape"]
+    if "literal" in value and of.get("dtype") not in _STRUCTURAL and not is_scalar_constant:
         value = value.copy()
         del value["literal"]
     return value

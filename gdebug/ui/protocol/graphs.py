@@ -8,18 +8,22 @@ from gdebug.ui.protocol.names import Name, SourceDoc
 NodeState = Literal["added", "changed", "removed"]
 
 
-class ValueDoc(TypedDict):
-    name: Name
+class TypeDoc(TypedDict):
     kind: Kind
     shape: list[int | Name] | None
     dtype: NotRequired[Name]
     bytes: NotRequired[int]
-    literal: NotRequired[str]
-    origin: NotRequired[Name]
-    aliasOf: NotRequired[Name]
     layout: NotRequired[Name]
     strides: NotRequired[list[int]]
     shapeFrom: NotRequired[Name]
+
+
+class ValueDoc(TypedDict):
+    name: Name
+    type: int
+    literal: NotRequired[str]
+    origin: NotRequired[Name]
+    aliasOf: NotRequired[Name]
     saved: NotRequired[bool]
     """The backward pass's view of a forward value. No edge leads to it."""
 
@@ -76,6 +80,8 @@ class GraphDoc(TypedDict):
     count: int
     nodes: list[NodeDoc]
     values: list[ValueDoc]
+    types: list[TypeDoc]
+    """Of the values. Equal ones share an entry."""
     boxes: list[BoxDoc]
     sources: list[list[FrameDoc]]
     inputs: list[int]

@@ -48,7 +48,8 @@ export function indexOf(graphs: BySide<GraphDoc | null>, side: Side): Entry[] {
       const others = outputs.map((at) => graph.values[at]?.name ?? "");
       for (const at of inputs) {
         const value = graph.values[at];
-        if (value?.kind === "weight" || value?.kind === "input") others.push(value.name);
+        const kind = value && graph.types[value.type]?.kind;
+        if (value && (kind === "weight" || kind === "input")) others.push(value.name);
       }
       others.push(scope);
       return {

@@ -1,7 +1,8 @@
 /** A graph as nested items, with each edge cut into one link for every box that it crosses. */
 
+import { type Value, valueAt } from "../documents";
 import { clip, shapeText } from "../format";
-import type { BoxDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
+import type { BoxDoc, GraphDoc, NodeDoc } from "../protocol";
 import { isPartition } from "./ops";
 
 export class Item {
@@ -50,7 +51,7 @@ export interface Tree {
 
 const MOST_ENDS = 16;
 
-export const isConstant = (value: ValueDoc): boolean =>
+export const isConstant = (value: Value): boolean =>
   value.kind === "weight" || value.kind === "constant";
 
 export function ancestors(item: Item): Item[] {
@@ -60,8 +61,8 @@ export function ancestors(item: Item): Item[] {
 }
 
 function heldConstants(doc: GraphDoc, node: NodeDoc): string {
-  const held = node.inputs.flatMap((at) => doc.values[at] ?? []);
-  const text = (value: ValueDoc) =>
+  const held = node.inputs.map((at) => valueAt(doc, at));
+  const text = (value: Value) =>
     value.saved
       ? [`↩ ${shapeText(value)}`]
       : isConstant(value)
@@ -130,7 +131,7 @@ export function buildTree(doc: GraphDoc): Tree {
 
   function addEnds(kind: "input" | "output", values: number[], parent: Item) {
     const ends = values.map((at, position) => {
-      const value = doc.values[at] as ValueDoc;
+      const value = valueAt(doc, at);
       const key = `${kind}:${parent.key}:${position}`;
       const item = new Item(kind, key, value.name, () => value.literal ?? shapeText(value));
       if (kind === "input") makers.set(at, item);

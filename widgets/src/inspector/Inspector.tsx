@@ -3,12 +3,12 @@ import { Fragment } from "preact";
 import { breakable } from "../controls/breakable";
 import { IconButton } from "../controls/IconButton";
 import { Live } from "../controls/Live";
-import { entry, type Selection } from "../documents";
+import { entry, type Selection, type Value, valueAt } from "../documents";
 import { KernelPreview } from "../dynamo/KernelPanel";
 import { bytes, typeText } from "../format";
 import { partitionAt } from "../partitions/lookup";
 import { StoppedPatterns } from "../passes/NearMisses";
-import type { FrameDoc, GraphDoc, NodeDoc, ValueDoc } from "../protocol";
+import type { FrameDoc, GraphDoc, NodeDoc } from "../protocol";
 import { runOn } from "../run/runs";
 import type { Props } from "../store";
 import { Lineage } from "./Lineage";
@@ -47,7 +47,7 @@ function SourceLines({ frames: [innermost, ...callers] }: { frames: FrameDoc[] }
   ) : null;
 }
 
-function remarks(value: ValueDoc): string {
+function remarks(value: Value): string {
   const origins: Record<string, string> = {
     inference: "shape inferred",
     lineage: "shape from lineage",
@@ -101,7 +101,7 @@ function Values({ store, selection, node, graph }: NodeProps) {
     (way === "in" ? node.inputs : node.outputs).map((at, n) => ({
       way,
       slot: `${way} ${n}`,
-      value: graph.values[at] as ValueDoc,
+      value: valueAt(graph, at),
     })),
   );
   return (

@@ -1,9 +1,9 @@
 import { useSignal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
 import { Live } from "../controls/Live";
-import type { Side } from "../documents";
+import type { Side, Value } from "../documents";
 import { count, counted, element, exact, typeText } from "../format";
-import type { InspectedDoc, StandingDoc, SummaryDoc, ValueDoc, WindowRequest } from "../protocol";
+import type { InspectedDoc, StandingDoc, SummaryDoc, WindowRequest } from "../protocol";
 import { runOn } from "../run/runs";
 import type { Props } from "../store";
 import { Heatmap } from "./Heatmap";
@@ -95,7 +95,7 @@ export function Tensor({
   side,
   value,
   node,
-}: Props & { side: Side; value: ValueDoc; node: string }) {
+}: Props & { side: Side; value: Value; node: string }) {
   const seen = useSignal<InspectedDoc | null | undefined>(undefined);
   const failure = useSignal("");
   const refusal = useSignal("");

@@ -1,8 +1,8 @@
 /** Everything that one pane draws, placed: open boxes are laid out from the inside out. */
 
+import { valueAt } from "../documents";
 import { clip, shapeText } from "../format";
 import type { Item, Link, Tree } from "../graph/tree";
-import type { ValueDoc } from "../protocol";
 import type { Level, LevelLayout, Row } from "./level";
 
 export interface Rect {
@@ -241,9 +241,10 @@ function place(scene: Scene, laid: Laid, left: number, top: number) {
       source,
       target,
     );
-    const value = scene.tree.doc.values[values[0] ?? -1];
+    const [value] = values;
     const isFirst = values.length === 1 && !continues && !labelled.has(from);
-    const text = value && isFirst ? newShape(scene.tree, children[from]?.item, value) : "";
+    const text =
+      value !== undefined && isFirst ? newShape(scene.tree, children[from]?.item, value) : "";
     labelled.add(from);
     const label = text ? { text: clip(text, 34), x: start + 7, y: y0 + 15 } : undefined;
     scene.edges.push({
@@ -258,12 +259,12 @@ function place(scene: Scene, laid: Laid, left: number, top: number) {
 }
 
 /** A node's result is not labelled with the shape that a sibling just handed it. */
-function newShape(tree: Tree, maker: Item | undefined, value: ValueDoc): string {
-  const text = shapeText(value);
+function newShape(tree: Tree, maker: Item | undefined, value: number): string {
+  const text = shapeText(valueAt(tree.doc, value));
   const isPassedOn = maker?.node?.inputs.some((at) => {
-    const [input, from] = [tree.doc.values[at], tree.producers.get(at)];
+    const from = tree.producers.get(at);
     const isNear = from && !from.constant && tree.items.get(from.name)?.parent === maker.parent;
-    return input && isNear && shapeText(input) === text;
+    return isNear && shapeText(valueAt(tree.doc, at)) === text;
   });
   return isPassedOn ? "" : text;
 }
