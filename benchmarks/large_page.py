@@ -93,7 +93,7 @@ def pictures(lab: Lab, path: Path, then_act: bool) -> tuple[float, float]:
 
 
 def optimizer_seconds(path: Path) -> float:
-    """ONNX Runtime's own passes, with the machine to themselves. Both graphs cannot be sooner."""
+    """ONNX Runtime's own passes, in a plain process that has the machine to itself."""
     level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     compiler = ort.ModelCompiler(ort.SessionOptions(), path, graph_optimization_level=level)
     return seconds(compiler.compile_to_bytes)
