@@ -174,8 +174,9 @@ def test_what_the_build_cannot_honour_is_said(session):
         session.configure(allow=["Relu"])
     with pytest.warns(UserWarning, match="Layer norm cannot be kept"):
         session.configure(precision="fp16", cast_level=2)
-    with pytest.warns(UserWarning, match="even when it is off"):
-        session.passes.disable("GeluFusion (builder)")
+    for name in ("GeluFusion (builder)", "MemoryOptimizer"):
+        with pytest.warns(UserWarning, match="even when it is off"):
+            session.passes.disable(name)
     for setting, message in (
         ({"device": "cuda"}, 'CPU only.*target="torch"'),
         ({"precision": "bf16"}, "no bf16"),

@@ -44,7 +44,7 @@ from gdebug.backends.onnx.training.executor import StepExecutor
 from gdebug.backends.onnx.training.failures import explained
 from gdebug.backends.onnx.training.file_origin import LossFileOrigin
 from gdebug.backends.onnx.training.options import BUILDER, OnnxTrainingOptions
-from gdebug.backends.onnx.training.passes import CASTS, STAGE, Passes, find_passes
+from gdebug.backends.onnx.training.passes import CASTS, REPEATS, STAGE, Passes, find_passes
 from gdebug.backends.onnx.training.precision import LOW_OPS, with_casts
 from gdebug.cache import Cache, Caches
 from gdebug.errors import OptimizerError, RunError
@@ -322,7 +322,7 @@ def _makers(built: Built, graph: Graph) -> tuple[dict[str, str], frozenset[str]]
     for node in graph.nodes:
         old, given = built.graph.by_name.get(node.name), before.by_name.get(node.name)
         if node.phase == "recompute":
-            makers[node.name] = "MemoryOptimizer"
+            makers[node.name] = REPEATS
         elif old is None or not is_same_work(old, node, built.graph, graph):
             rewritten.add(node.name)
         elif given is None:

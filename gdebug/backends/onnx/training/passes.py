@@ -11,6 +11,8 @@ from gdebug.backends.onnx.ort.worker.settings import Building
 
 STAGE = "training"
 CASTS = "PropagateCastOps"
+REPEATS = "MemoryOptimizer"
+"""It runs whenever there is a plan, whichever passes are off."""
 _FLAGS = {
     "enable_compute_optimizer": (
         "ComputeOptimizer",
@@ -53,7 +55,10 @@ def find_passes(runtime: OnnxRuntime) -> Passes:
         log = call("listing passes", "differentiate", model.SerializeToString(), building)[1]
         return list(dict.fromkeys(name for name, _ in log))
 
-    session = [replace(info, stage=STAGE) for info in runtime.passes]
+    session = [
+        replace(info, stage=STAGE, required=info.required or info.name == REPEATS)
+        for info in runtime.passes
+    ]
     taken = {info.name for info in session}
     names = {name: f"{name} (builder)" if name in taken else name for name in logged()}
     listed = [
