@@ -104,6 +104,7 @@ def test_planning_with_the_mouse_and_its_saved_page(notebook, lab, tmp_path):
         count = panes(saved)[1].get_attribute("data-node-count")
         expect(saved.get_by_label("Predicted peak")).to_contain_text(size)
         expect(saved).to_contain_text("checkpoint each layer")
+        expect(switch(saved, "Gelu+")).to_have_css("opacity", "0.45")
         switch(saved, "RemoveNoOps").uncheck()
         other = re.compile(rf"^(?!{count}$)\d+$")
         expect(panes(saved)[1]).to_have_attribute("data-node-count", other)

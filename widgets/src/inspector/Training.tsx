@@ -1,3 +1,4 @@
+import { Live } from "../controls/Live";
 import { entry, type Selection } from "../documents";
 import { bytes } from "../format";
 import type { Props } from "../store";
@@ -29,16 +30,18 @@ export function Training({ store, selection: { side, name } }: Props & { selecti
           {kept !== undefined && `Keeps ${bytes(kept)} for the backward pass. `}
           {occurrence?.enabled && kept === undefined && "Made again in the backward pass. "}
           {occurrence && (
-            <button
-              type="button"
-              class="gd-link"
-              onClick={() => {
-                const how = occurrence.enabled ? "disable" : "enable";
-                store.ask("plan", { how, id: occurrence.name });
-              }}
-            >
-              {occurrence.enabled ? "Keep it instead" : "Recompute it"}
-            </button>
+            <Live store={store} withoutModel>
+              <button
+                type="button"
+                class="gd-link"
+                onClick={() => {
+                  const how = occurrence.enabled ? "disable" : "enable";
+                  store.ask("plan", { how, id: occurrence.name });
+                }}
+              >
+                {occurrence.enabled ? "Keep it instead" : "Recompute it"}
+              </button>
+            </Live>
           )}
         </p>
       )}

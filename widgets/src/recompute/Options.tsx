@@ -1,5 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { Fragment } from "preact";
+import { Live } from "../controls/Live";
 import { entry } from "../documents";
 import { bytes, flops, percent, signedBytes } from "../format";
 import type { OptionDoc } from "../protocol";
@@ -21,13 +22,15 @@ export function Options({ store, plan }: PlanProps) {
   }
 
   const box = (id: string, chosen: number, of: number) => (
-    <input
-      type="checkbox"
-      aria-label={id}
-      checked={wished.value.get(id)?.on ?? chosen > 0}
-      indeterminate={!wished.value.has(id) && chosen > 0 && chosen < of}
-      onChange={() => tick(id, !(wished.value.get(id)?.on ?? chosen === of))}
-    />
+    <Live store={store} withoutModel>
+      <input
+        type="checkbox"
+        aria-label={id}
+        checked={wished.value.get(id)?.on ?? chosen > 0}
+        indeterminate={!wished.value.has(id) && chosen > 0 && chosen < of}
+        onChange={() => tick(id, !(wished.value.get(id)?.on ?? chosen === of))}
+      />
+    </Live>
   );
   const cost = (count: number) => <td title={flops(count)}>{percent(count / plan.step_flops)}</td>;
 
