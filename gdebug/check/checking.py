@@ -20,6 +20,7 @@ from gdebug.backend.subject import Subject
 from gdebug.backends.arrays import to_array
 from gdebug.backends.sample_sources import Given, Samples
 from gdebug.check.kept import KeptInputs, unless_written, while_unchanged
+from gdebug.check.repeats import Repeats
 from gdebug.check.report import CheckReport, CheckRow
 from gdebug.check.running import Bench, Benches, binder_of
 from gdebug.check.steps import Carry
@@ -126,7 +127,7 @@ class _Check:
         self._limit: float | None = None
         self._outside: list[str] = []
         self._overflows: tuple[ValueRange, ...] = ()
-        self._shown = 0.0
+        self._shown, self._repeats = 0.0, Repeats()
 
     def run(self) -> CheckReport:
         count = 0
@@ -157,7 +158,7 @@ class _Check:
             self._criterion.title,
             " or ".join(self._standards) or "giving a result",
             self._limit,
-            [*outside, *self._skipped.all()],
+            [*outside, *self._skipped.all(), *self._repeats.sentences()],
             tuple(self._warnings.all()),
             (*self._notes.all(), *filter(None, [describe_ranges(self._overflows)])),
             self._overflows,
@@ -197,6 +198,7 @@ class _Check:
             try:
                 if not problem:
                     bound = bind()
+                    self._repeats.see({} if step else sizes, bound.inputs)
                     row, results = self._judged(name, bound, states)
                 if bound and results and step + 1 < self._steps:
                     carry, states, bind = self._following(bound, results, carry, states)
@@ -297,7 +299,7 @@ class _Check:
         if carry is None:
             carry = Carry(inputs, expected, record.lost if record else {})
             self._notes.add([carry.words])
-            self._skipped.add([carry.doubt])
+            self._skipped.add(carry.doubts)
             writes = any(map(is_written, results[1])) or (record and record.drops_writes)
             self._skipped.add([] if carry.words or writes else [_ALL_ALIKE])
         carry.follow(list(expected))

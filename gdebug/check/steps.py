@@ -33,6 +33,10 @@ _GUESSED = (
     "Neither names nor content tell which output feeds each of {}, so they were paired in order. "
     "If that is wrong, the steps are not the model's. Name them alike, as h_in and h_out."
 )
+_OVERRULED = (
+    "The model writes to {} in place, and an output that differs from that write is fed into it. "
+    "Steps that keep the write were not checked."
+)
 
 
 class Carry:
@@ -48,10 +52,14 @@ class Carry:
         }
         self.pairs, self._guessed = _pair(arrays, results)
         """input → the output that it takes next"""
-        for name in lost.keys() & self.pairs.keys():  # its result is then no state
-            is_result = self.pairs[name] == next(iter(results))
-            if is_result and not np.array_equal(lost[name], results[self.pairs[name]]):
-                del self.pairs[name]
+        left = {**lost, **{written_to(key): outputs[key] for key in outputs if is_written(key)}}
+        self._overruled = []
+        for name, output in list(self.pairs.items()):
+            if name in left and not np.array_equal(left[name], results[output]):
+                if output == next(iter(results)):  # its result is then no state
+                    del self.pairs[name]
+                else:
+                    self._overruled.append(name)
         self._first, self._outputs = next(iter(inputs), None), list(outputs)
         rest = {n: a for n, a in arrays.items() if n not in self.pairs}
         own = [n for n in rest if not _OF_ENCODER.search(n.lower())]
@@ -81,9 +89,10 @@ class Carry:
         return fed and f"Each step feeds {fed}."
 
     @property
-    def doubt(self) -> str:
-        """A sentence, if other pairs would fit as well."""
-        return _GUESSED.format(quoted_few(self._guessed)) if self._guessed else ""
+    def doubts(self) -> list[str]:
+        """A sentence for each way in which the model's own steps may be others."""
+        found = {_GUESSED: self._guessed, _OVERRULED: self._overruled}
+        return [text.format(quoted_few(names)) for text, names in found.items() if names]
 
     def state(self, outputs: Arrays) -> dict[str, Any]:
         """What one side takes from its own last call. Its first input is data, and no state."""

@@ -22,6 +22,11 @@ _FEWEST_LABELS = 100
 """So that a few flips at a threshold stay a small share, however sparse the mask."""
 _TITLES = {"relative": "relative error", "cosine": "cosine error", "top1": "top-1 error"}
 METRICS = tuple(_TITLES)
+_ONE_SCORE = "Not judged by the {}, as a row holds one score: {}."
+_ONE_ROW = (
+    "The {} takes {} for one row of classes. If it holds a score for each sample, those were not "
+    "judged."
+)
 _NEEDS = {
     "top1": "two or more classes along its last axis: the argmax of one score never differs",
     "cosine": "two or more numbers along its last axis: the cosine of one tells only its sign",
@@ -86,13 +91,18 @@ class Criterion:
         """Of the outputs that only the metric is to judge, and that it cannot. Else ''."""
         if self.limit is None or self.is_elementwise or self.metric not in ("cosine", "top1"):
             return ""
-        names = [
-            name
-            for name, data in expected.items()
-            if any(_is_one_score(part) for part, _ in _arrays(data, data))
-        ]
-        listed = quoted_few(names)
-        return listed and f"Not judged by the {self.title}, as a row holds one score: {listed}."
+
+        def naming(text: str, applies: Callable[[Array], bool]) -> str:
+            parts = ((name, part) for name, it in expected.items() for part, _ in _arrays(it, it))
+            listed = quoted_few(list(dict.fromkeys(name for name, part in parts if applies(part))))
+            return listed and text.format(self.title, listed)
+
+        flat = naming(_ONE_ROW, _is_one_row) if self.metric == "top1" else ""
+        return f"{naming(_ONE_SCORE, _is_one_score)} {flat}".strip()
+
+
+def _is_one_row(data: Array) -> bool:
+    return not holds_labels(data) and data.ndim == 1 and data.size > 1
 
 
 def _is_one_score(data: Array) -> bool:

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from gdebug.cli.check import check
 from gdebug.errors import UsageError
 from gdebug.flags import parse_sweep
-from tests.models import parse
+from tests.models import normal, parse
 
 
 def recurrent(decay=1.0, outputs=", float[2] state_out"):
@@ -69,3 +69,18 @@ def test_nothing_but_inf_and_an_empty_sweep_are_no_pass(debug):
     assert not debug(first, np.float32([200]), against=second).check().ok
     with pytest.raises(UsageError, match="sweep is empty"):
         parse_sweep([""])
+
+
+def test_a_sweep_that_only_repeats_one_row_says_so(debug):
+    head = "g (float[batch,8] x) => (float[batch,8] y) {"
+    by_row = parse(head + "m = ReduceMean(x, axes) y = Sub(x, m) }", axes=[1])
+    s = debug(by_row, normal(1, 8), against=parse(head + "m = ReduceMean(x) y = Sub(x, m) }"))
+    alike, unlike = (s.check([normal(rows, 8)], dims={"batch": [1, 4]}) for rows in (1, 2))
+    assert alike.ok and 'one slice along "batch"' in alike.skipped[0]
+    assert not unlike.ok and not unlike.skipped
+
+
+def test_top1_says_that_it_takes_one_axis_for_classes(debug):
+    head = "g (float[4] x) => (float[4] y) {"
+    s = debug(parse(head + "y = Sigmoid(x) }"), normal(4), against=parse(head + "y = Exp(x) }"))
+    assert '"y" for one row of classes' in s.check(metric="top1", limit=0).skipped[0]

@@ -225,6 +225,22 @@ def test_a_state_that_is_returned_is_fed_back_though_the_model_wrote_to_the_old_
 
     report = debug(model, (torch.ones(4), torch.ones(4)), target=target).check(steps=3)
     assert report.ok and report.rows[2].inputs[1].tolist() == [1.75] * 4
+    assert "Steps that keep the write were not checked" in report.skipped[-1]
+
+
+def test_a_result_does_not_replace_the_state_that_the_model_writes_in_place(debug):
+    def model(x, state):
+        y = (x * state).sigmoid()
+        state.add_(1)
+        return y
+
+    report = debug(model, (torch.ones(4), torch.zeros(4)), target="torch").check(steps=3)
+    assert report.ok and not report.notes and report.rows[2].inputs[1].tolist() == [2] * 4
+
+
+def test_an_array_among_the_results_is_said_to_be_unchecked(debug):
+    s = debug(lambda x: (x + 1, x.sin().numpy()), torch.ones(4), target="torch")
+    assert "inside a ndarray" in s.compare().skipped[0]
 
 
 def test_steps_that_are_all_alike_are_named_beside_an_output_that_was_not_compared(debug):

@@ -50,8 +50,8 @@ def test_recurrent_state_is_fed_back_and_data_is_not():
 def test_the_halves_of_an_lstms_state_are_not_crossed_and_a_guess_is_said(names):
     x, (h, c, new_c, new_h) = normal(1, 4), names.split()
     carry = Carry({"x": x, h: x, c: x}, {"y": x, new_c: x, new_h: x})
-    assert (carry.pairs, carry.doubt) == ({h: new_h, c: new_c}, "")
-    assert f'"{h}", "{c}"' in Carry({"x": x, h: x, c: x}, {"y": x, "u": x, "v": x}).doubt
+    assert (carry.pairs, carry.doubts) == ({h: new_h, c: new_c}, [])
+    assert f'"{h}", "{c}"' in Carry({"x": x, h: x, c: x}, {"y": x, "u": x, "v": x}).doubts[0]
 
 
 def test_a_cache_of_fixed_size_fills_up():

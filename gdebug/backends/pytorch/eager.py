@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from gdebug.backend.capabilities import Unavailable
@@ -29,8 +30,8 @@ _STORED = (
     "export has no such effect, so a second call may differ, and that is not tried."
 )
 _UNSEEN = (
-    "The model returns tensors inside a {}, which the export drops, so they were not compared. "
-    "Return them in a tuple or a dict, or register the class with torch.export."
+    "The model returns data inside a {}, which the export drops, so that was not compared. "
+    "Return tensors in a tuple or a dict, or register the class with torch.export."
 )
 
 
@@ -155,7 +156,11 @@ def _layout(call: Call) -> tuple[Any, list[str]]:
 def _holders_of_unseen(result: Any, known: set[int]) -> list[str]:
     """The classes of the objects in it that hold other tensors. A key-value cache is no result."""
     leaves = pytree.tree_leaves(result)
-    holders = (it for it in leaves if not known.issuperset(map(id, tensors_of(it))))
+    holders = (
+        it
+        for it in leaves
+        if isinstance(it, np.ndarray | np.generic) or not known.issuperset(map(id, tensors_of(it)))
+    )
     kinds = dict.fromkeys(map(type, holders))
     return [k.__name__ for k in kinds if not any("Cache" in base.__name__ for base in k.__mro__)]
 
