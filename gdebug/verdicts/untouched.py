@@ -1,9 +1,10 @@
 """The outputs of a lossy pair in which no narrow type has a part. Its limit is not for them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from gdebug.graph.dependence import descendants
-from gdebug.graph.model import Graph, Trait
+from gdebug.graph.model import Graph, Node, Trait
 from gdebug.graph.sizes import bits_of
 from gdebug.tables import quoted_few
 from gdebug.tensors.deviation import Deviation
@@ -32,6 +33,7 @@ def describe_untouched(names: Sequence[str]) -> str:
 
 def _wide_outputs(graph: Graph) -> list[str]:
     """Those with nothing narrower than float32 upstream."""
+    graph = replace(graph, nodes=tuple(n for n in graph.nodes if not _reads_a_size(n, graph)))
     models, coarse = error_models(graph, Trait.NONE), descendants(graph, _short_integers(graph))
     return [
         name
@@ -43,9 +45,20 @@ def _wide_outputs(graph: Graph) -> list[str]:
     ]
 
 
+def _reads_a_size(node: Node, graph: Graph) -> bool:
+    """One that is known before the run, so that no rounding can change it."""
+    if Trait.TESTS_NAN not in node.traits:
+        return False
+    is_measure = all(graph.values[name].dtype == "int64" for name in node.writes)
+    return is_measure and all(graph.values[name].sizes is not None for name in node.reads)
+
+
 def _short_integers(graph: Graph) -> list[str]:
-    """They may be quantized, whichever op reads them. A body's stand for its node's results."""
-    values = graph.values.values()
+    """They may be quantized, whichever op reads them. A body's stand for its node's results. An
+    input, such as a picture, is the same for both models, and moving it loses nothing."""
+    moved = (name for node in graph.nodes if Trait.MOVES in node.traits for name in node.writes)
+    given = {*graph.inputs, *moved}
+    values = (value for value in graph.values.values() if value.name not in given)
     found = [v.name for v in values if "int" in (v.dtype or "") and (bits_of(v.dtype) or 0) <= 16]
     owners = (node for node in graph.nodes if any(map(_short_integers, node.subgraphs.values())))
     return found + [name for node in owners for name in node.writes]

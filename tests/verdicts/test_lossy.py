@@ -224,6 +224,18 @@ def test_a_sparse_mask_cannot_vanish_within_the_limit(debug, threshold, ok, metr
     assert s.compare(metric=metric, limit=metric and 0.05).ok == ok
 
 
+@pytest.mark.parametrize(
+    "making", ["s = Shape(y) t = Reshape(x, s)", "m = Transpose(picture) t = Cast<to = 1>(m)"]
+)
+def test_neither_a_size_nor_a_raw_picture_earns_an_output_the_lossy_limit(debug, making):
+    text = f"""g (float[4] x, uint8[4] picture) => (float[4] y, float[4] z) {{
+        h = Cast<to = 10>(x) y = Cast<to = 1>(h) {making} z = Mul(t, k)
+    }}"""
+    first, second = (parse(text, k=np.float32(k)) for k in (1, 1.03))
+    s = debug(first, (normal(4), np.arange(4, dtype="u1")), against=second)
+    assert s.compare().first_bad == "z"
+
+
 def test_integers_that_no_narrow_type_feeds_must_be_equal(debug):
     text = """g (float[4] x) => (float[4] y, int64[4096] ids) {
         h = Cast<to = 10>(x) y = Cast<to = 1>(h) ids = Identity(table)
