@@ -131,3 +131,11 @@ def test_an_argument_that_the_model_holds_too_is_said_to_be_sent_apart():
     [said] = shared_objects(model, Call((x,), {"state": model.state}))
     assert "the model's own SimpleNamespace" in said
     assert not shared_objects(model, Call((x, SimpleNamespace(), True, None, 2), {}))
+
+
+def test_the_default_generator_arrives_as_itself_and_another_as_a_copy(tmp_path):
+    own = torch.Generator().manual_seed(3)
+    parcels.pack([torch.default_generator, own], tmp_path / "parcel", "The model")
+    default, other = parcels.unpack(tmp_path / "parcel", "cpu").content
+    assert default is torch.default_generator
+    assert other is not own and torch.equal(other.get_state(), own.get_state())

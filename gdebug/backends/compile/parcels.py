@@ -75,6 +75,16 @@ def _itself(item: Any) -> Any:
     return item
 
 
+def _default_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
+def _default_generator(at: int) -> torch.Generator:
+    if at:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    return _default_generators()[at]
+
+
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return lru_cache(**options)(function)
 
@@ -113,6 +123,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(item, types.CodeType):  # cloudpickle would drop its file name
             self.files.add(item.co_filename)
             return marshal.loads, (marshal.dumps(item),)
+        if isinstance(item, torch.Generator) and item in (own := _default_generators()):
+            return _default_generator, (own.index(item),)  # a copy would not move with the draws
         if (plain := state.uncompiled(item)) is not item:
             self.compiled.append(item)
             return _itself, (plain,)
