@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from gdebug.examples import faulty_fusion
+from tests.models import parse
 
 
 def data_of(path):
@@ -50,6 +51,14 @@ def test_a_page_holds_no_weights_inputs_or_absolute_paths(debug, tmp_path):
         assert not [p for p in (Path(__file__).parent, sys.prefix, tmp_path) if str(p) in text]
         session.to_html(tmp_path / "a.html", source=False)
         assert not re.findall("hush_hush|test_page", data_of(tmp_path / "a.html"))
+
+
+def test_a_weight_that_a_fusion_made_into_an_attribute_is_left_out(debug, tmp_path):
+    text = "g (float[4] x) => (float[4] y) { a = Mul(x, beta) b = Sigmoid(a) y = Mul(x, b) }"
+    session = debug(parse(text, beta=np.float32(0.999191)))
+    assert session.optimized.nodes[0].attributes["alpha"] == pytest.approx(0.999191)
+    session.to_html(tmp_path / "a.html")
+    assert "0.99919" not in data_of(tmp_path / "a.html")
 
 
 def test_errors_lose_their_paths_and_names_keep_their_slashes(debug, tmp_path):

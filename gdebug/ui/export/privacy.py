@@ -6,7 +6,7 @@ It follows the documents' types, and cleans every text that is not declared to b
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar, cast
@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 from msgspec import inspect
 
 from gdebug.graph.model import Graph
+from gdebug.graph.sizes import is_float
 from gdebug.ui.protocol.graphs import FrameDoc, GraphDoc, NodeDoc, TypeDoc, ValueDoc
 from gdebug.ui.protocol.names import SourceDoc
 from gdebug.ui.protocol.state import NearMissDoc
@@ -27,6 +28,7 @@ _SOURCE_LINE = re.compile(r"\n  at [^\n]*")
 _FOUND_NUMBER = re.compile(
     r"(?<=found the constant )\S+|(?<![\w.-])(?<!constant )-?\d+\.\d[\de+-]*"
 )
+_FLOAT = re.compile(r"-?\d+(?:\.\d+(?:e[+-]\d+)?|e[+-]\d+)")
 _INDEX = re.compile(r"(?<=\bidx=)-?\d+")
 """ONNX Runtime quotes an index that is out of bounds, which may be a sample's."""
 _STRUCTURAL = ("int64", "bool")
@@ -47,6 +49,7 @@ class Scrubber:
         # By name, since a folder with a space in it cannot be told from the words around it.
         self._spaced = sorted((f for f in folders if " " in f), key=len, reverse=True)
         self._names = set(exported.by_name) | set(exported.values)
+        self._weights = set(_small_weights(exported)) - {"0", "1"}
         self._fields: dict[Any, dict[str, inspect.Type]] = {}
         self._special: dict[Any, Callable[[Any], Any]] = {
             SourceDoc: self._source,
@@ -120,8 +123,13 @@ class Scrubber:
         node = node.copy()
         if "attributes" in node:
             holds_weights = node.get("constant") or node.get("domain") == "ai.onnx.ml"
+            is_new = node.get("origins") != [node["name"]]
             node["attributes"] = {
-                name: "left out" if holds_weights or re.match(r"\[[^]]*\d\.\d.*,", text) else text
+                name: "left out"
+                if holds_weights
+                or re.match(r"\[[^]]*\d\.\d.*,", text)
+                or (is_new and self._quotes_a_weight(text))
+                else text
                 for name, text in node["attributes"].items()
             }
             if node["op"] == "FusedMatMul" and node["attributes"].get("alpha", "1.0") != "1.0":
@@ -129,6 +137,18 @@ class Scrubber:
         if not self._with_source:
             node.pop("source", None)
         return node
+
+    def _quotes_a_weight(self, text: str) -> bool:
+        """A fusion can make a small one into an attribute."""
+        return any(f"{float(number):.6g}" in self._weights for number in _FLOAT.findall(text))
+
+
+def _small_weights(graph: Graph) -> Iterator[str]:
+    for value in graph.values.values():
+        if value.kind == "weight" and value.literal and is_float(value.dtype):
+            yield from value.literal.strip("[]").split(", ")
+    for body in (body for node in graph.nodes for body in node.subgraphs.values()):
+        yield from _small_weights(body)
 
 
 def _keeps(kind: inspect.Type, text: str) -> bool:
