@@ -355,6 +355,7 @@ export interface InspectArguments {
 }
 
 export interface InspectedDoc {
+  is_misstated: boolean;
   standing: StandingDoc;
   summary: SummaryDoc;
   window: WindowDoc;

@@ -1,6 +1,6 @@
 """The exported graph of a config, for inference and training alike."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +41,7 @@ class Exports:
     def get(self, config: Config, is_dynamic: bool = False) -> Exported:
         bound = self._origin.bind(config.inputs, dict(config.dims), is_dynamic)
         sizes = sizes_of(bound.source.named, bound.inputs)
-        graph = self.graph(bound.source.file, sizes, place_of(config).handed())
+        graph = self.graph(bound.source.file, sizes, place_of(config).handed(), bound.inputs)
         return Exported(
             graph,
             Inputs(bound.inputs, bound.is_synthetic),
@@ -53,13 +53,19 @@ class Exports:
             is_outdated=bound.is_outdated,
         )
 
-    def graph(self, file: ModelFile, sizes: Mapping[str, int], place: SessionSettings) -> Graph:
+    def graph(
+        self,
+        file: ModelFile,
+        sizes: Mapping[str, int],
+        place: SessionSettings,
+        fed: Collection[str] = (),
+    ) -> Graph:
         def make() -> Graph:
             with blaming_the_model(self._origin.title):
-                graph = describe(file.model, sizes, self._origin.title, device=place.device)
+                graph = describe(file.model, sizes, self._origin.title, None, place.device, fed)
             return replace(graph, program=OnnxProgram(file, place))
 
-        return self._graphs.get((file, frozenset(sizes.items()), place), make)
+        return self._graphs.get((file, frozenset(sizes.items()), place, frozenset(fed)), make)
 
     def sizes_in(self, config: Config, inputs: Any) -> Mapping[str, int]:
         if not config.dims or inputs is None:

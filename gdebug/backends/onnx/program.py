@@ -1,6 +1,6 @@
 """What it takes to run a `Graph` of this backend, and making such graphs from models."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnx import ModelProto, NodeProto
@@ -8,13 +8,19 @@ from onnx import ModelProto, NodeProto
 from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.graph.convert import Type, to_graph
 from gdebug.backends.onnx.graph.layouts import follow_layouts
+from gdebug.backends.onnx.graph.restating import (
+    with_true_outputs,
+    without_defaults,
+    without_stale_shapes,
+)
 from gdebug.backends.onnx.graph.shapes import Stated, infer_types, unsized_for_the_runtime
 from gdebug.backends.onnx.inputs.feeds import Feeds, name_open_axes
 from gdebug.backends.onnx.model.source import ModelFile
 from gdebug.backends.onnx.ort.worker.settings import SessionSettings
 from gdebug.gc_pause import gc_paused
+from gdebug.graph.drafts import changed
 from gdebug.graph.lineage import Evidence, link
-from gdebug.graph.model import Graph, Provenance
+from gdebug.graph.model import Graph, Node, Provenance
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +71,13 @@ def describe(
     title: str,
     hints: Mapping[str, Type] | None = None,
     device: str = "cpu",
+    fed: Collection[str] = (),
 ) -> Graph:
-    named, stated = name_open_axes(model), Stated(model)
+    """`fed` names the inputs that are given, which may have defaults."""
+    model = without_defaults(model, fed)
+    named, stated = without_stale_shapes(name_open_axes(model), dims), Stated(model)
     types = infer_types(stated if named is model else Stated(named), dims, hints)
-    graph = to_graph(named, dims, types, title)
+    graph = with_true_outputs(to_graph(named, dims, types, title), named)
     return with_aliases(graph, unsized_for_the_runtime(stated), device)
 
 
@@ -81,7 +90,17 @@ def describe_rewritten(before: Graph, model: ModelProto, provenance: Provenance)
     """ONNX Runtime's result, which has lost all metadata, linked to the graph that it was given."""
     found = follow_layouts(before, model)
     hints, device = types_of(before) | found.types, before.program.settings.device
-    graph = describe(model, before.dims, before.name, hints, device)
+    graph = describe(model, before.dims, before.name, hints, device, before.inputs)
     laid_out = {n: replace(graph.values[n], layout=layout) for n, layout in found.layouts.items()}
-    graph = replace(graph, values={**graph.values, **laid_out})
+    nodes = tuple(_as_signed(node, before) if node.domain else node for node in graph.nodes)
+    graph = replace(graph, nodes=nodes, values={**graph.values, **laid_out})
     return link(before, graph, Evidence(found.counterparts, found.pairs), provenance)
+
+
+def _as_signed(node: Node, before: Graph) -> Node:
+    """The runtime writes out the defaults of its own ops too, which ONNX has no schemas for."""
+    old = before.by_name.get(node.name)
+    if old is None or (old.op, old.domain, old.inputs) != (node.op, node.domain, node.inputs):
+        return node
+    is_same = all(node.attributes.get(name) == item for name, item in old.attributes.items())
+    return changed(node, signature=old.signature) if is_same else node

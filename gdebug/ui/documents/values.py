@@ -1,5 +1,6 @@
 """One value of a run, on its way to the inspector and back."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -8,7 +9,7 @@ import msgspec
 
 from gdebug.errors import UsageError
 from gdebug.execution.stepper import Run
-from gdebug.graph.model import Graph
+from gdebug.graph.model import Graph, Value
 from gdebug.tables import plain
 from gdebug.ui.protocol.values import InspectedDoc, WindowRequest
 
@@ -27,15 +28,26 @@ def inspected_document(
     path = _bodies_around(run.graph, node or "")
     if path is not None and path[: len(standing.bodies)] != standing.bodies:
         return None
-    stored = run.graph.values.get(name)
+    stored, graph = run.graph.values.get(name), run.graph
+    for owner, key in standing.bodies:
+        graph = graph.by_name[owner].subgraphs[key]
+    stated = graph.values.get(name)
     if stored and stored.layout and stored.origin:
         name = stored.origin  # read in the exported graph's order, not the runtime's
+    summary = run.summary(name)
     found = {
-        "summary": run.summary(name).to_dict(),
+        "summary": summary.to_dict(),
+        "is_misstated": _is_misstated(stated, summary.dtype, summary.shape),
         "window": asdict(run.window(name, **request)),
         "standing": asdict(standing),
     }
     return msgspec.convert(_exact(plain(found)), InspectedDoc)
+
+
+def _is_misstated(value: Value | None, dtype: str, sizes: Sequence[int] | None) -> bool:
+    if value is None or value.layout or value.nbytes is None or sizes is None:
+        return False
+    return (value.dtype, value.sizes) != (dtype, tuple(sizes))
 
 
 def _bodies_around(graph: Graph, name: str) -> tuple[tuple[str, str], ...] | None:

@@ -47,3 +47,5 @@ class InspectedDoc(TypedDict):
     summary: SummaryDoc
     window: WindowDoc
     standing: StandingDoc
+    is_misstated: bool
+    """The graph states another type or other sizes for it."""

@@ -151,6 +151,11 @@ export function Tensor({
         {typeText(summary.dtype, summary.shape)} on {summary.device}
         {isSequence && `, ${counted(summary.size, "tensor")}`}
       </p>
+      {seen.value.is_misstated && (
+        <p class="gd-banner warning">
+          The graph states {typeText(value.dtype, value.shape)}, and its size in bytes is for that.
+        </p>
+      )}
       <Standing standing={standing} />
       {isSequence && summary.size > 0 && (
         <label class="gd-slices">

@@ -30,7 +30,7 @@ class Stated:
     @cached_property
     def inferred(self) -> Mapping[str, Type]:
         is_flat = len(self.graphs) == 1
-        return _by_onnx(inferable_part(self.model) if is_flat else self.model, is_flat=is_flat)
+        return by_onnx(inferable_part(self.model) if is_flat else self.model, is_flat=is_flat)
 
 
 def infer_types(
@@ -64,13 +64,13 @@ def infer_types(
         if all(tidy(kind) == kind[1] for kind, _ in found.values()):
             take(stated.inferred, "inference")
         else:
-            take(_by_onnx(_stating(model, found, dims)), "inference")
+            take(by_onnx(_stating(model, found, dims)), "inference")
     if hints and gaps():
         take(hints, "lineage")
         if gaps():
-            take(_by_onnx(_stating(model, found, dims)), "inference")
+            take(by_onnx(_stating(model, found, dims)), "inference")
     if not dims and gaps() and all(map(_is_short, found.values())):
-        take(_by_onnx(_stating(model, found, dims), follow_data=True), "inference")
+        take(by_onnx(_stating(model, found, dims), follow_data=True), "inference")
     if gaps():
         take(_symbolically(_stating(model, found, dims), dims), "inference")
     return found
@@ -145,9 +145,7 @@ def _all_types(model: ModelProto) -> dict[str, Type]:
     return types | declared_types(model.graph)
 
 
-def _by_onnx(
-    model: ModelProto, follow_data: bool = False, is_flat: bool = False
-) -> dict[str, Type]:
+def by_onnx(model: ModelProto, follow_data: bool = False, is_flat: bool = False) -> dict[str, Type]:
     try:
         inferred = onnx.shape_inference.infer_shapes(model, data_prop=follow_data)
         return declared_types(inferred.graph) if is_flat else _all_types(inferred)

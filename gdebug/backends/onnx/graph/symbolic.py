@@ -1,14 +1,15 @@
-"""Symbolic shape inference, mended where it takes a Slice or a Loop for simpler than it is."""
+"""Symbolic shape inference, mended where it takes a Slice, a Loop or a broadcast for simpler."""
 
 import contextlib
 import re
+import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import onnx_ir as ir
 from onnx import ModelProto
-from onnx_shape_inference import infer_symbolic_shapes, registry
+from onnx_shape_inference import broadcast_shapes, infer_symbolic_shapes, registry
 
 from gdebug.backends.onnx.graph.convert import declared_types
 from gdebug.backends.onnx.model import protos
@@ -83,17 +84,32 @@ def _known(context: Any, value: Any) -> list[Any] | None:
 
 def _loop(context: Any, node: Any) -> None:
     """The library takes one iteration's shapes for the last one's, and never ends a loop early."""
-    _run_once(context, node)
     if _sizes.get() is None:
+        _run_once(context, node)
         return
+    start = node.inputs[1]
+    node.replace_input_with(1, start or ir.Value(name=""))  # it insists on this optional input
+    _run_once(context, node)
+    node.replace_input_with(1, start)
     first = node.inputs[2:]
     carried, scanned = node.outputs[: len(first)], node.outputs[len(first) :]
     if any(old is None or old.shape != new.shape for old, new in zip(first, carried, strict=True)):
-        for value in (value for value in carried if value.shape is not None):
-            value.shape = ir.Shape([context.new_symbolic_dim() for _ in value.shape])
+        changing = (*carried, *_from_the_last_turn(node.attributes["body"].value))
+        for value in changing:
+            if value.shape is not None:
+                value.shape = ir.Shape([context.new_symbolic_dim() for _ in value.shape])
     if not _runs_to_its_count(context, node):
         for value in (value for value in scanned if value.shape):
             value.shape = ir.Shape([context.new_symbolic_dim(), *value.shape[1:]])
+
+
+def _from_the_last_turn(body: ir.Graph) -> list[ir.Value]:
+    found = dict.fromkeys(body.inputs[2:])
+    for node in ir.traversal.RecursiveGraphIterator(body):
+        graphs = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+        if graphs or not found.keys().isdisjoint(node.inputs):
+            found |= dict.fromkeys((*node.outputs, *(v for graph in graphs for v in graph.inputs)))
+    return list(found)
 
 
 def _runs_to_its_count(context: Any, loop: Any) -> bool:
@@ -105,5 +121,19 @@ def _runs_to_its_count(context: Any, loop: Any) -> bool:
     return is_true and _known(context, start) in (None, [True])
 
 
+def _broadcast_by_size(shape1: Any, shape2: Any) -> Any:
+    """Of two named axes the library takes the first, though that one may be the one of size 1."""
+    result, dims = broadcast_shapes(shape1, shape2), _sizes.get()
+    if result is None or dims is None:
+        return result
+    axes = list(result)
+    for at in range(-min(len(shape1), len(shape2)), 0):
+        first, second = (evaluate(str(shape[at]), dims) for shape in (shape1, shape2))
+        if first == 1 != second:
+            axes[at] = shape2[at]
+    return ir.Shape(axes)
+
+
+vars(sys.modules[broadcast_shapes.__module__])["broadcast_shapes"] = _broadcast_by_size
 registry.register("", "Loop", since_version=1)(_loop)
 registry.register("", "Slice", since_version=10)(_slice)

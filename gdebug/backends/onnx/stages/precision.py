@@ -94,7 +94,9 @@ class PrecisionStage:
         def make() -> Optimized:
             makers: dict[str, str] = {}
             device = program.settings.device
-            graph = describe(program.file.model, before.dims, before.name, device=device)
+            graph = describe(
+                program.file.model, before.dims, before.name, None, device, before.inputs
+            )
             graph = link(before, graph, lineage.evidence(before, graph), Provenance(makers.get))
             makers |= {name: PRECISION for name in graph.by_name if name not in before.by_name}
             identity = protos.fingerprint(program.file.model)

@@ -92,7 +92,9 @@ class RewritingStage(ABC):
             provenance = Provenance(done.makers.get)
             hints = types_of(before) if done.keeps_names else None
             device = before.program.settings.device
-            graph = describe(done.file.model, before.dims, before.name, hints, device)
+            graph = describe(
+                done.file.model, before.dims, before.name, hints, device, before.inputs
+            )
             graph = link(before, graph, Evidence(origins=done.origins), provenance)
             return Optimized(
                 replace(graph, program=self.apply(before.program, config)),

@@ -110,10 +110,11 @@ class SecondModelStage:
     def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
         def make() -> Optimized:
             program, source = self.apply(before.program, config), self.source
-            sizes = feeds.sizes_of(source.named, program.feeds(inputs.values))
+            fed = program.feeds(inputs.values)
+            sizes = feeds.sizes_of(source.named, fed)
             with blaming_the_model(source.title):
                 graph = describe(
-                    source.file.model, sizes, source.title, None, program.settings.device
+                    source.file.model, sizes, source.title, None, program.settings.device, fed
                 )
             graph = replace(graph, program=program)
             evidence = match(before, graph, self.output_keys)
