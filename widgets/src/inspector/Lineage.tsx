@@ -32,7 +32,7 @@ export function Lineage({ store, selection }: Props & { selection: Selection }) 
         ? "no single pass"
         : !isAttributed || store.needs.value
           ? "a pass"
-          : "…";
+          : "a pass (finding which …)";
     const by = pass ? <strong>{pass}</strong> : unknown;
     const from = counted(related.length, "node");
     if (isLater) {

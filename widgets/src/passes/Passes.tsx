@@ -88,9 +88,9 @@ export function Passes({ store }: Props) {
     const isShown = (pass: PassDoc) =>
       wanted ? pass.name.toLowerCase().includes(wanted) : listed.has(pass.name);
     const rest = wanted ? [] : members.filter((pass) => !isShown(pass));
-    const fate = !on ? "switched off" : attribution?.done ? "changed nothing" : "more";
+    const fate = !on ? "off" : attribution?.done ? "changed nothing" : "more";
     return (
-      <section key={stage} onPointerMove={hold} onPointerDown={hold}>
+      <section key={stage} class={on ? undefined : "off"} onPointerMove={hold} onPointerDown={hold}>
         <label class="gd-pass gd-stage">
           <input
             type="checkbox"
