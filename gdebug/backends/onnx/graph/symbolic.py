@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -134,6 +133,6 @@ def _broadcast_by_size(shape1: Any, shape2: Any) -> Any:
     return ir.Shape(axes)
 
 
-vars(sys.modules[broadcast_shapes.__module__])["broadcast_shapes"] = _broadcast_by_size
+broadcast_shapes.__globals__["broadcast_shapes"] = _broadcast_by_size  # where its ops look it up
 registry.register("", "Loop", since_version=1)(_loop)
 registry.register("", "Slice", since_version=10)(_slice)
