@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -76,6 +78,25 @@ def test_an_initializer_that_is_an_input_can_be_overridden(debug):
     s = debug(model, {"x": [1, 2], "k": [10, 20]})
     assert s.run().resume().outputs["y"].tolist() == [11, 22]
     assert s.blame().symptom == "none"
+    pair = debug(model, {"x": [1, 2], "k": [10, 20]}, against=model).compare()
+    assert pair.ok and not pair.skipped
+    s.configure(precision="fp16")
+    with pytest.raises(gdebug.UsageError, match='initializer "k" as a weight'):
+        s.run().resume()
+    model.ir_version = 3
+    with pytest.raises(gdebug.InputError, match="before IR version 4"):
+        debug(model, {"x": [1, 2], "k": [10, 20]})
+
+
+def test_a_reproduction_keeps_the_default_that_a_pass_wrongly_folds(debug, tmp_path):
+    text = "g (float[4,6] x, int64[2] to) => (int64[2] y) { a = Reshape(x, to) y = Shape(a) }"
+    s = debug(parse(text, to=[2, 12]), {"x": normal(4, 6), "to": [8, 3]})
+    s.passes.enable("onnxscript")
+    assert not s.blame().save_repro(tmp_path / "repro").caveat
+    ran = subprocess.run(
+        [sys.executable, tmp_path / "repro" / "repro.py"], capture_output=True, check=False
+    )
+    assert b"The optimized model is wrong" in ran.stdout
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,14 @@ LOOP = """g (float[1,8] x) => (float[] y, float[1,8] z) {
         ("(float[n,8] x) => (float[n,8] y) <float[1,8] a> { a = Relu(x)", {"x": 4}),
         ("(float[n,8] x) => (float[1,8] y) { a = Relu(x)", {"x": 4}),
         ("(float[n,8] x) => (float[n,8] y) { a = Concat<axis = 0>(x, x)", {"x": 4}),
+        ("(float[n,8] x) => (float[n,8] a, float[] y) { a = Concat<axis = 0>(x, x)", {"x": 4}),
+        ("(float[n,8] x) => (float[n,8] y) <float[1,8] a> { a = com.microsoft.Gelu(x)", {"x": 4}),
+        (
+            "(float[n,8] x) => (float[] y) <float[2,4] a> "
+            "{ to = Constant<value_ints = [-1, 4]>() a = Reshape(x, to)",
+            {"x": 5},
+        ),
     ],
-    ids=["broadcast", "stale value", "stale output", "misnamed axis"],
 )
 def test_sizes_are_those_of_a_plain_run(debug, text, rows):
     model, inputs = parse(f"g {text} y = Cos(a) }}"), {n: normal(it, 8) for n, it in rows.items()}

@@ -9,9 +9,11 @@ from gdebug.backends.onnx.graph.aliasing import with_aliases
 from gdebug.backends.onnx.graph.convert import Type, to_graph
 from gdebug.backends.onnx.graph.layouts import follow_layouts
 from gdebug.backends.onnx.graph.restating import (
-    with_true_outputs,
+    contradicts_its_origin,
+    has_stale_shapes,
+    misnames_outputs,
     without_defaults,
-    without_stale_shapes,
+    without_shapes,
 )
 from gdebug.backends.onnx.graph.shapes import Stated, infer_types, unsized_for_the_runtime
 from gdebug.backends.onnx.inputs.feeds import Feeds, name_open_axes
@@ -75,9 +77,14 @@ def describe(
 ) -> Graph:
     """`fed` names the inputs that are given, which may have defaults."""
     model = without_defaults(model, fed)
-    named, stated = without_stale_shapes(name_open_axes(model), dims), Stated(model)
-    types = infer_types(stated if named is model else Stated(named), dims, hints)
-    graph = with_true_outputs(to_graph(named, dims, types, title), named)
+    named, stated = name_open_axes(model), Stated(model)
+
+    def graph_of(shown: ModelProto) -> Graph:
+        types = infer_types(stated if shown is model else Stated(shown), dims, hints)
+        return to_graph(shown, dims, types, title)
+
+    if has_stale_shapes(named, dims) or misnames_outputs(graph := graph_of(named), named):
+        graph = graph_of(without_shapes(named))
     return with_aliases(graph, unsized_for_the_runtime(stated), device)
 
 
@@ -88,6 +95,7 @@ def types_of(graph: Graph) -> dict[str, Type]:
 @gc_paused()
 def describe_rewritten(before: Graph, model: ModelProto, provenance: Provenance) -> Graph:
     """ONNX Runtime's result, which has lost all metadata, linked to the graph that it was given."""
+    model = without_shapes(model) if contradicts_its_origin(model, before) else model
     found = follow_layouts(before, model)
     hints, device = types_of(before) | found.types, before.program.settings.device
     graph = describe(model, before.dims, before.name, hints, device, before.inputs)

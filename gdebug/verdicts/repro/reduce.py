@@ -17,6 +17,7 @@ from gdebug.tables import Result, Row, Table, counted
 from gdebug.verdicts.repro.folder import as_code, as_text, check_free, write_folder
 from gdebug.verdicts.trials import FAILURES, Outcome, Trials
 
+_NOT_SHOWN = "The fault did not show in this copy of the model, so its script may find nothing."
 _WITHOUT = (
     'The whole model first goes wrong at {} "{}". The nodes below fail in the same way without it, '
     "and may show another fault."
@@ -31,6 +32,8 @@ class Repro(Result):
     nodes: tuple[Node, ...]
     weights: tuple[str, ...]
     """The model's own weights that are in it. Scalars and shapes do not count."""
+    caveat: str = ""
+    """A sentence, if the fault did not show in it."""
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -48,7 +51,12 @@ class Repro(Result):
     def table(self) -> Table:
         rows = [Row((node.name, node.op, node.source and str(node.source))) for node in self.nodes]
         title = f"{counted(len(self.nodes), 'node')} in {self.folder}"
-        return Table(title, ("node", "op", "source"), rows, notes=[self.privacy])
+        return Table(
+            title,
+            ("node", "op", "source"),
+            rows,
+            notes=[*filter(None, [self.caveat]), self.privacy],
+        )
 
     def to_dict(self) -> dict[str, Any]:
         nodes = [node.name for node in self.nodes]
@@ -137,8 +145,9 @@ class Reduction:
         if (maker := self.graph.producers.get(value or "")) and maker not in nodes:
             findings = [*findings, _WITHOUT.format(maker.op, maker.name)]
         trials = self._cut(nodes)
-        if not trials.unoptimized.is_error:
-            trials.without()  # which settles the tolerances
+        # Running it also settles the tolerances.
+        outcome = trials.unoptimized if trials.unoptimized.is_error else trials.without()
+        caveat = _NOT_SHOWN * (outcome.symptom == "none")
         graph = trials.exported
         bodies = [body for node in graph.walk() for body in node.subgraphs.values()]
         weights = [
@@ -147,7 +156,9 @@ class Reduction:
             for value in part.values.values()
             if value.is_constant and (value.literal is None or _is_small_weight(value))
         ]
-        repro = Repro(Path(folder).expanduser(), tuple(nodes), tuple(dict.fromkeys(weights)))
+        repro = Repro(
+            Path(folder).expanduser(), tuple(nodes), tuple(dict.fromkeys(weights)), caveat
+        )
         bounds = {
             name: tolerance.bounds(trials.expected.get(name))
             for name, tolerance in trials.tolerances.items()
@@ -157,13 +168,14 @@ class Reduction:
         write_folder(
             output_path(folder),
             lambda scratch: write(config, scratch, [*guilty, *self.guilty], bounds),
-            self._report(repro, trials, findings),
+            self._report(repro, trials, outcome, findings),
             sources,
         )
         return repro
 
-    def _report(self, repro: Repro, trials: Trials, findings: Sequence[str]) -> str:
-        outcome = trials.unoptimized if trials.unoptimized.is_error else trials.without()
+    def _report(
+        self, repro: Repro, trials: Trials, outcome: Outcome, findings: Sequence[str]
+    ) -> str:
         graph = trials.exported
         listing = [f"{name}: {graph.values[name].type}" for name in graph.inputs]
         listing += [
@@ -179,7 +191,7 @@ class Reduction:
         how = f"on the CPU and on {device}" if _is_against_cpu(trials) else how
         parts = [
             f"# {as_text(findings[0])}",
-            *map(as_text, (outcome.detail, *findings[1:])),
+            *map(as_text, (repro.caveat, outcome.detail, *findings[1:])),
             "## To reproduce",
             f"Run `python repro.py`. It runs the model {how}. The model is:",
             as_code(listing),

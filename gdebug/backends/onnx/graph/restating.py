@@ -1,11 +1,10 @@
 """Taking out of a model what it states and the session's inputs make untrue."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 from onnx import GraphProto, ModelProto
 
-from gdebug.backends.onnx.graph.convert import declared_types
+from gdebug.backends.onnx.graph.convert import Type, declared_types
 from gdebug.backends.onnx.graph.shapes import by_onnx
 from gdebug.backends.onnx.model import protos
 from gdebug.graph.model import Graph
@@ -22,25 +21,42 @@ def without_defaults(model: ModelProto, fed: Collection[str]) -> ModelProto:
     return model
 
 
-def without_stale_shapes(model: ModelProto, dims: Mapping[str, int]) -> ModelProto:
-    """Where an axis was opened on the inputs alone, the other values still state its old size."""
-    shapes = {protos.read_type(v.type)[1] for v in model.graph.value_info or model.graph.output}
-    if not dims or {type(dim) for shape in shapes for dim in shape or ()} != {int}:
-        return model
+def without_shapes(model: ModelProto) -> ModelProto:
+    """A copy that states the shapes of its inputs alone."""
     bare = protos.copy_of(model)
     del bare.graph.value_info[:]
     for value in bare.graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-    inferred = by_onnx(bare)
-    for name, (_, shape) in declared_types(model.graph).items():
-        sizes = concrete(shape, dims), concrete(inferred.get(name, (None, None))[1], dims)
-        if None not in sizes and sizes[0] != sizes[1]:
-            return bare
-    return model
+    return bare
 
 
-def with_true_outputs(graph: Graph, model: ModelProto) -> Graph:
+def has_stale_shapes(model: ModelProto, dims: Mapping[str, int]) -> bool:
+    """Where an axis was opened on the inputs alone, the other values still state its old size."""
+    shapes = {protos.read_type(v.type)[1] for v in model.graph.value_info or model.graph.output}
+    if not dims or {type(dim) for shape in shapes for dim in shape or ()} != {int}:
+        return False
+    sized = without_shapes(model)
+    for dim in (dim for value in sized.graph.input for dim in value.type.tensor_type.shape.dim):
+        if dim.dim_param in dims:
+            dim.dim_value = dims[dim.dim_param]
+    stated = {
+        name: concrete(shape, dims) for name, (_, shape) in declared_types(model.graph).items()
+    }
+    return _contradicts(by_onnx(sized), stated)
+
+
+def contradicts_its_origin(model: ModelProto, before: Graph) -> bool:
+    """The runtime believes a file's wrong shapes, and writes them into its result. A pass may
+    reshape what is constant under its old name."""
+    stated = declared_types(model.graph)
+    names = (stated.keys() & before.values.keys()) - before.constants
+    return any(
+        _differ(concrete(stated[name][1], before.dims), before.values[name].sizes) for name in names
+    )
+
+
+def misnames_outputs(graph: Graph, model: ModelProto) -> bool:
     """Exporters often give an output's axis the name of an input's, though it has another size.
     The nodes that make the outputs are asked, with the sizes of what they read."""
     named = {n for n in graph.outputs if str in map(type, graph.values[n].shape or ())}
@@ -50,12 +66,15 @@ def with_true_outputs(graph: Graph, model: ModelProto) -> Graph:
     for name in {name for node in last.node for name in node.input if name} - made:
         if (value := graph.values[name]).nbytes is not None:
             last.input.add(name=name, type=protos.make_type(str(value.dtype), value.sizes))
-    inferred = by_onnx(
-        ModelProto(graph=last, ir_version=model.ir_version, opset_import=model.opset_import)
-    )
-    values = {}
-    for name in named & inferred.keys():
-        value, sizes = graph.values[name], concrete(inferred[name][1], {})
-        if sizes is not None and value.sizes not in (None, sizes):
-            values[name] = replace(value, shape=sizes, sizes=sizes, shape_from="inference")
-    return replace(graph, values={**graph.values, **values}) if values else graph
+    part = ModelProto(graph=last, ir_version=model.ir_version, opset_import=model.opset_import)
+    return _contradicts(by_onnx(part), {name: graph.values[name].sizes for name in named})
+
+
+def _contradicts(
+    inferred: Mapping[str, Type], stated: Mapping[str, tuple[int, ...] | None]
+) -> bool:
+    return any(_differ(stated.get(name), concrete(kind[1], {})) for name, kind in inferred.items())
+
+
+def _differ(sizes: tuple[int, ...] | None, others: tuple[int, ...] | None) -> bool:
+    return sizes is not None and others not in (None, sizes)

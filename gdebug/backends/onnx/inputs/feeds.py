@@ -64,6 +64,11 @@ def bind(model: ModelProto, given: Any, limits: Limits | None = None) -> Feeds:
             f"The input {what}. The model takes {_signature(model)}; "
             f"you gave {_listed(list(map(str, given))) or 'nothing'}.{near}"
         )
+    if model.ir_version < 4 and (fixed := [name for name in given if name not in wanted]):
+        raise InputError(
+            f'"{fixed[0]}" is a weight, and before IR version 4 ONNX Runtime takes no other value '
+            "for one. Leave it out, or set `model.ir_version = 4`."
+        )
     bound = {name: _convert(name, data, known[name], limits) for name, data in given.items()}
     return dict.fromkeys(wanted) | bound
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gdebug.backend.capabilities import Inputs
 from gdebug.backend.config import Config
 from gdebug.backend.optimized import PRECISION, Optimized, PrecisionLoss, StageInfo
 from gdebug.backend.protocol import Exported
+from gdebug.backends.onnx.inputs.feeds import Feeds
 from gdebug.backends.onnx.model import protos
 from gdebug.backends.onnx.model.origin import Origin
 from gdebug.backends.onnx.model.source import ModelFile
@@ -17,8 +19,19 @@ from gdebug.backends.onnx.precision.converting import Converter
 from gdebug.backends.onnx.program import OnnxProgram, describe
 from gdebug.backends.onnx.stages.stage import Script, Stage, fold_graphs
 from gdebug.cache import Cache, Caches
+from gdebug.errors import UsageError
 from gdebug.graph.lineage import link
 from gdebug.graph.model import Graph, Provenance
+from gdebug.tables import quoted_few
+
+
+def _without_weights(file: ModelFile, feeds: Feeds) -> Feeds:
+    if given := sorted(protos.stored_names(file.model.graph).intersection(feeds)):
+        raise UsageError(
+            f"precision= converts the initializer {quoted_few(given)} as a weight, so inputs "
+            "cannot give it another value. Leave it out there, or remove the initializer."
+        )
+    return feeds
 
 
 class PrecisionStage:
@@ -86,7 +99,7 @@ class PrecisionStage:
     def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
         options = config.options_as(InferenceOptions)
         file = self.converter.converted(program.file, options, self._keep(config))
-        return program.followed_by(file, lambda feeds: feeds)
+        return program.followed_by(file, partial(_without_weights, program.file))
 
     def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
         program = self.apply(before.program, config)

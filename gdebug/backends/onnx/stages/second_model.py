@@ -63,7 +63,8 @@ class SecondModelStage:
         names = list(first)
         if self._places.keys() >= set(names):
             names.sort(key=self._places.__getitem__)
-        return pair_ends(names, self._inputs)
+        optional = {value.name for value in self.source.file.model.graph.input} - {*self._inputs}
+        return pair_ends(names, [*self._inputs, *(name for name in names if name in optional)])
 
     @cached_property
     def _inputs(self) -> list[str]:
@@ -91,7 +92,7 @@ class SecondModelStage:
     def feeds(self, first: feeds.Feeds) -> feeds.Feeds:
         """The first model's inputs, under the second's names and in its float types."""
         model = self.source.file.model
-        wanted, given = feeds.required(model), {}
+        wanted, given = {value.name: value.type for value in model.graph.input}, {}
         for name, counterpart in self._paired(first).items():
             data, dtype = first[counterpart], protos.read_type(wanted[name])[0]
             rounds = isinstance(data, np.ndarray) and is_float(dtype) and is_float(data.dtype.name)
