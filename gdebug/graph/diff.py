@@ -101,11 +101,11 @@ def diff(exported: Graph, optimized: Graph, pairs: Mapping[str, str] | None = No
     listed = [(node, right[node.name]) for node in optimized.nodes]
     listed += [(node, "removed") for node in exported.nodes if left[node.name] == "removed"]
     ops: dict[str, list[tuple[str, str]]] = {}
+    names: dict[str, list[str]] = {state: [] for state in _STATES}
     for node, state in listed:
         ops.setdefault(node.op, []).append((node.name, state))
-    kept, changed, added, removed = (
-        tuple(node.name for node, state in listed if state == wanted) for wanted in _STATES
-    )
+        names[state].append(node.name)
+    kept, changed, added, removed = map(tuple, names.values())
     return Diff(kept, changed, added, removed, left, right, ops)
 
 

@@ -10,7 +10,7 @@ from itertools import filterfalse
 
 from gdebug.gc_pause import gc_paused
 from gdebug.graph.drafts import changed
-from gdebug.graph.model import Graph, Node, Provenance, Trait, Value
+from gdebug.graph.model import Graph, Node, Provenance, Trait
 
 _LARGEST_GROUP = 24
 """More unanchored nodes than this in one piece are too many to tell apart."""
@@ -74,7 +74,11 @@ def _link(
                 provenance=provenance,
             )
         )
-    values = {name: _inherit(value, before, counterparts) for name, value in after.values.items()}
+    values = dict(after.values)
+    for name, value in after.values.items():
+        inherited = before.values[counterparts[name]].origin if name in counterparts else None
+        if value.origin != inherited:
+            values[name] = changed(value, origin=inherited)
     return replace(after, nodes=tuple(nodes), values=values)
 
 
@@ -84,12 +88,6 @@ def _own_scope(node: Node, main: Node | None) -> tuple[str, ...]:
 
 def _body_of(node: Node | None, key: str) -> Graph:
     return node.subgraphs[key] if node and key in node.subgraphs else Graph((), {}, (), ())
-
-
-def _inherit(value: Value, before: Graph, counterparts: Mapping[str, str]) -> Value:
-    counterpart = before.values.get(counterparts.get(value.name, ""))
-    origin = counterpart.origin if counterpart else None
-    return value if value.origin == origin else changed(value, origin=origin)
 
 
 def _counterparts(before: Graph, after: Graph, evidence: Evidence) -> dict[str, str]:
@@ -105,9 +103,10 @@ def _counterparts(before: Graph, after: Graph, evidence: Evidence) -> dict[str, 
 
 def is_same_work(old: Node, new: Node, before: Graph, after: Graph) -> bool:
     """Whether two nodes do the same thing, though an input may now come from elsewhere."""
-    if old.signature != new.signature or len(old.reads) != len(new.reads):
+    is_wired_alike = old.inputs == new.inputs and old.captures == new.captures
+    if old.signature != new.signature or not (is_wired_alike or len(old.reads) == len(new.reads)):
         return False
-    shared = () if old.inputs == new.inputs else set(old.inputs).intersection(new.inputs)
+    shared = () if is_wired_alike else set(old.inputs).intersection(new.inputs)
     for old_name, new_name in zip(old.inputs, new.inputs, strict=False):
         if old_name != new_name and old_name in shared and new_name in shared:
             return False  # they have changed places
@@ -173,7 +172,7 @@ class _Tracer:
         while waiting:
             group = [waiting.popitem()[1]]
             for node in group:
-                for name in node.reads + node.writes:
+                for name in node.reads + node.outputs:
                     if name in self.anchors or not (maker := self.after.producers.get(name)):
                         continue
                     users = self.after.consumers.get(name, [])
@@ -183,7 +182,7 @@ class _Tracer:
             yield group
 
     def _region(self, group: Sequence[Node]) -> tuple[str, ...]:
-        ends = {self.anchors[n] for node in group for n in node.writes if n in self.anchors}
+        ends = {self.anchors[n] for node in group for n in node.outputs if n in self.anchors}
         reads = [name for node in group for name in node.reads]
         starts = {self.anchors[name] for name in reads if name in self.anchors}
         reached: dict[str, Node] = {}
@@ -199,7 +198,7 @@ class _Tracer:
         fed, region = set(starts), []
         for node in ordered:
             if not fed.isdisjoint(node.reads):
-                fed.update(node.writes)
+                fed.update(node.outputs)
                 region.append(node)
         if len(region) == len(ordered):
             return tuple([node.name for node in region])

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import chain
 
 from gdebug.backends.onnx.graph.ops import VIEWS
 from gdebug.graph.drafts import changed
@@ -30,7 +31,8 @@ def with_aliases(graph: Graph, unsized: Collection[str] = (), device: str = "cpu
 
     The planner works in place only where it knows the shapes to match. It does not for `unsized`.
     """
-    uses = Counter(name for node in graph.nodes for name in node.reads)
+    reads = [node.reads for node in graph.nodes]
+    uses = Counter(chain.from_iterable(reads))
     uses.update(graph.outputs)
     unread = [name for node in graph.nodes for name in node.outputs if name and name not in uses]
     bases: dict[str, str] = {}
@@ -40,8 +42,9 @@ def with_aliases(graph: Graph, unsized: Collection[str] = (), device: str = "cpu
         is_known = a.shape is not None and UNKNOWN not in a.shape and a.name not in unsized
         return is_known and a.shape == b.shape and bits_of(a.dtype) == bits_of(b.dtype)
 
-    for node in graph.nodes:
-        for source, name, always in _offers(node, values, device.partition(":")[0]):
+    kind = device.partition(":")[0]
+    for node, read in zip(graph.nodes, reads, strict=True):
+        for source, name, always in _offers(node, values, kind):
             result = values.get(name)
             if source not in values or result is None or result.kind != "activation":
                 continue
@@ -53,7 +56,7 @@ def with_aliases(graph: Graph, unsized: Collection[str] = (), device: str = "cpu
                 uses[base] += uses[name]
             if (alias := bases.get(name) and source) != result.alias_of:
                 values[name] = changed(result, alias_of=alias)
-        for name in node.reads:
+        for name in read:
             uses[bases.get(name, name)] -= 1
     # A value is freed after its last reader, so one that has none stays until the run ends.
     held = tuple(n for n in unread if n not in bases and values[n].kind == "activation")

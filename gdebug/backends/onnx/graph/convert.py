@@ -143,9 +143,11 @@ class _ProtoConverter:
         signature: Hashable = ()
         captures: tuple[str, ...] = ()
         subgraphs: dict[str, Graph] = {}
-        stated = proto.attribute[:]
-        if plain := [attribute for attribute in stated if attribute.type not in _BODY_TYPES]:
-            form = op, domain, *(attribute.SerializeToString() for attribute in plain)
+        plain = stated = proto.attribute[:]
+        if protos.may_have_bodies(op, domain):
+            plain = [attribute for attribute in stated if attribute.type not in _BODY_TYPES]
+        if plain:
+            form = op, domain, *map(AttributeProto.SerializeToString, plain)
             if form not in self._read:
                 self._read[form] = self._attributes(plain, op, domain)
             attributes, signature = self._read[form]

@@ -66,7 +66,8 @@ def infer_types(
         else:
             take(by_onnx(_stating(model, found, dims)), "inference")
     if hints and gaps():
-        take(hints, "lineage")
+        names = wanted if len(stated.graphs) == 1 else hints
+        take({name: hints[name] for name in names if name in hints}, "lineage")
         if gaps():
             take(by_onnx(_stating(model, found, dims)), "inference")
     if not dims and gaps() and all(map(_is_short, found.values())):

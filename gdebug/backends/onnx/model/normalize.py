@@ -89,7 +89,9 @@ def drop_repeated_constants(model: ModelProto) -> None:
 def name_nodes(model: ModelProto) -> set[str]:
     """Name the unnamed and rename repeats. Returns the names that were made up."""
     nodes = [node for graph in protos.graphs(model.graph) for node in graph.node]
-    taken, seen, made = {node.name for node in nodes}, set(), set()
+    taken, seen, made = {node.name for node in nodes}, set(), set[str]()
+    if len(taken) == len(nodes) and "" not in taken:
+        return made
     counts: dict[str, int] = {}
     for node in nodes:
         if not node.name or node.name in seen:

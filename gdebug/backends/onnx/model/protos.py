@@ -31,12 +31,22 @@ def bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
             yield from ((f"{attribute.name}.{at}", g) for at, g in enumerate(attribute.graphs))
 
 
+@lru_cache(maxsize=1024)
+def may_have_bodies(op: str, domain: str) -> bool:
+    """Asking the schema is quicker than going through each node's attributes."""
+    if domain or not onnx.defs.has(op):
+        return True
+    kinds, attributes = onnx.defs.OpSchema.AttrType, onnx.defs.get_schema(op).attributes
+    return any(each.type in (kinds.GRAPH, kinds.GRAPHS) for each in attributes.values())
+
+
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
     """The graph and every subgraph in it."""
     yield graph
     for node in graph.node:
-        for _, body in bodies(node) if node.attribute else ():
-            yield from graphs(body)
+        if node.attribute and may_have_bodies(node.op_type, node.domain):
+            for _, body in bodies(node):
+                yield from graphs(body)
 
 
 def nodes(model: ModelProto) -> Iterator[NodeProto]:
@@ -209,10 +219,11 @@ def fingerprint(model: ModelProto) -> str:
     parts, pending = [], [model.graph]
     for graph in pending:
         for node in graph.node:
-            stated = node.attribute[:]
-            plain = sorted([a.SerializeToString() for a in stated if a.type != _GRAPH])
-            if len(plain) < len(stated):
+            op, domain, plain = node.op_type, node.domain, node.attribute[:]
+            if may_have_bodies(op, domain):
+                plain = [attribute for attribute in plain if attribute.type != _GRAPH]
                 pending += [body for _, body in bodies(node)]
-            parts.append(encode((node.op_type, node.domain, node.input[:], node.output[:], plain)))
+            settings = sorted(map(AttributeProto.SerializeToString, plain))
+            parts.append(encode((op, domain, node.input[:], node.output[:], settings)))
         parts += [encode((t.name, t.dims[:], t.raw_data)) for t in graph.initializer]
     return hashlib.sha1(b"".join(sorted(parts)), usedforsecurity=False).hexdigest()
