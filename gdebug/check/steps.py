@@ -52,7 +52,7 @@ class Carry:
         }
         self.pairs, self._guessed = _pair(arrays, results)
         """input → the output that it takes next"""
-        left = {**lost, **{written_to(key): outputs[key] for key in outputs if is_written(key)}}
+        left = {**lost, **_writes(outputs)}
         self._overruled = []
         for name, output in list(self.pairs.items()):
             if name in left and not np.array_equal(left[name], results[output]):
@@ -96,9 +96,8 @@ class Carry:
 
     def state(self, outputs: Arrays) -> dict[str, Any]:
         """What one side takes from its own last call. Its first input is data, and no state."""
-        writes = {written_to(key): data for key, data in outputs.items() if is_written(key)}
         fed = {name: outputs.get(output) for name, output in self.pairs.items()}
-        state = {name: data for name, data in writes.items() if name != self._first}
+        state = {name: data for name, data in _writes(outputs).items() if name != self._first}
         return state | {name: data for name, data in fed.items() if data is not None and data.size}
 
     def shared(self, inputs: Arrays, outputs: Arrays) -> dict[str, Any]:
@@ -120,6 +119,10 @@ class Carry:
             if (data := _advanced(name.lower(), inputs[name], past, read, new)) is not None:
                 following[name] = np.asarray(data, inputs[name].dtype)
         return following
+
+
+def _writes(outputs: Arrays) -> dict[str, Any]:
+    return {written_to(key): data for key, data in outputs.items() if is_written(key)}
 
 
 def _advanced(name: str, data: Array, past: int | None, read: int, new: int) -> Any:

@@ -198,10 +198,9 @@ def cut_model(
         data = values.get(name)
         if name in weights:
             cut.graph.initializer.append(weights[name])
-            if name in graph.inputs:  # that was its default
-                inputs[name] = data
-                cut.graph.input.add(name=name, type=declared[name].type)
-        elif name in graph.constants and isinstance(data, np.ndarray):
+            if name not in graph.inputs:  # or that was only its default
+                continue
+        if name in graph.constants and isinstance(data, np.ndarray):
             cut.graph.initializer.append(onnx.numpy_helper.from_array(data, name))
         else:
             inputs[name] = data

@@ -28,12 +28,12 @@ def inspected_document(
     path = _bodies_around(run.graph, node or "")
     if path is not None and path[: len(standing.bodies)] != standing.bodies:
         return None
-    stored, graph = run.graph.values.get(name), run.graph
+    graph = run.graph
     for owner, key in standing.bodies:
         graph = graph.by_name[owner].subgraphs[key]
     stated = graph.values.get(name)
-    if stored and stored.layout and stored.origin:
-        name = stored.origin  # read in the exported graph's order, not the runtime's
+    if stated and stated.layout and stated.origin:
+        name = stated.origin  # read in the exported graph's order, not the runtime's
     summary = run.summary(name)
     found = {
         "summary": summary.to_dict(),

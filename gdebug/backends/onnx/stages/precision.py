@@ -25,8 +25,8 @@ from gdebug.graph.model import Graph, Provenance
 from gdebug.tables import quoted_few
 
 
-def _without_weights(file: ModelFile, feeds: Feeds) -> Feeds:
-    if given := sorted(protos.stored_names(file.model.graph).intersection(feeds)):
+def _without_weights(weights: set[str], feeds: Feeds) -> Feeds:
+    if given := sorted(weights.intersection(feeds)):
         raise UsageError(
             f"precision= converts the initializer {quoted_few(given)} as a weight, so inputs "
             "cannot give it another value. Leave it out there, or remove the initializer."
@@ -99,7 +99,8 @@ class PrecisionStage:
     def apply(self, program: OnnxProgram, config: Config) -> OnnxProgram:
         options = config.options_as(InferenceOptions)
         file = self.converter.converted(program.file, options, self._keep(config))
-        return program.followed_by(file, partial(_without_weights, program.file))
+        weights = protos.stored_names(program.file.model.graph)
+        return program.followed_by(file, partial(_without_weights, weights))
 
     def describe(self, before: Graph, config: Config, inputs: Inputs) -> Optimized:
         program = self.apply(before.program, config)
